@@ -1,0 +1,29 @@
+"""Deep-learning operators with one meaning, on whichever framework's arrays they are given."""
+
+from typing import TYPE_CHECKING
+
+from opspec._call import ArrayInfo, Call
+from opspec._contract import Contract
+from opspec._dispatch import explain
+from opspec._framework import Framework
+from opspec._kernel import Backend, Kernel
+from opspec._registry import namespace
+from opspec.ops.mha import MhaWeights
+
+if TYPE_CHECKING:
+    from opspec._signatures import get
+else:
+    from opspec._dispatch import get
+
+__all__ = [
+    "ArrayInfo",
+    "Backend",
+    "Call",
+    "Contract",
+    "Framework",
+    "Kernel",
+    "MhaWeights",
+    "explain",
+    "get",
+    "namespace",
+]

@@ -1,0 +1,66 @@
+"""From what a caller passed to a validated call."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opspec import _registry
+from opspec._call import HALF_DTYPES, Call
+from opspec._contract import Contract
+from opspec._framework import Framework
+from opspec._trees import Arguments, Array, arrays_of, map_arrays, map_leaves, root
+
+
+def prepare(
+    contract: Contract, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Framework, Arguments, Call]:
+    """Bind the arguments, find their framework, apply autocast and validate."""
+    arguments = {
+        name: map_leaves(_python_scalar, value, name)
+        for name, value in contract.bind(args, kwargs).items()
+    }
+    framework = _registry.framework_of(contract.name, arrays_of(arguments))
+    call = describe(contract, framework, arguments)
+    lowered = framework.autocast_dtype(call.device) if call.arrays else None
+    if lowered is not None:
+        arguments = _autocast(contract, framework, arguments, call, lowered)
+        call = describe(contract, framework, arguments)
+    contract.validate(call)
+    _check_one_device(call)
+    return framework, arguments, call
+
+
+def describe(contract: Contract, framework: Framework, arguments: Arguments) -> Call:
+    return Call(contract.name, map_arrays(lambda _, array: framework.describe(array), arguments))
+
+
+def _python_scalar(_: str, value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _autocast(
+    contract: Contract, framework: Framework, arguments: Arguments, call: Call, lowered: str
+) -> Arguments:
+    """Lower what the contract lists, and widen any other 16-bit array that would then clash."""
+    data_dtype = lowered if contract.parameters[0] in contract.autocast else call.dtype
+
+    def convert(path: str, array: Array) -> Array:
+        dtype = call.arrays[path].dtype
+        if root(path) in contract.autocast and dtype in ("float32", *HALF_DTYPES):
+            return framework.cast(array, lowered)
+        if dtype in HALF_DTYPES and dtype != data_dtype:
+            return framework.cast(array, "float32")
+        return array
+
+    return map_arrays(convert, arguments)
+
+
+def _check_one_device(call: Call) -> None:
+    first, device = next((path, info.device) for path, info in call.arrays.items())
+    for path, info in call.arrays.items():
+        if info.device != device and path != "seed":
+            raise ValueError(
+                f"{call.op}: {first} is on {device}, but {path} is on {info.device}. "
+                "Move them to one device."
+            )

@@ -1,0 +1,62 @@
+"""A kernel joined to its contract and its framework: the form in which it is run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opspec._binding import Binding
+from opspec._call import Call
+from opspec._contract import Contract
+from opspec._dropout import with_seed
+from opspec._framework import Framework
+from opspec._kernel import Kernel
+from opspec._trees import Arguments, Array
+
+
+class BoundKernel:
+    def __init__(
+        self, kernel: Kernel, contract: Contract, framework: Framework, backend: str
+    ) -> None:
+        self.kernel = kernel
+        self.contract = contract
+        self.framework = framework
+        self.backend = backend
+        self.label = f"{backend}/{kernel.name}"
+        self.forward = Binding(contract, kernel.function)
+        self.backward = None
+        if kernel.backward is not None:
+            self.backward = Binding(contract, kernel.backward, leading=2, extras=("needs",))
+
+    def declines(self, call: Call) -> str | None:
+        """The reason why the kernel cannot run `call`, if there is one."""
+        kernel = self.kernel
+        if call.dtype not in kernel.dtypes:
+            return f"it does not take {call.dtype}"
+        if kernel.devices is not None and call.device not in kernel.devices:
+            return f"it does not run on {call.device}"
+        reason = self.forward.objection(call.arguments)
+        if reason is None and kernel.declines is not None:
+            return kernel.declines(call) or None
+        return reason
+
+    def run(self, arguments: Arguments) -> Any:
+        """Run a call that the kernel accepts."""
+        return self.forward(arguments)
+
+    def for_backward(self, arguments: Arguments) -> Arguments:
+        """The arguments for a forward pass that the kernel's own `backward` will follow."""
+        saves = {name: on for name, on in self.contract.saves.items() if name in self.forward.takes}
+        return {**with_seed(self.framework, arguments), **saves}
+
+    def gradients(
+        self, cotangent: Any, result: Any, arguments: Arguments, needs: Sequence[str]
+    ) -> Mapping[str, Array]:
+        """Run the kernel's own `backward`, on the arguments that `for_backward` gave."""
+        assert self.backward is not None
+        gradients = self.backward({**arguments, "needs": tuple(needs)}, cotangent, result)
+        if not isinstance(gradients, dict) or not all(path in gradients for path in needs):
+            got = list(gradients) if isinstance(gradients, dict) else type(gradients).__name__
+            raise TypeError(
+                f"The backward of {self.label} must return a dict with the keys {list(needs)}, "
+                f"got {got}."
+            )
+        return gradients

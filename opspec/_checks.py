@@ -1,0 +1,134 @@
+"""The rules from which contracts build their validation.
+
+Each returns what it checked. A message is formatted only on failure, because formatting a
+symbolic size pins it in a compiled graph.
+"""
+
+import math
+from typing import Any, NoReturn
+
+from opspec._call import FLOAT_DTYPES, ArrayInfo, Call
+
+
+def refuse(call: Call, problem: str, error: type[Exception] = ValueError) -> NoReturn:
+    raise error(f"{call.op}: {problem}")
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, ArrayInfo):
+        return f"an array of {value.dtype} with shape {value.shape}"
+    if isinstance(value, tuple) and not all(isinstance(v, int | float | None) for v in value[:5]):
+        return f"a sequence of {len(value)} items"
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def array(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    """An array with the `axes` named, as in "batch, length, width", or "..., width"."""
+    if path not in call.arrays:
+        value = call.arguments
+        for key in path.split("."):
+            value = _child(value, key)
+        problem = f"{path} must be an array, got {describe(value)}. Convert it to one first."
+        refuse(call, problem, TypeError)
+    info = call.arrays[path]
+    if axes is not None:
+        rank = axes.count(",") + 1
+        if info.ndim < rank - 1 if axes.startswith("...") else info.ndim != rank:
+            refuse(call, f"{path} must have the axes ({axes}), got shape {info.shape}. Reshape it.")
+    return info
+
+
+def _child(tree: Any, key: str) -> Any:
+    if isinstance(tree, dict):
+        return tree[key]
+    return tree[int(key)] if key.isdigit() else getattr(tree, key)
+
+
+def floating(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    return _of_dtype(call, path, axes, FLOAT_DTYPES)
+
+
+def like_data(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    """An array of the first input's dtype."""
+    return _of_dtype(call, path, axes, (call.dtype,))
+
+
+def parameter(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    """A weight, bias or table: of the first input's dtype, or float32."""
+    return _of_dtype(call, path, axes, (call.dtype, "float32"))
+
+
+def mask(call: Call, path: str) -> ArrayInfo:
+    return _of_dtype(call, path, None, ("bool", call.dtype, "float32"))
+
+
+def integers(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    return _of_dtype(call, path, axes, ("int64", "int32", "int16", "int8", "uint8"))
+
+
+def _of_dtype(call: Call, path: str, axes: str | None, dtypes: tuple[str, ...]) -> ArrayInfo:
+    info = array(call, path, axes)
+    if info.dtype not in dtypes:
+        wanted = " or ".join(dict.fromkeys(dtypes))
+        refuse(call, f"{path} must have dtype {wanted}, got {info.dtype}. Cast it.", TypeError)
+    return info
+
+
+def shape(call: Call, path: str, expected: tuple[int, ...], because: str) -> None:
+    got = call.arrays[path].shape
+    if got != expected:
+        refuse(call, f"{path} must have shape {expected}, {because}; got {got}.")
+
+
+def broadcasts(call: Call, path: str, target: tuple[int, ...], what: str) -> None:
+    got = call.arrays[path].shape
+    fits = len(got) <= len(target)
+    for back in range(1, min(len(got), len(target)) + 1):
+        fits = fits and (got[-back] == 1 or got[-back] == target[-back])
+    if not fits:
+        refuse(
+            call,
+            f"{path} must broadcast to {what} {target}, got shape {got}. "
+            "Counting from the last, each axis must match or have size 1.",
+        )
+
+
+def is_integer(value: Any) -> bool:
+    return not isinstance(value, bool) and (isinstance(value, int) or hasattr(value, "__index__"))
+
+
+def integer(call: Call, name: str, low: int, high: float = math.inf) -> int:
+    value = call[name]
+    if not is_integer(value):
+        refuse(call, f"{name} must be an integer, got {describe(value)}.", TypeError)
+    if not low <= value <= high:
+        limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        refuse(call, f"{name} must be {limits}, got {value}.")
+    return value
+
+
+FLOAT32_MAX = 3.4028234663852886e38
+
+
+def number(call: Call, name: str, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> float:
+    value = call[name]
+    if isinstance(value, bool) or not (isinstance(value, float) or hasattr(value, "__float__")):
+        refuse(call, f"{name} must be a Python number, got {describe(value)}.", TypeError)
+    if not low <= value <= high:
+        refuse(call, f"{name} must be a number from {low:.3g} to {high:.3g}, got {value}.")
+    return value
+
+
+def flag(call: Call, name: str) -> bool:
+    if not isinstance(call[name], bool):
+        refuse(call, f"{name} must be True or False, got {describe(call[name])}.", TypeError)
+    return call[name]
+
+
+def seed(call: Call) -> None:
+    if "seed" in call.arrays:
+        integers(call, "seed")
+        shape(call, "seed", (), "a single integer")
+    elif call["seed"] is not None:
+        integer(call, "seed", -(2**63), 2**64 - 1)

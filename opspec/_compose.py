@@ -1,0 +1,53 @@
+"""Kernels made of other kernels."""
+
+from dataclasses import replace
+from typing import Any
+
+from opspec import _registry
+from opspec._call import Call
+from opspec._kernel import Kernel
+from opspec._trees import Array
+from opspec.ops import mha
+
+
+def compose_mha(attention: Kernel, linear: Kernel) -> Kernel:
+    """An `mha` kernel that runs `attention` between four calls of `linear`.
+
+    It has the name and priority of `attention`, and takes the calls that both accept. Its
+    gradients come from the framework's autograd.
+    """
+    attend, project = _registry.bind(attention, "mha"), _registry.bind(linear, "mha")
+    contract = _registry.contract("mha")
+
+    def run_linear(x: Array, weight: Array, bias: Array | None) -> Array:
+        return project.run({"x": x, "weight": weight, "bias": bias})
+
+    def run_attention(q: Array, k: Array, v: Array, **options: Any) -> Any:
+        return attend.run({"q": q, "k": k, "v": v, **options})
+
+    xp = attend.framework.namespace()
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        arguments = contract.bind(args, kwargs)
+        return mha.compose(xp, attend.framework.shape, run_linear, run_attention, **arguments)
+
+    def declines(call: Call) -> str | None:
+        for part in mha.linear_calls(call):
+            reason = project.declines(part)
+            if reason is not None:
+                return reason
+        return attend.declines(mha.attention_call(call))
+
+    def defers(call: Call) -> str | None:
+        return attention.defers(mha.attention_call(call)) if attention.defers else None
+
+    precision = attention.precision if linear.precision == "strict" else linear.precision
+    return replace(
+        attention,
+        op="mha",
+        function=function,
+        precision=precision,
+        declines=declines,
+        defers=defers,
+        backward=None,
+    )

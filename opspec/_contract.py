@@ -1,0 +1,93 @@
+"""The contract: all that opspec knows of one operator."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from opspec._call import Call
+from opspec._names import nearest
+from opspec._trees import Arguments, Array, root
+
+
+class Contract:
+    """An operator's signature, argument rules and reference.
+
+    Args:
+        reference: `reference(xp, *arrays, **options)`. Its name, its docstring and the rest of
+            its signature are the operator's.
+        validate: Raises `TypeError` or `ValueError` for a `Call` that the operator refuses.
+        results: Gives the `ArrayInfo` of each result of a valid `Call`, by name. The operator
+            returns a sole result bare, and several as a tuple.
+        gradient: `gradient(xp, cotangent, *arrays, **options)`, giving a dict from the path of
+            each differentiable array to its gradient. `cotangent` is shaped like the result.
+        differentiable: The parameters that have gradients.
+        autocast: The parameters that a framework's autocast lowers to 16 bits.
+        saves: Options that make a kernel return what its `backward` needs.
+        version: Rises when the operator's meaning is corrected.
+    """
+
+    def __init__(
+        self,
+        reference: Callable[..., Any],
+        *,
+        validate: Callable[[Call], None],
+        results: Callable[[Call], dict[str, Any]],
+        gradient: Callable[..., dict[str, Array]] | None = None,
+        differentiable: Sequence[str] = (),
+        autocast: Sequence[str] = (),
+        saves: Mapping[str, Any] | None = None,
+        version: int = 1,
+    ) -> None:
+        self.name = reference.__name__
+        self.doc = inspect.getdoc(reference) or ""
+        self.reference = reference
+        self.validate = validate
+        self.results = results
+        self.gradient = gradient
+        self.differentiable = tuple(differentiable)
+        self.autocast = tuple(autocast)
+        self.saves = dict(saves or {})
+        self.version = version
+
+        signature = inspect.signature(reference)
+        _, *parameters = signature.parameters.values()
+        self.signature = signature.replace(parameters=parameters)
+        self.parameters = tuple(p.name for p in parameters)
+        self.positional = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+
+    def __repr__(self) -> str:
+        return f"<Contract {self.name}, version {self.version}>"
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        """Name every argument of a call, in the signature's order, with defaults filled in."""
+        if len(args) > len(self.positional):
+            raise TypeError(
+                f"{self.name}: got {len(args)} positional arguments, but takes only "
+                f"{', '.join(self.positional)}. Pass the others by name."
+            )
+        given = {self.positional[index]: value for index, value in enumerate(args)}
+        for name, value in kwargs.items():
+            if name not in self.parameters:
+                raise TypeError(f"{self.name}: {nearest('argument', name, self.parameters)}")
+            if name in given:
+                raise TypeError(f"{self.name}: got {name} twice. Pass it by position or by name.")
+            given[name] = value
+        for name in self.parameters:
+            if name not in given and name not in self.defaults:
+                raise TypeError(f"{self.name}: the argument {name} is missing.")
+        return {n: given[n] if n in given else self.defaults[n] for n in self.parameters}
+
+    def has_gradient(self, path: str) -> bool:
+        return root(path) in self.differentiable
+
+
+def name_results(names: Sequence[str], returned: Any) -> dict[str, Any]:
+    """Pair what an operator returned with the names of its results."""
+    return dict(zip(names, (returned,) if len(names) == 1 else returned, strict=True))
+
+
+def pack_results(results: Mapping[str, Any]) -> Any:
+    """The inverse of `name_results`."""
+    values = tuple(results.values())
+    return values[0] if len(values) == 1 else values

@@ -1,0 +1,140 @@
+"""The choice of a kernel for each call."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from opspec import _registry
+from opspec._arguments import prepare
+from opspec._bound import BoundKernel
+from opspec._call import Call
+from opspec._kernel import Precision, check_precision
+
+
+@_registry.runs_while_tracing
+def get(
+    name: str, *, backend: str | None = None, precision: Precision = "strict"
+) -> Callable[..., Any]:
+    """Return the operator `name` as a function that picks a kernel from each call's arrays.
+
+    Args:
+        backend: Use only this backend's kernels.
+        precision: "relaxed" also admits kernels that may round any intermediate value.
+    """
+    _check_request(name, backend, precision)
+    return _operator(name, backend, precision)
+
+
+def _check_request(name: str, backend: str | None, precision: str) -> None:
+    _registry.contract(name)
+    check_precision(precision)
+    if backend is not None:
+        _registry.require_backend(backend)
+
+
+@functools.cache
+def _operator(name: str, backend: str | None, precision: Precision) -> Callable[..., Any]:
+    contract = _registry.contract(name)
+
+    def operator(*args: Any, **kwargs: Any) -> Any:
+        framework, arguments, call = prepare(contract, args, kwargs)
+        chosen, reasons = _choose(call, framework.name, backend, precision)
+        if chosen is None:
+            raise NotImplementedError(str(Explanation(name, framework.name, None, reasons)))
+        with framework.plain_arithmetic(call.device):
+            return chosen.run(arguments)
+
+    # Its own code object gives it its own name in tracebacks, and its own cache in compilers.
+    operator.__code__ = operator.__code__.replace(co_name=name)
+    operator.__name__ = operator.__qualname__ = name
+    operator.__doc__ = contract.doc
+    operator.__signature__ = contract.signature  # type: ignore[attr-defined]
+    return operator
+
+
+def _choose(
+    call: Call, framework: str, backend: str | None, precision: Precision
+) -> tuple[BoundKernel | None, dict[str, str]]:
+    """The kernel to run, and why each that ranks above it was passed over."""
+    reasons: dict[str, str] = {}
+    deferring = None
+    for candidate in _candidates(call.op, framework, backend):
+        kernel = candidate.kernel
+        if precision == "strict" and kernel.precision != "strict":
+            reason: str | None = 'it is relaxed; ask for precision="relaxed" to admit it'
+        else:
+            reason = candidate.declines(call)
+        if reason is None and kernel.defers is not None:
+            reason = kernel.defers(call)
+            if reason is not None and deferring is None:
+                deferring = candidate
+        if reason is None:
+            return candidate, reasons
+        reasons[candidate.label] = reason
+    return deferring, reasons
+
+
+@_registry.runs_while_tracing
+def _candidates(op: str, framework: str, backend: str | None) -> tuple[BoundKernel, ...]:
+    return _ranked(op, framework, backend or os.environ.get("OPSPEC_BACKENDS", ""))
+
+
+@functools.cache
+def _ranked(op: str, framework: str, named: str) -> tuple[BoundKernel, ...]:
+    """The kernels of `op`, best first: by the order of the `named` backends, then by priority."""
+    names = [name.strip() for name in named.split(",") if name.strip()]
+    try:
+        groups = [_registry.require_backend(name) for name in names]
+    except ValueError as error:
+        raise ValueError(f"OPSPEC_BACKENDS={named}: {error}") from None
+    if not names:
+        backends = _registry.backends().values()
+        serving = [b.name for b in backends if not b.audit and b.framework in (None, framework)]
+        groups = [tuple(kernel for name in serving for kernel in _registry.kernels(name))]
+    return tuple(
+        bound
+        for group in groups
+        for bound in sorted(group, key=lambda bound: -bound.kernel.priority)
+        if bound.kernel.op == op and bound.kernel.framework == framework
+    )
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Which kernel runs a call. Kernels are named as "backend/kernel"."""
+
+    op: str
+    framework: str
+    chosen: str | None
+    passed_over: dict[str, str]
+    """Each other kernel, with the reason."""
+
+    def __str__(self) -> str:
+        reasons = [f"  {label}: {reason}" for label, reason in self.passed_over.items()]
+        if self.chosen is not None:
+            return "\n".join([f"{self.op} on {self.framework} runs {self.chosen}", *reasons])
+        problem = f"{self.op}: no kernel accepts this call on {self.framework} arrays."
+        remedy = "Allow other backends (`backend=`, OPSPEC_BACKENDS); `opspec list` shows them."
+        return "\n".join([problem, *reasons, remedy])
+
+
+def explain(
+    name: str,
+    /,
+    *args: Any,
+    backend: str | None = None,
+    precision: Precision = "strict",
+    **kwargs: Any,
+) -> Explanation:
+    """Say which kernel `get(name)` would run for these arguments, and why no other."""
+    _check_request(name, backend, precision)
+    framework, _, call = prepare(_registry.contract(name), args, kwargs)
+    chosen, reasons = _choose(call, framework.name, backend, precision)
+    passed_over = {
+        other.label: reasons.get(other.label) or other.declines(call) or "it ranks lower"
+        for other in _candidates(name, framework.name, backend)
+        if other is not chosen
+    }
+    return Explanation(name, framework.name, chosen.label if chosen else None, passed_over)

@@ -1,0 +1,77 @@
+"""References as kernels, on any framework that has an Array-API namespace."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opspec import _registry
+from opspec._call import FLOAT_DTYPES, Call, wide_dtype
+from opspec._contract import Contract, name_results, pack_results
+from opspec._dropout import with_seed
+from opspec._framework import Framework
+from opspec._kernel import Kernel
+from opspec._trees import Arguments, Array, arrays_of, map_arrays
+from opspec._xp import ReferenceNamespace
+
+FALLBACK = "reference"
+"""The name of every fallback kernel."""
+
+
+def fallback_kernels(framework: str) -> list[Kernel]:
+    """Every contract's reference as a kernel of the lowest priority on `framework`'s arrays."""
+    adapter = _registry.framework(framework)
+    return [Fallback(contract, adapter).kernel() for contract in _registry.contracts().values()]
+
+
+class Fallback:
+    """Runs a reference in at least float32, without autocast, and rounds each result once."""
+
+    def __init__(self, contract: Contract, framework: Framework) -> None:
+        self.contract = contract
+        self.framework = framework
+        self.xp = ReferenceNamespace(framework)
+
+    def kernel(self) -> Kernel:
+        needs_backward = self.contract.gradient and not self.framework.provides("vjp")
+        return Kernel(
+            self.contract.name,
+            self.forward,
+            framework=self.framework.name,
+            devices=None,
+            dtypes=FLOAT_DTYPES,
+            priority=-1000,
+            backward=self.backward if needs_backward else None,
+            name=FALLBACK,
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = with_seed(self.framework, self.contract.bind(args, kwargs))
+        call = self._describe(arguments)
+        expected = self.contract.results(call)
+        infos = arrays_of(expected)
+        with self.framework.plain_arithmetic(call.device):
+            returned = self.contract.reference(self.xp, **self._widen(arguments, call))
+            results = name_results(list(expected), returned)
+            results = map_arrays(lambda path, x: self.framework.cast(x, infos[path].dtype), results)
+        return pack_results(results)
+
+    def backward(
+        self, cotangent: Any, result: Any, *args: Any, needs: Sequence[str], **kwargs: Any
+    ) -> dict[str, Array]:
+        assert self.contract.gradient is not None
+        arguments = self.contract.bind(args, kwargs)
+        call = self._describe(arguments)
+        with self.framework.plain_arithmetic(call.device):
+            cotangent = self._widen({"cotangent": cotangent}, call)["cotangent"]
+            gradients = self.contract.gradient(self.xp, cotangent, **self._widen(arguments, call))
+            return {p: self.framework.cast(gradients[p], call.arrays[p].dtype) for p in needs}
+
+    def _describe(self, arguments: Arguments) -> Call:
+        infos = map_arrays(lambda _, array: self.framework.describe(array), arguments)
+        return Call(self.contract.name, infos)
+
+    def _widen(self, trees: Arguments, call: Call) -> Arguments:
+        def widen(_: str, array: Array) -> Array:
+            floating = self.framework.describe(array).dtype in FLOAT_DTYPES
+            return self.framework.cast(array, wide_dtype(call.dtype)) if floating else array
+
+        return map_arrays(widen, trees)

@@ -1,0 +1,100 @@
+"""The adapter through which opspec reaches a framework's arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opspec._call import ArrayInfo
+from opspec._trees import Array
+
+Arrays: TypeAlias = tuple[Array, ...]
+
+
+class Framework(ABC):
+    """Adapts one framework. Three methods are enough for its kernels to be tested.
+
+    The others are optional. Each has a default, or raises `NotImplementedError` and leaves out
+    what its docstring says it provides.
+    """
+
+    name: str
+
+    @abstractmethod
+    def owns(self, value: object) -> bool:
+        """Whether `value` is one of this framework's arrays."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """The array's values, with the same dtype; bfloat16 is that of `ml_dtypes`."""
+
+    @abstractmethod
+    def from_numpy(self, array: NDArray[Any]) -> Array:
+        """An array of the same values. Keep the strides, if possible, so that they are tested."""
+
+    def provides(self, method: str) -> bool:
+        """Whether the adapter defines the optional `method`."""
+        return getattr(type(self), method) is not getattr(Framework, method)
+
+    def describe(self, array: Array) -> ArrayInfo:
+        """The array's metadata. The default goes through `to_numpy`: override it for speed."""
+        values = self.to_numpy(array)
+        return ArrayInfo(values.shape, values.dtype.name)
+
+    # Devices
+
+    def devices(self) -> Sequence[str]:
+        """The kinds of device that this machine has."""
+        return ("cpu",)
+
+    def to_device(self, array: Array, device: str) -> Array:
+        return array
+
+    # The fallback kernels
+
+    def namespace(self) -> Any:
+        """An Array-API namespace. Provides `opspec.namespace` and the fallback kernels."""
+        raise NotImplementedError(f"The {self.name} adapter has no Array-API namespace.")
+
+    def shape(self, array: Array) -> tuple[Any, ...]:
+        """The array's sizes, symbolic where a graph does not know them yet."""
+        return tuple(array.shape)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        xp = self.namespace()
+        return xp.astype(array, getattr(xp, dtype), copy=False)
+
+    def autocast_dtype(self, device: str) -> str | None:
+        """The dtype that autocast now lowers to on this kind of device, if it is on."""
+        return None
+
+    def plain_arithmetic(self, device: str) -> AbstractContextManager[Any]:
+        """A context in which operations compute in their operands' dtype, without warnings."""
+        return nullcontext()
+
+    # Random numbers
+
+    def draw_seed(self, like: Array) -> Array:
+        """A 0-d integer array from the framework's generator, for `seed=None`."""
+        return self.from_numpy(np.asarray(np.random.randint(2**31 - 1, dtype=np.int32)))
+
+    def seed_generator(self, seed: int) -> None:
+        """Reset the generator, so that the suite can repeat a call made with `seed=None`."""
+        np.random.seed(seed)
+
+    # Gradients
+
+    def vjp(
+        self, function: Callable[..., Arrays], arrays: Arrays, cotangents: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """`function(*arrays)` and the gradients of `arrays`. Provides tests of autograd.
+
+        An output whose cotangent is `None` is left out. An unused input's gradient may be `None`.
+        """
+        raise NotImplementedError(f"The {self.name} adapter has no autograd.")
+
+    def stop_gradient(self, array: Array) -> Array:
+        return array

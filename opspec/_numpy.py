@@ -1,0 +1,59 @@
+"""The built-in plugin: NumPy's adapter, and the `reference` backend."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import array_api_compat.numpy
+import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
+from numpy.typing import NDArray
+
+from opspec._call import ArrayInfo
+from opspec._fallback import fallback_kernels
+from opspec._framework import Framework
+from opspec._hooks import FrameworkLoader, hookimpl
+from opspec._kernel import API_VERSION, Backend
+
+
+class NumpyFramework(Framework):
+    name = "numpy"
+
+    def owns(self, value: object) -> bool:
+        # These two subclasses change what the operators of a reference mean.
+        return isinstance(value, np.ndarray) and not isinstance(
+            value, np.matrix | np.ma.MaskedArray
+        )
+
+    def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def from_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def describe(self, array: NDArray[Any]) -> ArrayInfo:
+        # A swapped byte order has the same name, and a kernel would misread it.
+        dtype = array.dtype.name if array.dtype.isnative else array.dtype.str
+        strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
+        return ArrayInfo(array.shape, dtype, "cpu", strides)
+
+    def namespace(self) -> Any:
+        return array_api_compat.numpy
+
+    def cast(self, array: NDArray[Any], dtype: str) -> NDArray[Any]:
+        return np.asarray(array, dtype)
+
+    def plain_arithmetic(self, device: str) -> AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
+
+
+@hookimpl
+def opspec_frameworks() -> list[FrameworkLoader]:
+    return [FrameworkLoader("numpy", module="numpy", load=NumpyFramework)]
+
+
+@hookimpl
+def opspec_backends() -> list[Backend]:
+    def kernels() -> Any:
+        return fallback_kernels("numpy")
+
+    return [Backend("reference", kernels, api_version=API_VERSION, framework="numpy")]

@@ -1,0 +1,62 @@
+"""The `xp` that a reference is written against."""
+
+import math
+from typing import Any, TypeAlias
+
+from opspec import _dropout
+from opspec._framework import Framework
+from opspec._trees import Array
+
+Namespace: TypeAlias = Any
+
+SUBSET = frozenset(
+    {
+        *("abs", "exp", "log", "tanh", "where", "clip"),
+        *("sum", "matmul"),
+        *("reshape", "permute_dims", "matrix_transpose"),
+        *("arange", "zeros_like", "astype", "bool"),
+    }
+)
+"""The Array-API names that references use, besides operators and basic indexing."""
+
+ADAPTER_SUBSET = SUBSET | {"max", "asarray", "int32", "int64", "float32"}
+"""What an adapter's namespace must have: the rest serves `ReferenceNamespace` itself."""
+
+
+class ReferenceNamespace:
+    """A framework's `SUBSET`, plus the functions that say what a kernel may do differently.
+
+    Here `stored` and `slack` change nothing. The conformance suite has its own namespace, in
+    which they widen the pass mark.
+    """
+
+    def __init__(self, framework: Framework) -> None:
+        self._framework = framework
+        self._xp = framework.namespace()
+        for name in SUBSET:
+            setattr(self, name, getattr(self._xp, name))
+
+    def stored(self, x: Array) -> Array:
+        """Mark a value that a kernel may round to the storage dtype."""
+        return x
+
+    def slack(self, x: Array, roundings: Array) -> Array:
+        """Mark a value that a kernel may miss by so many more float32 roundings."""
+        return x
+
+    def shift(self, x: Array, axis: int) -> Array:
+        """The maximum along `axis`, or 0 where there is none. Any shift cancels in a softmax."""
+        xp = self._xp
+        x = self._framework.stop_gradient(x)
+        if x.shape[axis] == 0:
+            return xp.sum(x, axis=axis, keepdims=True)
+        peak = xp.max(x, axis=axis, keepdims=True)
+        return xp.where(peak == -math.inf, 0.0, peak)
+
+    def shape(self, x: Array) -> tuple[Any, ...]:
+        """The sizes of `x`, which may be symbolic."""
+        return self._framework.shape(x)
+
+    def kept(self, x: Array, rate: float, seed: int | Array) -> Array:
+        """Which elements of `x` dropout keeps."""
+        return _dropout.kept(self._xp, seed, rate, self.shape(x), x.device)

@@ -1,0 +1,297 @@
+import math
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from opspec import _checks as check
+from opspec._call import ArrayInfo, Call, wide_dtype
+from opspec._contract import Contract
+from opspec._trees import Array
+from opspec._xp import Namespace
+from opspec.ops.softmax import bias_and_mask, normalise, sum_to_shape, validate_bias_and_mask
+
+Causal: TypeAlias = bool | Literal["top_left", "bottom_right"]
+Window: TypeAlias = tuple[int | None, int | None]
+
+LSE_LIMIT = 1e4
+
+
+def attention(
+    xp: Namespace,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    mask: Array | None = None,
+    bias: Array | None = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    key_lengths: Array | None = None,
+    segments: tuple[Array, Array] | None = None,
+    return_lse: bool = False,
+) -> Array:
+    """Scaled dot-product attention.
+
+        s = q @ k.T * scale                 scale is 1 / sqrt(depth) by default
+        s = softcap * tanh(s / softcap)     if softcap is given
+        s = s + bias, then masked
+        output = dropout(softmax(s)) @ v
+        lse = log(sum(exp(s)))              a second result, with return_lse
+
+    `q` is (batch, heads, length, depth), `k` is (batch, kv_heads, keys, depth) and `v` is
+    (batch, kv_heads, keys, value_depth). Each key head serves `heads / kv_heads` consecutive
+    query heads. `lse` is (batch, heads, length), in float32 beside 16-bit data.
+
+    Query i sees key j only where all of these allow it:
+
+    - `mask`: true keeps; a float mask is added, and -inf hides. Like `bias`, it broadcasts to
+      (batch, heads, length, keys), and a float one has the dtype of `q` or float32.
+    - `causal`: j <= p, the query's position. `True` needs length == keys. With "top_left", or
+      without `causal`, p = i. With "bottom_right", p = i + keys - length, and `key_lengths`
+      stands for `keys` if given.
+    - `window=(left, right)`: p - left <= j <= p + right. A side that is `None` is unbounded.
+    - `key_lengths`, integers of shape (batch,), clipped to [0, keys]: j < key_lengths.
+    - `segments=(query_ids, key_ids)`, integers of shapes (batch, length) and (batch, keys):
+      the two ids are equal.
+
+    A query that sees no key gives zeros, an `lse` of -inf and zero gradients. A NaN among the
+    scores that a query sees makes its output NaN.
+
+    `dropout` zeroes each weight independently with that probability, and divides the others by
+    1 - dropout. Which ones is the kernel's choice, but it may depend only on `seed`, the shapes
+    and the options, and the gradient uses the same ones. `seed=None` draws from the framework's
+    generator.
+
+    Gradients: `q`, `k`, `v` and `bias`, from both results. A kernel may round the weights, the
+    output and the scores' gradient to the storage dtype. It may rebuild the weights from a
+    float32 `lse` while that is below 1e4 in magnitude.
+
+    Left open: a NaN or infinity in a hidden key or value; a score of +inf, or one that
+    overflows float32; gradients where q @ k.T * scale itself passes 1e4.
+    """
+    forward = _forward(
+        xp,
+        q,
+        k,
+        v,
+        mask,
+        bias,
+        causal,
+        scale,
+        dropout,
+        seed,
+        window,
+        softcap,
+        key_lengths,
+        segments,
+    )
+    return (forward.output, forward.lse[..., 0]) if return_lse else forward.output
+
+
+class _Forward(NamedTuple):
+    scale: float
+    capped: Array | None  # tanh(s / softcap)
+    weights: Array  # before dropout
+    kept: Array | None
+    lse: Array
+    output: Array
+
+
+def _forward(
+    xp: Namespace,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    bias: Array | None,
+    causal: Causal,
+    scale: float | None,
+    dropout: float,
+    seed: int | Array | None,
+    window: Window | None,
+    softcap: float | None,
+    key_lengths: Array | None,
+    segments: tuple[Array, Array] | None,
+) -> _Forward:
+    if scale is None:
+        scale = max(q.shape[3], 1) ** -0.5
+    scores = _per_key_head(xp, q, xp.matrix_transpose(k)) * scale
+    capped = None
+    if softcap is not None:
+        capped = xp.tanh(scores / softcap)
+        scores = capped * softcap
+    scores = bias_and_mask(xp, scores, bias, mask)
+    for allowed in _allowed(xp, scores, causal, window, key_lengths, segments):
+        scores = xp.where(allowed, scores, -math.inf)
+    weights, lse = normalise(xp, scores, -1)
+    kept = xp.kept(weights, dropout, seed) if dropout > 0 else None
+    output = _per_key_head(xp, xp.stored(drop(xp, weights, kept, dropout)), v)
+    return _Forward(scale, capped, weights, kept, lse, output)
+
+
+def _allowed(
+    xp: Namespace,
+    scores: Array,
+    causal: Causal,
+    window: Window | None,
+    key_lengths: Array | None,
+    segments: tuple[Array, Array] | None,
+) -> list[Array]:
+    """A boolean mask for each rule that hides keys by their place."""
+    _, _, length, keys = xp.shape(scores)
+    key = xp.arange(keys, device=scores.device)
+    position = xp.arange(length, device=scores.device)[:, None]
+    rules = []
+    if key_lengths is not None:
+        keys = xp.clip(xp.astype(key_lengths, key.dtype), 0, keys)[:, None, None, None]
+        rules.append(key < keys)
+    if causal == "bottom_right":
+        position = position + (keys - length)
+    if causal:
+        rules.append(key <= position)
+    if window is not None and window[0] is not None:
+        rules.append(position - key <= window[0])
+    if window is not None and window[1] is not None:
+        rules.append(key - position <= window[1])
+    if segments is not None:
+        rules.append(segments[0][:, None, :, None] == segments[1][:, None, None, :])
+    return rules
+
+
+def drop(xp: Namespace, x: Array, kept: Array | None, rate: float) -> Array:
+    if kept is None:
+        return x
+    return xp.where(kept, x * (1 / (1 - rate) if rate < 1 else 0.0), 0.0)
+
+
+def _grouped(xp: Namespace, x: Array, kv_heads: int) -> Array:
+    """Stack the rows of the query heads that share a key head."""
+    batch, heads, length, width = xp.shape(x)
+    return xp.reshape(x, (batch, kv_heads, heads // kv_heads * length, width))
+
+
+def _per_key_head(xp: Namespace, x: Array, y: Array) -> Array:
+    """`x @ y`, where `y` has a matrix for each key head."""
+    _, kv_heads, _, width = xp.shape(y)
+    return xp.reshape(xp.matmul(_grouped(xp, x, kv_heads), y), (*xp.shape(x)[:3], width))
+
+
+def gradient(
+    xp: Namespace, cotangent: Any, q: Array, k: Array, v: Array, *, return_lse: bool, **options: Any
+) -> dict[str, Array]:
+    do, dlse = cotangent if return_lse else (cotangent, None)
+    forward = _forward(xp, q, k, v, **options)
+    kept, dropout, kv_heads = forward.kept, options["dropout"], xp.shape(k)[1]
+
+    def summed_over_queries(x: Array, y: Array) -> Array:
+        return xp.matmul(xp.matrix_transpose(_grouped(xp, x, kv_heads)), _grouped(xp, y, kv_heads))
+
+    # Both as flash kernels compute them, so that the pass mark covers their roundings.
+    lse_size = xp.abs(forward.lse)
+    weights = xp.slack(forward.weights, xp.where(lse_size < LSE_LIMIT, lse_size, 0.0))
+    row_term = xp.sum(do * xp.stored(forward.output), axis=-1, keepdims=True)
+    if dlse is not None:
+        row_term = row_term - dlse[..., None]
+
+    dweights = drop(xp, _per_key_head(xp, do, xp.matrix_transpose(v)), kept, dropout)
+    dscores = xp.stored(weights * (dweights - row_term))
+    gradients = {"v": summed_over_queries(xp.stored(drop(xp, weights, kept, dropout)), do)}
+    if options["bias"] is not None:
+        gradients["bias"] = xp.stored(sum_to_shape(xp, dscores, options["bias"]))
+    if forward.capped is not None:
+        dscores = dscores * (1 - forward.capped * forward.capped)
+    dproduct = xp.stored(dscores * forward.scale)
+    return {"q": _per_key_head(xp, dproduct, k), "k": summed_over_queries(dproduct, q), **gradients}
+
+
+def validate(call: Call) -> None:
+    batch, heads, length, depth = check.floating(call, "q", "batch, heads, length, depth").shape
+    _, kv_heads, keys, _ = check.like_data(call, "k", "batch, kv_heads, keys, depth").shape
+    value_depth = check.like_data(call, "v", "batch, kv_heads, keys, value_depth").shape[3]
+    check.shape(call, "k", (batch, kv_heads, keys, depth), "with the batch and depth of q")
+    check.shape(call, "v", (batch, kv_heads, keys, value_depth), "with the first three axes of k")
+    if kv_heads == 0 or heads % kv_heads != 0:
+        check.refuse(
+            call,
+            f"the heads of k and v must divide the {heads} heads of q, got {kv_heads}. "
+            "The axes are (batch, heads, length, depth).",
+        )
+    validate_options(call, batch, heads, length, keys)
+
+
+def validate_options(call: Call, batch: int, heads: int, length: int, keys: int) -> None:
+    validate_bias_and_mask(call, (batch, heads, length, keys), "(batch, heads, length, keys) =")
+    _validate_causal(call, length, keys)
+    if call["scale"] is not None:
+        check.number(call, "scale")
+    check.number(call, "dropout", 0, 1)
+    check.seed(call)
+    _validate_window(call)
+    if call["softcap"] is not None:
+        check.number(call, "softcap", 1e-30)
+    if call["key_lengths"] is not None:
+        check.integers(call, "key_lengths")
+        check.shape(call, "key_lengths", (batch,), "one length for each batch item")
+    _validate_segments(call, batch, length, keys)
+    check.flag(call, "return_lse")
+
+
+def _validate_causal(call: Call, length: int, keys: int) -> None:
+    causal = call["causal"]
+    if not isinstance(causal, bool) and causal not in ("top_left", "bottom_right"):
+        choices = 'False, True, "top_left" or "bottom_right"'
+        check.refuse(call, f"causal must be {choices}, got {check.describe(causal)}.")
+    if causal is True and length != keys:
+        check.refuse(
+            call,
+            f"causal=True needs equal query and key lengths, got {length} and {keys}. Say "
+            'causal="top_left", or "bottom_right" if the queries are the last of the keys.',
+        )
+
+
+def _validate_window(call: Call) -> None:
+    window = call["window"]
+    if window is None:
+        return
+    is_pair = isinstance(window, tuple) and len(window) == 2
+    if not is_pair or not all(
+        s is None or (check.is_integer(s) and 0 <= s < 2**63) for s in window
+    ):
+        check.refuse(
+            call,
+            f"window must be (left, right), got {check.describe(window)}. Each side is an "
+            "integer from 0 up, or None for no limit.",
+        )
+
+
+def _validate_segments(call: Call, batch: int, length: int, keys: int) -> None:
+    segments = call["segments"]
+    if segments is None:
+        return
+    if not isinstance(segments, tuple) or len(segments) != 2:
+        problem = f"segments must be (query_ids, key_ids), got {check.describe(segments)}."
+        check.refuse(call, problem, TypeError)
+    for path, size, what in (("segments.0", length, "query"), ("segments.1", keys, "key")):
+        check.integers(call, path)
+        check.shape(call, path, (batch, size), f"one id for each {what}")
+
+
+def results(call: Call) -> dict[str, ArrayInfo]:
+    rows = call["q"].shape[:3]
+    output = {"output": ArrayInfo((*rows, call["v"].shape[3]), call.dtype)}
+    if call["return_lse"]:
+        return {**output, "lse": ArrayInfo(rows, wide_dtype(call.dtype))}
+    return output
+
+
+CONTRACT = Contract(
+    attention,
+    validate=validate,
+    results=results,
+    gradient=gradient,
+    differentiable=("q", "k", "v", "bias"),
+    autocast=("q", "k", "v"),
+    saves={"return_lse": True},
+)
