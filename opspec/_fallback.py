@@ -49,7 +49,8 @@ class Fallback:
         expected = self.contract.results(call)
         infos = arrays_of(expected)
         with self.framework.plain_arithmetic(call.device):
-            returned = self.contract.reference(self.xp, **self._widen(arguments, call))
+            arguments = self._widen(self._stop_gradients(arguments), call)
+            returned = self.contract.reference(self.xp, **arguments)
             results = name_results(list(expected), returned)
             results = map_arrays(lambda path, x: self.framework.cast(x, infos[path].dtype), results)
         return pack_results(results)
@@ -62,12 +63,23 @@ class Fallback:
         call = self._describe(arguments)
         with self.framework.plain_arithmetic(call.device):
             cotangent = self._widen({"cotangent": cotangent}, call)["cotangent"]
-            gradients = self.contract.gradient(self.xp, cotangent, **self._widen(arguments, call))
+            arguments = self._widen(self._stop_gradients(arguments), call)
+            gradients = self.contract.gradient(self.xp, cotangent, **arguments)
             return {p: self.framework.cast(gradients[p], call.arrays[p].dtype) for p in needs}
 
     def _describe(self, arguments: Arguments) -> Call:
         infos = map_arrays(lambda _, array: self.framework.describe(array), arguments)
         return Call(self.contract.name, infos)
+
+    def _stop_gradients(self, arguments: Arguments) -> Arguments:
+        """Autograd would otherwise reach arrays that have no gradient, such as a float mask."""
+
+        def stop(path: str, array: Array) -> Array:
+            return (
+                array if self.contract.has_gradient(path) else self.framework.stop_gradient(array)
+            )
+
+        return map_arrays(stop, arguments)
 
     def _widen(self, trees: Arguments, call: Call) -> Arguments:
         def widen(_: str, array: Array) -> Array:

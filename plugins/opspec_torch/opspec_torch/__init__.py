@@ -1,0 +1,26 @@
+"""The PyTorch plugin: an adapter, and the backend `torch`. Importing this loads no PyTorch."""
+
+from opspec import Backend, Framework, Kernel
+from opspec.plugin import FrameworkLoader, hookimpl
+
+
+@hookimpl
+def opspec_frameworks() -> list[FrameworkLoader]:
+    return [FrameworkLoader("torch", module="torch", load=_adapter)]
+
+
+@hookimpl
+def opspec_backends() -> list[Backend]:
+    return [Backend("torch", _kernels, api_version=1, framework="torch")]
+
+
+def _adapter() -> Framework:
+    from opspec_torch.adapter import TorchFramework
+
+    return TorchFramework()
+
+
+def _kernels() -> list[Kernel]:
+    from opspec_torch.backend import kernels
+
+    return kernels()

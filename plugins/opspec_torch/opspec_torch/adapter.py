@@ -1,0 +1,97 @@
+"""PyTorch as opspec sees it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import array_api_compat.torch
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from opspec import ArrayInfo, Framework
+from opspec_torch import memory, modes
+
+_DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+
+
+class TorchFramework(Framework):
+    name = "torch"
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def to_numpy(self, array: Tensor) -> NDArray[Any]:
+        return memory.to_numpy(array)
+
+    def from_numpy(self, array: NDArray[Any]) -> Tensor:
+        return memory.from_numpy(array)
+
+    def describe(self, array: Tensor) -> ArrayInfo:
+        if array.layout != torch.strided or array.is_nested:
+            kind = "nested" if array.is_nested else str(array.layout)
+            raise TypeError(
+                f"opspec takes dense tensors, got a {kind} one. Convert it with to_dense() or "
+                "to_padded_tensor()."
+            )
+        return ArrayInfo(
+            tuple(array.shape),
+            _DTYPE_NAMES[array.dtype],
+            "cpu" if array.is_cpu else str(array.device),
+            array.stride(),
+            modes.may_be_differentiated(array),
+        )
+
+    def devices(self) -> Sequence[str]:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return ("cpu",) if accelerator is None else ("cpu", accelerator.type)
+
+    def to_device(self, array: Tensor, device: str) -> Tensor:
+        return memory.to_device(array, device)
+
+    def namespace(self) -> Any:
+        return array_api_compat.torch
+
+    def cast(self, array: Tensor, dtype: str) -> Tensor:
+        wanted = getattr(torch, dtype)
+        return array if array.dtype == wanted else array.to(wanted)
+
+    def autocast_dtype(self, device: str) -> str | None:
+        return _DTYPE_NAMES[torch.get_autocast_dtype(device)] if modes.autocasts(device) else None
+
+    def plain_arithmetic(self, device: str) -> AbstractContextManager[Any]:
+        return torch.autocast(device, enabled=False) if modes.autocasts(device) else nullcontext()
+
+    def draw_seed(self, like: Tensor) -> Tensor:
+        # From the generator of the data's device, which activation checkpointing restores.
+        return torch.randint(2**62, (), device=like.device)
+
+    def seed_generator(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def vjp(
+        self,
+        function: Callable[..., tuple[Tensor, ...]],
+        arrays: tuple[Tensor, ...],
+        cotangents: tuple[Tensor | None, ...],
+    ) -> tuple[tuple[Tensor, ...], tuple[Tensor | None, ...]]:
+        # Aliases, so that the caller's tensors keep their flags yet show any write to them.
+        leaves = [array.detach().requires_grad_(array.is_floating_point()) for array in arrays]
+        with torch.enable_grad():
+            outputs = function(*leaves)
+        pairs = zip(outputs, cotangents, strict=True)
+        used = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        found = {}
+        if used and wanted:
+            ys, dys = zip(*used, strict=True)
+            gradients = torch.autograd.grad(ys, wanted, dys, allow_unused=True)
+            found = dict(zip(map(id, wanted), gradients, strict=True))
+        return tuple(y.detach() for y in outputs), tuple(found.get(id(leaf)) for leaf in leaves)
+
+    def stop_gradient(self, array: Tensor) -> Tensor:
+        return array.detach()

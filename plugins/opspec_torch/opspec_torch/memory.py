@@ -1,0 +1,55 @@
+"""Tensors and NumPy arrays over the same memory."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# PyTorch does not know NumPy's extension dtypes, so they cross as integers of the same width.
+_EXTENSIONS = {
+    torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
+    torch.float8_e4m3fn: np.dtype(ml_dtypes.float8_e4m3fn),
+    torch.float8_e5m2: np.dtype(ml_dtypes.float8_e5m2),
+}
+_TORCH_EXTENSIONS = {extension: dtype for dtype, extension in _EXTENSIONS.items()}
+_INTEGERS = {1: torch.uint8, 2: torch.uint16}
+
+
+def to_numpy(tensor: Tensor) -> NDArray[Any]:
+    """A view of a CPU tensor, or a copy of any other."""
+    extension = _EXTENSIONS.get(tensor.dtype)
+    if extension is None:
+        return tensor.numpy(force=True)
+    bits = tensor.detach().resolve_neg().view(_INTEGERS[extension.itemsize])
+    return bits.numpy(force=True).view(extension)
+
+
+def from_numpy(array: NDArray[Any]) -> Tensor:
+    """A view of `array`, or a copy if PyTorch cannot express its layout."""
+    array = np.asarray(array)
+    if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        array = array.copy()
+    extension = _TORCH_EXTENSIONS.get(array.dtype)
+    if extension is not None:
+        array = array.view(f"u{array.itemsize}")
+    tensor = torch.from_numpy(array if array.flags.writeable else _writeable_alias(array))
+    return tensor if extension is None else tensor.view(extension)
+
+
+def _writeable_alias(array: NDArray[Any]) -> NDArray[Any]:
+    """PyTorch has no read-only tensors, and warns of that. No kernel writes to its inputs."""
+    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+
+
+def to_device(tensor: Tensor, device: str) -> Tensor:
+    """Like `Tensor.to`, which would close the gaps in a slice and fill out a broadcast."""
+    if tensor.device == torch.device(device) or tensor.numel() == 0:
+        return tensor.to(device)
+    shape, strides = tensor.shape, tensor.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return tensor.as_strided((span,), (1,)).to(device).as_strided(shape, strides)

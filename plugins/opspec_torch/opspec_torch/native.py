@@ -1,0 +1,33 @@
+"""What the kernels made of PyTorch's own operators share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opspec import Call, Kernel
+
+
+def native_kernel(
+    op: str, function: Callable[..., Any], declines: Callable[[Call], str | None] | None = None
+) -> Kernel:
+    return Kernel(
+        op,
+        function,
+        framework="torch",
+        devices=None,
+        dtypes=("float64", "float32", "bfloat16", "float16"),
+        declines=declines,
+        name="native",
+    )
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to`, without its microsecond when there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """`tensor` in at least float32."""
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor

@@ -1,0 +1,125 @@
+import functools
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from opspec import Call
+from opspec_torch.native import as_dtype, native_kernel, widened
+
+Window = tuple[int | None, int | None]
+
+_WIDEST_VECTOR = 16
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool | str = False,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    window: Window | None = None,
+    key_lengths: Tensor | None = None,
+    segments: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    dtype = q.dtype
+    if q.is_cpu:  # Its 16-bit kernel sums gradients in 16 bits, and is mostly slower too.
+        q, k, v = widened(q), widened(k), widened(v)
+
+    # `is_causal` skips hidden blocks, but takes no mask, and scales the -inf that it writes.
+    is_causal = (
+        causal in (True, "top_left")
+        and all(rule is None for rule in (mask, bias, window, key_lengths, segments))
+        and (scale is None or scale > 0)
+    )
+    rules = [] if is_causal else _rules(q, k, causal, window, key_lengths, segments)
+    output = scaled_dot_product_attention(
+        q,
+        k,
+        v,
+        attn_mask=_one_mask(rules, mask, bias, q.dtype),
+        dropout_p=dropout,
+        is_causal=True if is_causal else False,
+        scale=scale,
+        enable_gqa=True if k.shape[1] != q.shape[1] else False,
+    )
+    return as_dtype(output, dtype)
+
+
+def _rules(
+    q: Tensor,
+    k: Tensor,
+    causal: bool | str,
+    window: Window | None,
+    key_lengths: Tensor | None,
+    segments: tuple[Tensor, Tensor] | None,
+) -> list[Tensor]:
+    """A boolean mask for each option that hides keys by their place."""
+    rules = []
+    if segments is not None:
+        rules.append(segments[0][:, None, :, None] == segments[1][:, None, None, :])
+    if not causal and window is None and key_lengths is None:
+        return rules
+    length, keys = q.shape[2], k.shape[2]
+    key = torch.arange(keys, device=q.device)
+    end: int | Tensor = keys
+    if key_lengths is not None:
+        end = key_lengths.long().clamp(0, keys)[:, None, None, None]
+        rules.append(key < end)
+    if not causal and window is None:
+        return rules
+    position = torch.arange(length, device=q.device)[:, None]
+    if causal == "bottom_right":
+        position = position + (end - length)
+    left, right = (None, None) if window is None else window
+    if left is not None:
+        rules.append(position - key <= left)
+    if causal:
+        rules.append(key <= position)
+    elif right is not None:
+        rules.append(key - position <= right)
+    return rules
+
+
+def _one_mask(
+    rules: list[Tensor], mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor | None:
+    """All that hides or shifts a score, as the one four-axis mask that PyTorch takes."""
+    merged = None if bias is None else as_dtype(bias, dtype)
+    if mask is not None and mask.dtype == torch.bool:
+        rules = [*rules, mask]
+    elif mask is not None:
+        mask = as_dtype(mask.detach(), dtype)
+        merged = mask if merged is None else merged + mask
+    if rules:
+        visible = functools.reduce(torch.logical_and, rules)
+        merged = visible if merged is None else torch.where(visible, merged, -math.inf)
+    return None if merged is None else merged[(None,) * (4 - merged.ndim)]
+
+
+def declines(call: Call) -> str | None:
+    q, k, mask, bias = call["q"], call["k"], call["mask"], call["bias"]
+    added = [array for array in (mask, bias) if array is not None and array.dtype != "bool"]
+    if added and call.needs_gradient:
+        return "its gradients are wrong where a float mask or bias is huge across a row"
+    if q.size == 0 or call["v"].size == 0:
+        return "an input is empty"
+    if call.device == "cpu":
+        if call["dropout"] > 0:
+            return "it has no fused dropout on a CPU"
+        # Its row maximum skips a NaN outside a whole vector, so the row passes for hidden.
+        if k.shape[2] < _WIDEST_VECTOR or (call["causal"] and q.shape[2] < _WIDEST_VECTOR):
+            return "it loses a NaN among fewer than 16 keys"
+    elif call.dtype in ("bfloat16", "float16") and (
+        len(added) == 2 or any(array.dtype != call.dtype for array in added)
+    ):
+        return "it would round the mask or the bias to 16 bits"
+    return None
+
+
+KERNEL = native_kernel("attention", attention, declines)

@@ -1,0 +1,31 @@
+import math
+
+import torch
+from torch import Tensor
+
+from opspec_torch.native import as_dtype, native_kernel, widened
+
+
+def softmax(
+    x: Tensor,
+    *,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    axis: int = -1,
+) -> Tensor:
+    if not x.is_cpu and mask is None and bias is None and scale == 1:
+        # The contract leaves a row of -inf open here, so one pass will do. On a CPU that row
+        # gives zeros, whichever kernel the size of the input selects.
+        return torch.softmax(x, axis)
+    scores = widened(x) if scale == 1 else widened(x) * scale
+    if bias is not None:
+        scores = scores + widened(bias)
+    if mask is not None and mask.dtype == torch.bool:
+        scores = torch.where(mask, scores, -math.inf)
+    elif mask is not None:
+        scores = scores + mask.detach()
+    return as_dtype(torch._safe_softmax(scores, axis), x.dtype)
+
+
+KERNEL = native_kernel("softmax", softmax)
