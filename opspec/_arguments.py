@@ -9,17 +9,14 @@ from opspec import _registry
 from opspec._call import HALF_DTYPES, Call
 from opspec._contract import Contract
 from opspec._framework import Framework
-from opspec._trees import Arguments, Array, arrays_of, map_arrays, map_leaves, root
+from opspec._trees import Arguments, Array, arrays_of, map_arrays, root
 
 
 def prepare(
     contract: Contract, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Framework, Arguments, Call]:
     """Bind the arguments, find their framework, apply autocast and validate."""
-    arguments = {
-        name: map_leaves(_python_scalar, value, name)
-        for name, value in contract.bind(args, kwargs).items()
-    }
+    arguments = map_arrays(_python_scalar, contract.bind(args, kwargs))
     framework = _registry.framework_of(contract.name, arrays_of(arguments))
     call = describe(contract, framework, arguments)
     lowered = framework.autocast_dtype(call.device) if call.arrays else None
@@ -36,6 +33,7 @@ def describe(contract: Contract, framework: Framework, arguments: Arguments) -> 
 
 
 def _python_scalar(_: str, value: Any) -> Any:
+    """A NumPy scalar has a shape, but as an argument it is a number."""
     return value.item() if isinstance(value, np.generic) else value
 
 

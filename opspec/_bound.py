@@ -8,8 +8,9 @@ from opspec._call import Call
 from opspec._contract import Contract
 from opspec._dropout import with_seed
 from opspec._framework import Framework
+from opspec._gradients import run_with_gradient
 from opspec._kernel import Kernel
-from opspec._trees import Arguments, Array
+from opspec._trees import Arguments, Array, map_arrays
 
 
 class BoundKernel:
@@ -25,6 +26,7 @@ class BoundKernel:
         self.backward = None
         if kernel.backward is not None:
             self.backward = Binding(contract, kernel.backward, leading=2, extras=("needs",))
+        self.joins_autograd = self.backward is not None and framework.provides("custom_gradient")
 
     def declines(self, call: Call) -> str | None:
         """The reason why the kernel cannot run `call`, if there is one."""
@@ -38,8 +40,14 @@ class BoundKernel:
             return kernel.declines(call) or None
         return reason
 
-    def run(self, arguments: Arguments) -> Any:
-        """Run a call that the kernel accepts."""
+    def run(self, arguments: Arguments, call: Call | None = None) -> Any:
+        """Run a call that the kernel accepts. Passing its `call` saves describing it again."""
+        if self.joins_autograd:
+            if call is None:
+                infos = map_arrays(lambda _, array: self.framework.describe(array), arguments)
+                call = Call(self.contract.name, infos)
+            if any(self.contract.has_gradient(path) for path in call.needs_gradient):
+                return run_with_gradient(self, arguments, call)
         return self.forward(arguments)
 
     def for_backward(self, arguments: Arguments) -> Arguments:

@@ -11,9 +11,9 @@ from opspec._arguments import prepare
 from opspec._bound import BoundKernel
 from opspec._call import Call
 from opspec._kernel import Precision, check_precision
+from opspec._tracing import runs_while_tracing
 
 
-@_registry.runs_while_tracing
 def get(
     name: str, *, backend: str | None = None, precision: Precision = "strict"
 ) -> Callable[..., Any]:
@@ -23,6 +23,11 @@ def get(
         backend: Use only this backend's kernels.
         precision: "relaxed" also admits kernels that may round any intermediate value.
     """
+    return _checked_operator(name, backend, precision)
+
+
+@runs_while_tracing
+def _checked_operator(name: str, backend: str | None, precision: Precision) -> Callable[..., Any]:
     _check_request(name, backend, precision)
     return _operator(name, backend, precision)
 
@@ -44,7 +49,7 @@ def _operator(name: str, backend: str | None, precision: Precision) -> Callable[
         if chosen is None:
             raise NotImplementedError(str(Explanation(name, framework.name, None, reasons)))
         with framework.plain_arithmetic(call.device):
-            return chosen.run(arguments)
+            return chosen.run(arguments, call)
 
     # Its own code object gives it its own name in tracebacks, and its own cache in compilers.
     operator.__code__ = operator.__code__.replace(co_name=name)
@@ -76,7 +81,7 @@ def _choose(
     return deferring, reasons
 
 
-@_registry.runs_while_tracing
+@runs_while_tracing
 def _candidates(op: str, framework: str, backend: str | None) -> tuple[BoundKernel, ...]:
     return _ranked(op, framework, backend or os.environ.get("OPSPEC_BACKENDS", ""))
 

@@ -32,7 +32,9 @@ def drops(arguments: Arguments) -> bool:
 def kept(xp: Any, seed: int | Array, rate: float, shape: tuple[Any, ...], device: Any) -> Array:
     """Which elements of an array of `shape` dropout keeps."""
     if isinstance(seed, int):
-        seed = xp.asarray(seed - 2**64 if seed >= 2**63 else seed, dtype=xp.int64, device=device)
+        # A compiler keeps the seed symbolic in a sum, where `asarray(seed)` would pin it.
+        zero = xp.asarray(0, dtype=xp.int64, device=device)
+        seed = zero + (seed - 2**64 if seed >= 2**63 else seed)
     seed = xp.reshape(xp.astype(seed, xp.int64, device=device), (1,))
     key = _mix(xp.astype(seed, xp.int32) + _mix(xp.astype(seed >> 32, xp.int32)))
     rows, columns = 1, shape[-1] if shape else 1

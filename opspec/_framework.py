@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opspec._call import ArrayInfo
-from opspec._trees import Array
+from opspec._trees import Arguments, Array
 
 Arrays: TypeAlias = tuple[Array, ...]
 
@@ -98,3 +98,34 @@ class Framework(ABC):
 
     def stop_gradient(self, array: Array) -> Array:
         return array
+
+    def custom_gradient(
+        self, forward: Callable[[Arrays], Arrays], backward: Callable[..., Arrays], arrays: Arrays
+    ) -> Arrays:
+        """`forward(arrays)`, differentiated by `backward`. Provides autograd through a `Kernel`'s.
+
+        Call `backward(arrays, outputs, cotangents, wanted, differentiable)` for a gradient or
+        `None` for each array. `wanted` has a flag for each array, and an unused output's
+        cotangent may be `None`. `differentiable` asks for gradients that can be differentiated
+        again, which are slower. Forward mode must raise.
+        """
+        raise NotImplementedError(f"The {self.name} adapter has no custom gradients.")
+
+    # The bridge to NumPy kernels
+
+    def opaque(
+        self,
+        name: str,
+        function: Callable[[Arguments], Arrays],
+        results: Callable[[Arguments], Sequence[ArrayInfo]],
+    ) -> Callable[[Arguments], Arrays]:
+        """Make `function`, which reads its arrays' memory, callable where they are only traced.
+
+        It takes a dict of arrays, Python constants and tuples of both, and returns new arrays.
+        `results` gives their shapes and dtypes from the same dict, and reads no array or float.
+        """
+        return function
+
+    def thread_count(self) -> int | None:
+        """How many threads the framework allows one operation on the CPU."""
+        return None

@@ -4,33 +4,26 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from opspec._bound import BoundKernel
 from opspec._contract import Contract
 from opspec._framework import Framework
 from opspec._kernel import Backend, Kernel
 from opspec._names import nearest
+from opspec._tracing import runs_while_tracing
 from opspec._trees import Array
 
 if TYPE_CHECKING:
     from opspec._hooks import FrameworkLoader
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 _PLUGIN_FOR = {"torch": "opspec-torch"}
 
 
 class Unavailable(Exception):
     """Raise this while loading kernels, to say what this machine lacks. It is not a fault."""
-
-
-def runs_while_tracing(function: _F) -> _F:
-    """Have `torch.compile` run `function` for real, and keep its result as a constant."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 class _State:
@@ -41,6 +34,7 @@ class _State:
         self.backends: dict[str, Backend] = {}
         self.loaders: dict[str, FrameworkLoader] = {}
         self.frameworks: dict[str, Framework] = {}
+        self.adapters: tuple[Framework, ...] = ()  # The same, in a form that never changes.
         self.kernels: dict[str, tuple[BoundKernel, ...]] = {}
         self.failures: dict[str, BaseException] = {}
 
@@ -132,6 +126,7 @@ def framework(name: str) -> Framework:
     with state.lock:
         if name not in state.frameworks:
             state.frameworks[name] = state.loaders[name].load()
+            state.adapters = tuple(state.frameworks.values())
     return state.frameworks[name]
 
 
@@ -188,7 +183,7 @@ def imported_frameworks() -> tuple[Framework, ...]:
         if waiting and loader.module in sys.modules:
             with _charged_to(name):
                 framework(name)
-    return tuple(state.frameworks.values())
+    return state.adapters
 
 
 def framework_of(op: str, arrays: Mapping[str, Array]) -> Framework:

@@ -1,4 +1,7 @@
-"""Arguments as trees: an array may sit in a tuple, as `weights.query` and `segments.0` do."""
+"""Arguments as trees: an array may sit in a tuple, as `weights.query` and `segments.0` do.
+
+Every call walks its arguments several times, so the walks pass quickly over plain options.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -8,7 +11,8 @@ Arguments: TypeAlias = dict[str, Any]
 
 
 def is_array(value: object) -> bool:
-    return hasattr(value, "shape")
+    # `torch.compile` cannot ask a symbolic number what attributes it has.
+    return type(value) not in (int, float) and hasattr(value, "shape")
 
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str) -> Any:
@@ -29,13 +33,28 @@ def map_arrays(function: Callable[[str, Array], Any], trees: Mapping[str, Any]) 
     def convert(path: str, leaf: Any) -> Any:
         return function(path, leaf) if is_array(leaf) else leaf
 
-    return {name: map_leaves(convert, tree, name) for name, tree in trees.items()}
+    mapped = dict(trees)
+    for name, tree in trees.items():
+        if tree is None:
+            continue
+        if isinstance(tree, (tuple, list)):
+            mapped[name] = map_leaves(convert, tree, name)
+        elif is_array(tree):
+            mapped[name] = function(name, tree)
+    return mapped
 
 
 def arrays_of(trees: Mapping[str, Any]) -> dict[str, Array]:
     """Return every array in `trees`, by path."""
     found: dict[str, Array] = {}
-    map_arrays(lambda path, array: found.update({path: array}), trees)
+    for name, tree in trees.items():
+        if tree is None:
+            continue
+        if isinstance(tree, (tuple, list)):
+            keys = getattr(tree, "_fields", None) or range(len(tree))
+            found.update(arrays_of({f"{name}.{key}": tree[i] for i, key in enumerate(keys)}))
+        elif is_array(tree):
+            found[name] = tree
     return found
 
 

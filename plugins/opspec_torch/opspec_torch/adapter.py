@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from opspec import ArrayInfo, Framework
-from opspec_torch import memory, modes
+from opspec_torch import autograd, memory, modes
+from opspec_torch.custom_ops import HostFunction, Results, as_custom_op
 
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -95,3 +96,14 @@ class TorchFramework(Framework):
 
     def stop_gradient(self, array: Tensor) -> Tensor:
         return array.detach()
+
+    def custom_gradient(
+        self, forward: autograd.Forward, backward: autograd.Backward, arrays: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
+        return autograd.apply(forward, backward, arrays)
+
+    def opaque(self, name: str, function: HostFunction, results: Results) -> HostFunction:
+        return as_custom_op(name, function, results)
+
+    def thread_count(self) -> int:
+        return torch.get_num_threads()

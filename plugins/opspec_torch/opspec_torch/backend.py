@@ -1,11 +1,22 @@
 """The kernels of the backend `torch`, best first."""
 
+from dataclasses import replace
+
 from opspec import Kernel
-from opspec.plugin import compose_mha, fallback_kernels
+from opspec.plugin import bridged_kernels, compose_mha, fallback_kernels
+from opspec_torch.crossover import defers
 from opspec_torch.ops import attention, linear, softmax
+
+_ABOVE_NATIVE = 10
 
 
 def kernels() -> list[Kernel]:
-    native = [softmax.KERNEL, linear.KERNEL, attention.KERNEL]
-    mha = [compose_mha(attention.KERNEL, linear.KERNEL)]
-    return [*native, *mha, *fallback_kernels("torch")]
+    # `mha` is composed here instead, so that its projections run on PyTorch's BLAS.
+    bridged = [
+        replace(kernel, priority=_ABOVE_NATIVE, defers=defers)
+        for kernel in bridged_kernels("torch")
+        if kernel.op != "mha"
+    ]
+    single = [*bridged, softmax.KERNEL, linear.KERNEL, attention.KERNEL]
+    mha = [compose_mha(kernel, linear.KERNEL) for kernel in single if kernel.op == "attention"]
+    return [*single, *mha, *fallback_kernels("torch")]

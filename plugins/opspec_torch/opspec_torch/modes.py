@@ -1,8 +1,12 @@
 """What PyTorch is doing around a call. Every use of its private state is here."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 
 def autocasts(device: str) -> bool:
@@ -19,6 +23,12 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_exporting() -> bool:
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return torch._C._is_tracing()
+
+
 def may_be_differentiated(tensor: Tensor) -> bool:
     # Neither a dual tensor nor one that `vmap` has wrapped admits to it in `requires_grad`.
     if in_forward_mode() or (in_transform() and torch.is_grad_enabled()):
@@ -33,3 +43,14 @@ def is_watched() -> bool:
         or in_transform()
         or bool(torch._C._len_torch_dispatch_stack())
     )
+
+
+def all_hold_memory(trees: Iterable[Any]) -> bool:
+    """Whether each tensor is what it seems, and not a fake, a batch or a subclass's wrapper."""
+    for tree in trees:
+        if isinstance(tree, Tensor):
+            if type(tree) not in (Tensor, Parameter) or not torch._C._has_storage(tree):
+                return False
+        elif isinstance(tree, tuple) and not all_hold_memory(tree):
+            return False
+    return True

@@ -3,9 +3,9 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from opspec import Call
+from opspec_torch.fused_attention import attend, plain_bool
 from opspec_torch.native import as_dtype, native_kernel, widened
 
 Window = tuple[int | None, int | None]
@@ -28,7 +28,7 @@ def attention(
     segments: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     dtype = q.dtype
-    if q.is_cpu:  # Its 16-bit kernel sums gradients in 16 bits, and is mostly slower too.
+    if q.is_cpu:  # Few CPUs multiply in 16 bits, and in float32 any mask can be added.
         q, k, v = widened(q), widened(k), widened(v)
 
     # `is_causal` skips hidden blocks, but takes no mask, and scales the -inf that it writes.
@@ -38,16 +38,8 @@ def attention(
         and (scale is None or scale > 0)
     )
     rules = [] if is_causal else _rules(q, k, causal, window, key_lengths, segments)
-    output = scaled_dot_product_attention(
-        q,
-        k,
-        v,
-        attn_mask=_one_mask(rules, mask, bias, q.dtype),
-        dropout_p=dropout,
-        is_causal=True if is_causal else False,
-        scale=scale,
-        enable_gqa=True if k.shape[1] != q.shape[1] else False,
-    )
+    mask = _one_mask(rules, mask, bias, q.dtype)
+    output = attend(q, k, v, mask, is_causal=plain_bool(is_causal), scale=scale, dropout=dropout)
     return as_dtype(output, dtype)
 
 

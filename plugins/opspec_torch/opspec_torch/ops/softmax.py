@@ -25,7 +25,7 @@ def softmax(
         scores = torch.where(mask, scores, -math.inf)
     elif mask is not None:
         scores = scores + mask.detach()
-    return as_dtype(torch._safe_softmax(scores, axis), x.dtype)
+    return as_dtype(torch.ops.aten._safe_softmax.default(scores, axis), x.dtype)
 
 
 KERNEL = native_kernel("softmax", softmax)

@@ -1,0 +1,125 @@
+"""The `cpu` backend's NumPy kernels, run on a framework's own memory."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opspec import _registry
+from opspec._arguments import describe
+from opspec._bound import BoundKernel
+from opspec._call import ArrayInfo
+from opspec._dropout import with_seed
+from opspec._framework import Arrays, Framework
+from opspec._gradients import shares_reference_bits
+from opspec._kernel import Kernel
+from opspec._threads import limit_threads
+from opspec._trees import Arguments, Array, arrays_of, map_arrays
+
+_SOURCE = "cpu"
+
+
+def bridged_kernels(framework: str) -> list[Kernel]:
+    """The `cpu` backend's kernels, on `framework`'s CPU arrays; none if that backend is missing.
+
+    They keep their names, priorities and rules. Nothing is copied, provided that the adapter's
+    `to_numpy` and `from_numpy` share memory. Gradients need its `custom_gradient`.
+    """
+    if _SOURCE not in _registry.backends():
+        return []
+    adapter = _registry.framework(framework)
+    return [
+        bridge(source, adapter)
+        for source in _registry.kernels(_SOURCE)
+        if source.backward is not None or source.contract.gradient is None
+    ]
+
+
+def bridge(source: BoundKernel, framework: Framework) -> Kernel:
+    """`source`, which takes NumPy arrays, as a kernel that takes those of `framework`."""
+    contract, host = source.contract, _Host(source, framework)
+    name = f"{source.kernel.name}_{contract.name}"
+    run_forward = framework.opaque(name, host.forward, host.forward_results)
+    run_backward = framework.opaque(f"{name}_backward", host.backward, host.backward_results)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        results = run_forward(_signed_seed(with_seed(framework, contract.bind(args, kwargs))))
+        return results[0] if len(results) == 1 else results
+
+    @shares_reference_bits
+    def backward(
+        cotangent: Any, result: Any, *args: Any, needs: tuple[str, ...], **kwargs: Any
+    ) -> dict[str, Array]:
+        arguments = _signed_seed(contract.bind(args, kwargs))
+        extras = {"cotangent": cotangent, "result": result, "needs": needs}
+        gradients = run_backward({**arguments, **extras})
+        return {path: gradients[index] for index, path in enumerate(needs)}
+
+    # It takes the options that the source takes, and no others.
+    forward.__signature__ = inspect.signature(source.kernel.function)  # type: ignore[attr-defined]
+    return replace(
+        source.kernel,
+        function=forward,
+        backward=None if source.backward is None else backward,
+        framework=framework.name,
+        devices=("cpu",),
+    )
+
+
+def _signed_seed(arguments: Arguments) -> Arguments:
+    """A seed with the same bits that fits int64, as an integer in a graph must."""
+    seed = arguments.get("seed")
+    if isinstance(seed, int) and seed >= 2**63:
+        return {**arguments, "seed": seed - 2**64}
+    return arguments
+
+
+class _Host:
+    """What happens out of the framework's sight, and what it is told to expect from that."""
+
+    def __init__(self, source: BoundKernel, framework: Framework) -> None:
+        self.source = source
+        self.contract = source.contract
+        self.framework = framework
+
+    def forward(self, arguments: Arguments) -> Arrays:
+        def run(views: Arguments) -> Iterable[NDArray[Any]]:
+            return arrays_of({"results": self.source.forward(views)}).values()
+
+        return self._on_views(run, arguments)
+
+    def forward_results(self, arguments: Arguments) -> Sequence[ArrayInfo]:
+        call = describe(self.contract, self.framework, arguments)
+        return tuple(arrays_of(self.contract.results(call)).values())
+
+    def backward(self, arguments: Arguments) -> Arrays:
+        def run(views: Arguments) -> Iterable[NDArray[Any]]:
+            cotangent, result, needs = (views.pop(key) for key in ("cotangent", "result", "needs"))
+            gradients = self.source.gradients(cotangent, result, views, needs)
+            return [gradients[path] for path in needs]
+
+        return self._on_views(run, arguments)
+
+    def backward_results(self, arguments: Arguments) -> Sequence[ArrayInfo]:
+        arrays = arrays_of(arguments)
+        return [self.framework.describe(arrays[path]) for path in arguments["needs"]]
+
+    def _on_views(
+        self, run: Callable[[Arguments], Iterable[NDArray[Any]]], arguments: Arguments
+    ) -> Arrays:
+        framework = self.framework
+        views = map_arrays(lambda _, array: framework.to_numpy(array), arguments)
+        taken = list(arrays_of(views).values())
+        with limit_threads(framework.thread_count()):
+            results = run(views)
+        adopted = []
+        for result in results:
+            # One array may be two gradients, and the framework may later add to either in place.
+            if any(np.may_share_memory(result, other) for other in taken):
+                result = result.copy()
+            taken.append(result)
+            adopted.append(framework.from_numpy(result))
+        return tuple(adopted)

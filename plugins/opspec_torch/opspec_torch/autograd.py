@@ -1,0 +1,80 @@
+"""Custom gradients."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from opspec_torch import modes
+
+Tensors: TypeAlias = tuple[Tensor, ...]
+Forward: TypeAlias = Callable[[Tensors], Tensors]
+Backward: TypeAlias = Callable[..., tuple[Tensor | None, ...]]
+
+
+def apply(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors:
+    """Return `forward(tensors)`, with `backward` as its gradient."""
+    if torch.compiler.is_compiling():
+        tensors = _distinct(tensors)
+    function: Any = _UnderTransforms if modes.in_transform() else _Plain
+    return function.apply(forward, backward, *tensors)
+
+
+def _distinct(tensors: Tensors) -> Tensors:
+    """The compiler refuses a `Function` that is given one tensor twice, as in `q, q, q`."""
+    return tuple(
+        tensor.view_as(tensor) if any(tensor is other for other in tensors[:index]) else tensor
+        for index, tensor in enumerate(tensors)
+    )
+
+
+def _save(ctx: Any, backward: Backward, tensors: Tensors, outputs: Tensors) -> None:
+    ctx.run_backward = backward
+    ctx.input_count = len(tensors)
+    ctx.save_for_backward(*tensors, *outputs)
+    if not torch.compiler.is_compiling():
+        ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, cotangents: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    tensors, outputs = saved[: ctx.input_count], saved[ctx.input_count :]
+    wanted = ctx.needs_input_grad[2:]
+    # Grad mode is on here only under `create_graph=True`; a compiled graph never is.
+    differentiable = not torch.compiler.is_compiling() and (
+        torch.is_grad_enabled() or modes.in_forward_mode()
+    )
+    return None, None, *ctx.run_backward(tensors, outputs, cotangents, wanted, differentiable)
+
+
+class _Plain(torch.autograd.Function):
+    """Neither class defines `jvp`, so forward mode raises. Defining it would stop compilation."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Forward, backward: Backward, *tensors: Tensor) -> Tensors:
+        outputs = forward(tensors)
+        _save(ctx, backward, tensors, outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, cotangents)
+
+
+class _UnderTransforms(torch.autograd.Function):
+    """The form that `torch.func` needs, which costs three times as much to call."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(forward: Forward, backward: Backward, *tensors: Tensor) -> Tensors:
+        return forward(tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        _save(ctx, inputs[1], inputs[2:], output)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, cotangents)
