@@ -1,0 +1,46 @@
+"""The `cpu` backend: threaded SIMD kernels on NumPy arrays. Numba loads at the first call."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from opspec import Backend, Kernel
+from opspec.plugin import compose_mha, fallback_kernels, hookimpl
+
+__all__ = ["opspec_backends"]
+
+# `opspec_cpu.ops.NAME` defines the functions `NAME` and `NAME_backward`.
+_OPERATORS = ("softmax", "attention")
+
+
+@hookimpl
+def opspec_backends() -> list[Backend]:
+    """Announce the backend."""
+    return [Backend("cpu", _kernels, api_version=1, framework="numpy")]
+
+
+def _kernels() -> list[Kernel]:
+    simd = {op: _simd_kernel(op) for op in _OPERATORS}
+    # Large matrix products stay with NumPy's BLAS.
+    (linear,) = (kernel for kernel in fallback_kernels("numpy") if kernel.op == "linear")
+    return [*simd.values(), compose_mha(simd["attention"], linear)]
+
+
+def _simd_kernel(op: str) -> Kernel:
+    def on_demand(name: str) -> Callable[..., Any]:
+        def function(*arrays: Any, **options: Any) -> Any:
+            module = importlib.import_module(f"opspec_cpu.ops.{op}")
+            return getattr(module, name)(*arrays, **options)
+
+        return function
+
+    return Kernel(
+        op,
+        on_demand(op),
+        backward=on_demand(f"{op}_backward"),
+        framework="numpy",
+        devices=["cpu"],
+        dtypes=["float32", "bfloat16", "float16"],
+        priority=10,
+        name="simd",
+    )

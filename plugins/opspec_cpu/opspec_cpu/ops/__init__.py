@@ -1,0 +1,1 @@
+"""The kernels, one module or package an operator. Importing one imports Numba."""

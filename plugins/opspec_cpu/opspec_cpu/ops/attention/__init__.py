@@ -1,0 +1,128 @@
+"""Flash attention: memory linear in the length, and no work for wholly hidden tiles."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from opspec_cpu.arrays import Array, empty, zeros
+from opspec_cpu.ops.attention.scores import Scores
+from opspec_cpu.ops.attention.visibility import Window, key_spans, segment_codes, within_segments
+from opspec_cpu.simd.dropout import draw
+from opspec_cpu.simd.storage import view
+
+# Beyond this, a float32 log-sum-exp has absorbed too much of the log of the sum.
+_LARGE_LSE = 1e3
+
+
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: bool, **options: Any
+) -> Array | tuple[Array, Array]:
+    """Return the attention output, and its log-sum-exp if asked."""
+    from opspec_cpu.ops.attention.forward import forward
+
+    shape = (*q.shape[:3], v.shape[3])
+    lse = empty(q.shape[:3], np.float32)
+    if lse.size == 0 or k.shape[2] == 0:
+        lse.fill(-math.inf)
+        output = zeros(shape, q.dtype)
+        return (output, lse) if return_lse else output
+    output = empty(shape, q.dtype)
+    problem = _Problem(q, k, **options)
+    peaks, totals = forward(problem.scores, v, output)
+    if not return_lse:
+        return output
+    with np.errstate(all="ignore"):
+        return output, np.add(peaks, np.log(totals), out=lse)
+
+
+def attention_backward(
+    cotangent: Any,
+    result: Any,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    needs: Collection[str],
+    return_lse: bool,
+    **options: Any,
+) -> dict[str, Array]:
+    """Return the gradients named in `needs`, from the output, its `lse` and their cotangents."""
+    from opspec_cpu.ops.attention.backward import Saved, backward
+
+    (do, dlse), (output, lse) = cotangent, result
+    inputs = {"q": q, "k": k, "v": v, "bias": options["bias"]}
+    if lse.size == 0 or k.shape[2] == 0:
+        return {name: zeros(inputs[name].shape, inputs[name].dtype) for name in needs}
+    problem = _Problem(q, k, **options)
+    dlse = np.zeros((1, 1, 1), np.float32) if dlse is None else np.asarray(dlse, np.float32)
+    saved = Saved(output, do, *_normalisers(problem, v, lse), dlse)
+    return backward(problem.scores, inputs, saved, needs)
+
+
+class _Problem:
+    """A call's `Scores`, with the arrays made for it, which must outlive the kernel."""
+
+    def __init__(
+        self,
+        q: Array,
+        k: Array,
+        *,
+        mask: Array | None,
+        bias: Array | None,
+        causal: bool | str,
+        scale: float | None,
+        dropout: float,
+        seed: int | Array | None,
+        window: Window | None,
+        softcap: float | None,
+        key_lengths: Array | None,
+        segments: tuple[Array, Array] | None,
+    ) -> None:
+        batch, heads, queries, depth = q.shape
+        _, kv_heads, keys, _ = k.shape
+        self.spans = key_spans(queries, keys, causal, window, key_lengths)
+        optional: dict[str, Any] = {}
+        if segments is not None:
+            self.codes = query_codes, key_codes = segment_codes(*segments)
+            self.spans = within_segments(self.spans, query_codes, key_codes)
+            optional["query_codes"] = view(query_codes[:, None, :, None])
+            optional["key_codes"] = view(key_codes[:, None, None, :])
+        if dropout > 0:
+            self.dropout = draw(dropout, seed, (batch, heads, queries, keys))
+            optional["row_keys"] = view(self.dropout.row_keys)
+            optional["column_keys"] = view(self.dropout.column_keys)
+            optional["threshold"], optional["gain"] = self.dropout.threshold, self.dropout.gain
+        self.scores = Scores(
+            batch=batch,
+            kv_heads=kv_heads,
+            group=heads // kv_heads,
+            rows=heads // kv_heads * queries,
+            keys=keys,
+            q=view(q),
+            k=view(k),
+            scale=max(depth, 1) ** -0.5 if scale is None else scale,
+            softcap=softcap or 0.0,
+            bias=view(bias, keys),
+            mask=view(mask, keys),
+            spans=view(self.spans),
+            **optional,
+        )
+
+
+def _normalisers(problem: _Problem, v: Array, lse: Array) -> tuple[Array, Array]:
+    """Return the shift and the factor that turn each row's scores back into weights."""
+    shifts = np.where(lse == -math.inf, np.float32(0), lse)
+    large = np.abs(shifts) > _LARGE_LSE
+    if not large.any():
+        return shifts, np.ones((1, 1, 1), np.float32)
+
+    from opspec_cpu.ops.attention.forward import forward
+
+    # Repeat the forward pass without values, and with no keys for the other rows.
+    spans = np.ascontiguousarray(problem.spans * large[..., None])
+    scores = problem.scores._replace(spans=view(spans))
+    peaks, totals = forward(scores, v[..., :0], empty((*lse.shape, 0), v.dtype))
+    with np.errstate(all="ignore"):
+        return np.where(large, peaks, shifts), np.where(large, 1 / totals, np.float32(1))

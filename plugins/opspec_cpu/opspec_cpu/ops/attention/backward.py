@@ -1,0 +1,326 @@
+"""The backward pass: each tile of weights is rebuilt, used for every gradient, and dropped.
+
+A task owns whole key heads, so it needs no locks. With too few heads for the threads, tasks
+also split a head's key blocks, and each sums its own part of the queries' gradient. Heads that
+share a bias go to one task, or else add to separate parts of its gradient.
+"""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from opspec_cpu.arrays import Array, empty, sum_parts, zeros
+from opspec_cpu.ops.attention.scores import (
+    KEYS,
+    ROWS,
+    STRIDE,
+    Scores,
+    block_size,
+    finish_scores,
+    first_seen,
+    last_seen,
+    locate,
+    pack_keys,
+    pack_queries,
+    pack_transposed,
+)
+from opspec_cpu.simd.compiler import inline, routine
+from opspec_cpu.simd.copies import read_row, write_row
+from opspec_cpu.simd.dropout import dropped
+from opspec_cpu.simd.functions import exp
+from opspec_cpu.simd.matrix import multiply
+from opspec_cpu.simd.record import record
+from opspec_cpu.simd.storage import (
+    View,
+    add_to_row,
+    address_of,
+    float_at,
+    moved,
+    read,
+    row_of,
+    view,
+)
+from opspec_cpu.simd.target import LANES
+from opspec_cpu.simd.threads import Tasks, offsets, pieces, thread_count
+from opspec_cpu.simd.vector import Floats, fill, first, fma, pad, padded, splat, sum_across, where
+
+
+class Saved(NamedTuple):
+    """What the forward pass gave, and the cotangents. A weight is `exp(score - shift) * norm`."""
+
+    output: Array
+    do: Array
+    shifts: Array
+    norms: Array
+    dlse: Array
+
+
+def backward(
+    s: Scores, inputs: dict[str, Array], saved: Saved, needs: Collection[str]
+) -> dict[str, Array]:
+    """Return the gradients of the `inputs` that `needs` names."""
+    q, v = inputs["q"], inputs["v"]
+    depth, value_depth = pad(q.shape[3]), pad(v.shape[3])
+    bias = inputs["bias"] if "bias" in needs else None
+    cycles = s.batch * s.kv_heads * (s.rows + 16) * s.keys * (3 * depth + 2 * value_depth + 16)
+    threads = thread_count(cycles // LANES)
+    plan, copies = _plan(s, bias, threads)
+
+    # Each gradient has a first axis for its parts.
+    parts = {name: empty((1, *inputs[name].shape), v.dtype) for name in "kv" if name in needs}
+    if "q" in needs:
+        parts["q"] = empty((plan.splits, *q.shape), q.dtype if plan.splits == 1 else np.float32)
+    bias_parts = View()
+    if bias is not None:
+        summed = bias.size < s.batch * s.kv_heads * s.rows * s.keys
+        dbias = zeros((*copies, *bias.shape), np.float32 if summed else bias.dtype)
+        parts["bias"] = dbias.reshape(-1, *bias.shape)
+        bias_parts = View(0, 0, 0, *(dbias.strides[i] * (copies[i] > 1) for i in range(3)))
+    stacked = {
+        name: parts[name].reshape(len(parts[name]) * s.batch, *parts[name].shape[2:])
+        for name in "qkv"
+        if name in needs
+    }
+
+    *starts, scratch = offsets(
+        KEYS * depth,
+        depth * STRIDE,
+        value_depth * STRIDE,
+        ROWS * depth,
+        ROWS * value_depth,
+        ROWS * STRIDE,
+        ROWS * STRIDE,
+        STRIDE,
+        s.rows * depth,
+        KEYS * depth,
+        KEYS * value_depth,
+        s.rows + LANES,
+    )
+    job = _Job(
+        s,
+        plan,
+        _Layout(*starts),
+        *map(view, (v, saved.output, saved.do)),
+        *(view(column[..., None]) for column in (saved.shifts, saved.norms, saved.dlse)),
+        *(view(stacked.get(name)) for name in "qkv"),
+        view(None if bias is None else parts["bias"][0, ...], s.keys),
+        bias_parts,
+    )
+    tasks = plan.batch_groups * plan.head_groups * plan.splits
+    _differentiate.run(job, tasks=tasks, threads=threads, scratch=scratch)
+    return {name: sum_parts(array, inputs[name].dtype) for name, array in parts.items()}
+
+
+@record
+class _Plan(NamedTuple):
+    """A task is one group of batch items, one group of key heads and one split of the keys."""
+
+    batch_groups: int
+    head_groups: int
+    splits: int
+    block: int
+
+
+def _plan(s: Scores, bias: Array | None, threads: int) -> tuple[_Plan, tuple[int, int, int]]:
+    """Share out the work. Also return how many parts each way gives the bias's gradient."""
+    sizes = (0,) * 4 if bias is None else (1,) * (4 - bias.ndim) + bias.shape
+    same_batch, same_heads, _, same_keys = (size == 1 for size in sizes)
+    batches, heads = 1 if same_batch else s.batch, 1 if same_heads else s.kv_heads
+    if same_batch:
+        batches = min(s.batch, pieces(heads, threads))
+    if same_heads:
+        heads = min(s.kv_heads, pieces(batches, threads))
+    splits = pieces(batches * heads, threads)
+    block = block_size(s.keys, 1 if splits == 1 else 2 * splits)
+    splits = min(splits, math.ceil(s.keys / block))
+    copies = batches if same_batch else 1, heads if same_heads else 1, splits if same_keys else 1
+    return _Plan(batches, heads, splits, block), copies
+
+
+@record
+class _Layout(NamedTuple):
+    """Where each buffer starts in a task's scratch memory."""
+
+    keys: int
+    keys_transposed: int
+    values_transposed: int
+    queries: int
+    do: int
+    weights: int
+    dscores: int
+    slopes: int
+    dq: int
+    dk: int
+    dv: int
+    row_terms: int
+
+
+@record
+class _Job(NamedTuple):
+    scores: Scores
+    plan: _Plan
+    at: _Layout
+    v: View
+    output: View
+    do: View
+    shifts: View
+    norms: View
+    dlse: View
+    dq: View  # Its parts follow one another along the batch axis.
+    dk: View
+    dv: View
+    dbias: View
+    dbias_parts: View  # Bytes from one part to the next, for each of a task's coordinates.
+
+
+@inline
+def _find_row_terms(job: _Job, batch: int, kv_head: int, scratch: Floats) -> None:
+    """Find what the softmax's gradient subtracts in each row: `sum(do * output) - dlse`."""
+    do, output = scratch + job.at.do, scratch + job.at.dv
+    for row in range(job.scores.rows):
+        head, query = locate(job.scores, kv_head, row)
+        read_row(do, job.do, batch, head, query, 1.0)
+        read_row(output, job.output, batch, head, query, 1.0)
+        total = splat(0.0)
+        for d in range(0, job.do.length, LANES):
+            total = fma(do[d], output[d], total)
+        term = sum_across(total) - float_at(address_of(job.dlse, batch, head, query))
+        scratch[job.at.row_terms + row] = term  # The next row overwrites all but one lane.
+
+
+@inline
+def _differentiate_row(
+    job: _Job, weights: Floats, dscores: Floats, term: float, batch: int, head: int, query: int,
+    begin: int, width: int,
+) -> None:  # fmt: skip
+    """Turn scores into weights after dropout, and their gradients into those of the scores."""
+    s, zero = job.scores, splat(0.0)
+    shift = float_at(address_of(job.shifts, batch, head, query))
+    norm = float_at(address_of(job.norms, batch, head, query))
+    if not s.row_keys.storage:
+        for j in range(0, width, LANES):
+            weight = exp(weights[j] - shift) * norm
+            weights[j] = weight
+            # A huge hidden value may have overflowed its product, and 0 * inf is NaN.
+            dscores[j] = where(weight == 0.0, zero, weight * (dscores[j] - term))
+        return
+    row_key = splat(float_at(address_of(s.row_keys, batch, head, query)))
+    column_keys = row_of(s.column_keys, 0, 0, 0)
+    for j in range(0, width, LANES):
+        drop = dropped(row_key, read(column_keys, begin + j), s.threshold)
+        weight = exp(weights[j] - shift) * norm
+        weights[j] = where(drop, zero, weight * s.gain)
+        dweight = where(drop, zero, dscores[j] * s.gain)
+        dscores[j] = where(weight == 0.0, zero, weight * (dweight - term))
+
+
+@routine
+def _differentiate_block(
+    job: _Job,
+    batch: int,
+    kv_head: int,
+    block: int,
+    block_end: int,
+    dbias_part: int,
+    scratch: Floats,
+) -> None:
+    """Add what one block of keys gives to `dq`, `dk` and `dv` in scratch, and to `dbias`."""
+    s, at = job.scores, job.at
+    keys, keys_t = scratch + at.keys, scratch + at.keys_transposed
+    values_t, queries, do = scratch + at.values_transposed, scratch + at.queries, scratch + at.do
+    weights, dscores, slopes = scratch + at.weights, scratch + at.dscores, scratch + at.slopes
+    depth, value_depth = padded(s.q.length), padded(job.v.length)
+
+    pack_transposed(keys_t, queries, s.k, batch, kv_head, block, block_end)
+    pack_transposed(values_t, do, job.v, batch, kv_head, block, block_end)
+    pack_keys(keys, s.k, batch, kv_head, block, block_end)
+    for top in range(0, s.rows, ROWS):
+        rows = min(ROWS, s.rows - top)
+        begin = first_seen(s, batch, kv_head, top, rows, block, block_end)
+        if begin == block_end:
+            continue
+        seen = last_seen(s, batch, kv_head, top, rows, begin, block_end) - begin
+        width, skip = padded(seen), begin - block
+
+        pack_queries(queries, s.q, s, batch, kv_head, top, rows, s.scale)
+        pack_queries(do, job.do, s, batch, kv_head, top, rows, 1.0)
+        multiply(
+            weights, STRIDE, queries, depth, 1, keys_t + skip, STRIDE,
+            rows, s.q.length, width, False,
+        )  # fmt: skip
+        multiply(
+            dscores, STRIDE, do, value_depth, 1, values_t + skip, STRIDE,
+            rows, job.v.length, width, False,
+        )  # fmt: skip
+        for i in range(rows):
+            head, query = locate(s, kv_head, top + i)
+            row, drow = weights + i * STRIDE, dscores + i * STRIDE
+            finish_scores(row, slopes, s, batch, head, query, begin, width)
+            term = first(scratch[at.row_terms + top + i])
+            _differentiate_row(job, row, drow, term, batch, head, query, begin, width)
+            if job.dbias.storage:
+                dbias = moved(row_of(job.dbias, batch, head, query), dbias_part)
+                add_to_row(job.dbias, dbias, drow, begin, begin + width)
+            if s.softcap:
+                for j in range(0, width, LANES):  # A hidden key's slope may be NaN.
+                    drow[j] = where(drow[j] == 0.0, drow[j], drow[j] * slopes[j])
+
+        if job.dv.storage:
+            dv = scratch + (at.dv + skip * value_depth)
+            multiply(
+                dv, value_depth, weights, 1, STRIDE, do, value_depth, seen, rows, value_depth, True
+            )
+        if job.dk.storage:
+            dk = scratch + (at.dk + skip * depth)
+            multiply(dk, depth, dscores, 1, STRIDE, queries, depth, seen, rows, depth, True)
+        if job.dq.storage:
+            dq = scratch + (at.dq + top * depth)
+            multiply(
+                dq, depth, dscores, STRIDE, 1, keys + skip * depth, depth, rows, seen, depth, True
+            )
+
+
+@inline
+def _differentiate_head(
+    job: _Job, batch: int, kv_head: int, split: int, dbias_part: int, scratch: Floats
+) -> None:
+    s, plan = job.scores, job.plan
+    dq, dk, dv = scratch + job.at.dq, scratch + job.at.dk, scratch + job.at.dv
+    depth, value_depth = padded(s.q.length), padded(job.v.length)
+    _find_row_terms(job, batch, kv_head, scratch)
+    fill(dq, s.rows * depth, 0.0)
+    for number in range((s.keys + plan.block - 1) // plan.block):
+        # Dealing the blocks out there and back gives each split an equal share of a triangle.
+        turn = number % (2 * plan.splits)
+        if min(turn, 2 * plan.splits - 1 - turn) != split:
+            continue
+        block = number * plan.block
+        count = min(plan.block, s.keys - block)
+        fill(dk, count * depth, 0.0)
+        fill(dv, count * value_depth, 0.0)
+        reach = last_seen(s, batch, kv_head, 0, s.rows, block, block + count)
+        if reach > block:
+            _differentiate_block(job, batch, kv_head, block, reach, dbias_part, scratch)
+        for j in range(count):
+            write_row(job.dk, batch, kv_head, block + j, dk + j * depth, 1.0)
+            write_row(job.dv, batch, kv_head, block + j, dv + j * value_depth, 1.0)
+    for row in range(s.rows):
+        head, query = locate(s, kv_head, row)
+        write_row(job.dq, split * s.batch + batch, head, query, dq + row * depth, s.scale)
+
+
+@Tasks
+def _differentiate(job: _Job, task: int, scratch: Floats) -> None:
+    s, plan = job.scores, job.plan
+    group, split = task // plan.splits, task % plan.splits
+    b, h = group // plan.head_groups, group % plan.head_groups
+    dbias_part = address_of(job.dbias_parts, b, h, split)
+    for kv_head in range(
+        s.kv_heads * h // plan.head_groups, s.kv_heads * (h + 1) // plan.head_groups
+    ):
+        for batch in range(
+            s.batch * b // plan.batch_groups, s.batch * (b + 1) // plan.batch_groups
+        ):
+            _differentiate_head(job, batch, kv_head, split, dbias_part, scratch)

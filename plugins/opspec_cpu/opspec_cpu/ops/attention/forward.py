@@ -1,0 +1,182 @@
+"""The forward pass: a running softmax over blocks of keys, which never holds a whole row.
+
+A task is a chunk of the rows of one key head. It packs each block of keys and values once,
+and takes every tile of its rows through that block.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from opspec_cpu.arrays import Array, empty
+from opspec_cpu.ops.attention.scores import (
+    KEYS,
+    ROWS,
+    STRIDE,
+    Scores,
+    block_size,
+    finish_scores,
+    first_seen,
+    last_seen,
+    locate,
+    pack_keys,
+    pack_queries,
+    pack_transposed,
+)
+from opspec_cpu.simd.compiler import inline
+from opspec_cpu.simd.copies import write_row
+from opspec_cpu.simd.dropout import dropped
+from opspec_cpu.simd.functions import exp, reciprocal_or_zero, shift_for
+from opspec_cpu.simd.matrix import TILE_ROWS, multiply
+from opspec_cpu.simd.record import record
+from opspec_cpu.simd.storage import View, address_of, float_at, read, row_of, set_float_at, view
+from opspec_cpu.simd.target import LANES
+from opspec_cpu.simd.threads import Tasks, offsets, pieces, thread_count
+from opspec_cpu.simd.vector import (
+    Floats,
+    fill,
+    first,
+    fma,
+    larger,
+    max_across,
+    pad,
+    padded,
+    splat,
+    sum_across,
+    where,
+)
+
+_CHUNK = 1024  # Rows enough to repay the packing, whose running sums still fit in cache.
+
+
+def forward(s: Scores, v: Array, output: Array) -> tuple[Array, Array]:
+    """Fill `output`. Return each row's largest score, and its sum of `exp(score - largest)`."""
+    depth, value_depth = pad(s.q.length), pad(v.shape[3])
+    units = s.batch * s.kv_heads
+    threads = thread_count(units * (s.rows + 16) * s.keys * (depth + value_depth + 16) // LANES)
+    # Causal chunks differ in cost, and even out only if each thread gets several.
+    chunks = max(pieces(units, threads), math.ceil(s.rows / _CHUNK))
+    if units < 2 * threads and threads > 1 and s.rows >= 2 * chunks * ROWS:
+        chunks *= 2
+    chunk = math.ceil(s.rows / (chunks * TILE_ROWS)) * TILE_ROWS
+    chunks = math.ceil(s.rows / chunk)
+
+    *starts, scratch = offsets(
+        depth * STRIDE,
+        KEYS * value_depth,
+        ROWS * depth,
+        ROWS * STRIDE,
+        STRIDE,
+        chunk * value_depth,
+        chunk * 2 * LANES,
+    )
+    peaks, totals = empty((2, *output.shape[:3], 1), np.float32)
+    views = map(view, (v, output, peaks, totals))
+    job = _Job(s, *views, chunk, chunks, block_size(s.keys), _Layout(*starts))
+    _attend.run(job, tasks=units * chunks, threads=threads, scratch=scratch)
+    return peaks[..., 0], totals[..., 0]
+
+
+@record
+class _Layout(NamedTuple):
+    """Where each buffer starts in a task's scratch memory."""
+
+    keys: int
+    values: int
+    queries: int
+    weights: int
+    slopes: int
+    sums: int
+    states: int  # For each row, a vector of its running peak and one of partial totals.
+
+
+@record
+class _Job(NamedTuple):
+    scores: Scores
+    v: View
+    output: View
+    peaks: View
+    totals: View
+    chunk: int
+    chunks: int
+    block: int
+    at: _Layout
+
+
+@inline
+def _update_row(weights: Floats, width: int, state: Floats, sums: Floats, depth: int) -> None:
+    """Turn a row of scores into weights, and bring its running sums to the new peak."""
+    peak = state[0]
+    for j in range(0, width, LANES):
+        peak = larger(weights[j], peak)  # This skips a NaN, but the total will not.
+    peak = max_across(peak)
+    shift = shift_for(peak)
+    decay = exp(state[0] - shift)
+    total = splat(0.0)
+    for j in range(0, width, LANES):
+        weight = exp(weights[j] - shift)
+        weights[j] = weight
+        total += weight
+    state[0], state[LANES] = peak, fma(state[LANES], decay, total)
+    for d in range(0, depth, LANES):
+        sums[d] = sums[d] * decay
+
+
+@Tasks
+def _attend(job: _Job, task: int, scratch: Floats) -> None:
+    s, at = job.scores, job.at
+    keys, values, queries = scratch + at.keys, scratch + at.values, scratch + at.queries
+    weights, sums, states = scratch + at.weights, scratch + at.sums, scratch + at.states
+    depth, value_depth = padded(s.q.length), padded(job.v.length)
+
+    unit = task // job.chunks
+    batch, kv_head = unit // s.kv_heads, unit % s.kv_heads
+    start = (job.chunks - 1 - task % job.chunks) * job.chunk  # The dearest causal chunk first.
+    count = min(job.chunk, s.rows - start)
+    fill(sums, count * value_depth, 0.0)
+    for i in range(count):
+        states[2 * LANES * i], states[2 * LANES * i + LANES] = splat(-math.inf), splat(0.0)
+
+    reach = last_seen(s, batch, kv_head, start, count, 0, s.keys)
+    block = first_seen(s, batch, kv_head, start, count, 0, reach)
+    while block < reach:
+        block_end = min(block + job.block, reach)
+        pack_transposed(keys, queries, s.k, batch, kv_head, block, block_end)
+        pack_keys(values, job.v, batch, kv_head, block, block_end)
+        for tile in range(0, count, ROWS):
+            top, rows = start + tile, min(ROWS, count - tile)
+            begin = first_seen(s, batch, kv_head, top, rows, block, block_end)
+            if begin == block_end:
+                continue
+            width = padded(last_seen(s, batch, kv_head, top, rows, begin, block_end) - begin)
+            pack_queries(queries, s.q, s, batch, kv_head, top, rows, s.scale)
+            multiply(
+                weights, STRIDE, queries, depth, 1, keys + (begin - block), STRIDE,
+                rows, s.q.length, width, False,
+            )  # fmt: skip
+            for i in range(rows):
+                head, query = locate(s, kv_head, top + i)
+                row = weights + i * STRIDE
+                finish_scores(row, scratch + at.slopes, s, batch, head, query, begin, width)
+                state = states + 2 * LANES * (tile + i)
+                _update_row(row, width, state, sums + (tile + i) * value_depth, value_depth)
+                if s.row_keys.storage:
+                    row_key = splat(float_at(address_of(s.row_keys, batch, head, query)))
+                    column_keys = row_of(s.column_keys, 0, 0, 0)
+                    for j in range(0, width, LANES):
+                        drop = dropped(row_key, read(column_keys, begin + j), s.threshold)
+                        row[j] = where(drop, splat(0.0), row[j])
+            multiply(
+                sums + tile * value_depth, value_depth, weights, STRIDE, 1,
+                values + (begin - block) * value_depth, value_depth, rows, width, value_depth, True,
+            )  # fmt: skip
+        block = first_seen(s, batch, kv_head, start, count, block_end, reach)
+
+    for i in range(count):
+        head, query = locate(s, kv_head, start + i)
+        total = sum_across(states[2 * LANES * i + LANES])
+        norm = first(reciprocal_or_zero(total) * s.gain)
+        write_row(job.output, batch, head, query, sums + i * value_depth, norm)
+        set_float_at(address_of(job.peaks, batch, head, query), first(states[2 * LANES * i]))
+        set_float_at(address_of(job.totals, batch, head, query), first(total))

@@ -1,0 +1,209 @@
+"""One tile of scores, computed alike by the forward and the backward pass.
+
+A tile is up to `ROWS` rows by one block of keys, with the keys on the lanes, as they are in a
+mask or bias. The query heads that share a key head are interleaved, so row `r` is query
+`r // group` of the group's head `r % group`: they share the packing of the keys, and a tile
+still covers a narrow band of a causal mask.
+"""
+
+import math
+from typing import NamedTuple
+
+from opspec_cpu.simd.compiler import inline, routine
+from opspec_cpu.simd.copies import read_row
+from opspec_cpu.simd.functions import add_mask, tanh
+from opspec_cpu.simd.matrix import TILE_ROWS, TILE_VECTORS, transpose_square
+from opspec_cpu.simd.record import record
+from opspec_cpu.simd.storage import ABSENT, View, address_of, float_at, integer_at, read, row_of
+from opspec_cpu.simd.target import LANES
+from opspec_cpu.simd.vector import (
+    Floats,
+    every,
+    fill,
+    first_lanes,
+    padded,
+    same_bits,
+    splat,
+    where,
+)
+
+ROWS = 8 * TILE_ROWS
+KEYS = 256
+STRIDE = KEYS + 16  # Of a tile's rows. A power of two would crowd them into few cache sets.
+
+
+@record
+class Scores(NamedTuple):
+    """Everything that the attention weights depend on."""
+
+    batch: int
+    kv_heads: int
+    group: int
+    rows: int  # For each key head: `group` times the number of queries.
+    keys: int
+    q: View
+    k: View
+    scale: float
+    softcap: float  # Zero for none.
+    bias: View
+    mask: View
+    spans: View
+    query_codes: View = ABSENT
+    key_codes: View = ABSENT
+    row_keys: View = ABSENT
+    column_keys: View = ABSENT
+    threshold: int = 0
+    gain: float = 1.0
+
+
+def block_size(keys: int, multiple: int = 1) -> int:
+    """Return a size that cuts the keys evenly into a multiple of `multiple` blocks."""
+    blocks = math.ceil(keys / (KEYS * multiple)) * multiple
+    panel = TILE_VECTORS * LANES
+    return math.ceil(keys / (blocks * panel)) * panel
+
+
+@inline
+def locate(s: Scores, kv_head: int, row: int) -> tuple[int, int]:
+    """Return the head and the query of a row."""
+    if s.group == 1:
+        return kv_head, row
+    query = row // s.group
+    return kv_head * s.group + row - query * s.group, query
+
+
+@inline
+def span_of(s: Scores, batch: int, head: int, query: int) -> tuple[int, int]:
+    """Return the range of keys outside which a query sees nothing."""
+    address = address_of(s.spans, batch, head, query)
+    return integer_at(address), integer_at(address + 8)
+
+
+@routine
+def first_seen(
+    s: Scores, batch: int, kv_head: int, top: int, rows: int, begin: int, end: int
+) -> int:
+    """Return the start of the first vector of `begin:end` that any row sees, or else `end`."""
+    found = end
+    for row in range(top, top + rows):
+        head, query = locate(s, kv_head, row)
+        low, high = span_of(s, batch, head, query)
+        j, high = max(low, begin), min(high, found)
+        if j >= high:
+            continue
+        j &= -LANES
+        if s.mask.storage:
+            mask = row_of(s.mask, batch, head, query)
+            while j < high and every(read(mask, j) == -math.inf):
+                j += LANES
+        if j < high:
+            found = j
+        if found == begin:
+            break
+    return found
+
+
+@routine
+def last_seen(
+    s: Scores, batch: int, kv_head: int, top: int, rows: int, begin: int, end: int
+) -> int:
+    """Return a key in `begin:end` from which on no row sees any, or `begin` if none sees any."""
+    found = begin
+    for row in range(top + rows - 1, top - 1, -1):
+        head, query = locate(s, kv_head, row)
+        low, high = span_of(s, batch, head, query)
+        low, j = max(low, found), min(high, end)
+        if s.mask.storage:
+            mask = row_of(s.mask, batch, head, query)
+            while j > low:
+                start = (j - 1) & -LANES
+                lanes = where(first_lanes(j - start), read(mask, start), splat(-math.inf))
+                if not every(lanes == -math.inf):
+                    break
+                j = start
+        if j > low:
+            found = j
+        if found == end:
+            break
+    return found
+
+
+@routine
+def pack_keys(target: Floats, array: View, batch: int, kv_head: int, begin: int, end: int) -> None:
+    """Copy rows `begin:end` of `k` or `v`, padded with zeros to whole vectors both ways."""
+    depth = padded(array.length)
+    for key in range(begin, end):
+        read_row(target + (key - begin) * depth, array, batch, kv_head, key, 1.0)
+    fill(target + (end - begin) * depth, (padded(end - begin) - (end - begin)) * depth, 0.0)
+
+
+@routine
+def pack_transposed(
+    target: Floats, strip: Floats, array: View, batch: int, kv_head: int, begin: int, end: int
+) -> None:
+    """Copy rows `begin:end` of `k` or `v` into columns, through a `strip` of `LANES` rows."""
+    depth = padded(array.length)
+    for key in range(begin, end, LANES):
+        pack_keys(strip, array, batch, kv_head, key, min(key + LANES, end))
+        for d in range(0, depth, LANES):
+            transpose_square(target + (d * STRIDE + key - begin), STRIDE, strip + d, depth)
+
+
+@routine
+def pack_queries(
+    target: Floats,
+    array: View,
+    s: Scores,
+    batch: int,
+    kv_head: int,
+    top: int,
+    rows: int,
+    scale: float,
+) -> None:
+    """Copy a tile's rows of `q`, or of an array laid out like it, times `scale`."""
+    for i in range(rows):
+        head, query = locate(s, kv_head, top + i)
+        read_row(target + i * padded(array.length), array, batch, head, query, scale)
+
+
+@routine
+def finish_scores(
+    scores: Floats,
+    slopes: Floats,
+    s: Scores,
+    batch: int,
+    head: int,
+    query: int,
+    begin: int,
+    width: int,
+) -> None:
+    """Cap, bias and mask one row of products, which is for `width` keys from `begin` on.
+
+    `slopes` receives the derivative of the cap, if there is one.
+    """
+    hidden = splat(-math.inf)
+    if s.softcap:
+        inverse = 1 / s.softcap
+        for j in range(0, width, LANES):
+            capped = tanh(scores[j] * inverse)
+            scores[j], slopes[j] = capped * s.softcap, splat(1.0) - capped * capped
+    if s.bias.storage:
+        bias = row_of(s.bias, batch, head, query)
+        for j in range(0, width, LANES):
+            scores[j] = add_mask(scores[j], read(bias, begin + j))
+    if s.mask.storage:
+        mask = row_of(s.mask, batch, head, query)
+        for j in range(0, width, LANES):
+            scores[j] = add_mask(scores[j], read(mask, begin + j))
+    if s.key_codes.storage:
+        code = splat(float_at(address_of(s.query_codes, batch, 0, query)))
+        codes = row_of(s.key_codes, batch, 0, 0)
+        for j in range(0, width, LANES):
+            scores[j] = where(same_bits(read(codes, begin + j), code), scores[j], hidden)
+
+    low, high = span_of(s, batch, head, query)
+    low, high = low - begin, high - begin
+    for j in range(0, min(low, width), LANES):
+        scores[j] = where(first_lanes(low - j), hidden, scores[j])
+    for j in range(max(high, 0) & -LANES, width, LANES):
+        scores[j] = where(first_lanes(high - j), scores[j], hidden)

@@ -1,0 +1,59 @@
+"""Reduces the rules that hide keys by their place to one span of keys for each query."""
+
+import numpy as np
+
+from opspec_cpu.arrays import Array
+
+Window = tuple[int | None, int | None]
+
+
+def key_spans(
+    queries: int, keys: int, causal: bool | str, window: Window | None, key_lengths: Array | None
+) -> Array:
+    """Return the first key that each query sees and the one after its last.
+
+    The shape is (batch or 1, 1, queries, 2). A span may be empty or reversed.
+    """
+    if key_lengths is None:
+        lengths = np.array([[keys]], np.int64)
+    else:  # Every length that matters is exact in float64, whatever the integer type.
+        lengths = key_lengths.astype(np.float64).clip(0, keys).astype(np.int64)[:, None]
+    position = np.arange(queries, dtype=np.int64)
+    if causal == "bottom_right":
+        position = position + (lengths - queries)
+    left, right = window or (None, None)
+    if causal:
+        right = 0
+
+    spans = np.empty((len(lengths), 1, queries, 2), np.int64)
+    begin, end = spans[:, 0, :, 0], spans[:, 0, :, 1]
+    unbounded = queries + keys
+    begin[...] = 0 if left is None else np.maximum(position - min(int(left), unbounded), 0)
+    end[...] = lengths
+    if right is not None:
+        np.minimum(end, position + (min(int(right), unbounded) + 1), out=end)
+    return spans
+
+
+def segment_codes(query_ids: Array, key_ids: Array) -> tuple[Array, Array]:
+    """Renumber ids of any two integer types as 32-bit codes, equal where the ids are."""
+    common = np.result_type(query_ids, key_ids)
+    exact = common if common.kind in "iu" else np.dtype(object)  # uint64 beside a signed type.
+    ids = np.concatenate([query_ids.astype(exact), key_ids.astype(exact)], axis=1)
+    codes = np.unique(ids, return_inverse=True)[1].astype(np.uint32)
+    return codes[:, : query_ids.shape[1]], codes[:, query_ids.shape[1] :]
+
+
+def within_segments(spans: Array, query_codes: Array, key_codes: Array) -> Array:
+    """Narrow each span to the first and last key of its query's segment."""
+    batch, keys = key_codes.shape
+    item = np.arange(batch, dtype=np.int64)[:, None] << 32
+    labels = (item + key_codes).ravel()
+    order = np.argsort(labels, kind="stable")
+    low, high = (
+        np.searchsorted(labels[order], item + query_codes, side) for side in ("left", "right")
+    )
+    begin = order.take(low, mode="clip") % keys
+    end = np.where(high > low, order[high - 1] % keys + 1, 0)
+    narrowed = np.maximum(spans[:, 0, :, 0], begin), np.minimum(spans[:, 0, :, 1], end)
+    return np.stack(narrowed, axis=-1)[:, None]

@@ -1,0 +1,1 @@
+"""What every kernel is built from: vectors, strided storage, matrix products and threads."""

@@ -1,0 +1,78 @@
+"""Named tuples that compiled code reads from memory: how a kernel gets its arguments.
+
+Passing a pointer, whatever the fields, lets every kernel share one thread launcher.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from llvmlite import ir
+from numba.core import types
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
+
+from opspec_cpu.simd.compiler import INT64, NUMBA_TYPES
+
+Class = TypeVar("Class", bound=type)
+
+
+class RecordType(types.Type):
+    """A pointer to the fields of a named tuple, eight bytes each, with nested ones in place."""
+
+    def __init__(self, cls: type) -> None:
+        self.fields: dict[str, tuple[int, Any]] = {}
+        self.format = ""
+        for name, hint in cls.__annotations__.items():
+            field = NUMBA_TYPES[hint]
+            self.fields[name] = len(self.format), field
+            nested = isinstance(field, RecordType)
+            self.format += field.format if nested else "d" if hint is float else "q"
+        super().__init__(f"{cls.__module__}.{cls.__name__}")
+
+
+def record(cls: Class) -> Class:
+    """Register a `NamedTuple` of `int`, `float`, `bool` and other records."""
+    NUMBA_TYPES[cls] = RecordType(cls)
+    return cls
+
+
+def pack(value: tuple[Any, ...]) -> bytes:
+    """Lay a record out as compiled code expects it."""
+    return struct.pack(NUMBA_TYPES[type(value)].format, *_flatten(value))
+
+
+def _flatten(value: tuple[Any, ...]) -> Iterator[Any]:
+    for field in value:
+        if isinstance(field, tuple):
+            yield from _flatten(field)
+        else:
+            yield field
+
+
+@register_model(RecordType)
+class _RecordModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: RecordType) -> None:
+        super().__init__(manager, numba_type, INT64.as_pointer())
+
+
+@infer_getattr
+class _FieldTypes(AttributeTemplate):
+    key = RecordType
+
+    def generic_resolve(self, numba_type: RecordType, name: str) -> Any:
+        return numba_type.fields[name][1] if name in numba_type.fields else None
+
+
+@lower_getattr_generic(RecordType)
+def _load_field(context: Any, builder: Any, numba_type: RecordType, base: Any, name: str) -> Any:
+    offset, field = numba_type.fields[name]
+    pointer = builder.gep(base, [INT64(offset)])
+    if isinstance(field, RecordType):
+        return pointer
+    word = builder.load(pointer, align=1)
+    # No store changes a record, so LLVM may lift this load out of any loop.
+    word.set_metadata("invariant.load", builder.module.add_metadata([]))
+    if field == types.float32:
+        return builder.fptrunc(builder.bitcast(word, ir.DoubleType()), ir.FloatType())
+    return context.cast(builder, word, types.int64, field)

@@ -1,0 +1,19 @@
+"""The processor that Numba compiles for, and the vector sizes that follow from it."""
+
+import platform
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+_OVERRIDE = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
+FEATURES: str = get_host_cpu_features() if _OVERRIDE is None else _OVERRIDE
+NAME = f"{platform.machine()} {numba.config.CPU_NAME} {FEATURES}"  # type: ignore[attr-defined]
+
+_ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
+_ARM = platform.machine().lower() in ("aarch64", "arm64")
+
+AVX512 = {"avx512f", "avx512bw"} <= _ENABLED
+LANES = 16 if AVX512 else 8 if "avx2" in _ENABLED else 4
+REGISTERS = 32 if AVX512 or _ARM else 16
+# Without the instructions, LLVM calls conversion routines that Numba does not link.
+CONVERTS_FLOAT16 = _ARM or "f16c" in _ENABLED

@@ -1,0 +1,155 @@
+"""Runs a kernel's tasks on Numba's thread pool, or serially where the pool is unsafe.
+
+Threads take tasks from a shared counter. A task's result never depends on which thread
+ran it, so a call gives the same bits in parallel and in series.
+"""
+
+import ctypes
+import functools
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numba
+import numpy as np
+from llvmlite import ir
+
+from opspec.plugin import thread_limit
+from opspec_cpu.arrays import empty
+from opspec_cpu.simd.compiler import INT64, builder, cached, compile_to_address, primitive
+from opspec_cpu.simd.record import pack
+from opspec_cpu.simd.vector import Floats
+
+Job = TypeVar("Job", bound=tuple[Any, ...])
+
+_POOL_SIZE: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+_CYCLES_PER_THREAD = 50_000  # Less work than this does not repay waking a thread.
+_LINE = 16  # Floats in a cache line.
+
+
+def thread_count(cycles: int) -> int:
+    """Return how many threads to give work that takes one core about `cycles`."""
+    return max(1, min(thread_limit() or _POOL_SIZE, _POOL_SIZE, cycles // _CYCLES_PER_THREAD))
+
+
+def pieces(units: int, threads: int) -> int:
+    """Return how many pieces to cut each of `units` equal jobs into, to keep the threads busy."""
+    count = 1
+    while -(units * count) % threads > 0.15 * units * count:  # Slots idle in the last round.
+        count += 1
+    return count
+
+
+def offsets(*sizes: int) -> list[int]:
+    """Lay buffers out in scratch memory, each on a line: their starts, and then the total."""
+    return [0, *itertools.accumulate(-(-size // _LINE) * _LINE for size in sizes)]
+
+
+class Tasks(Generic[Job]):
+    """A kernel body, `body(job, task, scratch)`, compiled when it is first run."""
+
+    def __init__(self, body: Callable[[Job, int, Floats], None]) -> None:
+        self._address = functools.cache(lambda: compile_to_address(body))
+
+    def run(self, job: Job, *, tasks: int, threads: int, scratch: int = 0) -> None:
+        """Run tasks 0 to `tasks - 1`, each with `scratch` uninitialised floats of its own."""
+        if tasks == 0:
+            return
+        threads = min(threads, tasks)
+        # The first line holds the task counter. No two threads share a line.
+        _, stride = offsets(scratch)
+        memory = empty((_LINE + threads * stride,), np.float32)
+        memory[:_LINE] = 0
+        fields = np.frombuffer(pack(job), np.int64)
+        counter = memory.ctypes.data
+        work = self._address(), fields.ctypes.data, counter, tasks, counter + 4 * _LINE
+        # Some of Numba's threading layers abort if two callers enter at once.
+        if threads > 1 and _pool_is_safe() and _pool_lock.acquire(blocking=False):
+            try:
+                _parallel()(*work, 4 * stride, threads)
+            finally:
+                _pool_lock.release()
+        else:
+            _serial()(*work)
+
+
+@primitive
+def _take_task(counter: int) -> int:
+    pointer = builder().inttoptr(counter, INT64.as_pointer())
+    task: int = builder().atomic_rmw("add", pointer, INT64(1), "monotonic")
+    return task
+
+
+@primitive
+def _run_task(body: int, job: int, task: int, scratch: int) -> None:
+    b, words = builder(), INT64.as_pointer()
+    signature = ir.FunctionType(ir.VoidType(), [words, INT64, Floats.llvm_type])
+    arguments = b.inttoptr(job, words), task, b.inttoptr(scratch, Floats.llvm_type)
+    b.call(b.inttoptr(body, signature.as_pointer()), arguments)
+
+
+def _work_alone(body: int, job: int, counter: int, tasks: int, scratch: int) -> None:
+    for task in range(tasks):
+        _run_task(body, job, task, scratch)
+
+
+def _work_together(
+    body: int, job: int, counter: int, tasks: int, scratch: int, stride: int, threads: int
+) -> None:
+    for thread in numba.prange(threads):
+        task = _take_task(counter)
+        while task < tasks:
+            _run_task(body, job, task, scratch + np.int64(thread) * stride)
+            task = _take_task(counter)
+
+
+@functools.cache
+def _serial() -> Any:
+    # ctypes releases the GIL for the call.
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(compile_to_address(_work_alone))
+
+
+@functools.cache
+def _parallel() -> Any:
+    _start_pool()
+    return cached(numba.njit, _work_together, parallel=True, nogil=True)
+
+
+def _start_pool() -> None:
+    torch = sys.modules.get("torch")
+    torch_threads = torch.get_num_threads() if torch else None
+    # Spinning OpenMP threads starve NumPy's BLAS, which has a pool of its own.
+    be_passive = thread_limit() is None and "OMP_WAIT_POLICY" not in os.environ
+    if be_passive:
+        os.environ["OMP_WAIT_POLICY"] = "passive"
+    try:
+        numba.get_num_threads()
+    finally:
+        if be_passive:
+            del os.environ["OMP_WAIT_POLICY"]
+        if torch:  # Numba's start-up resets the OpenMP thread count that PyTorch shares.
+            torch.set_num_threads(torch_threads)
+
+
+def _pool_is_safe() -> bool:
+    """GNU OpenMP hangs or aborts in a forked child if anything in the parent has used it."""
+    return os.getpid() == _IMPORTED_BY and not _INHERITED_OPENMP
+
+
+def _may_have_inherited_openmp() -> bool:
+    """Whether this process was forked before it imported this module, and holds OpenMP."""
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+        forked = int(flags) & 0x40  # PF_FORKNOEXEC
+        return bool(forked) and b"libgomp" in Path("/proc/self/maps").read_bytes()
+    except OSError:  # Not Linux.
+        return False
+
+
+_pool_lock = threading.Lock()
+_IMPORTED_BY = os.getpid()
+_INHERITED_OPENMP = _may_have_inherited_openmp()
