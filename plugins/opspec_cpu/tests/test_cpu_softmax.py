@@ -62,6 +62,15 @@ def test_broadcast_bias(shape, axis):
     check(normal(50, 33, 70), bias=normal(*shape), axis=axis)
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("shape", [(5, 8), (300, 1001), (3, 4, 5, 7), (2, 3, 2, 17)])
+def test_outer_axes(shape, dtype):
+    x, mask = normal(*shape, dtype=dtype), normal(*shape[1:]) > -0.5
+    for axis in range(x.ndim - 1):
+        check(x, mask=mask, axis=axis, scale=0.5)
+        check(x, bias=normal(shape[-1]), axis=axis)
+
+
 @pytest.mark.parametrize("threads", [2, 3, 7])
 @pytest.mark.parametrize("shape", [(70,), (2, 1, 20000), (5, 20000)])
 def test_any_thread_count(monkeypatch, shape, threads):

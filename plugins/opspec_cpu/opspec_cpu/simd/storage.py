@@ -5,7 +5,7 @@ and stride are tested at run time, once a vector, by branches that always go the
 That costs little beside the memory traffic, and one compilation serves every input.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -23,12 +23,11 @@ from opspec_cpu.simd.compiler import (
     Value,
     builder,
     call,
-    inline,
     primitive,
 )
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.target import AVX512, LANES
-from opspec_cpu.simd.vector import Floats, Vector, lanes_of, splat, sum_across
+from opspec_cpu.simd.vector import FLOAT, Floats, Vector, lanes_of
 
 # The low three bits of a storage code are its size in bytes.
 BOOL, FLOAT16, FLOAT32, BFLOAT16 = 1, 2, 4, 8 + 2
@@ -40,6 +39,18 @@ STORAGE = {
     np.dtype(np.uint32): FLOAT32,  # Read as it is: recover it with `to_bits`.
     np.dtype(np.int64): -1,  # Only for `integer_at`.
 }
+_WIDEN: dict[int, tuple[Any, Callable[[Any], Vector]]] = {
+    BOOL: (INT8, formats.from_bool),
+    FLOAT16: (INT16, formats.from_float16),
+    FLOAT32: (FLOAT, Vector),
+    BFLOAT16: (INT16, formats.from_bfloat16),
+}
+_NARROW: dict[int, Callable[[Vector], Any]] = {
+    FLOAT16: formats.to_float16,
+    FLOAT32: lambda x: x.llvm,
+    BFLOAT16: formats.to_bfloat16,
+}
+_LINE = ir.VectorType(INT8, 64)
 
 
 @record
@@ -111,54 +122,36 @@ def read(row: Row, start: int) -> Vector:
 
     Lanes past the end are zero. Booleans come as an additive mask: 0 if true, else -inf.
     """
-    b, place = builder(), _Place(row, start)
-    source = cgutils.alloca_once_value(b, place.pointer)
-    with b.if_then(b.not_(place.direct), likely=False):
-        b.store(lanes_of(INT32)(None), b.bitcast(place.buffer, lanes_of(INT32).as_pointer()))
-        place.copy(place.buffer, place.size, place.pointer, place.step)
-        b.store(place.buffer, source)
+    b = builder()
     result = cgutils.alloca_once(b, Vector.llvm_type)
-
-    def load(element: Any, widen: Callable[[Any], Vector]) -> Callable[[], None]:
-        def emit() -> None:
-            pointer = b.bitcast(b.load(source), lanes_of(element).as_pointer())
-            b.store(widen(b.load(pointer, align=1)).llvm, result)
-
-        return emit
-
-    place.switch(
-        {
-            FLOAT32: load(ir.FloatType(), Vector),
-            BFLOAT16: load(INT16, formats.from_bfloat16),
-            FLOAT16: load(INT16, formats.from_float16),
-            BOOL: load(INT8, formats.from_bool),
-        }
-    )
+    is_plain, floats = _plain_floats(row, start)
+    with b.if_else(is_plain, likely=True) as (plain, other):
+        with plain:
+            b.store(_load(floats, FLOAT), result)
+        with other:
+            place = _Place(row, start)
+            with b.if_then(place.is_staged, likely=False):
+                place.gather()
+            for code in place.cases(BFLOAT16, FLOAT16, BOOL, FLOAT32):
+                element, widen = _WIDEN[code]
+                b.store(widen(_load(place.vector, element)).llvm, result)
     return Vector(b.load(result))
 
 
 @primitive
 def write(row: Row, start: int, value: Vector) -> None:
     """Round `value` to the row's dtype and store the lanes that fit, from `start` on."""
-    b, place = builder(), _Place(row, start)
-    target = b.select(place.direct, place.pointer, place.buffer)
-
-    def store(narrow: Callable[[Vector], Any]) -> Callable[[], None]:
-        def emit() -> None:
-            bits = narrow(value)
-            b.store(bits, b.bitcast(target, bits.type.as_pointer()), align=1)
-
-        return emit
-
-    place.switch(
-        {
-            FLOAT32: store(lambda x: x.llvm),
-            BFLOAT16: store(formats.to_bfloat16),
-            FLOAT16: store(formats.to_float16),
-        }
-    )
-    with b.if_then(b.not_(place.direct), likely=False):
-        place.copy(place.pointer, place.step, place.buffer, place.size)
+    b = builder()
+    is_plain, floats = _plain_floats(row, start)
+    with b.if_else(is_plain, likely=True) as (plain, other):
+        with plain:
+            _store(value.llvm, floats)
+        with other:
+            place = _Place(row, start)
+            for code in place.cases(BFLOAT16, FLOAT16, FLOAT32):
+                _store(_NARROW[code](value), place.vector)
+            with b.if_then(place.is_staged, likely=False):
+                place.scatter()
 
 
 @primitive
@@ -187,22 +180,6 @@ def set_float_at(address: int, value: float) -> None:
     builder().store(value, builder().inttoptr(address, Floats.llvm_type), align=1)
 
 
-@inline
-def add_to_row(array: View, row: Row, source: Floats, begin: int, end: int) -> None:
-    """Add `source` to `row[begin:end]`, or its sum if the row is one broadcast element.
-
-    `end` is a whole number of vectors from `begin` or the row's end, where `source` is zero.
-    """
-    if array.step != 0:
-        for j in range(begin, end, LANES):
-            write(row, j, read(row, j) + source[j - begin])
-        return
-    total = splat(0.0)
-    for j in range(0, end - begin, LANES):
-        total += source[j]
-    write(row, 0, read(row, 0) + sum_across(total))
-
-
 def _field(array: Any, name: str) -> Any:
     word = builder().load(builder().gep(array, [INT64(View._fields.index(name))]), align=1)
     word.set_metadata("invariant.load", builder().module.add_metadata([]))
@@ -213,58 +190,99 @@ def _bytes_at(address: Any) -> Any:
     return builder().inttoptr(address, INT8.as_pointer())
 
 
+def _load(pointer: Any, element: Any) -> Any:
+    return builder().load(builder().bitcast(pointer, lanes_of(element).as_pointer()), align=1)
+
+
+def _store(value: Any, pointer: Any) -> None:
+    builder().store(value, builder().bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def _plain_floats(row: Row, start: int) -> tuple[Any, Any]:
+    """Return whether a whole, dense float32 vector lies at `start`, and where it would be."""
+    b, (storage, address, length, step) = builder(), row.fields()
+    dense = b.and_(
+        b.icmp_signed("==", storage, INT64(FLOAT32)), b.icmp_signed("==", step, INT64(4))
+    )
+    # This limit does not change along the row, which leaves a loop one comparison.
+    last = b.select(dense, b.sub(length, INT64(LANES)), INT64(-1))
+    return b.icmp_signed("<=", start, last), b.gep(b.inttoptr(address, Floats.llvm_type), [start])
+
+
+def _opaque(value: Any) -> Any:
+    """Hide where `value` comes from, at no cost."""
+    return builder().asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [value], side_effect=False)
+
+
 class _Place:
-    """Where one vector of a row lies. Tails and strided rows pass through a buffer."""
+    """Where one vector of a row lies. Tails and strided rows are staged in a buffer."""
 
     def __init__(self, row: Row, start: int) -> None:
         b = builder()
+        # LLVM would give each of the values below a loop counter, and spill the fast path's.
+        start = _opaque(start)
         self.storage, address, length, self.step = row.fields()
         self.size = b.and_(self.storage, INT64(7))
         self.pointer = _bytes_at(b.add(address, b.mul(start, self.step)))
-        self.remaining = b.sub(length, start)
-        dense = b.icmp_signed("==", self.step, self.size)
-        last_direct = b.select(dense, b.sub(length, INT64(LANES)), INT64(-1))
-        self.direct = b.icmp_signed("<=", start, last_direct)
         self.buffer = b.bitcast(cgutils.alloca_once(b, Vector.llvm_type), INT8.as_pointer())
+        self.count = call("llvm.smin.i64", INT64, b.sub(length, start), INT64(LANES))
+        self.is_dense = b.icmp_signed("==", self.step, self.size)
+        last_direct = b.select(self.is_dense, b.sub(length, INT64(LANES)), INT64(-1))
+        self.is_staged = b.icmp_signed(">", start, last_direct)
+        self.vector = b.select(self.is_staged, self.buffer, self.pointer)
 
-    def copy(self, target: Any, target_step: Any, source: Any, source_step: Any) -> None:
-        """Copy the elements that lie inside the row, and touch no other byte."""
-        b = builder()
-        count = call("llvm.smin.i64", INT64, self.remaining, INT64(LANES))
-        arguments = target, target_step, source, source_step, self.size, count
-        if not AVX512:
-            b.call(_strided_copy(b.module), arguments)
-            return
-        with b.if_else(b.icmp_signed("==", self.step, self.size), likely=True) as (tail, strided):
-            with tail:
-                _masked_copy(target, source, b.mul(count, self.size), target is self.buffer)
-            with strided:
-                b.call(_strided_copy(b.module), arguments)
-
-    def switch(self, cases: dict[int, Callable[[], None]]) -> None:
-        """Emit each case under a test of the storage code. The last needs no test."""
-        (code, emit), *others = cases.items()
+    def cases(self, code: int, *others: int) -> Iterator[int]:
+        """Yield each storage code, with the builder in the branch that handles it."""
         if not others:
-            emit()
+            yield code
             return
-        matches = builder().icmp_signed("==", self.storage, INT64(code))
-        with builder().if_else(matches) as (then, otherwise):
+        with builder().if_else(self._stores(code)) as (then, otherwise):
             with then:
-                emit()
+                yield code
             with otherwise:
-                self.switch(dict(others))
+                yield from self.cases(*others)
 
+    def gather(self) -> None:
+        """Fill the buffer with the elements that lie inside the row, and then zeros."""
+        for masked in self._methods():
+            if masked:
+                data = call("llvm.masked.load.v64i8.p0", _LINE, *self._masked_line(), _LINE(None))
+                _store(data, self.buffer)
+            else:
+                _store(Vector.llvm_type(None), self.buffer)
+                self._copy(self.buffer, self.size, self.pointer, self.step)
 
-def _masked_copy(target: Any, source: Any, count: Any, whole_target: bool) -> None:
-    """Copy fewer than 64 bytes with AVX-512, which skips masked bytes without faulting."""
-    b, line = builder(), ir.VectorType(INT8, 64)
-    mask = b.bitcast(b.sub(b.shl(INT64(1), count), INT64(1)), ir.VectorType(ir.IntType(1), 64))
-    source, target = (b.bitcast(pointer, line.as_pointer()) for pointer in (source, target))
-    data = call("llvm.masked.load.v64i8.p0", line, source, INT32(1), mask, line(None))
-    if whole_target:  # The load that follows would stall behind a masked store.
-        b.store(data, target, align=1)
-    else:
-        call("llvm.masked.store.v64i8.p0", ir.VoidType(), data, target, INT32(1), mask)
+    def scatter(self) -> None:
+        """Store the elements of the buffer that lie inside the row."""
+        for masked in self._methods():
+            if masked:
+                data = builder().bitcast(_load(self.buffer, FLOAT), _LINE)
+                call("llvm.masked.store.v64i8.p0", ir.VoidType(), data, *self._masked_line())
+            else:
+                self._copy(self.pointer, self.step, self.buffer, self.size)
+
+    def _stores(self, code: int) -> Any:
+        return builder().icmp_signed("==", self.storage, INT64(code))
+
+    def _methods(self) -> Iterator[bool]:
+        """Yield whether to use AVX-512's byte masks, which never fault, in each branch."""
+        if not AVX512:
+            yield False
+            return
+        with builder().if_else(self.is_dense, likely=True) as (tail, strided):
+            with tail:
+                yield True
+            with strided:
+                yield False
+
+    def _masked_line(self) -> tuple[Any, Any, Any]:
+        b = builder()
+        bits = b.sub(b.shl(INT64(1), b.mul(self.count, self.size)), INT64(1))
+        mask = b.bitcast(bits, ir.VectorType(ir.IntType(1), _LINE.count))
+        return b.bitcast(self.pointer, _LINE.as_pointer()), INT32(1), mask
+
+    def _copy(self, *ends: Any) -> None:
+        builder().call(_strided_copy(builder().module), [*ends, self.size, self.count])
 
 
 def _strided_copy(module: Any) -> Any:

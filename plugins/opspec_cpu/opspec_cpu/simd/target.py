@@ -5,9 +5,9 @@ import platform
 import numba
 from numba.core.codegen import get_host_cpu_features
 
-_OVERRIDE = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
+_OVERRIDE = numba.config.CPU_FEATURES
 FEATURES: str = get_host_cpu_features() if _OVERRIDE is None else _OVERRIDE
-NAME = f"{platform.machine()} {numba.config.CPU_NAME} {FEATURES}"  # type: ignore[attr-defined]
+NAME = f"{platform.machine()} {numba.config.CPU_NAME} {FEATURES}"
 
 _ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 _ARM = platform.machine().lower() in ("aarch64", "arm64")

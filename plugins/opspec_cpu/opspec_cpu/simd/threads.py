@@ -20,13 +20,13 @@ from llvmlite import ir
 
 from opspec.plugin import thread_limit
 from opspec_cpu.arrays import empty
-from opspec_cpu.simd.compiler import INT64, builder, cached, compile_to_address, primitive
+from opspec_cpu.simd.compiler import INT64, builder, cached, compile_to_address, inline, primitive
 from opspec_cpu.simd.record import pack
 from opspec_cpu.simd.vector import Floats
 
 Job = TypeVar("Job", bound=tuple[Any, ...])
 
-_POOL_SIZE: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+_POOL_SIZE: int = numba.config.NUMBA_NUM_THREADS
 _CYCLES_PER_THREAD = 50_000  # Less work than this does not repay waking a thread.
 _LINE = 16  # Floats in a cache line.
 
@@ -44,6 +44,12 @@ def pieces(units: int, threads: int) -> int:
     return count
 
 
+@inline
+def share(count: int, piece: int, total: int) -> tuple[int, int]:
+    """Return the range that is one of `total` nearly equal pieces of `range(count)`."""
+    return count * piece // total, count * (piece + 1) // total
+
+
 def offsets(*sizes: int) -> list[int]:
     """Lay buffers out in scratch memory, each on a line: their starts, and then the total."""
     return [0, *itertools.accumulate(-(-size // _LINE) * _LINE for size in sizes)]
@@ -57,8 +63,6 @@ class Tasks(Generic[Job]):
 
     def run(self, job: Job, *, tasks: int, threads: int, scratch: int = 0) -> None:
         """Run tasks 0 to `tasks - 1`, each with `scratch` uninitialised floats of its own."""
-        if tasks == 0:
-            return
         threads = min(threads, tasks)
         # The first line holds the task counter. No two threads share a line.
         _, stride = offsets(scratch)
@@ -103,7 +107,7 @@ def _work_together(
     for thread in numba.prange(threads):
         task = _take_task(counter)
         while task < tasks:
-            _run_task(body, job, task, scratch + np.int64(thread) * stride)
+            _run_task(body, job, task, scratch + numba.int64(thread) * stride)
             task = _take_task(counter)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opspec_cpu.arrays import Array, empty, zeros
+from opspec_cpu.ops.attention import backward, forward
 from opspec_cpu.ops.attention.scores import Scores
 from opspec_cpu.ops.attention.visibility import Window, key_spans, segment_codes, within_segments
 from opspec_cpu.simd.dropout import draw
@@ -20,8 +21,6 @@ def attention(
     q: Array, k: Array, v: Array, *, return_lse: bool, **options: Any
 ) -> Array | tuple[Array, Array]:
     """Return the attention output, and its log-sum-exp if asked."""
-    from opspec_cpu.ops.attention.forward import forward
-
     shape = (*q.shape[:3], v.shape[3])
     lse = empty(q.shape[:3], np.float32)
     if lse.size == 0 or k.shape[2] == 0:
@@ -30,7 +29,7 @@ def attention(
         return (output, lse) if return_lse else output
     output = empty(shape, q.dtype)
     problem = _Problem(q, k, **options)
-    peaks, totals = forward(problem.scores, v, output)
+    peaks, totals = forward.run(problem.scores, v, output)
     if not return_lse:
         return output
     with np.errstate(all="ignore"):
@@ -49,16 +48,14 @@ def attention_backward(
     **options: Any,
 ) -> dict[str, Array]:
     """Return the gradients named in `needs`, from the output, its `lse` and their cotangents."""
-    from opspec_cpu.ops.attention.backward import Saved, backward
-
     (do, dlse), (output, lse) = cotangent, result
     inputs = {"q": q, "k": k, "v": v, "bias": options["bias"]}
     if lse.size == 0 or k.shape[2] == 0:
         return {name: zeros(inputs[name].shape, inputs[name].dtype) for name in needs}
     problem = _Problem(q, k, **options)
     dlse = np.zeros((1, 1, 1), np.float32) if dlse is None else np.asarray(dlse, np.float32)
-    saved = Saved(output, do, *_normalisers(problem, v, lse), dlse)
-    return backward(problem.scores, inputs, saved, needs)
+    saved = backward.Saved(output, do, *_normalisers(problem, v, lse), dlse)
+    return backward.run(problem.scores, inputs, saved, needs)
 
 
 class _Problem:
@@ -118,11 +115,9 @@ def _normalisers(problem: _Problem, v: Array, lse: Array) -> tuple[Array, Array]
     if not large.any():
         return shifts, np.ones((1, 1, 1), np.float32)
 
-    from opspec_cpu.ops.attention.forward import forward
-
     # Repeat the forward pass without values, and with no keys for the other rows.
     spans = np.ascontiguousarray(problem.spans * large[..., None])
     scores = problem.scores._replace(spans=view(spans))
-    peaks, totals = forward(scores, v[..., :0], empty((*lse.shape, 0), v.dtype))
+    peaks, totals = forward.run(scores, v[..., :0], empty((*lse.shape, 0), v.dtype))
     with np.errstate(all="ignore"):
         return np.where(large, peaks, shifts), np.where(large, 1 / totals, np.float32(1))

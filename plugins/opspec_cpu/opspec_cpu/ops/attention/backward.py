@@ -26,24 +26,23 @@ from opspec_cpu.ops.attention.scores import (
     pack_queries,
     pack_transposed,
 )
-from opspec_cpu.simd.compiler import inline, routine
-from opspec_cpu.simd.copies import read_row, write_row
+from opspec_cpu.simd.compiler import inline
+from opspec_cpu.simd.copies import add_to_row, read_row, write_row
 from opspec_cpu.simd.dropout import dropped
 from opspec_cpu.simd.functions import exp
 from opspec_cpu.simd.matrix import multiply
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
+    ABSENT,
     View,
-    add_to_row,
     address_of,
     float_at,
-    moved,
     read,
     row_of,
     view,
 )
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks, offsets, pieces, thread_count
+from opspec_cpu.simd.threads import Tasks, offsets, pieces, share, thread_count
 from opspec_cpu.simd.vector import Floats, fill, first, fma, pad, padded, splat, sum_across, where
 
 
@@ -57,7 +56,7 @@ class Saved(NamedTuple):
     dlse: Array
 
 
-def backward(
+def run(
     s: Scores, inputs: dict[str, Array], saved: Saved, needs: Collection[str]
 ) -> dict[str, Array]:
     """Return the gradients of the `inputs` that `needs` names."""
@@ -72,17 +71,13 @@ def backward(
     parts = {name: empty((1, *inputs[name].shape), v.dtype) for name in "kv" if name in needs}
     if "q" in needs:
         parts["q"] = empty((plan.splits, *q.shape), q.dtype if plan.splits == 1 else np.float32)
-    bias_parts = View()
+    dbias = dbias_parts = ABSENT
     if bias is not None:
         summed = bias.size < s.batch * s.kv_heads * s.rows * s.keys
-        dbias = zeros((*copies, *bias.shape), np.float32 if summed else bias.dtype)
-        parts["bias"] = dbias.reshape(-1, *bias.shape)
-        bias_parts = View(0, 0, 0, *(dbias.strides[i] * (copies[i] > 1) for i in range(3)))
-    stacked = {
-        name: parts[name].reshape(len(parts[name]) * s.batch, *parts[name].shape[2:])
-        for name in "qkv"
-        if name in needs
-    }
+        sums = zeros((*copies, *bias.shape), np.float32 if summed else bias.dtype)
+        parts["bias"] = sums.reshape(-1, *bias.shape)
+        dbias = view(sums[0, 0, 0, ...], s.keys)
+        dbias_parts = view(sums.reshape(*copies, -1))
 
     *starts, scratch = offsets(
         KEYS * depth,
@@ -99,18 +94,32 @@ def backward(
         s.rows + LANES,
     )
     job = _Job(
-        s,
-        plan,
-        _Layout(*starts),
-        *map(view, (v, saved.output, saved.do)),
-        *(view(column[..., None]) for column in (saved.shifts, saved.norms, saved.dlse)),
-        *(view(stacked.get(name)) for name in "qkv"),
-        view(None if bias is None else parts["bias"][0, ...], s.keys),
-        bias_parts,
+        scores=s,
+        plan=plan,
+        at=_Layout(*starts),
+        v=view(v),
+        output=view(saved.output),
+        do=view(saved.do),
+        shifts=view(saved.shifts[..., None]),
+        norms=view(saved.norms[..., None]),
+        dlse=view(saved.dlse[..., None]),
+        dq=_end_to_end(parts.get("q")),
+        dk=_end_to_end(parts.get("k")),
+        dv=_end_to_end(parts.get("v")),
+        dbias=dbias,
+        dbias_parts=dbias_parts,
     )
     tasks = plan.batch_groups * plan.head_groups * plan.splits
     _differentiate.run(job, tasks=tasks, threads=threads, scratch=scratch)
     return {name: sum_parts(array, inputs[name].dtype) for name, array in parts.items()}
+
+
+def _end_to_end(parts: Array | None) -> View:
+    """View the parts of a gradient as one array, with a longer batch."""
+    if parts is None:
+        return ABSENT
+    count, batch, *rest = parts.shape
+    return view(parts.reshape(count * batch, *rest))
 
 
 @record
@@ -168,11 +177,11 @@ class _Job(NamedTuple):
     shifts: View
     norms: View
     dlse: View
-    dq: View  # Its parts follow one another along the batch axis.
+    dq: View
     dk: View
     dv: View
     dbias: View
-    dbias_parts: View  # Bytes from one part to the next, for each of a task's coordinates.
+    dbias_parts: View  # Indexed by a task's three coordinates.
 
 
 @inline
@@ -216,7 +225,7 @@ def _differentiate_row(
         dscores[j] = where(weight == 0.0, zero, weight * (dweight - term))
 
 
-@routine
+@inline
 def _differentiate_block(
     job: _Job,
     batch: int,
@@ -261,8 +270,7 @@ def _differentiate_block(
             term = first(scratch[at.row_terms + top + i])
             _differentiate_row(job, row, drow, term, batch, head, query, begin, width)
             if job.dbias.storage:
-                dbias = moved(row_of(job.dbias, batch, head, query), dbias_part)
-                add_to_row(job.dbias, dbias, drow, begin, begin + width)
+                add_to_row(job.dbias, dbias_part, batch, head, query, drow, begin, begin + width)
             if s.softcap:
                 for j in range(0, width, LANES):  # A hidden key's slope may be NaN.
                     drow[j] = where(drow[j] == 0.0, drow[j], drow[j] * slopes[j])
@@ -316,11 +324,9 @@ def _differentiate(job: _Job, task: int, scratch: Floats) -> None:
     s, plan = job.scores, job.plan
     group, split = task // plan.splits, task % plan.splits
     b, h = group // plan.head_groups, group % plan.head_groups
-    dbias_part = address_of(job.dbias_parts, b, h, split)
-    for kv_head in range(
-        s.kv_heads * h // plan.head_groups, s.kv_heads * (h + 1) // plan.head_groups
-    ):
-        for batch in range(
-            s.batch * b // plan.batch_groups, s.batch * (b + 1) // plan.batch_groups
-        ):
+    dbias_part = address_of(job.dbias_parts, b, h, split) - job.dbias.address
+    first_batch, end_batch = share(s.batch, b, plan.batch_groups)
+    first_head, end_head = share(s.kv_heads, h, plan.head_groups)
+    for kv_head in range(first_head, end_head):
+        for batch in range(first_batch, end_batch):
             _differentiate_head(job, batch, kv_head, split, dbias_part, scratch)

@@ -50,7 +50,7 @@ from opspec_cpu.simd.vector import (
 _CHUNK = 1024  # Rows enough to repay the packing, whose running sums still fit in cache.
 
 
-def forward(s: Scores, v: Array, output: Array) -> tuple[Array, Array]:
+def run(s: Scores, v: Array, output: Array) -> tuple[Array, Array]:
     """Fill `output`. Return each row's largest score, and its sum of `exp(score - largest)`."""
     depth, value_depth = pad(s.q.length), pad(v.shape[3])
     units = s.batch * s.kv_heads
@@ -72,7 +72,7 @@ def forward(s: Scores, v: Array, output: Array) -> tuple[Array, Array]:
         chunk * 2 * LANES,
     )
     peaks, totals = empty((2, *output.shape[:3], 1), np.float32)
-    views = map(view, (v, output, peaks, totals))
+    views = view(v), view(output), view(peaks), view(totals)
     job = _Job(s, *views, chunk, chunks, block_size(s.keys), _Layout(*starts))
     _attend.run(job, tasks=units * chunks, threads=threads, scratch=scratch)
     return peaks[..., 0], totals[..., 0]

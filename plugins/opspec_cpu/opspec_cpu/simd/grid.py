@@ -37,6 +37,8 @@ def grids(
     Rows lie along the last axis in `order`. Axes that every array steps through evenly
     are merged, so nearly always one grid is enough.
     """
+    if 0 in shape:
+        return
     *leading, along = order
     strides = [_broadcast_strides(array, len(shape)) for array in arrays]
     axes = [(1, [0] * len(arrays))] * 3

@@ -1,0 +1,84 @@
+"""Softmax with a scale, a bias and a mask, along any axis."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from opspec_cpu.arrays import Array, empty, sum_parts, zeros
+from opspec_cpu.ops.softmax import columns, rows
+from opspec_cpu.simd.grid import grids
+from opspec_cpu.simd.storage import ABSENT
+from opspec_cpu.simd.threads import thread_count
+
+_SMALL_BIAS = 1 << 16  # A copy for each thread of a gradient this small costs nothing.
+
+
+def softmax(x: Array, *, mask: Array | None, bias: Array | None, scale: float, axis: int) -> Array:
+    """Return the softmax of `x * scale + bias`, masked, along `axis`."""
+    y = empty(x.shape, x.dtype)
+    for grid, (x_, mask_, bias_, y_) in grids([x, mask, bias, y], x.shape, _axis_last(x, axis)):
+        kernel = columns if columns.suit(grid, y_) else rows
+        kernel.forward(grid, x_, mask_, bias_, y_, scale, _threads(y, axis))
+    return y
+
+
+def softmax_backward(
+    dy: Array,
+    y: Array,
+    x: Array,
+    *,
+    needs: Collection[str],
+    mask: Array | None,
+    bias: Array | None,
+    scale: float,
+    axis: int,
+) -> dict[str, Array]:
+    """Return the gradients named in `needs`, from the output `y` and its cotangent."""
+    dx = empty(x.shape, x.dtype) if "x" in needs else None
+    gradients = {} if dx is None else {"x": dx}
+    if bias is not None and "bias" in needs:
+        return gradients | {"bias": _backward_with_bias(dy, y, dx, bias, scale, axis)}
+    threads = _threads(y, axis)
+    for grid, (dy_, y_, dx_) in grids([dy, y, dx], y.shape, _axis_last(y, axis)):
+        if columns.suit(grid, dx_):
+            columns.backward(grid, dy_, y_, dx_, scale, threads)
+        else:
+            rows.backward(grid, dy_, y_, dx_, ABSENT, rows.Sharing(grid.rows), scale, threads)
+    return gradients
+
+
+def _backward_with_bias(
+    dy: Array, y: Array, dx: Array | None, bias: Array, scale: float, axis: int
+) -> Array:
+    """Fill `dx`, and return the bias's gradient.
+
+    Rows that share a row of the bias go to one task, so that no two threads add to one
+    element. Only a bias with too few rows for that has its gradient summed in several parts.
+    """
+    if y.size == 0:
+        return zeros(bias.shape, bias.dtype)
+    *leading, axis = _axis_last(y, axis)
+    sizes = (1,) * (y.ndim - bias.ndim) + bias.shape
+    shared = [other for other in leading if sizes[other] == 1]
+    owned = [other for other in leading if sizes[other] != 1]
+    bias_rows = math.prod(y.shape[other] for other in owned)
+    repeats = math.prod(y.shape[other] for other in shared)
+
+    threads = _threads(y, axis)
+    parts = min(threads, repeats) if bias.size < _SMALL_BIAS or bias_rows < threads else 1
+    dbias = zeros((parts, *bias.shape), bias.dtype if bias.size == y.size else np.float32)
+    arrays = [dy, y, dx, dbias[0, ...]]
+    for grid, (dy_, y_, dx_, dbias_) in grids(arrays, y.shape, [*shared, *owned, axis]):
+        sharing = rows.Sharing(min(bias_rows, grid.rows), parts, dbias.strides[0])
+        rows.backward(grid, dy_, y_, dx_, dbias_, sharing, scale, threads)
+    return sum_parts(dbias, bias.dtype)
+
+
+def _axis_last(x: Array, axis: int) -> list[int]:
+    axis %= x.ndim
+    return [*range(axis), *range(axis + 1, x.ndim), axis]
+
+
+def _threads(y: Array, axis: int) -> int:
+    return thread_count(y.size + 100 * y.size // max(y.shape[axis], 1))
