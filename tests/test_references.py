@@ -60,7 +60,8 @@ def torch_mha(x, weights, heads, context=None, causal=False):
     future = torch.ones(x.shape[1], len(source), dtype=torch.bool).triu(1) if causal else None
     y, _ = F.multi_head_attention_forward(
         x.transpose(0, 1), source, source, x.shape[2], heads,
-        None, torch.cat(weights[4:7]), None, None, False, 0.0, weights.output.T, weights.output_bias,
+        None, torch.cat(weights[4:7]), None, None, False, 0.0,
+        weights.output.T, weights.output_bias,
         attn_mask=future, use_separate_proj_weight=True,
         q_proj_weight=weights.query.T, k_proj_weight=weights.key.T, v_proj_weight=weights.value.T,
     )  # fmt: skip

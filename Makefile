@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
+
+.PHONY: conform test lint bench signatures
+
+conform: .venv/installed  ## Judge every installed backend. ARGS="--level quick" passes options on.
+	$(BIN)/opspec conform $(ARGS)
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/opspec conform
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+signatures: .venv/installed-dev  ## Type `opspec.get` anew, after a contract's signature changes.
+	$(BIN)/python scripts/write_signatures.py
+
+.venv/installed: $(PROJECTS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 -e . -e plugins/opspec_cpu -e plugins/opspec_torch
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@

@@ -1,0 +1,274 @@
+"""The error model: what each operation of a reference may cost a kernel.
+
+Every operation gives its float64 value, the rounding that it may make itself, and the error that
+it inherits from its operands. `Bounds` adds the two up. A `Replay` makes the rounding.
+"""
+
+import builtins
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opspec_conformance._precision import FORMATS, Format, PrecisionClass
+from opspec_conformance._repeats import Repeats
+from opspec_conformance._tracked import Tracked, Values, value_of
+
+Inherited = Callable[[], Any]
+
+
+class Arithmetic(ABC):
+    """The `xp` that the suite hands to a reference.
+
+    Args:
+        dtype: The storage dtype.
+        kept: The dropout mask that the kernel was seen to use.
+        repeats: If given, reductions count each repeated row as often as it occurs.
+    """
+
+    def __init__(
+        self,
+        dtype: str,
+        precision: PrecisionClass,
+        kept: Values | None = None,
+        repeats: Repeats | None = None,
+    ) -> None:
+        self.storage = FORMATS[dtype]
+        self.precision = precision
+        self.roundoff = min(2.0**-precision.accumulator_bits, self.storage.roundoff)
+        self.tiny = min(FORMATS["float32"].tiny, self.storage.tiny)
+        self.overflowed = False
+        """Whether an intermediate that only a relaxed kernel may store is too large for that."""
+        self._kept = kept
+        self._repeats = repeats
+
+    @abstractmethod
+    def settle(self, value: Values, own: Any, inherited: Inherited) -> Tracked:
+        """The result of an operation whose own rounding error is at most `own`."""
+
+    @abstractmethod
+    def round(self, x: Tracked, to: Format) -> Tracked:
+        """`x`, rounded to nearest in the format `to`."""
+
+    def _result(self, value: Values, own: Any, inherited: Inherited) -> Tracked:
+        result = self.settle(value, own, inherited)
+        if not self.precision.stores_anywhere:
+            return result
+        size = np.abs(value)
+        self.overflowed |= builtins.bool(np.any((size > self.storage.largest) & (size < np.inf)))
+        return self.stored(result)
+
+    def lift(self, x: Any) -> Tracked:
+        """An operand as a `Tracked`. A constant that float32 cannot hold is rounded."""
+        if isinstance(x, Tracked):
+            return x
+        value = np.asarray(x, np.float64)
+        inexact = value.astype(np.float32) != value
+        if not inexact.any():
+            return Tracked(self, value)
+        return self.settle(value, self.roundoff * np.abs(value) * inexact, lambda: 0.0)
+
+    # What a contract allows
+
+    def stored(self, x: Tracked) -> Tracked:
+        if x.is_stored:
+            return x
+        rounded = self.round(x, self.storage)
+        return Tracked(self, rounded.value, rounded.error, is_stored=True)
+
+    def slack(self, x: Tracked, roundings: Any) -> Tracked:
+        own = self.roundoff * value_of(roundings) * np.abs(x.value)
+        return self.settle(x.value, own, lambda: x.error)
+
+    def shift(self, x: Tracked, axis: int) -> Tracked:
+        peak = np.max(x.value, axis=axis, keepdims=True, initial=-np.inf)
+        return Tracked(self, np.where(peak == -np.inf, 0.0, peak))
+
+    def kept(self, x: Tracked, rate: float, seed: Any) -> Values:
+        assert self._kept is not None
+        return self._kept.reshape(x.shape)
+
+    # Arithmetic
+
+    def add(self, a: Tracked, b: Tracked) -> Tracked:
+        value = a.value + b.value
+        # A sum can lose no more than its smaller term, so adding zero is exact.
+        smaller = np.minimum(np.abs(a.value) + a.error, np.abs(b.value) + b.error)
+        own = np.minimum(self.roundoff * np.abs(value), smaller)
+        return self._result(value, own, lambda: a.error + b.error)
+
+    def multiply(self, a: Tracked, b: Tracked) -> Tracked:
+        value = a.value * b.value
+        return self._result(
+            value,
+            self._rounding(value, 1),
+            lambda: a.error * (np.abs(b.value) + b.error) + b.error * np.abs(a.value),
+        )
+
+    def divide(self, a: Tracked, b: Tracked) -> Tracked:
+        value = a.value / b.value
+        # Two roundings, since kernels multiply by a reciprocal.
+        own = self._rounding(value, 2)
+        return self._result(value, own, lambda: (a.error + b.error * np.abs(value)) / _least(b))
+
+    def exp(self, x: Tracked) -> Tracked:
+        value = np.exp(x.value)
+        # |x| more roundings, since kernels compute exp2(x * log2(e)).
+        own = self._rounding(value, 2 + np.minimum(np.abs(x.value), 1e3))
+
+        def inherited() -> Values:
+            # Past 1 the slope understates it. The cap keeps a useless bound finite.
+            far = np.exp(np.minimum(x.value + x.error, 90))
+            return np.where(x.error < 1, value * np.expm1(np.minimum(x.error, 1)), far)
+
+        return self._result(value, own, inherited)
+
+    def log(self, x: Tracked) -> Tracked:
+        value = np.log(x.value)
+        return self._result(
+            value, self._rounding(value, 2) + self.roundoff, lambda: x.error / _least(x)
+        )
+
+    def tanh(self, x: Tracked) -> Tracked:
+        value = np.tanh(x.value)
+        # An absolute rounding too, since kernels compute 1 - 2 / (exp(2x) + 1).
+        own = self._rounding(value, 2) + self.roundoff
+
+        def inherited() -> Values:
+            steepest = 1 - np.tanh(np.maximum(np.abs(x.value) - x.error, 0)) ** 2
+            return np.minimum(steepest * x.error, 2)
+
+        return self._result(value, own, inherited)
+
+    def _rounding(self, value: Values, count: Any) -> Values:
+        """`count` relative roundings, and a flush to zero."""
+        size = np.abs(value)
+        return self.roundoff * count * size + np.minimum(size, self.tiny)
+
+    # Reductions
+
+    def sum(
+        self, x: Tracked, *, axis: int | tuple[int, ...], keepdims: builtins.bool = False
+    ) -> Tracked:
+        axes = (axis,) if isinstance(axis, int) else axis
+        counts: Any = math.prod(self._counts(x, a) for a in axes)
+        terms = math.prod(self._terms(x.shape[a]) for a in axes)
+
+        def total(values: Values) -> Values:
+            return np.sum(values * counts, axis=axes, keepdims=keepdims)
+
+        value = total(x.value)
+        own = self._summation(value, total(x.value**2), terms)
+        return self._result(value, own, lambda: 0.0 if x.is_exact else total(x.error))
+
+    def matmul(self, a: Tracked, b: Tracked) -> Tracked:
+        a, b = self._operand(a), self._operand(b)
+        counts = self._counts(a, -1)
+        value = (a.value * counts) @ b.value
+        squares = (a.value**2 * counts) @ b.value**2
+
+        def inherited() -> Any:
+            from_a = 0.0 if a.is_exact else (a.error * counts) @ (np.abs(b.value) + b.error)
+            return from_a if b.is_exact else from_a + (np.abs(a.value) * counts) @ b.error
+
+        own = self._summation(value, squares, self._terms(a.shape[-1]))
+        return self._result(value, own, inherited)
+
+    def _operand(self, x: Tracked) -> Tracked:
+        bits = self.precision.operand_bits
+        if self.storage is not FORMATS["float32"] or bits >= self.storage.bits:
+            return x
+        return self.round(x, Format(bits, self.storage.tiny, self.storage.largest))
+
+    def _summation(self, total: Values, squares: Values, terms: int) -> Values:
+        """The rounding of a sum in any order.
+
+        It grows as the root of the count while errors are independent, and as the count when
+        equal terms round the same way each time, as they do in a plain loop over padding.
+        """
+        drift = max(math.sqrt(terms / 3), terms / 16) * np.abs(total)
+        spread = np.sqrt(terms / 2 * squares)
+        return self.roundoff * (spread + drift) + np.minimum(2 * spread, terms * self.tiny)
+
+    def _counts(self, x: Tracked, axis: int) -> Any:
+        return 1 if self._repeats is None else self._repeats.counts(x.shape, axis)
+
+    def _terms(self, size: int) -> int:
+        return size if self._repeats is None else self._repeats.full_size(size)
+
+    # Exact operations
+
+    bool = np.dtype(np.bool_)
+    arange = staticmethod(np.arange)
+    astype = staticmethod(np.astype)
+    clip = staticmethod(np.clip)
+
+    def shape(self, x: Any) -> tuple[int, ...]:
+        return x.shape
+
+    def abs(self, x: Tracked) -> Tracked:
+        return Tracked(self, np.abs(x.value), x.error, x.is_stored)
+
+    def zeros_like(self, x: Tracked) -> Tracked:
+        return Tracked(self, np.zeros(x.shape), is_stored=True)
+
+    def where(self, condition: Values, a: Any, b: Any) -> Tracked:
+        a, b = self.lift(a), self.lift(b)
+        value = np.where(condition, a.value, b.value)
+        if a.is_exact and b.is_exact:
+            return Tracked(self, value)
+        error = np.where(condition, a.error, b.error)
+        return Tracked(self, value, np.broadcast_to(error, value.shape))
+
+    def reshape(self, x: Any, shape: tuple[int, ...]) -> Any:
+        return _moved(x, lambda values: values.reshape(shape))
+
+    def permute_dims(self, x: Any, axes: tuple[int, ...]) -> Any:
+        return _moved(x, lambda values: values.transpose(axes))
+
+    def matrix_transpose(self, x: Any) -> Any:
+        return _moved(x, lambda values: values.mT)
+
+
+def _moved(x: Any, move: Callable[[Values], Values]) -> Any:
+    return x.moved(move) if isinstance(x, Tracked) else move(x)
+
+
+def _least(x: Tracked) -> Values:
+    """The smallest magnitude that a kernel may have for `x`, kept above zero."""
+    size = np.abs(x.value)
+    return np.maximum(size - x.error, size * 2.0**-40)
+
+
+class Bounds(Arithmetic):
+    """Carries a bound on each element's error beside its right value."""
+
+    def settle(self, value: Values, own: Any, inherited: Inherited) -> Tracked:
+        # An infinity or a NaN must be matched, so it has no error.
+        return Tracked(self, value, np.where(np.isfinite(value), own + inherited(), 0.0))
+
+    def round(self, x: Tracked, to: Format) -> Tracked:
+        size = np.abs(x.value) + x.error
+        return self.settle(x.value, np.minimum(to.roundoff * size + to.tiny, size), lambda: x.error)
+
+
+class Replay(Arithmetic):
+    """Makes every allowed rounding. Each is a function of the value, so equal inputs err alike."""
+
+    def __init__(self, number: int, *args: Any) -> None:
+        super().__init__(*args)
+        self._rng = np.random.default_rng(number)
+
+    def settle(self, value: Values, own: Any, inherited: Inherited) -> Tracked:
+        odd = np.uint32(2 * self._rng.integers(2**31) + 1)
+        hashed = np.asarray(value, np.float32).view(np.uint32) * odd
+        nudged = value + np.copysign(own, hashed.view(np.int32))
+        return Tracked(self, np.where(np.isfinite(value), nudged, value))
+
+    def round(self, x: Tracked, to: Format) -> Tracked:
+        grid = 2 ** self._rng.random()  # Another each time, or all replays would agree.
+        scaled = x.value * grid
+        step = np.maximum(np.ldexp(1.0, np.frexp(scaled)[1] - to.bits), 2 * to.tiny * grid)
+        return Tracked(self, np.rint(scaled / step) * step / grid)

@@ -1,0 +1,138 @@
+"""A case: named, seeded, and rebuilt from its id alone.
+
+An id is `OP/DTYPE/FACTOR=VALUE,...`, with "plain" if every factor is at its baseline, and
+`@SEED` after it unless the seed is 0.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from opspec import _registry
+from opspec._names import nearest
+from opspec._trees import arrays_of, map_arrays, root
+from opspec_conformance._draw import Draw
+from opspec_conformance._inputs import Inputs, numpy_call
+from opspec_conformance._precision import FORMATS
+from opspec_conformance._space import Choice, Factor, Space
+from opspec_conformance._suite import suite_for
+
+LARGEST_COST = 2**26
+"""Deriving a pass mark takes about 200 bytes for each unit."""
+
+_WORDS = {"none": None, "true": True, "false": False}
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    op: str
+    dtype: str
+    departures: Choice
+    seed: int = 0
+
+    @cached_property
+    def id(self) -> str:
+        factors = ",".join(f"{name}={as_text(value)}" for name, value in self.departures.items())
+        return f"{self.op}/{self.dtype}/{factors or 'plain'}" + (
+            f"@{self.seed}" if self.seed else ""
+        )
+
+    @property
+    def space(self) -> Space:
+        return suite_for(_registry.contract(self.op)).space
+
+    @cached_property
+    def choice(self) -> Choice:
+        return self.space.baseline | self.departures
+
+    @cached_property
+    def cost(self) -> int:
+        return self.space.cost(self.space.resolved(self.choice))
+
+    @property
+    def is_huge(self) -> bool:
+        return "repeats" in self.departures
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        match = re.fullmatch(r"(\w+)/(\w+)/([^@]+)(?:@(\d+))?", text.strip())
+        if match is None:
+            raise ValueError(f"{text!r} is not a case id. One reads softmax/float32/width=17.")
+        op, dtype, factors, seed = match.groups()
+        space = suite_for(_registry.contract(op)).space
+        check_dtype(dtype)
+        choice = space.baseline
+        for item in [] if factors == "plain" else factors.split(","):
+            name, _, value = item.partition("=")
+            if name not in space.factors:
+                raise ValueError(f"In the case {text}: {nearest('factor', name, space.factors)}")
+            choice[name] = from_text(value)
+            check_value(name, space.factors[name], choice[name])
+        if not space.allows(choice):
+            raise ValueError(f"{text} is not a case: its factors do not go together.")
+        case = cls(op, dtype, space.departures(choice), int(seed or 0))
+        check_cost(case)
+        return case
+
+    def build(self) -> Inputs:
+        contract = _registry.contract(self.op)
+        choice = self.space.resolved(self.choice)
+        draw = Draw(self.id, self.dtype, choice)
+        arguments = contract.bind((), suite_for(contract).build(choice, draw))
+        arguments = map_arrays(lambda _, array: draw.laid_out(array), arguments)
+        call = numpy_call(contract, arguments)
+        contract.validate(call)
+        wanted = choice.get("gradients", "off")
+        needs = tuple(
+            path
+            for path in call.arrays
+            if contract.has_gradient(path) and wanted in ("all", root(path))
+        )
+        cotangents = draw.cotangents(arrays_of(contract.results(call))) if needs else {}
+        return Inputs(contract, arguments, needs, cotangents, draw.repeats)
+
+
+def check_dtype(dtype: str) -> None:
+    if dtype not in FORMATS:
+        raise ValueError(nearest("dtype", dtype, FORMATS))
+
+
+def check_cost(case: Case) -> None:
+    if case.cost > LARGEST_COST:
+        raise ValueError(
+            f"The case {case.id} has about {case.cost:,} elements, and pass marks are derived for "
+            f"at most {LARGEST_COST:,}. Use smaller sizes."
+        )
+
+
+def check_value(name: str, factor: Factor, value: Any) -> None:
+    """Words must be the factor's own; numbers may be any of the right kind."""
+
+    def kind(value: Any) -> Any:
+        if factor.is_size and type(value) is int and value >= 0:
+            return "a whole number"
+        if not factor.is_size and type(value) in (int, float):
+            return "a number"
+        return "a pair" if isinstance(value, tuple) else repr(value)
+
+    kinds = dict.fromkeys(map(kind, factor.values))
+    if kind(value) not in kinds:
+        raise ValueError(f"{name} cannot be {value!r} in a case. Use {' or '.join(kinds)}.")
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return "..".join(map(as_text, value))
+    return str(value).lower()
+
+
+def from_text(text: str) -> Any:
+    if ".." in text:
+        return tuple(map(from_text, text.split("..")))
+    if re.match(r"-?\d", text):
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(text)
+    return _WORDS.get(text, text)

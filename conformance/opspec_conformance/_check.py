@@ -1,0 +1,222 @@
+"""Judging one function in the caller's process."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opspec import Contract, Framework, Kernel, _registry
+from opspec._arguments import prepare
+from opspec._bound import BoundKernel
+from opspec._dropout import drops
+from opspec._kernel import Precision
+from opspec._trees import arrays_of, map_arrays
+from opspec_conformance import _text
+from opspec_conformance._case import Case, check_dtype
+from opspec_conformance._causes import diagnose, find_causes
+from opspec_conformance._execution import has_gradients
+from opspec_conformance._generation import generate
+from opspec_conformance._inputs import Inputs
+from opspec_conformance._judge import Trial, judge
+from opspec_conformance._pins import pins_for
+from opspec_conformance._precision import FORMATS, TESTED_DTYPES
+from opspec_conformance._report import Report
+from opspec_conformance._results import Result
+
+LARGEST_INPUT = 2**26
+
+
+def check(
+    op: str | Kernel,
+    function: Callable[..., Any] | Kernel | None = None,
+    *,
+    framework: str | Framework = "numpy",
+    dtypes: Sequence[str] | None = None,
+    device: str | None = None,
+    precision: Precision | None = None,
+    backward: Callable[..., Any] | None = None,
+    gradients: bool = True,
+    fixed: Mapping[str, Any] | None = None,
+    sizes: Mapping[str, int | Sequence[int | str]] | None = None,
+    level: str = "standard",
+    seed: int = 0,
+    cases: Sequence[str] | None = None,
+) -> Report:
+    """Judge `function` as a kernel of the operator `op`, or judge a `Kernel`.
+
+    Arrays bind by position and options by name. Only cases that the function's parameters can
+    express are run, and the report says what went untested.
+
+    Args:
+        framework: Whose arrays the function takes: a name, or an adapter.
+        dtypes: By default float32, bfloat16 and float16, or those of them that a `Kernel` takes.
+        device: By default "cpu", or a `Kernel`'s first.
+        precision: By default "strict", or a `Kernel`'s own.
+        backward: As for `opspec.Kernel`. Without it, gradients come from autograd.
+        gradients: False for a function that has only a forward pass.
+        fixed: Options that have one value in every case. The function need not take them.
+        sizes: The values of some sizes, in place of the suite's. `opspec show OP` names them.
+        level: "quick", "standard" or "full".
+        seed: Changes the data of every case.
+        cases: Ids of cases to run, in place of the level's.
+    """
+    fixed = dict(fixed or {})
+    changes = {"precision": precision, "backward": backward}
+    kernel = _as_kernel(op, function, framework, {k: v for k, v in changes.items() if v})
+    contract = _registry.contract(kernel.op)
+    adapter = (
+        framework if isinstance(framework, Framework) else _registry.framework(kernel.framework)
+    )
+    bound = BoundKernel(_assuming(kernel, contract, fixed), contract, adapter, "check")
+    device = _device(device, kernel, adapter)
+    pins = pins_for(bound, fixed, sizes or {}, gradients)
+    if type(seed) is not int or seed < 0:
+        raise ValueError(f"seed must be an integer from 0 up, got {seed!r}.")
+    if cases is None:
+        dtypes = _dtypes(dtypes, kernel)
+        chosen = [case for dtype in dtypes for case in generate(contract, dtype, level, seed, pins)]
+    else:
+        chosen = [
+            _case_of(contract, text) for text in ([cases] if isinstance(cases, str) else cases)
+        ]
+    results = [judge(bound, Trial(case.id, case.build()), device) for case in chosen]
+    return Report(
+        results,
+        causes=lambda: diagnose(bound, results, find_causes(results)),
+        replay=lambda result: f'the same call of check, with cases=["{result.case}"]',
+        settings={"level": level, "seed": seed},
+        untested=list(_untested(bound, results, fixed, sizes or {})),
+    )
+
+
+def assert_conforms(
+    op: str, function: Callable[..., Any] | Kernel, /, *args: Any, **options: Any
+) -> None:
+    """Raise `AssertionError` unless `function(*args, **options)` conforms to the operator `op`.
+
+    The function runs on copies. The gradients judged are those of the arrays that need one, or
+    all of them for a `Kernel` with a `backward`.
+    """
+    __tracebackhide__ = True
+    contract = _registry.contract(op)
+    adapter, arguments, call = prepare(contract, args, options)
+    bound = BoundKernel(_as_kernel(op, function, adapter, {}), contract, adapter, "check")
+    results = arrays_of(contract.results(call))
+    for name, info in {**call.arrays, **results}.items():
+        if info.size > LARGEST_INPUT:
+            raise ValueError(
+                f"{name} has {info.size:,} elements, and pass marks are derived for at most "
+                f"{LARGEST_INPUT:,}. Pass a slice of the inputs."
+            )
+    needs = call.arrays if bound.backward else call.needs_gradient
+    rng = np.random.default_rng(0)
+    inputs = Inputs(
+        contract,
+        map_arrays(lambda _, array: adapter.to_numpy(array), arguments),
+        tuple(filter(contract.has_gradient, needs)),
+        {
+            name: np.asarray(rng.normal(0.25, 1, r.shape)).astype(r.dtype)
+            for name, r in results.items()
+        },
+    )
+    result = judge(
+        bound, Trial("the given inputs", inputs), next(iter(call.arrays.values())).device
+    )
+    if result.status == "declined":
+        raise AssertionError(f"{result.kernel} declines this call of {op}: {result.note}.")
+    if result.is_failure:
+        raise AssertionError(
+            "\n".join([f"{result.kernel} does not conform to {op}:", *_text.evidence(result)])
+        )
+    if drops(arguments) and result.share is None:
+        raise AssertionError(f"The values of {op} with dropout cannot be judged. Pass a seed.")
+
+
+def _as_kernel(
+    op: str | Kernel, function: Any, framework: str | Framework, changes: dict[str, Any]
+) -> Kernel:
+    if isinstance(op, Kernel) and function is None:
+        return replace(op, **changes)
+    if not isinstance(op, str) or function is None:
+        raise TypeError(
+            f"Pass an operator's name and a function, or a Kernel; got {op!r}, {function!r}."
+        )
+    if not isinstance(function, Kernel):
+        name = framework.name if isinstance(framework, Framework) else framework
+        return Kernel(op, function, framework=name, devices=None, dtypes=list(FORMATS), **changes)
+    if function.op != op:
+        raise ValueError(f"The kernel {function.name} computes {function.op}, not {op}.")
+    return replace(function, **changes)
+
+
+def _assuming(kernel: Kernel, contract: Contract, fixed: Mapping[str, Any]) -> Kernel:
+    """`kernel`, also taking the fixed options that its function has no parameters for."""
+    try:
+        parameters = list(inspect.signature(kernel.function).parameters.values())
+    except ValueError:
+        parameters = [
+            inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY)
+            for n in contract.positional
+            if n not in contract.defaults
+        ]
+    options = set(contract.parameters) - set(contract.positional)
+    assumed = (fixed.keys() & options) - {p.name for p in parameters}
+    if not assumed or any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return kernel
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return kernel.function(*args, **{k: v for k, v in kwargs.items() if k not in assumed})
+
+    extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in sorted(assumed)]
+    function.__name__ = kernel.name
+    function.__signature__ = inspect.Signature(parameters + extra)  # type: ignore[attr-defined]
+    return replace(kernel, function=function)
+
+
+def _device(device: str | None, kernel: Kernel, adapter: Framework) -> str:
+    device = device or (kernel.devices[0] if kernel.devices else "cpu")
+    if device.partition(":")[0] not in adapter.devices():
+        have = ", ".join(adapter.devices())
+        raise ValueError(
+            f"{adapter.name} has no device {device!r} on this machine. It has: {have}."
+        )
+    return device
+
+
+def _dtypes(dtypes: Sequence[str] | None, kernel: Kernel) -> list[str]:
+    if dtypes is None:
+        return [dtype for dtype in TESTED_DTYPES if dtype in kernel.dtypes]
+    names = [dtypes] if isinstance(dtypes, str) else list(dtypes)
+    for name in names:
+        check_dtype(name)
+    return list(dict.fromkeys(names))
+
+
+def _case_of(contract: Contract, text: str) -> Case:
+    case = Case.parse(text)
+    if case.op != contract.name:
+        raise ValueError(f"{text} is a case of {case.op}, not of {contract.name}.")
+    return case
+
+
+def _untested(
+    kernel: BoundKernel,
+    results: Sequence[Result],
+    fixed: Mapping[str, Any],
+    sizes: Mapping[str, Any],
+) -> Iterator[str]:
+    contract = kernel.contract
+    if lacking := [name for name in contract.parameters if name not in kernel.forward.takes]:
+        yield f"{', '.join(lacking)}: the function has no such parameter."
+    if needed := [n for n in kernel.forward.needs_value if contract.defaults.get(n, ...) is None]:
+        yield f"calls without {', '.join(needed)}: the parameter has no default."
+    if given := [f"{name}={value!r}" for name, value in {**fixed, **sizes}.items()]:
+        yield f"other values than {', '.join(given)}."
+    if contract.gradient and results and not any(result.gradients for result in results):
+        yield (
+            "gradients."
+            if has_gradients(kernel)
+            else "gradients: there is no autograd, and no `backward`."
+        )

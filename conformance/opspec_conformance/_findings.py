@@ -1,0 +1,32 @@
+"""What the suite can find wrong with one call."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    got: float
+    expected: float
+    pass_mark: float
+    """The largest error that would have passed."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    """The check that failed, such as "element", "dtype" or "input changed"."""
+    message: str
+    output: str | None = None
+    """The result, or "d(x)" for the gradient of x."""
+    ratio: float | None = None
+    """How many times its pass mark the error is."""
+    worst: Element | None = None
+
+
+class Misbehaved(Exception):
+    """A kernel did something that leaves no values to judge."""
+
+    def __init__(self, rule: str, message: str, output: str | None = None) -> None:
+        super().__init__(message)
+        self.finding = Finding(rule, message, output)

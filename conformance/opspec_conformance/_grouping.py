@@ -1,0 +1,109 @@
+"""Sorting one kernel's failures into groups, by what their cases have in common."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from opspec_conformance._case import Case, as_text
+from opspec_conformance._results import Result
+from opspec_conformance._space import Factor
+
+VALUE_RULES = ("element", "special", "rms", "gain", "invariant")
+
+_MOST_GROUPS = 4
+_MOST_TRAITS = 3
+
+
+class Group(NamedTuple):
+    failures: list[Result]
+    traits: tuple[str, ...]
+    """What all of their cases have."""
+    passing: int
+    """How many passing cases have those traits too."""
+
+
+def group(failures: Sequence[Result], passed: Sequence[Result]) -> list[Group]:
+    traits = {result.case: set(_traits(Case.parse(result.case))) for result in (*failures, *passed)}
+    order = dict.fromkeys(trait for r in failures for trait in _traits(Case.parse(r.case)))
+    finder = _Finder(traits, list(order), passed)
+    by_symptom = defaultdict(list)
+    for result in failures:
+        rule = result.findings[0].rule
+        by_symptom["values" if rule in VALUE_RULES else rule].append(result)
+    groups = [found for alike in by_symptom.values() for found in finder.split(alike)]
+    return sorted(groups, key=lambda found: -len(found.failures))
+
+
+class _Finder:
+    def __init__(self, traits: dict[str, set[str]], order: list[str], passed: Sequence[Result]):
+        self.traits, self.order, self.passed = traits, order, list(passed)
+
+    def split(self, failures: list[Result]) -> Iterator[Group]:
+        """One group if a description fits it well; otherwise peel off the clearest part."""
+        for _ in range(_MOST_GROUPS - 1):
+            whole = self._describe(failures, keep_all=True)
+            part = self._describe(failures, keep_all=False)
+            if whole.passing <= len(failures) or len(part.failures) < 2:
+                break
+            yield part
+            taken = {result.case for result in part.failures}
+            failures = [result for result in failures if result.case not in taken]
+            if not failures:
+                return
+        yield self._describe(failures, keep_all=True)
+
+    def _describe(self, failures: list[Result], keep_all: bool) -> Group:
+        """Add the trait that best tells failing cases from passing ones, a few times."""
+        chosen: list[str] = []
+        passing = self.passed
+        while len(chosen) < _MOST_TRAITS and len(passing) > len(failures) / 20:
+            before = len(failures) / (len(failures) + len(passing))
+            gains = {}
+            for trait in self.order:
+                bad, good = len(self._having(trait, failures)), len(self._having(trait, passing))
+                if bad and (bad == len(failures) or not keep_all) and good < 0.8 * len(passing):
+                    gains[trait] = bad * math.log(bad / (bad + good) / before)
+            if not gains or max(gains.values()) <= 0:
+                break
+            chosen.append(max(gains, key=gains.__getitem__))
+            failures, passing = (self._having(chosen[-1], some) for some in (failures, passing))
+        return Group(failures, tuple(chosen), len(passing))
+
+    def _having(self, trait: str, results: list[Result]) -> list[Result]:
+        return [result for result in results if trait in self.traits[result.case]]
+
+
+def _traits(case: Case) -> Iterator[str]:
+    """True statements about a case, each to follow "only". The plainest come first."""
+    if case.dtype in ("bfloat16", "float16"):
+        yield "16-bit dtypes"
+    yield case.dtype
+    choice = case.space.resolved(case.choice)
+    for name, factor in case.space.factors.items():
+        if factor.is_size:
+            yield from _size_traits(name, choice[name], factor, choice)
+        elif name == "gradients" and choice[name] != "off":
+            yield "with gradients"
+        elif name in case.departures:
+            if factor.baseline in (None, False):
+                yield f"with {name}"
+            elif len(factor.values) > 2:
+                yield f"{name} other than {as_text(factor.baseline)}"
+            yield f"{name}={as_text(choice[name])}"
+        elif factor.baseline in (None, False):
+            yield f"without {name}"
+    if 0 in (choice[name] for name, f in case.space.factors.items() if f.is_size and f.baseline):
+        yield "empty inputs"
+
+
+def _size_traits(name: str, size: int, factor: Factor, choice: dict[str, Any]) -> Iterator[str]:
+    if factor.follows and size != choice[factor.follows]:
+        yield f"{name} other than {factor.follows}"
+        yield f"{name} {'above' if size > choice[factor.follows] else 'below'} {factor.follows}"
+    if name != "rank":
+        for tile in (2, 4, 8, 16, 32, 64, 128):
+            yield f"{name} that {tile} {'does not divide' if size % tile else 'divides'}"
+    for power in range(17):
+        yield f"{name} above {2**power}" if size > 2**power else f"{name} up to {2**power}"
+    yield f"{name}={size}"

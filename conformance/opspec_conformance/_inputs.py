@@ -1,0 +1,46 @@
+"""One call to judge, as NumPy arrays."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from opspec import ArrayInfo, Call, Contract
+from opspec._trees import Arguments, arrays_of, map_arrays
+from opspec_conformance._repeats import Repeats
+from opspec_conformance._tracked import Values
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Kernels get copies of these arrays, with the same strides."""
+
+    contract: Contract
+    arguments: Arguments
+    needs: tuple[str, ...]
+    """The paths of the arrays whose gradients are judged."""
+    cotangents: dict[str, Values]
+    """By the result's name. A result that is missing here is unused."""
+    repeats: Repeats | None = None
+
+    @cached_property
+    def call(self) -> Call:
+        return numpy_call(self.contract, self.arguments)
+
+    @cached_property
+    def results(self) -> dict[str, Any]:
+        return self.contract.results(self.call)
+
+    @cached_property
+    def outputs(self) -> dict[str, ArrayInfo]:
+        """Every array that is judged: the results, then the gradients."""
+        gradients = {gradient_name(path): self.call.arrays[path] for path in self.needs}
+        return arrays_of(self.results) | gradients
+
+
+def numpy_call(contract: Contract, arguments: Arguments) -> Call:
+    infos = map_arrays(lambda _, array: ArrayInfo(array.shape, array.dtype.name), arguments)
+    return Call(contract.name, infos)
+
+
+def gradient_name(path: str) -> str:
+    return f"d({path})"

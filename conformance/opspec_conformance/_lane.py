@@ -1,0 +1,73 @@
+"""One worker process, replaced whenever it dies or hangs."""
+
+import asyncio
+import multiprocessing
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pebble import ProcessExpired, ProcessPool
+
+from opspec_conformance import _worker
+from opspec_conformance._results import Status
+
+_T = TypeVar("_T")
+
+_LOAD_TIMEOUT = 300.0
+_MOST_LINES = 8
+
+
+class WorkerLost(Exception):
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Lane:
+    def __init__(self, log: Path) -> None:
+        log.touch()
+        self._log = log
+        self._surveys: dict[str, _worker.Survey] = {}
+        context: Any = multiprocessing.get_context("spawn")  # Frameworks do not survive a fork.
+        self._pool = ProcessPool(1, initializer=_worker.start, initargs=[str(log)], context=context)
+
+    def close(self) -> None:
+        self._pool.stop()  # type: ignore[no-untyped-call]
+        self._pool.join()
+
+    async def load(self, backend: str) -> _worker.Survey:
+        """Import a backend ahead of its cases, so that their time limit need not allow for it."""
+        if backend not in self._surveys:
+            self._surveys[backend] = await self.call(_LOAD_TIMEOUT, _worker.survey, backend)
+        return self._surveys[backend]
+
+    async def call(self, timeout: float, function: Callable[..., _T], *args: Any) -> _T:
+        with self._log.open("r+b") as log:
+            log.truncate()
+        try:
+            return await asyncio.wrap_future(
+                self._pool.schedule(function, list(args), timeout=timeout)
+            )
+        except TimeoutError:
+            lost = WorkerLost("timeout", f"it was stopped after {timeout:g} s")
+        except ProcessExpired as death:
+            lost = WorkerLost("crashed", f"it ended the process: {_death(death.exitcode)}")
+        self._surveys.clear()
+        raise lost
+
+    def printed(self) -> str:
+        """The end of the last call's output. After a crash, that holds the innermost frames."""
+        text = self._log.read_text(errors="replace")
+        before, fatal, stack = text.rpartition("Fatal Python error")
+        if not fatal:
+            return "\n".join(text.splitlines()[-_MOST_LINES:])
+        frames = [line.strip() for line in stack.splitlines() if line.startswith("  File")]
+        return "\n".join([*before.splitlines()[-_MOST_LINES:], *frames[:2]])
+
+
+def _death(code: int) -> str:
+    if code >= 0:
+        return f"exit status {code}"
+    hint = ", as when memory runs out" if -code == signal.SIGKILL else ""
+    return f"{signal.strsignal(-code)}{hint}"

@@ -1,0 +1,56 @@
+"""How arrays lie in memory."""
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from opspec_conformance._tracked import Values
+
+LAYOUTS = ("transposed", "swapped", "stepped", "padded", "broadcast", "reversed")
+
+_GUARD = 256  # Bytes on each side of a copy: more than any vector register.
+
+
+def laid_out(values: Values, layout: str) -> Values:
+    """`values` as a view of the kind named. A broadcast keeps only the first slice's values."""
+    if layout == "dense" or values.ndim == 0 or values.size == 0:
+        return values
+    width = values.shape[-1]
+    match layout:
+        case "transposed" | "swapped":  # The last two axes, or heads and length.
+            axes = (-1, -2) if layout == "transposed" else (-2, -3)
+            if values.ndim < -axes[1]:
+                return laid_out(values, "stepped")
+            return np.ascontiguousarray(values.swapaxes(*axes)).swapaxes(*axes)
+        case "stepped":
+            return np.repeat(values, 2, axis=-1)[..., ::2]
+        case "padded":
+            padding = np.zeros((*values.shape[:-1], 3), values.dtype)
+            return np.concatenate([values, padding], axis=-1)[..., :width]
+        case "broadcast":
+            return np.broadcast_to(values[:1], values.shape)
+        case _:
+            return np.ascontiguousarray(values[..., ::-1])[..., ::-1]
+
+
+class GuardedCopy:
+    """A copy with the same strides. All the bits around its elements are set: NaN, in a float."""
+
+    def __init__(self, values: Values) -> None:
+        reaches = [s * max(n - 1, 0) for n, s in zip(values.shape, values.strides, strict=True)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        extent = sum(map(abs, reaches)) + values.itemsize
+        fill = 1 if values.dtype == np.bool_ else 0xFF
+        self._memory = np.full(extent + 3 * _GUARD, fill, np.uint8)
+        start = _GUARD + -self._memory.ctypes.data % 64 + before
+        first = self._memory[start : start + values.itemsize].view(f"u{values.itemsize}")
+        self.array = as_strided(first, values.shape, values.strides).view(values.dtype)
+        self.array[...] = values
+        self._original = self._memory.tobytes()
+
+    def is_untouched(self) -> bool:
+        return self._memory.tobytes() == self._original
+
+
+def same_bits(a: Values, b: Values) -> bool:
+    unsigned = f"u{a.itemsize}"
+    return a.dtype == b.dtype and np.array_equal(a.view(unsigned), b.view(unsigned))

@@ -1,0 +1,60 @@
+"""From what a function takes, and what its author fixes, to the values that factors may have."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opspec._bound import BoundKernel
+from opspec._names import nearest
+from opspec._trees import is_array
+from opspec_conformance._case import check_value
+from opspec_conformance._generation import Pins
+from opspec_conformance._space import SAME
+from opspec_conformance._suite import suite_for
+
+
+def pins_for(
+    kernel: BoundKernel, fixed: Mapping[str, Any], sizes: Mapping[str, Any], gradients: bool
+) -> Pins:
+    contract, binding = kernel.contract, kernel.forward
+    factors = suite_for(contract).space.factors
+    pins: dict[str, Sequence[Any]] = {}
+    for name in contract.defaults.keys() & factors.keys():
+        if name not in binding.takes:
+            pins[name] = [factors[name].baseline]
+        elif name in binding.needs_value and factors[name].baseline is None:
+            pins[name] = factors[name].values[1:]
+    if not gradients and "gradients" in factors:
+        pins["gradients"] = ["off"]
+
+    for name, value in fixed.items():
+        if name not in factors:
+            raise ValueError(f"fixed: {nearest('option', name, factors)}")
+        if is_array(value) and not isinstance(value, np.generic):
+            raise TypeError(
+                f"fixed: {name} is an array. Use assert_conforms for arrays of your own."
+            )
+        pins[name] = [_plain(value)]
+    size_names = [name for name, factor in factors.items() if factor.is_size and name != "repeats"]
+    for name, values in sizes.items():
+        if name not in size_names:
+            raise ValueError(f"sizes: {nearest('size', name, size_names)}")
+        pins[name] = [_plain(v) for v in ([values] if isinstance(values, int | str) else values)]
+        if not pins[name]:
+            raise ValueError(f"sizes: {name} is empty. List at least one value.")
+    for name in (*fixed, *sizes):
+        for value in pins[name]:
+            check_value(name, factors[name], value)
+
+    # Whoever sets the depth means that of v too. Grouped heads are a feature, and stay.
+    for name, factor in factors.items():
+        if factor.follows in sizes and factor.follows != "heads":
+            pins.setdefault(name, [SAME])
+    return {name: pins[name] for name in factors if name in pins}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,185 @@
+"""Running backends' kernels on cases, in worker processes."""
+
+import asyncio
+import os
+import shlex
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from opspec import _registry
+from opspec_conformance import _worker
+from opspec_conformance._case import Case
+from opspec_conformance._causes import Cause, find_causes
+from opspec_conformance._findings import Finding
+from opspec_conformance._lane import Lane, WorkerLost
+from opspec_conformance._report import Report
+from opspec_conformance._results import Result, Status
+from opspec_conformance._selection import Selection
+from opspec_conformance._worker import Subject
+
+# Several workers share the cores. The kernels keep their threads, but must not spin.
+_WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+_DIAGNOSIS_TIMEOUT = 300.0
+_ORDINARY_COST = 2**20
+
+
+class Progress(Protocol):
+    def __call__(self, doing: str, done: int, total: int | None) -> None: ...
+
+
+def conform(selection: Selection, jobs: int, timeout: float, progress: Progress) -> Report:
+    for name, value in _WORKER_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    with tempfile.TemporaryDirectory(prefix="opspec-") as logs, ExitStack() as stack:
+        lanes = [stack.enter_context(closing(Lane(Path(logs, str(n))))) for n in range(jobs)]
+        return asyncio.run(_Run(selection, lanes, timeout, progress).report())
+
+
+@dataclass
+class _Health:
+    """Keeps a kernel that dies or hangs again and again from holding up the run."""
+
+    timeout: float
+    slowest: float = 0.0
+    has_hung: bool = False
+    losses: int = 0
+    """In a row."""
+    last_loss: Status = "crashed"
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.losses >= (4 if self.last_loss == "timeout" else 10)
+
+    def limit(self, case: Case) -> float:
+        """Only a first hang gets the full time, which allows for compiling."""
+        seconds = min(max(5.0, 3 * self.slowest), self.timeout) if self.has_hung else self.timeout
+        return seconds * (15 if case.is_huge else max(case.cost / _ORDINARY_COST, 1))
+
+
+class _Run:
+    def __init__(self, selection: Selection, lanes: list[Lane], timeout: float, progress: Progress):
+        self.selection, self.lanes, self.progress = selection, lanes, progress
+        self.health: dict[Subject, _Health] = defaultdict(lambda: _Health(timeout))
+        self.subjects: dict[Subject, Sequence[str]] = {}
+        self.results: dict[Subject, dict[str, Result]] = defaultdict(dict)
+        self.causes: dict[Subject, list[Cause]] = {}
+        self.errors: list[str] = list(selection.errors)
+        self.untested: list[str] = []
+        self.done = self.total = 0
+
+    async def report(self) -> Report:
+        self.progress("Loading backends", 0, None)
+        await asyncio.gather(*(self._survey(lane) for lane in self.lanes))
+        plan = self._plan()
+        self.total = sum(len(subjects) for _, subjects in plan)
+        await self._spread(self._run_case, [task for task in plan if not task[0].is_huge])
+        for case, subjects in plan:
+            if case.is_huge:  # One at a time, for the memory.
+                await self._run_case(self.lanes[0], case, subjects)
+        results = {s: [self.results[s][c.id] for c, on in plan if s in on] for s in self.subjects}
+        failing = [(s, found) for s, found in results.items() if any(r.is_failure for r in found)]
+        await self._spread(self._diagnose, failing)
+        causes = [cause for subject, _ in failing for cause in self.causes[subject]]
+        return Report(
+            [result for found in results.values() for result in found],
+            causes=lambda: causes,
+            replay=_replay_command,
+            settings={"level": self.selection.level, "seed": self.selection.seed},
+            untested=self.untested,
+            errors=self.errors,
+        )
+
+    async def _survey(self, lane: Lane) -> None:
+        for backend in self.selection.backends:
+            try:
+                survey = await lane.load(backend)
+            except WorkerLost as lost:
+                survey = _worker.Survey({}, f"{backend} failed to load: {lost}", is_broken=True)
+            if lane is not self.lanes[0]:
+                continue
+            chosen = {s: d for s, d in survey.subjects.items() if self.selection.includes(s)}
+            self.subjects |= chosen
+            if survey.problem and (survey.is_broken or self.selection.names_backends):
+                self.errors.append(survey.problem)
+            elif survey.problem or not chosen:
+                self.untested.append(
+                    survey.problem or f"{backend} has no kernel for this selection."
+                )
+
+    def _plan(self) -> list[tuple[Case, list[Subject]]]:
+        """Each case goes to one worker with all its kernels, which share its pass marks."""
+        plan = []
+        for op in _registry.contracts():
+            subjects = {s: dtypes for s, dtypes in self.subjects.items() if s.op == op}
+            for case in self.selection.cases(op, self.untested) if subjects else ():
+                plan.append((case, [s for s, dtypes in subjects.items() if case.dtype in dtypes]))
+        return plan
+
+    async def _spread(self, work: Callable[..., Awaitable[None]], tasks: Iterable[Any]) -> None:
+        queue = iter(tasks)
+
+        async def drain(lane: Lane) -> None:
+            for task in queue:
+                await work(lane, *task)
+
+        await asyncio.gather(*map(drain, self.lanes))
+
+    async def _run_case(self, lane: Lane, case: Case, subjects: list[Subject]) -> None:
+        for subject in subjects:
+            self.results[subject][case.id] = await self._judge(lane, case, subject)
+            self.done += 1
+            self.progress(f"{case.op} {case.dtype}", self.done, self.total)
+
+    async def _judge(self, lane: Lane, case: Case, subject: Subject) -> Result:
+        def unjudged(status: Status, rule: str, message: str) -> Result:
+            findings = (Finding(rule, message),)
+            return Result(
+                **subject._asdict(),
+                case=case.id,
+                dtype=case.dtype,
+                status=status,
+                findings=findings,
+            )
+
+        health = self.health[subject]
+        if health.is_hopeless:
+            message = f"not run: the kernel was lost on {health.losses} cases in a row"
+            return unjudged(health.last_loss, "not run", message)
+        try:
+            await lane.load(subject.backend)
+            started = time.monotonic()
+            result = await lane.call(health.limit(case), _worker.run, subject, case.id)
+        except WorkerLost as lost:
+            health.losses, health.last_loss = health.losses + 1, lost.status
+            health.has_hung |= lost.status == "timeout"
+            result = unjudged(lost.status, lost.status, str(lost))
+        except Exception as error:  # From the adapter or the suite: the kernel's own are findings.
+            result = unjudged("failed", "error", f"it could not be judged: {error!r}")
+        else:
+            health.slowest = max(health.slowest, time.monotonic() - started)
+            health.losses *= result.status == "declined"
+        return replace(result, printed=lane.printed()) if result.is_failure else result
+
+    async def _diagnose(self, lane: Lane, subject: Subject, results: list[Result]) -> None:
+        self.progress(f"Diagnosing {subject.op}", self.done, self.total)
+        causes = self.causes[subject] = find_causes(results)
+        if any(
+            cause.smallest.findings[0].rule != "error"
+            for cause in causes
+            if cause.smallest.status == "failed"
+        ):
+            with suppress(WorkerLost):  # The failures stand, without a name.
+                self.causes[subject] = await lane.call(
+                    _DIAGNOSIS_TIMEOUT, _worker.investigate, subject, results, causes
+                )
+
+
+def _replay_command(result: Result) -> str:
+    device = [] if result.device == "cpu" else ["--device", result.device]
+    return shlex.join(["opspec", "conform", result.backend, *device, "--case", result.case])

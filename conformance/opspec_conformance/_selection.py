@@ -1,0 +1,63 @@
+"""What `opspec conform` has been asked to run."""
+
+from collections.abc import Sequence
+
+from opspec import _registry
+from opspec._names import nearest
+from opspec_conformance._case import Case, check_dtype
+from opspec_conformance._generation import LEVELS, generate
+from opspec_conformance._precision import TESTED_DTYPES
+from opspec_conformance._suite import NoCases
+from opspec_conformance._worker import Subject
+
+
+class Selection:
+    """Raises `ValueError` for a name that matches nothing. It loads no kernel."""
+
+    def __init__(
+        self,
+        backends: Sequence[str],
+        ops: Sequence[str],
+        dtypes: Sequence[str],
+        device: str | None,
+        case_ids: Sequence[str],
+        level: str,
+        seed: int,
+    ) -> None:
+        known, broken = _registry.backends(), _registry.failures()
+        for name in backends:
+            if name not in known and name not in broken:
+                raise ValueError(nearest("backend", name, known))
+        for op in ops:
+            _registry.contract(op)
+        for dtype in dtypes:
+            check_dtype(dtype)
+        if level not in LEVELS:
+            raise ValueError(nearest("level", level, LEVELS))
+
+        self.names_backends = bool(backends)
+        wanted = backends or [*(name for name in known if not known[name].audit), *broken]
+        self.backends = [name for name in dict.fromkeys(wanted) if name in known]
+        self.errors = [
+            _registry.explain_failure(n) for n in dict.fromkeys(wanted) if n not in known
+        ]
+        self.level, self.seed = level, seed
+        self._ops, self._dtypes, self._device = ops, list(dict.fromkeys(dtypes)), device
+        self._named = list({case.id: case for case in map(Case.parse, case_ids)}.values())
+
+    def includes(self, subject: Subject) -> bool:
+        return (
+            (not self._ops or subject.op in self._ops)
+            and (not self._named or any(case.op == subject.op for case in self._named))
+            and self._device in (None, subject.device)
+        )
+
+    def cases(self, op: str, untested: list[str]) -> list[Case]:
+        if self._named:
+            return [c for c in self._named if c.op == op and c.dtype in (self._dtypes or [c.dtype])]
+        contract, dtypes = _registry.contract(op), self._dtypes or TESTED_DTYPES
+        try:
+            return [c for dtype in dtypes for c in generate(contract, dtype, self.level, self.seed)]
+        except NoCases as missing:
+            untested.append(str(missing))
+            return []

@@ -1,0 +1,48 @@
+"""What the suite knows of one operator beyond its contract."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from opspec import Contract
+from opspec._trees import Arguments
+from opspec_conformance._draw import Draw
+from opspec_conformance._dropout import Mask
+from opspec_conformance._findings import Finding
+from opspec_conformance._inputs import Inputs
+from opspec_conformance._oracle import Oracle
+from opspec_conformance._space import Choice, Space
+from opspec_conformance._specimens import Fault, Specimen
+from opspec_conformance._tracked import Values
+
+Probe = Callable[[Arguments], Values]
+"""Runs the kernel on other values of the same shapes, and gives its first result."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    space: Space
+    build: Callable[[Choice, Draw], Arguments]
+    """Makes the arguments of a case, as NumPy arrays."""
+    invariants: Callable[[Inputs, dict[str, Values], Oracle], Iterable[Finding]] | None = None
+    """Checks that still bite where huge values make the pass mark useless."""
+    dropout_mask: Callable[[Probe, Arguments], Mask] | None = None
+    """Finds which elements the kernel drops."""
+    honest: Sequence[Specimen] = ()
+    faults: Sequence[Fault] = ()
+
+
+class NoCases(ValueError):
+    pass
+
+
+@functools.cache
+def suite_for(contract: Contract) -> Suite:
+    module = f"opspec_conformance.ops.{contract.name}"
+    try:
+        return importlib.import_module(module).SUITE
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        raise NoCases(f"The operator {contract.name} has no conformance cases.") from None

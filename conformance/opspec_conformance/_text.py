@@ -1,0 +1,74 @@
+"""Failures in words, for 80 columns."""
+
+import math
+import textwrap
+from collections.abc import Iterator
+
+from opspec_conformance._causes import Cause
+from opspec_conformance._findings import Finding
+from opspec_conformance._results import Result
+
+_MOST_FINDINGS = 3
+
+
+def printable(text: str) -> str:
+    """Text from a plugin, with any control character spelled out."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def paragraph(text: str, indent: int = 0) -> str:
+    return textwrap.fill(
+        printable(text),
+        80,
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + 2),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def cause(found: Cause, replay: str) -> str:
+    result, count = found.smallest, len(found.cases)
+    where = "" if result.device == "cpu" else f" on {result.device}"
+    title = f"{result.status.upper()} {result.op}, {result.backend}/{result.kernel}{where}"
+    lines = [printable(f"{title}: {count} case{'s' * (count != 1)}")]
+    if found.suggestion:
+        lines.append(
+            paragraph(f"Likely mistake ({found.suggestion.fault}): {found.suggestion.mistake}", 2)
+        )
+    if found.meets_relaxed:
+        advice = 'It meets the relaxed class. If that is intended, declare precision="relaxed".'
+        lines.append(paragraph(advice, 2))
+    lines += [paragraph(f"Fails: {shared}", 2) for shared in found.shared]
+    lines += [f"  Smallest: {result.case}", *evidence(result), f"  Replay: {printable(replay)}"]
+    return "\n".join(lines)
+
+
+def evidence(result: Result) -> Iterator[str]:
+    # An invariant is the plainest statement of all, so it is never cut.
+    shown = [
+        f for n, f in enumerate(result.findings) if n < _MOST_FINDINGS or f.rule == "invariant"
+    ]
+    for finding in shown:
+        yield paragraph(
+            f"{finding.output}: {finding.message}" if finding.output else finding.message, 4
+        )
+        if finding.worst:
+            yield paragraph(_worst(finding), 6)
+    if rest := [f.output or f.rule for f in result.findings if f not in shown]:
+        yield paragraph(f"Also wrong: {', '.join(rest)}", 4)
+    if result.printed:
+        yield textwrap.indent(printable(result.printed), "    | ")
+
+
+def _worst(finding: Finding) -> str:
+    worst = finding.worst
+    assert worst is not None
+    index = ", ".join(map(str, worst.index))
+    text = f"worst at [{index}]: got {worst.got:.8g}, expected {worst.expected:.8g}"
+    if not math.isfinite(worst.got - worst.expected):
+        return text
+    if worst.pass_mark == 0:
+        return f"{text} exactly"
+    times = abs(worst.got - worst.expected) / worst.pass_mark
+    return f"{text}, {times:.3g} times the pass mark of {worst.pass_mark:.2g}"

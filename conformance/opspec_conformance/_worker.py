@@ -1,0 +1,90 @@
+"""What runs in a worker process. Kernels are loaded only here, so that none can end the run."""
+
+import faulthandler
+import functools
+import logging
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opspec import _registry
+from opspec._bound import BoundKernel
+from opspec_conformance._case import Case
+from opspec_conformance._causes import Cause, diagnose
+from opspec_conformance._judge import Trial, judge
+from opspec_conformance._results import Result
+
+
+class Subject(NamedTuple):
+    """A kernel on a kind of device."""
+
+    op: str
+    backend: str
+    kernel: str
+    device: str
+
+
+class Survey(NamedTuple):
+    """A backend's kernels with their dtypes, or why it has none."""
+
+    subjects: dict[Subject, Sequence[str]]
+    problem: str | None = None
+    is_broken: bool = False
+
+
+def start(log: str) -> None:
+    """Send all output to `log`, and die with the parent, however it ends."""
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    faulthandler.enable(all_threads=False)
+    logging.getLogger("opspec").disabled = True
+    threading.Thread(target=_follow_parent, daemon=True).start()
+
+
+def _follow_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def survey(backend: str) -> Survey:
+    kernels = _registry.kernels(backend)
+    if not kernels and backend in _registry.failures():
+        is_broken = not isinstance(_registry.failures()[backend], _registry.Unavailable)
+        return Survey({}, _registry.explain_failure(backend), is_broken)
+    return Survey(
+        {
+            Subject(bound.kernel.op, backend, bound.kernel.name, device): bound.kernel.dtypes
+            for bound in kernels
+            for device in bound.framework.devices()
+            if bound.kernel.devices is None or device in bound.kernel.devices
+        }
+    )
+
+
+def run(subject: Subject, case_id: str) -> Result:
+    try:
+        return judge(_kernel(subject), _trial(case_id), subject.device)
+    finally:
+        sys.stdout.flush()
+
+
+def investigate(
+    subject: Subject, results: Sequence[Result], causes: Sequence[Cause]
+) -> list[Cause]:
+    return diagnose(_kernel(subject), results, causes)
+
+
+def _kernel(subject: Subject) -> BoundKernel:
+    kernels = _registry.kernels(subject.backend)
+    return next(b for b in kernels if (b.kernel.op, b.kernel.name) == (subject.op, subject.kernel))
+
+
+@functools.lru_cache(maxsize=1)
+def _trial(case_id: str) -> Trial:
+    return Trial(case_id, Case.parse(case_id).build())

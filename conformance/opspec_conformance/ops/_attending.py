@@ -1,0 +1,284 @@
+"""The options that `attention` and `mha` share: their cases, and their faults."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opspec import Contract
+from opspec._trees import Arguments
+from opspec_conformance import _faults
+from opspec_conformance._draw import Draw
+from opspec_conformance._space import Choice, option
+from opspec_conformance._specimens import Fault
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _scores
+
+AXES = ("the batch", "the heads", "the queries", "the keys")
+PLAIN_OPTIONS = ("causal", "scale", "dropout", "seed", "window", "softcap", "return_lse")
+
+FACTORS = {
+    **_scores.FACTORS,
+    "causal": option(False, True, "top_left", "bottom_right"),
+    "scale": option(None, 0.3, alone=(0.0, -0.2, 1, 1e-20)),
+    "dropout": option(0.0, 0.3, alone=(0.02, 0.5, 0.9, 1.0)),
+    "seed": option(None, 7, 0, alone=(2**40 + 1,)),
+    "window": option(
+        None, (3, 0), (2, 5), alone=((0, 0), (0, 4), (16, 16), (2**40, 1), (1, 2**40))
+    ),
+    "softcap": option(None, 1.5, alone=(0.01, 30, 1e6)),
+    "key_lengths": option(None, "random", "zero", alone=("full", "beyond", "int32")),
+    "segments": option(None, "packed", "unsorted", alone=("unmatched", "wide", "int32")),
+    "return_lse": option(False, True),
+}
+
+EDGES: list[Choice] = [
+    *_scores.EDGES,
+    {"causal": True},
+    *(
+        {"causal": corner, "length": length, "keys": keys}
+        for corner in ("top_left", "bottom_right")
+        for length, keys in ((2, 4), (4, 2), (1, 40))
+    ),
+    {"causal": True, "mask": "bool"},
+    {"causal": "bottom_right", "length": 5, "keys": 40, "key_lengths": "random"},
+    {"causal": "bottom_right", "length": 5, "keys": 40, "window": (3, 0)},
+    {"window": (2, 5)},
+    {"key_lengths": "zero", "return_lse": True},
+    {"segments": "packed", "causal": True},
+    {"softcap": 1.5, "bias": "normal"},
+    {"return_lse": True, "upstream": "first"},
+    {"return_lse": True, "mask": "bool", "hides": "row"},
+    {"kv_heads": 2},
+    {"dropout": 0.3, "seed": 7},
+    {"dropout": 0.3},
+    {"mask": "bool", "hides": "start", "length": 3, "keys": 700},
+    {"mask": "bool", "hides": "end", "mask_shape": "outer", "values": "hidden_huge"},
+    {"key_lengths": "random", "values": "hidden_huge"},
+    {"batch": 0},
+    {"length": 0, "keys": 5},
+    {"keys": 0},
+    {"length": 1},
+    {"layout": "swapped"},
+]
+
+LARGE: list[Choice] = [
+    {"causal": True, "length": 300},
+    {"causal": "bottom_right", "length": 70, "keys": 300, "key_lengths": "random", "batch": 2},
+    {"window": (64, 0), "length": 270},
+    {"segments": "packed", "length": 270},
+    {"dropout": 0.5, "seed": 7, "length": 140, "heads": 2, "depth": 32},
+    {"mask": "inf", "hides": "start", "length": 3, "keys": 700},
+    {"mask": "bool", "hides": "row", "length": 9, "keys": 300},
+    {"length": 2, "keys": 4099, "values": "positive", "depth": 8},
+    {"length": 4099, "keys": 2, "values": "positive", "depth": 8, "upstream": "ones"},
+]
+
+
+def valid(c: Choice) -> bool:
+    hides_by_key = c["key_lengths"] is not None or c["mask"] in ("bool", "inf")
+    probes = c["keys"] / max(c["value_depth"], 1)
+    return (
+        c["heads"] > 0
+        and c["kv_heads"] > 0
+        and c["heads"] % c["kv_heads"] == 0
+        and min(c["depth"], c["value_depth"]) > 0
+        and (c["causal"] is not True or c["length"] == c["keys"])
+        and (c["dropout"] == 0 or probes <= 32)
+        and (c["values"] != "hidden_huge" or hides_by_key)
+    )
+
+
+def hides_nothing(c: Choice) -> bool:
+    hiders = ("mask", "bias", "window", "key_lengths", "segments")
+    return all(c[name] is None for name in hiders) and c["dropout"] == 0
+
+
+def options(c: Choice, draw: Draw) -> Arguments:
+    batch, length, keys = c["batch"], c["length"], c["keys"]
+    return {
+        **_scores.mask_and_bias(c, draw, (batch, c["heads"], length, keys)),
+        **{name: c[name] for name in PLAIN_OPTIONS},
+        "key_lengths": c["key_lengths"] and _key_lengths(c["key_lengths"], draw, batch, keys),
+        "segments": c["segments"] and _segments(c["segments"], draw, batch, length, keys),
+    }
+
+
+def _key_lengths(kind: str, draw: Draw, batch: int, keys: int) -> Values:
+    lengths = draw.rng.integers(min(keys, 1), max(keys, 2), batch).clip(0, keys)
+    match kind:
+        case "zero":
+            lengths[:1] = 0
+        case "full":
+            lengths[:] = keys
+        case "beyond":
+            lengths = np.resize([keys + 5, -2], batch)
+    return lengths.astype(np.int32 if kind == "int32" else np.int64)
+
+
+def _segments(kind: str, draw: Draw, batch: int, length: int, keys: int) -> tuple[Values, Values]:
+    def ids(count: int) -> Values:
+        drawn = draw.rng.integers(0, 4, (batch, count))
+        return drawn if kind == "unsorted" else np.sort(drawn)
+
+    query_ids = ids(length)
+    key_ids = query_ids.copy() if length == keys and kind != "unsorted" else ids(keys)
+    if kind == "unmatched":
+        key_ids = np.minimum(key_ids, 2)
+    if kind == "wide":  # Alike in their low 32 bits, and some negative.
+        return (query_ids - 1) << 32, (key_ids - 1) << 32
+    dtype = np.int32 if kind == "int32" else np.int64
+    return query_ids.astype(dtype), key_ids.astype(dtype)
+
+
+def visible(a: Arguments, shape: tuple[int, ...]) -> Values:
+    """Which scores of `shape` the arguments leave. It shares no code with the reference."""
+    batch, _, length, keys = shape
+    limit = np.full(batch, keys) if a["key_lengths"] is None else a["key_lengths"].clip(0, keys)
+    limit = limit.reshape(-1, 1, 1, 1).astype(np.int64)
+    first = limit - length if a["causal"] == "bottom_right" else 0
+    ahead = np.arange(keys) - np.arange(length)[:, None] - first
+    left, right = a["window"] or (np.inf, np.inf)
+    seen = (np.arange(keys) < limit) & (-left <= ahead) & (ahead <= (0 if a["causal"] else right))
+    if a["segments"] is not None:
+        seen = seen & (a["segments"][0][..., None] == a["segments"][1][:, None])[:, None]
+    seen = seen & ~_scores.hidden_by(a["mask"]) & ~_scores.hidden_by(a["bias"])
+    return np.broadcast_to(seen, shape)
+
+
+def unseen_keys(a: Arguments, shape: tuple[int, ...]) -> Values:
+    """Which keys of each batch item no query sees."""
+    return np.asarray(~visible(a, shape).any(axis=(1, 2)))
+
+
+def with_level_scores(a: Arguments) -> Arguments:
+    """The same call with nothing added to the scores that it leaves visible."""
+
+    def level(x: Values | None) -> Values | None:
+        if x is None or x.dtype == np.bool_:
+            return x
+        return np.where(_scores.hidden_by(x), -np.inf, 0).astype(x.dtype)
+
+    return a | {"mask": level(a["mask"]), "bias": level(a["bias"])}
+
+
+def _changing(name: str, change: Any) -> Any:
+    """Changes the argument `name` where it is given."""
+    return lambda a: a if a[name] is None or a[name] is False else a | {name: change(a[name])}
+
+
+def _strictly_causal(xp: Any, stop: int, device: Any) -> Values:
+    """The reference asks for the keys' places, then the queries'."""
+    xp.is_query = not getattr(xp, "is_query", True)
+    return xp.arange(stop) - xp.is_query
+
+
+def _note_absorption(xp: Any, x: Values, axis: int) -> Values:
+    shift = xp.shift(x, axis)
+    logarithm = np.log(np.maximum(np.exp(x - shift).sum(axis, keepdims=True), 1))
+    xp.lost = logarithm - ((shift + logarithm) - shift)
+    return shift
+
+
+def _uniform_if_lse(a: Arguments) -> Arguments:
+    """A second code path, which fills with a finite value."""
+    if not a["return_lse"] or a["mask"] is None or a["mask"].dtype != np.bool_:
+        return a
+    return a | {"mask": np.where(a["mask"], 0, -1e30).astype(np.float32)}
+
+
+def faults(contract: Contract) -> Iterator[Fault]:
+    optional = ("mask", "bias", "causal", "scale", "dropout", "window", "softcap")
+    yield from _faults.general_faults(contract, [*optional, "key_lengths", "segments"])
+    yield from (*_faults.REDUCTION_FAULTS, *_scores.FAULTS)
+    for name, beside in (
+        ("mask", "causal"),
+        ("causal", "mask"),
+        ("bias", "mask"),
+        ("window", "causal"),
+    ):
+        yield _faults.option_dropped(contract, name, beside)
+    yield from (_faults.dropped_in_backward(contract, n) for n in ("causal", "dropout", "softcap"))
+    yield from FAULTS
+
+
+FAULTS = (
+    Fault(
+        "causal-misaligned:top-left",
+        'The causal triangle is anchored at the top left even for causal="bottom_right".',
+        arguments=_changing("causal", lambda _: "top_left"),
+    ),
+    Fault(
+        "causal-misaligned:bottom-right",
+        'The causal triangle is anchored at the bottom right even for causal="top_left".',
+        arguments=_changing("causal", lambda corner: corner if corner is True else "bottom_right"),
+    ),
+    Fault(
+        "causal-misaligned:diagonal",
+        "Query positions are off by one: a causal query must see its own key, j <= i.",
+        xp={"arange": _strictly_causal},
+    ),
+    Fault(
+        "window-exclusive",
+        "The window is one key too short on the left. Both of its ends are inclusive.",
+        arguments=_changing("window", lambda window: (window[0] - 1, window[1])),
+    ),
+    Fault(
+        "window-swapped",
+        "The window's sides are swapped. It is (left, right): earlier keys, then later ones.",
+        arguments=_changing("window", lambda window: window[::-1]),
+    ),
+    Fault(
+        "key-lengths-inclusive",
+        "One key too many is seen: `key_lengths` is a count, so keep j < key_lengths.",
+        arguments=_changing("key_lengths", lambda lengths: lengths + 1),
+    ),
+    Fault(
+        "narrow-overflow",
+        "q @ k.T is rounded to 16 bits, where it overflows or loses the digits that exp needs. "
+        "Keep the scores in float32.",
+        xp={"matmul": lambda xp, a, b: xp.narrow(a @ b)},
+    ),
+    Fault(
+        "logsumexp-absorbed",
+        "The backward pass rebuilds the weights from a saved log-sum-exp, in which a huge maximum "
+        "has absorbed the logarithm. Save or recompute the maximum and the sum apart.",
+        xp={"shift": _note_absorption, "slack": lambda xp, x, _: x * np.exp(xp.lost)},
+    ),
+    Fault(
+        "path-divergence",
+        "`return_lse` selects another code path, which treats fully hidden rows differently.",
+        arguments=_uniform_if_lse,
+    ),
+    Fault(
+        "lse-base-two",
+        "`lse` is in base 2. Multiply it by ln 2.",
+        results=lambda r, _: {n: x / np.log(2) if n == "lse" else x for n, x in r.items()},
+    ),
+    Fault(
+        "backward-term-wrong:lse",
+        "The cotangent of `lse` is ignored. Subtract it from the row term.",
+        cotangents=lambda c: {name: None if name == "lse" else x for name, x in c.items()},
+    ),
+    Fault(
+        "dropout-mask-repeats",
+        "Dropout never advances its random state, so every call drops the same elements.",
+        arguments=lambda a: a | {"seed": 1},
+    ),
+    Fault(
+        "dropout-mask-repeats:heads",
+        "Every head drops the same elements. Include the head in the random offset.",
+        xp={"kept": lambda xp, x, *how: np.broadcast_to(xp.kept(x[:, :1], *how), x.shape)},
+    ),
+    Fault(
+        "dropout-mask-differs",
+        "The backward pass drops other elements than the forward pass did. Reuse its seed.",
+        backward_arguments=_changing("seed", lambda seed: int(seed) + 1),
+        likeness="size",
+    ),
+    Fault(
+        "dropout-rate-inverted",
+        "Elements are kept with the probability with which they should be dropped.",
+        xp={"kept": lambda xp, x, *how: ~xp.kept(x, *how)},
+    ),
+)

@@ -1,0 +1,221 @@
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from opspec._trees import Arguments
+from opspec.ops.attention import CONTRACT
+from opspec_conformance._draw import Draw, shared_factors
+from opspec_conformance._dropout import Mask
+from opspec_conformance._findings import Finding
+from opspec_conformance._inputs import Inputs
+from opspec_conformance._oracle import Oracle
+from opspec_conformance._rules import MARGIN
+from opspec_conformance._space import SAME, Choice, Space, around, option, size
+from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
+from opspec_conformance._suite import Probe, Suite
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _attending, _flash
+
+EDGE_VALUES = (
+    *("zeros", "zero_v", "sparse", "constant_v", "high", "low", "rising", "overflow"),
+    *("last_key_huge", "hidden_huge", "nan_q", "nan_k", "nan_v"),
+)
+
+
+def valid(c: Choice) -> bool:
+    forward_only, unmasked = c["gradients"] == "off", _attending.hides_nothing(c)
+    needs = {
+        "nan_q": forward_only and unmasked and c["causal"] != "bottom_right",
+        "nan_k": forward_only and unmasked and not c["causal"],
+        "nan_v": forward_only and unmasked and not c["causal"],
+        "last_key_huge": forward_only,
+        "overflow": forward_only,
+    }
+    return _attending.valid(c) and needs.get(c["values"], True)
+
+
+def cost(c: Choice) -> int:
+    rows = (c["length"] + c["keys"]) * (c["depth"] + c["value_depth"]) // 4
+    return c["batch"] * c["heads"] * (c["length"] * c["keys"] + rows)
+
+
+SPACE = Space(
+    {
+        "batch": size(2, 1, 3, alone=(0, 5)),
+        "heads": size(4, 1, 2, 3, 6, alone=(8,)),
+        "kv_heads": size(SAME, 1, 2, 3, follows="heads"),
+        "length": size(
+            19, 1, 2, 5, 8, 16, 33, 64, 100, alone=(0, 3, 7, *around(16, 32, 48, 64, 128))
+        ),
+        "keys": size(
+            *(SAME, 1, 3, 7, 8, 24, 65, 130),
+            alone=(0, 2, *around(16, 32, 64, 128, 256), 513, 1025),
+            follows="length",
+        ),
+        "depth": size(
+            32, 5, 8, 16, 40, 64, alone=(1, 3, 15, 17, 33, 72, 80, 96, 127, 128, 129, 256)
+        ),
+        "value_depth": size(SAME, 7, 24, 48, alone=(1, 16, 65, 128), follows="depth"),
+        "values": option("normal", "sharp", "positive", alone=EDGE_VALUES),
+        **_attending.FACTORS,
+        **shared_factors("q", "k", "v", "bias"),
+    },
+    cost=cost,
+    valid=valid,
+    edges=[
+        *_attending.EDGES,
+        *({"values": values} for values in EDGE_VALUES),
+        *({"values": "nan_q", "length": length} for length in (3, 8)),
+        {"values": "last_key_huge", "causal": True},
+        {"values": "last_key_huge", "window": (3, 0)},
+        {"values": "constant_v", "mask": "finite", "hides": "row"},
+        {"values": "rising", "length": 5, "keys": 600},
+        {"mask": "bool", "mask_shape": "matrix", "batch": 4, "length": 4, "depth": 4},
+    ],
+    large=[
+        *_attending.LARGE,
+        {"length": 1, "keys": 70001, "depth": 2, "values": "zeros"},
+        {"length": 65537, "keys": 2, "depth": 2},
+        {
+            "length": 1,
+            "keys": 600,
+            "heads": 8,
+            "kv_heads": 2,
+            "depth": 64,
+            "causal": "bottom_right",
+        },
+        {"length": 600, "keys": 40, "causal": "bottom_right", "kv_heads": 1, "heads": 2},
+    ],
+    full=[
+        {"batch": 1, "heads": 2, "length": 1100, "depth": 64, "causal": True},
+        {"batch": 1, "heads": 2, "length": 777, "depth": 80, "bias": "normal", "kv_heads": 1},
+        {"batch": 1, "heads": 1, "length": 2050, "window": (256, 0), "segments": "packed"},
+    ],
+    spare=("batch", "heads"),
+)
+
+
+def build(c: Choice, draw: Draw) -> Arguments:
+    batch, heads, length, keys, depth = (
+        c[n] for n in ("batch", "heads", "length", "keys", "depth")
+    )
+    options = _attending.options(c, draw)
+    q = draw.normal((batch, heads, length, depth), mean=0.1)
+    k = draw.normal((batch, c["kv_heads"], keys, depth), mean=0.1)
+    v = draw.normal((batch, c["kv_heads"], keys, c["value_depth"]), mean=0.5)
+    match c["values"]:
+        case "sharp":
+            q = q * 6
+        case "positive":
+            q, k, v = abs(q) / 2, abs(k) / 2, abs(v)
+        case "zeros":
+            q = q * 0
+        case "zero_v" | "constant_v" as kind:
+            v = np.full_like(v, kind == "constant_v")
+        case "sparse":
+            q, k, v = map(draw.sparse, (q, k, v))
+        case "high" | "low" | "rising" as kind:  # Channel 0 adds about 250 to the scores.
+            ramp = np.linspace(1 if kind == "high" else -1, -1 if kind == "low" else 1, keys)
+            q[..., 0], k[..., 0] = 16, 16 * math.sqrt(depth) * ramp
+        case "overflow":  # q @ k.T passes the largest float16 until it is scaled.
+            q, k = q + math.sqrt(8e4 / depth), k / 8 + math.sqrt(8e4 / depth)
+        case "last_key_huge":  # It outweighs any finite mask.
+            q[..., 0], k[..., 0] = 6e4, 0
+            k[..., -1:, 0] = 1e7
+        case "hidden_huge":
+            hidden = _attending.unseen_keys(options, (batch, heads, length, keys))[:, None, :, None]
+            k, v = np.where(hidden, k * 1e12, k), np.where(hidden, 1e30, v)
+        case "nan_q":
+            q = draw.spoil(q, math.nan)
+        case "nan_k":
+            k = draw.spoil(k, math.nan)
+        case "nan_v":
+            v = draw.spoil(v, math.nan)
+    return {"q": draw.stored(q), "k": draw.stored(k), "v": draw.stored(v), **options}
+
+
+def weights_sum_to_one(inputs: Inputs, got: dict[str, Values], oracle: Oracle) -> Iterator[Finding]:
+    """Then each output lies between its column's least and greatest values, or is zero."""
+    v, expected = inputs.arguments["v"].astype(np.float64), oracle["output"]
+    if inputs.arguments["dropout"] or v.size == 0:
+        return
+    group = expected.value.shape[1] // v.shape[1]
+    low, high = (np.repeat(x, group, 1) for x in (v.min(2, keepdims=True), v.max(2, keepdims=True)))
+    keys = v.shape[2]
+    rounding = (
+        4 * expected.format.roundoff + keys * expected.format.tiny + (keys / 4 + 8) * 2.0**-24
+    )
+    slack = MARGIN * (rounding * np.maximum(abs(low), abs(high)) + expected.format.tiny)
+    outside = (got["output"] < low - slack) | (got["output"] > high + slack)
+    if np.any(outside & (expected.value != 0)):
+        message = "it is outside the range of v, so the weights do not sum to 1"
+        yield Finding("invariant", message, "output")
+
+
+def dropout_mask(run: Probe, a: Arguments) -> Mask:
+    """With equal scores and one-hot values, the output shows the weights of a few keys."""
+    q, v = a["q"], a["v"]
+    keys, width = v.shape[2:]
+    kept = np.zeros((*q.shape[:3], keys), bool)
+    level = _attending.with_level_scores(a) | {"q": np.zeros_like(q), "k": np.zeros_like(a["k"])}
+    for start in range(0, keys, max(width, 1)):
+        one_hot = np.broadcast_to(np.eye(keys, width, -start), v.shape).astype(v.dtype, order="C")
+        kept[..., start : start + width] = run(level | {"v": one_hot})[..., : keys - start] != 0
+    return Mask(kept, _attending.visible(a, kept.shape), _attending.AXES)
+
+
+def tile_heads(a: Arguments) -> Arguments:
+    group = a["q"].shape[1] // a["k"].shape[1]
+    return a | {name: np.tile(a[name], (1, group, 1, 1)) for name in "kv"}
+
+
+def fold_tiled_heads(gradients: Arguments, a: Arguments) -> Arguments:
+    group = a["q"].shape[1] // a["k"].shape[1]
+    return gradients | {name: sum(np.split(gradients[name], group, axis=1)) for name in "kv"}
+
+
+def unscaled_dropout(results: Arguments, a: Arguments) -> Arguments:
+    return results | {"output": results["output"] * (1 - a["dropout"])}
+
+
+def default_scale_from(name: str, power: float, mistake: str) -> Fault:
+    def change(a: Arguments) -> Arguments:
+        return a if a["scale"] is not None else a | {"scale": a[name].shape[3] ** power}
+
+    return Fault(f"default-scale-wrong:{name}{power:g}", mistake, arguments=change)
+
+
+SUITE = Suite(
+    space=SPACE,
+    build=build,
+    invariants=weights_sum_to_one,
+    dropout_mask=dropout_mask,
+    honest=[
+        ROUNDS_EVERY_STORE,
+        PLAIN_LOOPS,
+        Specimen(
+            "flash",
+            forward=_flash.forward,
+            gradient=_flash.gradient,
+            xp={"kept": _flash.own_dropout},
+        ),
+    ],
+    faults=[
+        *_attending.faults(CONTRACT),
+        Fault(
+            "head-mapping-tiled",
+            "Query head h uses key head h mod kv_heads. It must use h // (heads / kv_heads).",
+            arguments=tile_heads,
+            gradients=fold_tiled_heads,
+        ),
+        Fault(
+            "dropout-unscaled",
+            "The weights that dropout keeps are not divided by 1 - dropout.",
+            results=unscaled_dropout,
+        ),
+        default_scale_from("q", 0, "The scores are not scaled. The default is 1 / sqrt(depth)."),
+        default_scale_from("q", -1, "The default scale is 1 / depth, not 1 / sqrt(depth)."),
+        default_scale_from("v", -0.5, "The default scale comes from the depth of v, not of q."),
+    ],
+)

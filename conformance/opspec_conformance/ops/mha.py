@@ -1,0 +1,219 @@
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opspec import MhaWeights
+from opspec._trees import Arguments
+from opspec.ops.mha import CONTRACT, compose
+from opspec_conformance._draw import Draw, shared_factors
+from opspec_conformance._dropout import Mask
+from opspec_conformance._space import SAME, Choice, Space, option, size
+from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
+from opspec_conformance._suite import Probe, Suite
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _attending, _flash
+from opspec_conformance.ops.linear import weight_as
+
+MAPS = ("query", "key", "value", "output")
+EDGE_VALUES = ("zeros", "sparse", "large", "hidden_huge", "nan")
+
+
+def valid(c: Choice) -> bool:
+    is_self = c["keys"] == c["length"] and c["context_width"] == c["width"]
+    needs = {
+        "hidden_huge": c["context"] is not None,
+        "nan": c["gradients"] == "off" and _attending.hides_nothing(c) and not c["causal"],
+    }
+    probes = c["keys"] * c["heads"] / max(min(c["context_width"], c["value_depth"]), 1)
+    return (
+        _attending.valid(c)
+        and (c["context"] is not None or is_self)
+        and min(c["width"], c["context_width"], c["out"]) > 0
+        and (c["dropout"] == 0 or (probes <= 48 and c["out"] >= c["value_depth"]))
+        and needs.get(c["values"], True)
+    )
+
+
+def cost(c: Choice) -> int:
+    inner = c["heads"] * (c["depth"] + c["value_depth"])
+    outer = c["width"] + c["context_width"] + c["out"]
+    rows = c["batch"] * (c["length"] + c["keys"])
+    return (
+        c["batch"] * c["heads"] * c["length"] * c["keys"]
+        + (rows * (inner + outer) + inner * outer) // 4
+    )
+
+
+SPACE = Space(
+    {
+        "batch": size(2, 1, 3, alone=(0,)),
+        "length": size(11, 1, 2, 8, 17, 33, alone=(0, 64, 65)),
+        "keys": size(SAME, 1, 7, 24, 65, alone=(0, 129), follows="length"),
+        "width": size(32, 8, 21, 64, alone=(1, 129)),
+        "context_width": size(SAME, 10, 48, follows="width"),
+        "out": size(SAME, 13, 40, alone=(1,), follows="width"),
+        "heads": size(4, 1, 2, 3, 6),
+        "kv_heads": size(SAME, 1, 2, 3, follows="heads"),
+        "depth": size(8, 5, 16, 32, alone=(1, 64)),
+        "value_depth": size(SAME, 3, 12, follows="depth"),
+        "values": option("normal", "positive", alone=EDGE_VALUES),
+        "weights": option("plain", "transposed", "float32"),
+        "biases": option("all", "no", "input", alone=MAPS),
+        "context": option(None, "given"),
+        **_attending.FACTORS,
+        **shared_factors("x", "weights", "context", "bias"),
+    },
+    cost=cost,
+    valid=valid,
+    edges=[
+        *_attending.EDGES,
+        *({"values": values} for values in EDGE_VALUES),
+        {"context": "given"},
+        {"context": "given", "keys": 7, "context_width": 10, "out": 13, "value_depth": 3},
+        {"weights": "float32", "biases": "no"},
+        {"bias": "large"},
+        {"bias": "low"},
+    ],
+    large=[
+        *_attending.LARGE,
+        {"batch": 1, "length": 128, "width": 256, "depth": 64, "causal": True},
+        {"length": 2100, "keys": 2, "context": "given"},
+    ],
+    full=[{"batch": 2, "length": 200, "width": 768, "heads": 12, "depth": 64, "causal": True}],
+    spare=("batch", "heads"),
+)
+
+
+def build(c: Choice, draw: Draw) -> Arguments:
+    batch, heads, kv_heads = c["batch"], c["heads"], c["kv_heads"]
+    options = _attending.options(c, draw)
+    shapes = [
+        (c["width"], heads * c["depth"]),
+        (c["context_width"], kv_heads * c["depth"]),
+        (c["context_width"], kv_heads * c["value_depth"]),
+        (heads * c["value_depth"], c["out"]),
+    ]
+    maps = [draw.normal(shape, shape[0] ** -0.5) for shape in shapes]
+    biases = [draw.normal(shape[1:], 0.5) for shape in shapes]
+    x = draw.normal((batch, c["length"], c["width"]), mean=0.1)
+    context = draw.normal((batch, c["keys"], c["context_width"]), mean=0.1)
+    match c["values"]:
+        case "positive":
+            x, context = abs(x), abs(context)
+            maps = [abs(weight) / math.sqrt(len(weight)) for weight in maps]
+        case "zeros":
+            maps[0], biases[0] = maps[0] * 0, biases[0] * 0
+        case "sparse":
+            x, context, *maps = map(draw.sparse, (x, context, *maps))
+        case "large":  # A large key bias moves every score of a row alike.
+            biases[1] = biases[1] * 200
+        case "hidden_huge":
+            hidden = _attending.unseen_keys(options, (batch, heads, c["length"], c["keys"]))
+            context[hidden] *= 4e3 if draw.dtype == "float16" else 1e25
+        case "nan":
+            x = draw.spoil(x, math.nan)
+    biased = {"all": MAPS, "no": (), "input": MAPS[:3]}.get(c["biases"], (c["biases"],))
+    store = partial(weight_as, c["weights"], draw=draw)
+    weights = MhaWeights(
+        *map(store, maps),
+        *(store(bias) if name in biased else None for name, bias in zip(MAPS, biases, strict=True)),
+    )
+    return {
+        "x": draw.stored(x),
+        "weights": weights,
+        "heads": heads,
+        "context": c["context"] and draw.stored(context),
+        **options,
+    }
+
+
+def dropout_mask(run: Probe, a: Arguments) -> Mask:
+    """As for `attention`, through weights that pass one head's values to the output."""
+    heads, source = a["heads"], "x" if a["context"] is None else "context"
+    blank = MhaWeights(*(None if w is None else np.zeros_like(w) for w in a["weights"]))
+    depth = len(blank.output) // heads
+    _, keys, width = a[source].shape
+    step = min(width, depth, blank.output.shape[1])
+    value = np.tile(np.eye(width, depth), blank.value.shape[1] // depth).astype(blank.value.dtype)
+    kept = np.zeros((len(a["x"]), heads, a["x"].shape[1], keys), bool)
+    for head in range(heads):
+        output = np.eye(heads * depth, blank.output.shape[1], -head * depth).astype(
+            blank.output.dtype
+        )
+        level = _attending.with_level_scores(a) | {
+            "weights": blank._replace(value=value, output=output)
+        }
+        for start in range(0, keys, step):
+            one_hot = np.broadcast_to(np.eye(keys, width, -start), a[source].shape)
+            y = run(level | {source: one_hot.astype(a[source].dtype, order="C")})
+            kept[:, head, :, start : start + step] = y[..., : min(step, keys - start)] != 0
+    return Mask(kept, _attending.visible(a, kept.shape), _attending.AXES)
+
+
+def flash(xp: Any, **arguments: Any) -> Any:
+    def project(x: Values, weight: Values, bias: Values | None) -> Values:
+        product = xp.narrow(x) @ xp.narrow(weight)
+        return xp.narrow(product if bias is None else product + bias)
+
+    return compose(xp, xp.shape, project, partial(_flash.forward, xp), **arguments)
+
+
+KEY_HEAD_PARTS = ("key", "value", "key_bias", "value_bias")
+
+
+def group_of(a: Arguments) -> int:
+    return a["weights"].query.shape[1] // a["weights"].key.shape[1]
+
+
+def tile_heads(a: Arguments) -> Arguments:
+    parts = {name: getattr(a["weights"], name) for name in KEY_HEAD_PARTS}
+    tiled = {name: np.tile(part, group_of(a)) for name, part in parts.items() if part is not None}
+    return a | {"weights": a["weights"]._replace(**tiled)}
+
+
+def fold_tiled_heads(gradients: Arguments, a: Arguments) -> Arguments:
+    paths = [f"weights.{name}" for name in KEY_HEAD_PARTS if f"weights.{name}" in gradients]
+    return gradients | {p: sum(np.split(gradients[p], group_of(a), axis=-1)) for p in paths}
+
+
+def without_bias(name: str) -> Fault:
+    return Fault(
+        f"option-dropped:{name}_bias",
+        f"`weights.{name}_bias` is not added.",
+        arguments=lambda a: a | {"weights": a["weights"]._replace(**{f"{name}_bias": None})},
+    )
+
+
+def attend_to_self(a: Arguments) -> Arguments:
+    fits = a["context"] is not None and a["context"].shape == a["x"].shape
+    return a | {"context": None} if fits else a
+
+
+SUITE = Suite(
+    space=SPACE,
+    build=build,
+    dropout_mask=dropout_mask,
+    honest=[
+        ROUNDS_EVERY_STORE,
+        PLAIN_LOOPS,
+        Specimen("flash", forward=flash, xp={"kept": _flash.own_dropout}),
+    ],
+    faults=[
+        *(fault for fault in _attending.faults(CONTRACT) if fault.name != "narrow-overflow"),
+        *map(without_bias, ("query", "value", "output")),
+        Fault("option-dropped:context", "`context` is ignored.", arguments=attend_to_self),
+        Fault(
+            "head-mapping-tiled",
+            "Query head h uses key head h mod kv_heads. It must use h // (heads / kv_heads).",
+            arguments=tile_heads,
+            gradients=fold_tiled_heads,
+        ),
+        Fault(
+            "heads-not-transposed",
+            "Heads are split or joined by a reshape alone. Swap the length and head axes too.",
+            xp={"permute_dims": lambda xp, x, axes: x.reshape([x.shape[axis] for axis in axes])},
+        ),
+    ],
+)
