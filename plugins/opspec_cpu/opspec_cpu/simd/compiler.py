@@ -13,7 +13,7 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numba
 from llvmlite import binding, ir
@@ -54,6 +54,15 @@ class Value:
     def __init_subclass__(cls) -> None:
         NUMBA_TYPES[cls] = ValueType(cls)
 
+    @classmethod
+    def of(cls, *fields: Any) -> Self:
+        """Make a value whose LLVM type is a struct."""
+        return cls(cgutils.make_anonymous_struct(builder(), fields))
+
+    def fields(self) -> list[Any]:
+        """Take apart a value whose LLVM type is a struct."""
+        return [builder().extract_value(self.llvm, i) for i in range(len(self.llvm_type.elements))]
+
 
 class ValueType(types.Type):
     """Numba's name for a subclass of `Value`."""
@@ -83,7 +92,10 @@ def inline(function: Function) -> Function:
 
 
 def routine(function: Function) -> Function:
-    """Compile `function` now, so that its callers hold only a call and compile quickly."""
+    """Compile `function` now, so that its callers hold only a call and compile quickly.
+
+    It returns an `int` or nothing, and all that it calls must already be defined.
+    """
     name = f"{function.__module__}.{function.__name__}"
     binding.add_symbol(name, compile_to_address(function))
     void = _signature(function).return_type == types.void

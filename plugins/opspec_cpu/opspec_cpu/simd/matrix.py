@@ -1,102 +1,97 @@
-"""Matrix products and transposes in scratch memory. Strides count floats."""
+"""Matrices in scratch memory: products and transposes."""
 
-from collections.abc import Callable
-
+from llvmlite import ir
 from numba.core import cgutils
 
-from opspec_cpu.simd.compiler import builder, integer, primitive, routine
+from opspec_cpu.simd.compiler import INT64, Value, builder, integer, primitive, routine
 from opspec_cpu.simd.target import LANES, REGISTERS
-from opspec_cpu.simd.vector import Floats, Vector, fma, shuffle, splat
+from opspec_cpu.simd.vector import Floats, Vector, expose, fma, shuffle, splat
 
 # A tile of the product fills three quarters of the registers. The rest hold operands.
 TILE_ROWS = 6
 TILE_VECTORS = REGISTERS // 8
 
 
-def _emit_tile(
-    rows: int,
-    vectors: int,
-    c_row: Callable[[int], Floats],
-    a_at: Callable[[int, int], Floats],
-    b_row: Callable[[int], Floats],
-    inner: int,
-    accumulate: bool,
-) -> None:
-    llvm = builder()
-    sums = {
-        (i, j): cgutils.alloca_once_value(llvm, splat(0.0).llvm)
-        for i in range(rows)
-        for j in range(0, vectors * LANES, LANES)
-    }
-    with cgutils.for_range(llvm, inner) as loop:
-        right = {j: b_row(loop.index)[j] for j in range(0, vectors * LANES, LANES)}
-        for i in range(rows):
-            left = splat(llvm.load(a_at(i, loop.index).llvm))
-            for j, vector in right.items():
-                llvm.store(fma(left, vector, Vector(llvm.load(sums[i, j]))).llvm, sums[i, j])
-    # Adding the old value last makes a long sum a sum of blocks, which rounds less.
-    with llvm.if_then(accumulate):
-        for (i, j), slot in sums.items():
-            llvm.store((Vector(llvm.load(slot)) + c_row(i)[j]).llvm, slot)
-    for (i, j), slot in sums.items():
-        c_row(i)[j] = Vector(llvm.load(slot))
+class Matrix(Value):
+    """A pointer, and the floats from one row and from one column to the next. `m[i]` is a row."""
+
+    llvm_type = ir.LiteralStructType([Floats.llvm_type, INT64, INT64])
+
+    def __getitem__(self, i: int) -> Floats:
+        return self.pointer_to(i, 0)
+
+    def pointer_to(self, i: int, j: int) -> Floats:
+        """Return the address of an element."""
+        b, (pointer, stride, step) = builder(), self.fields()
+        return Floats(pointer) + b.mul(integer(i), stride) + b.mul(integer(j), step)
+
+
+expose("getitem", Floats, Matrix, int)
 
 
 @primitive
-def _tile(
-    rows: int,
-    vectors: int,
-    c: Floats,
-    c_stride: int,
-    a: Floats,
-    a_stride: int,
-    a_step: int,
-    b: Floats,
-    b_stride: int,
-    inner: int,
-    accumulate: bool,
+def matrix(start: Floats, stride: int) -> Matrix:
+    """Return the matrix whose rows are dense, and `stride` floats apart."""
+    return Matrix.of(start.llvm, stride, integer(1))
+
+
+@primitive
+def transposed(m: Matrix) -> Matrix:
+    """Swap rows and columns, moving nothing."""
+    pointer, stride, step = m.fields()
+    return Matrix.of(pointer, step, stride)
+
+
+@primitive
+def corner(m: Matrix, i: int, j: int) -> Matrix:
+    """Return `m[i:, j:]`."""
+    return Matrix.of(m.pointer_to(i, j).llvm, *m.fields()[1:])
+
+
+@primitive
+def _multiply_tile(
+    c: Matrix, a: Matrix, b: Matrix, rows: int, inner: int, vectors: int, accumulate: bool
 ) -> None:
     """Multiply one tile in registers, with unrolled code for each shape that it may have."""
     llvm = builder()
-
-    def times(index: int, stride: int) -> int:
-        offset: int = llvm.mul(integer(index), stride)
-        return offset
-
     for height in (TILE_ROWS, 2, 1):
         for width in range(1, TILE_VECTORS + 1):
             same_height = llvm.icmp_signed("==", rows, integer(height))
             same_width = llvm.icmp_signed("==", vectors, integer(width))
             with llvm.if_then(llvm.and_(same_height, same_width)):
-                _emit_tile(
-                    height,
-                    width,
-                    lambda i: c + times(i, c_stride),
-                    lambda i, k: a + times(i, a_stride) + times(k, a_step),
-                    lambda k: b + times(k, b_stride),
-                    inner,
-                    accumulate,
-                )
+                _emit_tile(c, a, b, height, inner, width, accumulate)
+
+
+def _emit_tile(
+    c: Matrix, a: Matrix, b: Matrix, rows: int, inner: int, vectors: int, accumulate: bool
+) -> None:
+    llvm, columns = builder(), range(0, vectors * LANES, LANES)
+    sums = {
+        (i, j): cgutils.alloca_once_value(llvm, splat(0.0).llvm)
+        for i in range(rows)
+        for j in columns
+    }
+    with cgutils.for_range(llvm, inner) as loop:
+        right = {j: b[loop.index][j] for j in columns}
+        for i in range(rows):
+            left = splat(llvm.load(a.pointer_to(i, loop.index).llvm))
+            for j in columns:
+                llvm.store(fma(left, right[j], Vector(llvm.load(sums[i, j]))).llvm, sums[i, j])
+    # Adding the old value last makes a long sum a sum of blocks, which rounds less.
+    with llvm.if_then(accumulate):
+        for (i, j), slot in sums.items():
+            llvm.store((Vector(llvm.load(slot)) + c[i][j]).llvm, slot)
+    for (i, j), slot in sums.items():
+        c[i][j] = Vector(llvm.load(slot))
 
 
 @routine
 def multiply(
-    c: Floats,
-    c_stride: int,
-    a: Floats,
-    a_stride: int,
-    a_step: int,
-    b: Floats,
-    b_stride: int,
-    rows: int,
-    inner: int,
-    columns: int,
-    accumulate: bool,
+    c: Matrix, a: Matrix, b: Matrix, rows: int, inner: int, columns: int, accumulate: bool
 ) -> None:
-    """Set `c` to `a @ b`, or add that to it. `columns` is a whole number of vectors.
+    """Set `c` to `a @ b`, or add that to it. Only `a` may be transposed.
 
-    `a[i, k]` lies at `i * a_stride + k * a_step`, so a transposed `a` costs nothing.
-    An element's bits do not depend on the tile that it falls in.
+    `columns` is a whole number of vectors. An element's bits do not depend on its tile.
     """
     j = 0
     while j < columns:
@@ -106,19 +101,16 @@ def multiply(
         i = 0
         while i < rows:
             height = TILE_ROWS if rows - i >= TILE_ROWS else min(rows - i, 2)
-            tile, left = c + (i * c_stride + j), a + i * a_stride
-            _tile(
-                height, vectors, tile, c_stride, left, a_stride, a_step, b + j, b_stride, inner,
-                accumulate,
-            )  # fmt: skip
+            left, right = corner(a, i, 0), corner(b, 0, j)
+            _multiply_tile(corner(c, i, j), left, right, height, inner, vectors, accumulate)
             i += height
         j += vectors * LANES
 
 
 @primitive
-def transpose_square(target: Floats, target_stride: int, source: Floats, stride: int) -> None:
+def transpose_square(target: Matrix, source: Matrix) -> None:
     """Transpose `LANES` by `LANES` floats."""
-    rows = [source[builder().mul(integer(i), stride)].llvm for i in range(LANES)]
+    rows = [source[i][0].llvm for i in range(LANES)]
     for bit in (1 << power for power in range(LANES.bit_length() - 1)):
         # Swap one bit of the row number with the same bit of the lane number.
         upper = [LANES + j - bit if j & bit else j for j in range(LANES)]
@@ -128,4 +120,4 @@ def transpose_square(target: Floats, target_stride: int, source: Floats, stride:
             for i in range(LANES)
         ]
     for i, row in enumerate(rows):
-        target[builder().mul(integer(i), target_stride)] = Vector(row)
+        target[i][0] = Vector(row)

@@ -88,10 +88,6 @@ class Row(Value):
 
     llvm_type = ir.LiteralStructType([INT64] * 4)
 
-    def fields(self) -> list[Any]:
-        """Return the four fields as LLVM values."""
-        return [builder().extract_value(self.llvm, i) for i in range(4)]
-
 
 @primitive
 def address_of(array: View, i: int, j: int, k: int) -> int:
@@ -106,8 +102,7 @@ def address_of(array: View, i: int, j: int, k: int) -> int:
 def row_of(array: View, i: int, j: int, k: int) -> Row:
     """Return `array[i, j, k, :]`."""
     storage, length, step = (_field(array, name) for name in ("storage", "length", "step"))
-    fields = storage, address_of(array, i, j, k), length, step
-    return Row(cgutils.make_anonymous_struct(builder(), fields))
+    return Row.of(storage, address_of(array, i, j, k), length, step)
 
 
 @primitive

@@ -84,8 +84,7 @@ class Tasks(Generic[Job]):
 @primitive
 def _take_task(counter: int) -> int:
     pointer = builder().inttoptr(counter, INT64.as_pointer())
-    task: int = builder().atomic_rmw("add", pointer, INT64(1), "monotonic")
-    return task
+    return builder().atomic_rmw("add", pointer, INT64(1), "monotonic")
 
 
 @primitive

@@ -153,8 +153,8 @@ class Floats(Value):
         return builder().bitcast((self + index).llvm, Vector.llvm_type.as_pointer())
 
 
-def _expose(name: str, result: Any, *parameters: Any) -> None:
-    """Make one of the operators above, and its in-place form, work in Numba code."""
+def expose(name: str, result: Any, *parameters: Any) -> None:
+    """Make an operator of a `Value`, and its in-place form, work in Numba code."""
     signature = NUMBA_TYPES[result](*(NUMBA_TYPES[parameter] for parameter in parameters))
 
     def fits(given: Any, wanted: Any) -> bool:
@@ -170,12 +170,12 @@ def _expose(name: str, result: Any, *parameters: Any) -> None:
 
 for _operand in (Vector, float):
     for _name in ("add", "sub", "mul", "truediv"):
-        _expose(_name, Vector, Vector, _operand)
+        expose(_name, Vector, Vector, _operand)
     for _name in ("lt", "gt", "eq"):
-        _expose(_name, Flags, Vector, _operand)
-_expose("add", Floats, Floats, int)
-_expose("getitem", Vector, Floats, int)
-_expose("setitem", None, Floats, int, Vector)
+        expose(_name, Flags, Vector, _operand)
+expose("add", Floats, Floats, int)
+expose("getitem", Vector, Floats, int)
+expose("setitem", None, Floats, int, Vector)
 
 
 @primitive
@@ -242,15 +242,13 @@ def first_lanes(count: int) -> Flags:
 @primitive
 def every(flags: Flags) -> bool:
     """Return whether all lanes are flagged."""
-    result: bool = call(f"llvm.vector.reduce.and.v{LANES}i1", ir.IntType(1), flags.llvm)
-    return result
+    return call(f"llvm.vector.reduce.and.v{LANES}i1", ir.IntType(1), flags.llvm)
 
 
 @primitive
 def first(x: Vector) -> float:
     """Return the first lane."""
-    result: float = builder().extract_element(x.llvm, INT32(0))
-    return result
+    return builder().extract_element(x.llvm, INT32(0))
 
 
 def _across(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vector:
@@ -274,8 +272,7 @@ def max_across(x: Vector) -> Vector:
 @primitive
 def padded(count: int) -> int:
     """Round `count` up to whole vectors. See `pad` for use from Python."""
-    result: int = builder().and_(builder().add(count, integer(LANES - 1)), integer(-LANES))
-    return result
+    return builder().and_(builder().add(count, integer(LANES - 1)), integer(-LANES))
 
 
 def pad(count: int) -> int:

@@ -116,7 +116,7 @@ def _normalisers(problem: _Problem, v: Array, lse: Array) -> tuple[Array, Array]
         return shifts, np.ones((1, 1, 1), np.float32)
 
     # Repeat the forward pass without values, and with no keys for the other rows.
-    spans = np.ascontiguousarray(problem.spans * large[..., None])
+    spans = problem.spans * large[..., None]
     scores = problem.scores._replace(spans=view(spans))
     peaks, totals = forward.run(scores, v[..., :0], empty((*lse.shape, 0), v.dtype))
     with np.errstate(all="ignore"):

@@ -30,7 +30,7 @@ from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.copies import add_to_row, read_row, write_row
 from opspec_cpu.simd.dropout import dropped
 from opspec_cpu.simd.functions import exp
-from opspec_cpu.simd.matrix import multiply
+from opspec_cpu.simd.matrix import corner, matrix, multiply, transposed
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
     ABSENT,
@@ -79,20 +79,21 @@ def run(
         dbias = view(sums[0, 0, 0, ...], s.keys)
         dbias_parts = view(sums.reshape(*copies, -1))
 
-    *starts, scratch = offsets(
-        KEYS * depth,
-        depth * STRIDE,
-        value_depth * STRIDE,
-        ROWS * depth,
-        ROWS * value_depth,
-        ROWS * STRIDE,
-        ROWS * STRIDE,
-        STRIDE,
-        s.rows * depth,
-        KEYS * depth,
-        KEYS * value_depth,
-        s.rows + LANES,
+    sizes = _Layout(
+        keys=KEYS * depth,
+        keys_t=depth * STRIDE,
+        values_t=value_depth * STRIDE,
+        queries=ROWS * depth,
+        do=ROWS * value_depth,
+        weights=ROWS * STRIDE,
+        dscores=ROWS * STRIDE,
+        slopes=STRIDE,
+        dq=s.rows * depth,
+        dk=KEYS * depth,
+        dv=KEYS * value_depth,
+        row_terms=s.rows + LANES,
     )
+    *starts, scratch = offsets(*sizes)
     job = _Job(
         scores=s,
         plan=plan,
@@ -150,11 +151,11 @@ def _plan(s: Scores, bias: Array | None, threads: int) -> tuple[_Plan, tuple[int
 
 @record
 class _Layout(NamedTuple):
-    """Where each buffer starts in a task's scratch memory."""
+    """A number for each buffer in a task's scratch memory: its size, or where it starts."""
 
     keys: int
-    keys_transposed: int
-    values_transposed: int
+    keys_t: int  # Transposed.
+    values_t: int
     queries: int
     do: int
     weights: int
@@ -201,9 +202,16 @@ def _find_row_terms(job: _Job, batch: int, kv_head: int, scratch: Floats) -> Non
 
 @inline
 def _differentiate_row(
-    job: _Job, weights: Floats, dscores: Floats, term: float, batch: int, head: int, query: int,
-    begin: int, width: int,
-) -> None:  # fmt: skip
+    job: _Job,
+    weights: Floats,
+    dscores: Floats,
+    term: float,
+    batch: int,
+    head: int,
+    query: int,
+    begin: int,
+    width: int,
+) -> None:
     """Turn scores into weights after dropout, and their gradients into those of the scores."""
     s, zero = job.scores, splat(0.0)
     shift = float_at(address_of(job.shifts, batch, head, query))
@@ -237,10 +245,13 @@ def _differentiate_block(
 ) -> None:
     """Add what one block of keys gives to `dq`, `dk` and `dv` in scratch, and to `dbias`."""
     s, at = job.scores, job.at
-    keys, keys_t = scratch + at.keys, scratch + at.keys_transposed
-    values_t, queries, do = scratch + at.values_transposed, scratch + at.queries, scratch + at.do
-    weights, dscores, slopes = scratch + at.weights, scratch + at.dscores, scratch + at.slopes
     depth, value_depth = padded(s.q.length), padded(job.v.length)
+    queries, dq = matrix(scratch + at.queries, depth), matrix(scratch + at.dq, depth)
+    keys, dk = matrix(scratch + at.keys, depth), matrix(scratch + at.dk, depth)
+    do, dv = matrix(scratch + at.do, value_depth), matrix(scratch + at.dv, value_depth)
+    keys_t, values_t = matrix(scratch + at.keys_t, STRIDE), matrix(scratch + at.values_t, STRIDE)
+    weights, dscores = matrix(scratch + at.weights, STRIDE), matrix(scratch + at.dscores, STRIDE)
+    slopes = scratch + at.slopes
 
     pack_transposed(keys_t, queries, s.k, batch, kv_head, block, block_end)
     pack_transposed(values_t, do, job.v, batch, kv_head, block, block_end)
@@ -255,19 +266,12 @@ def _differentiate_block(
 
         pack_queries(queries, s.q, s, batch, kv_head, top, rows, s.scale)
         pack_queries(do, job.do, s, batch, kv_head, top, rows, 1.0)
-        multiply(
-            weights, STRIDE, queries, depth, 1, keys_t + skip, STRIDE,
-            rows, s.q.length, width, False,
-        )  # fmt: skip
-        multiply(
-            dscores, STRIDE, do, value_depth, 1, values_t + skip, STRIDE,
-            rows, job.v.length, width, False,
-        )  # fmt: skip
+        multiply(weights, queries, corner(keys_t, 0, skip), rows, s.q.length, width, False)
+        multiply(dscores, do, corner(values_t, 0, skip), rows, job.v.length, width, False)
         for i in range(rows):
             head, query = locate(s, kv_head, top + i)
-            row, drow = weights + i * STRIDE, dscores + i * STRIDE
+            row, drow, term = weights[i], dscores[i], first(scratch[at.row_terms + top + i])
             finish_scores(row, slopes, s, batch, head, query, begin, width)
-            term = first(scratch[at.row_terms + top + i])
             _differentiate_row(job, row, drow, term, batch, head, query, begin, width)
             if job.dbias.storage:
                 add_to_row(job.dbias, dbias_part, batch, head, query, drow, begin, begin + width)
@@ -276,18 +280,11 @@ def _differentiate_block(
                     drow[j] = where(drow[j] == 0.0, drow[j], drow[j] * slopes[j])
 
         if job.dv.storage:
-            dv = scratch + (at.dv + skip * value_depth)
-            multiply(
-                dv, value_depth, weights, 1, STRIDE, do, value_depth, seen, rows, value_depth, True
-            )
-        if job.dk.storage:
-            dk = scratch + (at.dk + skip * depth)
-            multiply(dk, depth, dscores, 1, STRIDE, queries, depth, seen, rows, depth, True)
+            multiply(corner(dv, skip, 0), transposed(weights), do, seen, rows, value_depth, True)
+        if job.dk.storage:  # The packed queries already carry the scale.
+            multiply(corner(dk, skip, 0), transposed(dscores), queries, seen, rows, depth, True)
         if job.dq.storage:
-            dq = scratch + (at.dq + top * depth)
-            multiply(
-                dq, depth, dscores, STRIDE, 1, keys + skip * depth, depth, rows, seen, depth, True
-            )
+            multiply(corner(dq, top, 0), dscores, corner(keys, skip, 0), rows, seen, depth, True)
 
 
 @inline

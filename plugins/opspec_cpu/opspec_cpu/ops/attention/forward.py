@@ -28,7 +28,7 @@ from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.copies import write_row
 from opspec_cpu.simd.dropout import dropped
 from opspec_cpu.simd.functions import exp, reciprocal_or_zero, shift_for
-from opspec_cpu.simd.matrix import TILE_ROWS, multiply
+from opspec_cpu.simd.matrix import TILE_ROWS, corner, matrix, multiply
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import View, address_of, float_at, read, row_of, set_float_at, view
 from opspec_cpu.simd.target import LANES
@@ -48,6 +48,7 @@ from opspec_cpu.simd.vector import (
 )
 
 _CHUNK = 1024  # Rows enough to repay the packing, whose running sums still fit in cache.
+_PEAK, _TOTAL = 0, LANES  # A row's state: a vector of its running peak, and one of partial totals.
 
 
 def run(s: Scores, v: Array, output: Array) -> tuple[Array, Array]:
@@ -62,16 +63,17 @@ def run(s: Scores, v: Array, output: Array) -> tuple[Array, Array]:
     chunk = math.ceil(s.rows / (chunks * TILE_ROWS)) * TILE_ROWS
     chunks = math.ceil(s.rows / chunk)
 
-    *starts, scratch = offsets(
-        depth * STRIDE,
-        KEYS * value_depth,
-        ROWS * depth,
-        ROWS * STRIDE,
-        STRIDE,
-        chunk * value_depth,
-        chunk * 2 * LANES,
+    sizes = _Layout(
+        keys=depth * STRIDE,
+        values=KEYS * value_depth,
+        queries=ROWS * depth,
+        weights=ROWS * STRIDE,
+        slopes=STRIDE,
+        sums=chunk * value_depth,
+        states=chunk * 2 * LANES,
     )
     peaks, totals = empty((2, *output.shape[:3], 1), np.float32)
+    *starts, scratch = offsets(*sizes)
     views = view(v), view(output), view(peaks), view(totals)
     job = _Job(s, *views, chunk, chunks, block_size(s.keys), _Layout(*starts))
     _attend.run(job, tasks=units * chunks, threads=threads, scratch=scratch)
@@ -80,7 +82,7 @@ def run(s: Scores, v: Array, output: Array) -> tuple[Array, Array]:
 
 @record
 class _Layout(NamedTuple):
-    """Where each buffer starts in a task's scratch memory."""
+    """A number for each buffer in a task's scratch memory: its size, or where it starts."""
 
     keys: int
     values: int
@@ -88,7 +90,7 @@ class _Layout(NamedTuple):
     weights: int
     slopes: int
     sums: int
-    states: int  # For each row, a vector of its running peak and one of partial totals.
+    states: int
 
 
 @record
@@ -107,36 +109,49 @@ class _Job(NamedTuple):
 @inline
 def _update_row(weights: Floats, width: int, state: Floats, sums: Floats, depth: int) -> None:
     """Turn a row of scores into weights, and bring its running sums to the new peak."""
-    peak = state[0]
+    peak = state[_PEAK]
     for j in range(0, width, LANES):
         peak = larger(weights[j], peak)  # This skips a NaN, but the total will not.
     peak = max_across(peak)
     shift = shift_for(peak)
-    decay = exp(state[0] - shift)
+    decay = exp(state[_PEAK] - shift)
     total = splat(0.0)
     for j in range(0, width, LANES):
         weight = exp(weights[j] - shift)
         weights[j] = weight
         total += weight
-    state[0], state[LANES] = peak, fma(state[LANES], decay, total)
+    state[_PEAK], state[_TOTAL] = peak, fma(state[_TOTAL], decay, total)
     for d in range(0, depth, LANES):
         sums[d] = sums[d] * decay
+
+
+@inline
+def _drop(
+    weights: Floats, s: Scores, batch: int, head: int, query: int, begin: int, width: int
+) -> None:
+    """Zero the dropped weights of a row. The gain waits for the row's last step."""
+    row_key = splat(float_at(address_of(s.row_keys, batch, head, query)))
+    column_keys = row_of(s.column_keys, 0, 0, 0)
+    for j in range(0, width, LANES):
+        drop = dropped(row_key, read(column_keys, begin + j), s.threshold)
+        weights[j] = where(drop, splat(0.0), weights[j])
 
 
 @Tasks
 def _attend(job: _Job, task: int, scratch: Floats) -> None:
     s, at = job.scores, job.at
-    keys, values, queries = scratch + at.keys, scratch + at.values, scratch + at.queries
-    weights, sums, states = scratch + at.weights, scratch + at.sums, scratch + at.states
     depth, value_depth = padded(s.q.length), padded(job.v.length)
+    queries, keys = matrix(scratch + at.queries, depth), matrix(scratch + at.keys, STRIDE)
+    weights, states = matrix(scratch + at.weights, STRIDE), matrix(scratch + at.states, 2 * LANES)
+    values, sums = matrix(scratch + at.values, value_depth), matrix(scratch + at.sums, value_depth)
 
     unit = task // job.chunks
     batch, kv_head = unit // s.kv_heads, unit % s.kv_heads
     start = (job.chunks - 1 - task % job.chunks) * job.chunk  # The dearest causal chunk first.
     count = min(job.chunk, s.rows - start)
-    fill(sums, count * value_depth, 0.0)
+    fill(sums[0], count * value_depth, 0.0)
     for i in range(count):
-        states[2 * LANES * i], states[2 * LANES * i + LANES] = splat(-math.inf), splat(0.0)
+        states[i][_PEAK], states[i][_TOTAL] = splat(-math.inf), splat(0.0)
 
     reach = last_seen(s, batch, kv_head, start, count, 0, s.keys)
     block = first_seen(s, batch, kv_head, start, count, 0, reach)
@@ -150,33 +165,27 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
             if begin == block_end:
                 continue
             width = padded(last_seen(s, batch, kv_head, top, rows, begin, block_end) - begin)
+            seen_keys, seen_values = (
+                corner(keys, 0, begin - block),
+                corner(values, begin - block, 0),
+            )
+
             pack_queries(queries, s.q, s, batch, kv_head, top, rows, s.scale)
-            multiply(
-                weights, STRIDE, queries, depth, 1, keys + (begin - block), STRIDE,
-                rows, s.q.length, width, False,
-            )  # fmt: skip
+            multiply(weights, queries, seen_keys, rows, s.q.length, width, False)
             for i in range(rows):
                 head, query = locate(s, kv_head, top + i)
-                row = weights + i * STRIDE
-                finish_scores(row, scratch + at.slopes, s, batch, head, query, begin, width)
-                state = states + 2 * LANES * (tile + i)
-                _update_row(row, width, state, sums + (tile + i) * value_depth, value_depth)
+                finish_scores(weights[i], scratch + at.slopes, s, batch, head, query, begin, width)
+                _update_row(weights[i], width, states[tile + i], sums[tile + i], value_depth)
                 if s.row_keys.storage:
-                    row_key = splat(float_at(address_of(s.row_keys, batch, head, query)))
-                    column_keys = row_of(s.column_keys, 0, 0, 0)
-                    for j in range(0, width, LANES):
-                        drop = dropped(row_key, read(column_keys, begin + j), s.threshold)
-                        row[j] = where(drop, splat(0.0), row[j])
-            multiply(
-                sums + tile * value_depth, value_depth, weights, STRIDE, 1,
-                values + (begin - block) * value_depth, value_depth, rows, width, value_depth, True,
-            )  # fmt: skip
+                    _drop(weights[i], s, batch, head, query, begin, width)
+            multiply(corner(sums, tile, 0), weights, seen_values, rows, width, value_depth, True)
         block = first_seen(s, batch, kv_head, start, count, block_end, reach)
 
     for i in range(count):
         head, query = locate(s, kv_head, start + i)
-        total = sum_across(states[2 * LANES * i + LANES])
-        norm = first(reciprocal_or_zero(total) * s.gain)
-        write_row(job.output, batch, head, query, sums + i * value_depth, norm)
-        set_float_at(address_of(job.peaks, batch, head, query), first(states[2 * LANES * i]))
+        total = sum_across(states[i][_TOTAL])
+        write_row(
+            job.output, batch, head, query, sums[i], first(reciprocal_or_zero(total) * s.gain)
+        )
+        set_float_at(address_of(job.peaks, batch, head, query), first(states[i][_PEAK]))
         set_float_at(address_of(job.totals, batch, head, query), first(total))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from opspec_cpu.simd.compiler import inline, routine
 from opspec_cpu.simd.copies import read_row
 from opspec_cpu.simd.functions import add_mask, tanh
-from opspec_cpu.simd.matrix import TILE_ROWS, TILE_VECTORS, transpose_square
+from opspec_cpu.simd.matrix import TILE_ROWS, TILE_VECTORS, Matrix, corner, transpose_square
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import ABSENT, View, address_of, float_at, integer_at, read, row_of
 from opspec_cpu.simd.target import LANES
@@ -27,7 +27,7 @@ from opspec_cpu.simd.vector import (
     where,
 )
 
-ROWS = 8 * TILE_ROWS
+ROWS = 4 * TILE_ROWS
 KEYS = 256
 STRIDE = KEYS + 16  # Of a tile's rows. A power of two would crowd them into few cache sets.
 
@@ -76,7 +76,7 @@ def locate(s: Scores, kv_head: int, row: int) -> tuple[int, int]:
 def span_of(s: Scores, batch: int, head: int, query: int) -> tuple[int, int]:
     """Return the range of keys outside which a query sees nothing."""
     address = address_of(s.spans, batch, head, query)
-    return integer_at(address), integer_at(address + 8)
+    return integer_at(address), integer_at(address + s.spans.step)
 
 
 @routine
@@ -129,29 +129,28 @@ def last_seen(
 
 
 @routine
-def pack_keys(target: Floats, array: View, batch: int, kv_head: int, begin: int, end: int) -> None:
+def pack_keys(target: Matrix, array: View, batch: int, kv_head: int, begin: int, end: int) -> None:
     """Copy rows `begin:end` of `k` or `v`, padded with zeros to whole vectors both ways."""
-    depth = padded(array.length)
     for key in range(begin, end):
-        read_row(target + (key - begin) * depth, array, batch, kv_head, key, 1.0)
-    fill(target + (end - begin) * depth, (padded(end - begin) - (end - begin)) * depth, 0.0)
+        read_row(target[key - begin], array, batch, kv_head, key, 1.0)
+    for i in range(end - begin, padded(end - begin)):
+        fill(target[i], array.length, 0.0)
 
 
 @routine
 def pack_transposed(
-    target: Floats, strip: Floats, array: View, batch: int, kv_head: int, begin: int, end: int
+    target: Matrix, strip: Matrix, array: View, batch: int, kv_head: int, begin: int, end: int
 ) -> None:
     """Copy rows `begin:end` of `k` or `v` into columns, through a `strip` of `LANES` rows."""
-    depth = padded(array.length)
     for key in range(begin, end, LANES):
         pack_keys(strip, array, batch, kv_head, key, min(key + LANES, end))
-        for d in range(0, depth, LANES):
-            transpose_square(target + (d * STRIDE + key - begin), STRIDE, strip + d, depth)
+        for d in range(0, array.length, LANES):
+            transpose_square(corner(target, d, key - begin), corner(strip, 0, d))
 
 
 @routine
 def pack_queries(
-    target: Floats,
+    target: Matrix,
     array: View,
     s: Scores,
     batch: int,
@@ -163,7 +162,7 @@ def pack_queries(
     """Copy a tile's rows of `q`, or of an array laid out like it, times `scale`."""
     for i in range(rows):
         head, query = locate(s, kv_head, top + i)
-        read_row(target + i * padded(array.length), array, batch, head, query, scale)
+        read_row(target[i], array, batch, head, query, scale)
 
 
 @routine
