@@ -129,7 +129,11 @@ def _backward(job: _Backward, task: int, scratch: Floats) -> None:
     weights, gradients = scratch, scratch + padded(width)
     first_repeat, end_repeat = share(job.grid.rows // sharing.rows, part, sharing.parts)
     begin, end = share(sharing.rows, task % job.slices, job.slices)
-    for repeat in range(first_repeat, end_repeat):
+    # Slices start on different repeats. In step, they would fault in the same pages of `dx`.
+    repeats = end_repeat - first_repeat
+    head_start = repeats * (task % job.slices) // job.slices
+    for turn in range(repeats):
+        repeat = first_repeat + (turn + head_start) % repeats
         for row in range(begin, end):
             a, b, c = position(job.grid, repeat * sharing.rows + row)
             y, dy, dx = row_of(job.y, a, b, c), row_of(job.dy, a, b, c), row_of(job.dx, a, b, c)
