@@ -12,7 +12,7 @@ from opspec import _registry
 from opspec._arguments import describe
 from opspec._bound import BoundKernel
 from opspec._call import ArrayInfo
-from opspec._dropout import with_seed
+from opspec._dropout import signed, with_seed
 from opspec._framework import Arrays, Framework
 from opspec._gradients import shares_reference_bits
 from opspec._kernel import Kernel
@@ -70,11 +70,8 @@ def bridge(source: BoundKernel, framework: Framework) -> Kernel:
 
 
 def _signed_seed(arguments: Arguments) -> Arguments:
-    """A seed with the same bits that fits int64, as an integer in a graph must."""
-    seed = arguments.get("seed")
-    if isinstance(seed, int) and seed >= 2**63:
-        return {**arguments, "seed": seed - 2**64}
-    return arguments
+    """An integer in a graph must fit int64."""
+    return {**arguments, "seed": signed(arguments["seed"])} if "seed" in arguments else arguments
 
 
 class _Host:

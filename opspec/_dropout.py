@@ -10,9 +10,12 @@ pass can draw any part of them again:
 `column` indexes the last axis and `row` all the others, in row-major order.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from opspec._framework import Framework
+from opspec._call import ArrayInfo
+from opspec._framework import Arrays, Framework
 from opspec._trees import Arguments, Array, arrays_of
 
 
@@ -29,12 +32,33 @@ def drops(arguments: Arguments) -> bool:
     return "seed" in arguments and arguments["dropout" if "dropout" in arguments else "rate"] > 0
 
 
+def signed(seed: int | Array | None) -> int | Array | None:
+    """A seed with the same bits that fits int64."""
+    return seed - 2**64 if isinstance(seed, int) and seed >= 2**63 else seed
+
+
+@functools.cache
+def opaque_kept(framework: Framework) -> Callable[[Arguments], Arrays]:
+    """`kept` as one operation on "x", "rate" and "seed", for a compiler to leave whole.
+
+    Inlined, the nested hashes take minutes to compile, into C++ whose integers need not wrap.
+    """
+    xp = framework.namespace()
+
+    def run(arguments: Arguments) -> Arrays:
+        x = arguments["x"]
+        return (kept(xp, arguments["seed"], arguments["rate"], framework.shape(x), x.device),)
+
+    def results(arguments: Arguments) -> list[ArrayInfo]:
+        return [ArrayInfo(framework.shape(arguments["x"]), "bool")]
+
+    return framework.opaque("dropout_kept", run, results)
+
+
 def kept(xp: Any, seed: int | Array, rate: float, shape: tuple[Any, ...], device: Any) -> Array:
     """Which elements of an array of `shape` dropout keeps."""
     if isinstance(seed, int):
-        # A compiler keeps the seed symbolic in a sum, where `asarray(seed)` would pin it.
-        zero = xp.asarray(0, dtype=xp.int64, device=device)
-        seed = zero + (seed - 2**64 if seed >= 2**63 else seed)
+        seed = xp.asarray(signed(seed), dtype=xp.int64, device=device)
     seed = xp.reshape(xp.astype(seed, xp.int64, device=device), (1,))
     key = _mix(xp.astype(seed, xp.int32) + _mix(xp.astype(seed >> 32, xp.int32)))
     rows, columns = 1, shape[-1] if shape else 1

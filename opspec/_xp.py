@@ -33,6 +33,7 @@ class ReferenceNamespace:
     def __init__(self, framework: Framework) -> None:
         self._framework = framework
         self._xp = framework.namespace()
+        self._kept = _dropout.opaque_kept(framework)
         for name in SUBSET:
             setattr(self, name, getattr(self._xp, name))
 
@@ -59,4 +60,5 @@ class ReferenceNamespace:
 
     def kept(self, x: Array, rate: float, seed: int | Array) -> Array:
         """Which elements of `x` dropout keeps."""
-        return _dropout.kept(self._xp, seed, rate, self.shape(x), x.device)
+        x = self._framework.stop_gradient(x)
+        return self._kept({"x": x, "rate": rate, "seed": _dropout.signed(seed)})[0]

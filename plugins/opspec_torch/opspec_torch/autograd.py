@@ -41,10 +41,7 @@ def _gradients(ctx: Any, cotangents: tuple[Tensor | None, ...]) -> tuple[Tensor 
     saved = ctx.saved_tensors
     tensors, outputs = saved[: ctx.input_count], saved[ctx.input_count :]
     wanted = ctx.needs_input_grad[2:]
-    # Grad mode is on here only under `create_graph=True`; a compiled graph never is.
-    differentiable = not torch.compiler.is_compiling() and (
-        torch.is_grad_enabled() or modes.in_forward_mode()
-    )
+    differentiable = modes.differentiates_backward()
     return None, None, *ctx.run_backward(tensors, outputs, cotangents, wanted, differentiable)
 
 

@@ -3,13 +3,17 @@
 from opspec import Call
 from opspec_torch import modes
 
+# In scores or elements. Measured on two AVX2 cores, the bridged kernels overtake PyTorch's between
+# 2**15 and 2**18 for softmax, and near 2**18 for attention, or 2**16 with options that it lacks.
+_SMALLEST = 2**17
+
 
 def defers(call: Call) -> str | None:
     if modes.in_forward_mode():
         return "it has no forward-mode derivative"
     if modes.is_exporting():
         return "an exported graph should run without opspec"
-    if _work(call) < 2**16:
+    if _work(call) < _SMALLEST:
         return "the input is too small to repay the cost of the call"
     return None
 

@@ -36,6 +36,12 @@ def may_be_differentiated(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
+def differentiates_backward() -> bool:
+    """Whether the running backward pass may itself be differentiated."""
+    # Grad mode is on there only under `create_graph=True`.
+    return not torch.compiler.is_compiling() and (torch.is_grad_enabled() or in_forward_mode())
+
+
 def is_watched() -> bool:
     """Whether a compiler, a transform or a dispatch mode must see each operation."""
     return (
