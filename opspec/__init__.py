@@ -8,6 +8,7 @@ from opspec._dispatch import explain
 from opspec._framework import Framework
 from opspec._kernel import Backend, Kernel
 from opspec._registry import namespace
+from opspec.ops.compositional_attention import CompositionalWeights
 from opspec.ops.mha import MhaWeights
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ __all__ = [
     "ArrayInfo",
     "Backend",
     "Call",
+    "CompositionalWeights",
     "Contract",
     "Framework",
     "Kernel",

@@ -19,12 +19,20 @@ def prepare(
     arguments = map_arrays(_python_scalar, contract.bind(args, kwargs))
     framework = _registry.framework_of(contract.name, arrays_of(arguments))
     call = describe(contract, framework, arguments)
-    lowered = framework.autocast_dtype(call.device) if call.arrays else None
+    lowered = (
+        framework.autocast_dtype(call.device) if call.arrays and not contract.in_place else None
+    )
     if lowered is not None:
         arguments = _autocast(contract, framework, arguments, call, lowered)
         call = describe(contract, framework, arguments)
     contract.validate(call)
     _check_one_device(call)
+    if contract.in_place:
+        _check_writable(contract, framework, arguments, call)
+    for name, rule in contract.value_rules.items():
+        values = framework.peek(arguments[name])
+        if values is not None:
+            rule(call, values)
     return framework, arguments, call
 
 
@@ -52,6 +60,28 @@ def _autocast(
         return array
 
     return map_arrays(convert, arguments)
+
+
+def _check_writable(
+    contract: Contract, framework: Framework, arguments: Arguments, call: Call
+) -> None:
+    """Refuse before the first write, so that no update is left half done."""
+    arrays = arrays_of(arguments)
+    seen: dict[int, str] = {}
+    for path, info in arrays_of(contract.results(call)).items():
+        steps = zip(info.shape, info.strides or (), strict=False)
+        is_broadcast = info.size > 0 and any(size > 1 and stride == 0 for size, stride in steps)
+        if is_broadcast or not framework.is_writable(arrays[path]):
+            raise ValueError(
+                f"{call.op}: {path} is updated in place, but it is "
+                f"{'a broadcast' if is_broadcast else 'read-only'}. Pass a copy."
+            )
+        if id(arrays[path]) in seen:
+            raise ValueError(
+                f"{call.op}: {path} and {seen[id(arrays[path])]} are one array, but each is "
+                "updated in place. List a shared parameter once, and give each its own state."
+            )
+        seen[id(arrays[path])] = path
 
 
 def _check_one_device(call: Call) -> None:

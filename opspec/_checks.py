@@ -26,10 +26,9 @@ def describe(value: Any) -> str:
 def array(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
     """An array with the `axes` named, as in "batch, length, width", or "..., width"."""
     if path not in call.arrays:
-        value = call.arguments
-        for key in path.split("."):
-            value = _child(value, key)
-        problem = f"{path} must be an array, got {describe(value)}. Convert it to one first."
+        problem = (
+            f"{path} must be an array, got {describe(_at(call, path))}. Convert it to one first."
+        )
         refuse(call, problem, TypeError)
     info = call.arrays[path]
     if axes is not None:
@@ -39,35 +38,37 @@ def array(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
     return info
 
 
-def _child(tree: Any, key: str) -> Any:
-    if isinstance(tree, dict):
-        return tree[key]
-    return tree[int(key)] if key.isdigit() else getattr(tree, key)
+def _at(call: Call, path: str) -> Any:
+    name, *keys = path.split(".")
+    value = call[name]
+    for key in keys:
+        value = value[int(key)] if key.isdigit() else getattr(value, key)
+    return value
 
 
 def floating(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
-    return _of_dtype(call, path, axes, FLOAT_DTYPES)
+    return of_dtype(call, path, FLOAT_DTYPES, axes)
 
 
 def like_data(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
     """An array of the first input's dtype."""
-    return _of_dtype(call, path, axes, (call.dtype,))
+    return of_dtype(call, path, (call.dtype,), axes)
 
 
 def parameter(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
     """A weight, bias or table: of the first input's dtype, or float32."""
-    return _of_dtype(call, path, axes, (call.dtype, "float32"))
+    return of_dtype(call, path, (call.dtype, "float32"), axes)
 
 
 def mask(call: Call, path: str) -> ArrayInfo:
-    return _of_dtype(call, path, None, ("bool", call.dtype, "float32"))
+    return of_dtype(call, path, ("bool", call.dtype, "float32"))
 
 
 def integers(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
-    return _of_dtype(call, path, axes, ("int64", "int32", "int16", "int8", "uint8"))
+    return of_dtype(call, path, ("int64", "int32", "int16", "int8", "uint8"), axes)
 
 
-def _of_dtype(call: Call, path: str, axes: str | None, dtypes: tuple[str, ...]) -> ArrayInfo:
+def of_dtype(call: Call, path: str, dtypes: tuple[str, ...], axes: str | None = None) -> ArrayInfo:
     info = array(call, path, axes)
     if info.dtype not in dtypes:
         wanted = " or ".join(dict.fromkeys(dtypes))
@@ -99,7 +100,7 @@ def is_integer(value: Any) -> bool:
 
 
 def integer(call: Call, name: str, low: int, high: float = math.inf) -> int:
-    value = call[name]
+    value = _at(call, name)
     if not is_integer(value):
         refuse(call, f"{name} must be an integer, got {describe(value)}.", TypeError)
     if not low <= value <= high:
@@ -112,11 +113,11 @@ FLOAT32_MAX = 3.4028234663852886e38
 
 
 def number(call: Call, name: str, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> float:
-    value = call[name]
+    value = _at(call, name)
     if isinstance(value, bool) or not (isinstance(value, float) or hasattr(value, "__float__")):
         refuse(call, f"{name} must be a Python number, got {describe(value)}.", TypeError)
     if not low <= value <= high:
-        refuse(call, f"{name} must be a number from {low:.3g} to {high:.3g}, got {value}.")
+        refuse(call, f"{name} must be a number from {low:.8g} to {high:.8g}, got {value}.")
     return value
 
 
@@ -124,6 +125,50 @@ def flag(call: Call, name: str) -> bool:
     if not isinstance(call[name], bool):
         refuse(call, f"{name} must be True or False, got {describe(call[name])}.", TypeError)
     return call[name]
+
+
+def word(call: Call, name: str, choices: tuple[str, ...]) -> str:
+    if call[name] not in choices:
+        wanted = " or ".join(f'"{choice}"' for choice in choices)
+        refuse(call, f"{name} must be {wanted}, got {describe(call[name])}.")
+    return call[name]
+
+
+def sequence(call: Call, name: str, length: int | None = None, each: str = "") -> int:
+    """A list or tuple: of `length` items, one for `each`, or else of at least one."""
+    value = call[name]
+    if not isinstance(value, tuple):
+        refuse(call, f"{name} must be a list or a tuple, got {describe(value)}.", TypeError)
+    if length is None and len(value) == 0:
+        refuse(call, f"{name} is empty. With nothing to work on, leave the call out.")
+    if length is not None and len(value) != length:
+        refuse(call, f"{name} must have {length} items, one for each of {each}; got {len(value)}.")
+    return len(value)
+
+
+def scalar(call: Call, name: str, dtypes: tuple[str, ...]) -> None:
+    of_dtype(call, name, dtypes)
+    shape(call, name, (), "a single value")
+
+
+def counter(call: Call, name: str) -> None:
+    scalar(call, name, ("int64", "int32"))
+
+
+def count(call: Call, name: str) -> None:
+    """An integer, or a 0-d array of one."""
+    if name in call.arrays:
+        counter(call, name)
+    else:
+        integer(call, name, 0, 2**63 - 1)
+
+
+def scale(call: Call, name: str) -> None:
+    """A positive number, or a 0-d array of one."""
+    if name in call.arrays:
+        scalar(call, name, ("float32",))
+    else:
+        number(call, name, 2.0**-126)
 
 
 def seed(call: Call) -> None:

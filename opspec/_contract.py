@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opspec._call import Call
+from opspec._call import ArrayInfo, Call
 from opspec._names import nearest
 from opspec._trees import Arguments, Array, root
 
@@ -21,6 +21,11 @@ class Contract:
         gradient: `gradient(xp, cotangent, *arrays, **options)`, giving a dict from the path of
             each differentiable array to its gradient. `cotangent` is shaped like the result.
         differentiable: The parameters that have gradients.
+        autograd: False if the fallback must use `gradient`, not autograd through the reference.
+        in_place: If true, the results are the new values of the arguments of the same names. The
+            reference returns them; the operator and its kernels write them, and return nothing.
+        value_rules: By parameter, `rule(call, values)`, which raises for a NumPy array that the
+            operator refuses. They run only in eager calls on the CPU.
         autocast: The parameters that a framework's autocast lowers to 16 bits.
         saves: Options that make a kernel return what its `backward` needs.
         version: Rises when the operator's meaning is corrected.
@@ -34,6 +39,9 @@ class Contract:
         results: Callable[[Call], dict[str, Any]],
         gradient: Callable[..., dict[str, Array]] | None = None,
         differentiable: Sequence[str] = (),
+        autograd: bool = True,
+        in_place: bool = False,
+        value_rules: Mapping[str, Callable[[Call, Any], None]] | None = None,
         autocast: Sequence[str] = (),
         saves: Mapping[str, Any] | None = None,
         version: int = 1,
@@ -45,13 +53,17 @@ class Contract:
         self.results = results
         self.gradient = gradient
         self.differentiable = tuple(differentiable)
+        self.autograd = autograd
+        self.in_place = in_place
+        self.value_rules = dict(value_rules or {})
         self.autocast = tuple(autocast)
         self.saves = dict(saves or {})
         self.version = version
 
         signature = inspect.signature(reference)
         _, *parameters = signature.parameters.values()
-        self.signature = signature.replace(parameters=parameters)
+        returns = None if in_place else signature.return_annotation
+        self.signature = signature.replace(parameters=parameters, return_annotation=returns)
         self.parameters = tuple(p.name for p in parameters)
         self.positional = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -80,6 +92,11 @@ class Contract:
 
     def has_gradient(self, path: str) -> bool:
         return root(path) in self.differentiable
+
+
+def like_input(call: Call) -> dict[str, ArrayInfo]:
+    """The `results` of an operator that keeps its first input's shape."""
+    return {"y": ArrayInfo(next(iter(call.arrays.values())).shape, call.dtype)}
 
 
 def name_results(names: Sequence[str], returned: Any) -> dict[str, Any]:

@@ -31,7 +31,8 @@ class Fallback:
         self.xp = ReferenceNamespace(framework)
 
     def kernel(self) -> Kernel:
-        needs_backward = self.contract.gradient and not self.framework.provides("vjp")
+        uses_autograd = self.contract.autograd and self.framework.provides("vjp")
+        needs_backward = self.contract.gradient and not uses_autograd
         return Kernel(
             self.contract.name,
             self.forward,
@@ -49,11 +50,16 @@ class Fallback:
         expected = self.contract.results(call)
         infos = arrays_of(expected)
         with self.framework.plain_arithmetic(call.device):
-            arguments = self._widen(self._stop_gradients(arguments), call)
-            returned = self.contract.reference(self.xp, **arguments)
+            widened = self._widen(self._stop_gradients(arguments), call)
+            returned = self.contract.reference(self.xp, **widened)
             results = name_results(list(expected), returned)
             results = map_arrays(lambda path, x: self.framework.cast(x, infos[path].dtype), results)
-        return pack_results(results)
+        if not self.contract.in_place:
+            return pack_results(results)
+        targets = arrays_of(arguments)
+        for path, values in arrays_of(results).items():
+            self.framework.assign(targets[path], values)
+        return None
 
     def backward(
         self, cotangent: Any, result: Any, *args: Any, needs: Sequence[str], **kwargs: Any

@@ -44,6 +44,10 @@ class Framework(ABC):
         values = self.to_numpy(array)
         return ArrayInfo(values.shape, values.dtype.name)
 
+    def peek(self, array: Array) -> NDArray[Any] | None:
+        """The array's values if they can be read at no cost: on the CPU, and outside any graph."""
+        return self.to_numpy(array) if self.describe(array).device == "cpu" else None
+
     # Devices
 
     def devices(self) -> Sequence[str]:
@@ -66,6 +70,17 @@ class Framework(ABC):
     def cast(self, array: Array, dtype: str) -> Array:
         xp = self.namespace()
         return xp.astype(array, getattr(xp, dtype), copy=False)
+
+    def erf(self, array: Array) -> Array:
+        """The error function, which the Array API lacks."""
+        return self.namespace().erf(array)
+
+    def assign(self, target: Array, values: Array) -> None:
+        """Overwrite `target`, unseen by autograd, for an operator that works in place."""
+        target[...] = values
+
+    def is_writable(self, array: Array) -> bool:
+        return True
 
     def autocast_dtype(self, device: str) -> str | None:
         """The dtype that autocast now lowers to on this kind of device, if it is on."""

@@ -1,5 +1,6 @@
 """The built-in plugin: NumPy's adapter, and the `reference` backend."""
 
+import math
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,6 +42,15 @@ class NumpyFramework(Framework):
 
     def cast(self, array: NDArray[Any], dtype: str) -> NDArray[Any]:
         return np.asarray(array, dtype)
+
+    def erf(self, array: NDArray[Any]) -> NDArray[Any]:
+        return np.vectorize(math.erf, [array.dtype])(array)
+
+    def is_writable(self, array: NDArray[Any]) -> bool:
+        return array.flags.writeable
+
+    def draw_seed(self, like: NDArray[Any]) -> int:
+        return int(super().draw_seed(like))
 
     def plain_arithmetic(self, device: str) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")

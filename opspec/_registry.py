@@ -90,7 +90,9 @@ def _load_plugins() -> None:
             tables[type(item)][item.name] = item
 
     if not _state.contracts:  # Otherwise a plugin has called opspec while being imported.
-        names = [module.name for module in pkgutil.iter_modules(ops.__path__)]
+        names = [
+            module.name for module in pkgutil.iter_modules(ops.__path__) if module.name[0] != "_"
+        ]
         register([importlib.import_module(f"opspec.ops.{name}").CONTRACT for name in names])
         register(_hooks.offered_by(_numpy))
         for entry in sorted(entry_points(group="opspec"), key=lambda entry: entry.name):

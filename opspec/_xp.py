@@ -1,7 +1,7 @@
 """The `xp` that a reference is written against."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from opspec import _dropout
 from opspec._framework import Framework
@@ -11,16 +11,25 @@ Namespace: TypeAlias = Any
 
 SUBSET = frozenset(
     {
-        *("abs", "exp", "log", "tanh", "where", "clip"),
-        *("sum", "matmul"),
-        *("reshape", "permute_dims", "matrix_transpose"),
-        *("arange", "zeros_like", "astype", "bool"),
+        *("abs", "exp", "expm1", "log", "sqrt", "tanh", "isfinite", "where", "clip"),
+        *("sum", "max", "any", "matmul"),
+        *("reshape", "permute_dims", "matrix_transpose", "broadcast_to"),
+        *("concat", "stack", "take_along_axis"),
+        *("arange", "zeros_like", "astype", "bool", "int64"),
     }
 )
 """The Array-API names that references use, besides operators and basic indexing."""
 
-ADAPTER_SUBSET = SUBSET | {"max", "asarray", "int32", "int64", "float32"}
+ADAPTER_SUBSET = SUBSET | {"asarray", "int32", "float32"}
 """What an adapter's namespace must have: the rest serves `ReferenceNamespace` itself."""
+
+
+class Fp8(NamedTuple):
+    dtype: str
+    largest: float
+
+
+FP8_FORMATS = {"e4m3": Fp8("float8_e4m3fn", 448.0), "e5m2": Fp8("float8_e5m2", 57344.0)}
 
 
 class ReferenceNamespace:
@@ -53,6 +62,16 @@ class ReferenceNamespace:
             return xp.sum(x, axis=axis, keepdims=True)
         peak = xp.max(x, axis=axis, keepdims=True)
         return xp.where(peak == -math.inf, 0.0, peak)
+
+    def erf(self, x: Array) -> Array:
+        return self._framework.erf(x)
+
+    def fp8(self, x: Array, scale: float | Array, format: str) -> Array:
+        """The values of `x * scale` in fp8, held in the dtype of `x`."""
+        xp, (dtype, largest) = self._xp, FP8_FORMATS[format]
+        product = xp.astype(self._framework.stop_gradient(x) * scale, xp.float32)
+        # Native casts disagree about overflow, so none is left to them.
+        return xp.astype(self._framework.cast(xp.clip(product, -largest, largest), dtype), x.dtype)
 
     def shape(self, x: Array) -> tuple[Any, ...]:
         """The sizes of `x`, which may be symbolic."""

@@ -11,7 +11,7 @@ OPTIONS = '*, backend: str | None = None, precision: Precision = "strict"'
 HEADER = """\
 # Written by `make signatures` from the contracts. Do not edit.
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, overload
 
 from opspec._kernel import Precision

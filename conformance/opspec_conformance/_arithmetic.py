@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from opspec import _registry
+from opspec._xp import ReferenceNamespace
 from opspec_conformance._precision import FORMATS, Format, PrecisionClass
 from opspec_conformance._repeats import Repeats
 from opspec_conformance._tracked import Tracked, Values, value_of
@@ -49,8 +51,12 @@ class Arithmetic(ABC):
         """The result of an operation whose own rounding error is at most `own`."""
 
     @abstractmethod
+    def _round(self, x: Tracked, to: Format) -> Tracked: ...
+
     def round(self, x: Tracked, to: Format) -> Tracked:
         """`x`, rounded to nearest in the format `to`."""
+        fits = x.is_exact and np.array_equal(to.nearest(x.value), x.value)
+        return x if fits else self._round(x, to)
 
     def _result(self, value: Values, own: Any, inherited: Inherited) -> Tracked:
         result = self.settle(value, own, inherited)
@@ -72,7 +78,8 @@ class Arithmetic(ABC):
 
     # What a contract allows
 
-    def stored(self, x: Tracked) -> Tracked:
+    def stored(self, x: Any) -> Tracked:
+        x = self.lift(x)
         if x.is_stored:
             return x
         rounded = self.round(x, self.storage)
@@ -89,6 +96,15 @@ class Arithmetic(ABC):
     def kept(self, x: Tracked, rate: float, seed: Any) -> Values:
         assert self._kept is not None
         return self._kept.reshape(x.shape)
+
+    def fp8(self, x: Tracked, scale: Any, format: str) -> Tracked:
+        """Exact, so `x` must be an input."""
+        plain = ReferenceNamespace(_registry.framework("numpy"))
+        values = x.value.astype(np.float32 if self.storage.bits <= 24 else np.float64)
+        codes = plain.fp8(values, values.dtype.type(value_of(scale)), format)
+        result = Tracked(self, codes.astype(np.float64), is_stored=True)
+        result.is_fp8 = True
+        return result
 
     # Arithmetic
 
@@ -142,6 +158,28 @@ class Arithmetic(ABC):
 
         return self._result(value, own, inherited)
 
+    def expm1(self, x: Any) -> Tracked:
+        x = self.lift(x)
+        value = np.expm1(x.value)
+        return self._result(
+            value, self._rounding(value, 2), lambda: (value + 1) * np.expm1(x.error)
+        )
+
+    def sqrt(self, x: Tracked) -> Tracked:
+        value = np.sqrt(x.value)
+        lowest = np.sqrt(np.maximum(x.value - x.error, 0))
+
+        def inherited() -> Values:
+            return np.maximum(value - lowest, np.sqrt(x.value + x.error) - value)
+
+        return self._result(value, self._rounding(value, 2), inherited)
+
+    def erf(self, x: Tracked) -> Tracked:
+        value = _registry.framework("numpy").erf(x.value)
+        # Vector libraries use Abramowitz and Stegun's formula 7.1.26, which is off by 1.5e-7.
+        own = self._rounding(value, 2) + 2.5 * self.roundoff
+        return self._result(value, own, lambda: 1.13 * np.exp(-(x.value**2)) * x.error)
+
     def _rounding(self, value: Values, count: Any) -> Values:
         """`count` relative roundings, and a flush to zero."""
         size = np.abs(value)
@@ -149,10 +187,10 @@ class Arithmetic(ABC):
 
     # Reductions
 
-    def sum(
-        self, x: Tracked, *, axis: int | tuple[int, ...], keepdims: builtins.bool = False
-    ) -> Tracked:
-        axes = (axis,) if isinstance(axis, int) else axis
+    def sum(self, x: Any, *, axis: Any = None, keepdims: builtins.bool = False) -> Any:
+        if not isinstance(x, Tracked):
+            return np.sum(x, axis, keepdims=keepdims)
+        axes = tuple(range(x.ndim)) if axis is None else (axis,) if isinstance(axis, int) else axis
         counts: Any = math.prod(self._counts(x, a) for a in axes)
         terms = math.prod(self._terms(x.shape[a]) for a in axes)
 
@@ -174,6 +212,10 @@ class Arithmetic(ABC):
             return from_a if b.is_exact else from_a + (np.abs(a.value) * counts) @ b.error
 
         own = self._summation(value, squares, self._terms(a.shape[-1]))
+        if a.is_fp8 and b.is_fp8:
+            own = own * 2.0 ** (
+                self.precision.accumulator_bits - self.precision.fp8_accumulator_bits
+            )
         return self._result(value, own, inherited)
 
     def _operand(self, x: Tracked) -> Tracked:
@@ -202,8 +244,25 @@ class Arithmetic(ABC):
 
     bool = np.dtype(np.bool_)
     arange = staticmethod(np.arange)
-    astype = staticmethod(np.astype)
-    clip = staticmethod(np.clip)
+    int64 = np.dtype(np.int64)
+    any = staticmethod(np.any)
+
+    def astype(self, x: Values, dtype: Any) -> Values:
+        return np.asarray(x, dtype)
+
+    def isfinite(self, x: Tracked) -> Values:
+        return np.isfinite(x.value)
+
+    def max(self, x: Tracked, *, axis: int | None = None) -> Tracked:
+        return Tracked(self, x.value.max(axis), np.broadcast_to(x.error, x.shape).max(axis))
+
+    def clip(self, x: Any, low: Any, high: Any) -> Any:
+        if not isinstance(x, Tracked):
+            return np.clip(x, low, high)
+        value = np.clip(x.value, low, high)
+        if x.is_exact:
+            return Tracked(self, value)
+        return Tracked(self, value, np.fmax(x.error - np.abs(value - x.value), 0), x.is_stored)
 
     def shape(self, x: Any) -> tuple[int, ...]:
         return x.shape
@@ -216,6 +275,8 @@ class Arithmetic(ABC):
 
     def where(self, condition: Values, a: Any, b: Any) -> Tracked:
         a, b = self.lift(a), self.lift(b)
+        if np.ndim(condition) == 0 and a.shape == b.shape:
+            return a if condition else b
         value = np.where(condition, a.value, b.value)
         if a.is_exact and b.is_exact:
             return Tracked(self, value)
@@ -230,6 +291,24 @@ class Arithmetic(ABC):
 
     def matrix_transpose(self, x: Any) -> Any:
         return _moved(x, lambda values: values.mT)
+
+    def broadcast_to(self, x: Any, shape: tuple[int, ...]) -> Any:
+        return _moved(x, lambda values: np.broadcast_to(values, shape))
+
+    def take_along_axis(self, x: Any, indices: Values, *, axis: int) -> Any:
+        return _moved(x, lambda values: np.take_along_axis(values, indices, axis))
+
+    def concat(self, parts: list[Any], *, axis: int = 0) -> Any:
+        return self._joined(parts, lambda arrays: np.concatenate(arrays, axis))
+
+    def stack(self, parts: list[Any], *, axis: int = 0) -> Any:
+        return self._joined(parts, lambda arrays: np.stack(arrays, axis))
+
+    def _joined(self, parts: list[Any], join: Callable[[list[Values]], Values]) -> Any:
+        if not isinstance(parts[0], Tracked):
+            return join(parts)
+        error = join([np.broadcast_to(part.error, part.shape) for part in parts])
+        return Tracked(self, join([p.value for p in parts]), error, all(p.is_stored for p in parts))
 
 
 def _moved(x: Any, move: Callable[[Values], Values]) -> Any:
@@ -249,7 +328,7 @@ class Bounds(Arithmetic):
         # An infinity or a NaN must be matched, so it has no error.
         return Tracked(self, value, np.where(np.isfinite(value), own + inherited(), 0.0))
 
-    def round(self, x: Tracked, to: Format) -> Tracked:
+    def _round(self, x: Tracked, to: Format) -> Tracked:
         size = np.abs(x.value) + x.error
         return self.settle(x.value, np.minimum(to.roundoff * size + to.tiny, size), lambda: x.error)
 
@@ -267,8 +346,6 @@ class Replay(Arithmetic):
         nudged = value + np.copysign(own, hashed.view(np.int32))
         return Tracked(self, np.where(np.isfinite(value), nudged, value))
 
-    def round(self, x: Tracked, to: Format) -> Tracked:
-        grid = 2 ** self._rng.random()  # Another each time, or all replays would agree.
-        scaled = x.value * grid
-        step = np.maximum(np.ldexp(1.0, np.frexp(scaled)[1] - to.bits), 2 * to.tiny * grid)
-        return Tracked(self, np.rint(scaled / step) * step / grid)
+    def _round(self, x: Tracked, to: Format) -> Tracked:
+        # Another grid each time, or all replays would agree.
+        return Tracked(self, to.nearest(x.value, grid=2 ** self._rng.random()))

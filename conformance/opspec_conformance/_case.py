@@ -61,8 +61,10 @@ class Case:
         if match is None:
             raise ValueError(f"{text!r} is not a case id. One reads softmax/float32/width=17.")
         op, dtype, factors, seed = match.groups()
-        space = suite_for(_registry.contract(op)).space
-        check_dtype(dtype)
+        suite = suite_for(_registry.contract(op))
+        space = suite.space
+        if dtype not in suite.dtypes:
+            raise ValueError(f"In the case {text}: {nearest('dtype', dtype, suite.dtypes)}")
         choice = space.baseline
         for item in [] if factors == "plain" else factors.split(","):
             name, _, value = item.partition("=")

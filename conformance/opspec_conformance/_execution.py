@@ -101,6 +101,8 @@ class Execution:
     def _named(self, returned: Any, names: list[str] | None = None) -> dict[str, Array]:
         """The results that the case asks for, checked before any gradient is taken from them."""
         names = names or list(self.inputs.results)
+        if self.kernel.contract.in_place:
+            returned = pack_results({name: self.arguments[name] for name in names})
         if len(names) > 1 and not (
             isinstance(returned, tuple | list) and len(returned) == len(names)
         ):
@@ -148,9 +150,10 @@ class Execution:
         for label, (values, guarded, array) in self._given.items():
             now = self.kernel.framework.to_numpy(array)
             tiles = (tile for _, tile in repeats.tiles(now, values.shape)) if repeats else [now]
-            if not all(same_bits(tile, values) for tile in tiles):
+            is_updated = self.kernel.contract.in_place and label in self.inputs.outputs
+            if not is_updated and not all(same_bits(tile, values) for tile in tiles):
                 yield Finding("input changed", f"the kernel changed {label}")
-            elif guarded and not guarded.is_untouched():
+            elif guarded and not guarded.is_intact():
                 yield Finding("stray write", f"the kernel wrote to memory beside {label}")
 
 

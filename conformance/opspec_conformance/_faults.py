@@ -1,6 +1,6 @@
 """Faulty kernels that any operator can have."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,10 +19,10 @@ BLOCK = 8
 
 def _truncate(x: Values, dtype: str) -> Values:
     nearest = np.asarray(x).astype(dtype)
-    if nearest.itemsize != 2:
+    if nearest.itemsize > 2 or nearest.dtype == np.bool_:
         return nearest
     too_far = np.abs(nearest.astype(np.float32)) > np.abs(x)
-    return np.asarray(nearest.view(np.uint16) - too_far).view(dtype)
+    return np.asarray(nearest.view(f"u{nearest.itemsize}") - too_far).view(dtype)
 
 
 def _as_if_dense(trees: Arguments) -> Arguments:
@@ -46,7 +46,7 @@ def _made_dense(part: str, inputs: Inputs) -> Inputs | None:
 
 def _scribble(trees: Arguments) -> Arguments:
     copies = map_arrays(lambda _, x: x.copy(), trees)
-    next(iter(arrays_of(trees).values()))[...] = 1
+    arrays_of(trees).get("grads.0", next(iter(arrays_of(trees).values())))[...] = 1
     return copies
 
 
@@ -65,14 +65,22 @@ def _whole_blocks(x: Values, axis: int) -> Values:
     return np.take(x, np.arange(size - size % BLOCK if size > BLOCK else size), axis)
 
 
-def _sum_whole_blocks(xp: Any, x: Values, axis: Any, keepdims: bool = False) -> Values:
+def _without_tail(_: str, x: Values) -> Values:
+    if np.ndim(x) == 0:
+        return x
+    return np.where(np.arange(x.shape[-1]) < x.shape[-1] // BLOCK * BLOCK, x, 0)
+
+
+def _sum_whole_blocks(xp: Any, x: Values, axis: Any = None, keepdims: bool = False) -> Values:
+    if axis is None:
+        return xp.sum(_whole_blocks(np.ravel(x), 0))
     x = _whole_blocks(x, axis if isinstance(axis, int) else axis[-1])
     return xp.sum(x, axis=axis, keepdims=keepdims)
 
 
 TRUNCATES = Fault(
     "truncation",
-    "Results are truncated to 16 bits. Round to nearest even.",
+    "Results are truncated to their dtype. Round to nearest even.",
     rounding=_truncate,
     likeness="size",
 )
@@ -107,7 +115,7 @@ NARROW_ACCUMULATOR = Fault(
     "narrow-accumulator",
     "A long sum is accumulated in 16 bits. Accumulate in float32, and round once.",
     xp={
-        "sum": lambda xp, x, axis, keepdims=False: in_order(x, axis, keepdims, xp.dtype),
+        "sum": lambda xp, x, axis=None, keepdims=False: in_order(x, axis, keepdims, xp.dtype),
         "matmul": lambda xp, a, b: blocked_matmul(a, b, 2, xp.dtype),
     },
     likeness="size",
@@ -121,16 +129,52 @@ TAIL_SKIPPED = Fault(
     },
     likeness="cases",
 )
+NAN_ZEROED = Fault(
+    "nan-swallowed:zeros",
+    "Where NaN is due the result is zero: nan_to_num or a test for empty rows discards it.",
+    results=lambda r, _: map_arrays(lambda _, x: np.where(x != x, x.dtype.type(0), x), r),
+)
+TAIL_UNWRITTEN = Fault(
+    "block-tail-wrong:unwritten",
+    "The partial last block of each row is not written. Handle the tail with a masked store.",
+    results=lambda r, _: map_arrays(_without_tail, r),
+    likeness="cases",
+)
 REDUCTION_FAULTS = (NARROW_ACCUMULATOR, TAIL_SKIPPED)
+
+
+DROPOUT_FAULTS = (
+    Fault(
+        "dropout-mask-repeats",
+        "Dropout never advances its random state, so every call drops the same elements.",
+        arguments=lambda a: a | {"seed": 1},
+    ),
+    Fault(
+        "dropout-mask-differs",
+        "The backward pass drops other elements than the forward pass did. Reuse its seed.",
+        backward_arguments=lambda a: a | {"seed": (a["seed"] or 0) + 1},
+        likeness="size",
+    ),
+    Fault(
+        "dropout-rate-inverted",
+        "Elements are kept with the probability with which they should be dropped.",
+        xp={"kept": lambda xp, x, *how: ~xp.kept(x, *how)},
+    ),
+)
 
 
 def general_faults(contract: Contract, options: Sequence[str] = ()) -> Iterator[Fault]:
     """The faults of memory and rounding, of each gradient, and of ignoring one of `options`."""
     yield from (TRUNCATES, STRIDE_IGNORED, INPUT_OVERWRITTEN, INDEX_OVERFLOW, EMPTY_INPUT_FAILS)
-    yield NAN_SWALLOWED
+    yield from (NAN_SWALLOWED, NAN_ZEROED, TAIL_UNWRITTEN)
     yield from (option_dropped(contract, name) for name in options)
     if contract.gradient is not None:
         yield from _backward_faults(contract)
+
+
+def without(faults: Iterable[Fault], *names: str) -> list[Fault]:
+    """Leave out those that cannot affect an operator."""
+    return [fault for fault in faults if fault.name not in names]
 
 
 def option_dropped(contract: Contract, name: str, beside: str | None = None) -> Fault:

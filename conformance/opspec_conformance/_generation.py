@@ -43,6 +43,8 @@ def generate(
 ) -> list[Case]:
     if level not in LEVELS:
         raise ValueError(nearest("level", level, LEVELS))
+    if dtype not in suite_for(contract).dtypes:
+        return []
     space = suite_for(contract).space
     planner = _Planner(space, LEVELS[level], pins or {}, random.Random(f"{contract.name}/{dtype}"))
     choices = list(planner.choices(contract.parameters))

@@ -9,7 +9,7 @@ from opspec_conformance._case import Case, as_text
 from opspec_conformance._results import Result
 from opspec_conformance._space import Factor
 
-VALUE_RULES = ("element", "special", "rms", "gain", "invariant")
+VALUE_RULES = ("element", "special", "rms", "gain", "bits", "invariant")
 
 _MOST_GROUPS = 4
 _MOST_TRAITS = 3

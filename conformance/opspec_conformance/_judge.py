@@ -16,7 +16,7 @@ from opspec_conformance._layouts import same_bits
 from opspec_conformance._oracle import Oracle
 from opspec_conformance._precision import PRECISIONS
 from opspec_conformance._results import Result, Status
-from opspec_conformance._rules import compare
+from opspec_conformance._rules import compare, compare_bits
 from opspec_conformance._suite import suite_for
 from opspec_conformance._tracked import Values
 
@@ -34,7 +34,9 @@ class Trial:
     def oracle(self, precision: str, kept: Values | None) -> Oracle:
         key = (precision, b"" if kept is None else kept.tobytes())
         if key not in self._oracles:
-            self._oracles[key] = Oracle(self.inputs, PRECISIONS[precision], kept)
+            self._oracles[key] = Oracle(
+                self.inputs, PRECISIONS[precision], kept, suite_for(self.inputs.contract).is_exact
+            )
         return self._oracles[key]
 
 
@@ -82,7 +84,9 @@ def examine(
     try:
         examination.run(only_once)
     except Misbehaved as problem:
-        examination.verdict.findings.append(problem.finding)
+        may_raise = examination.suite.may_raise
+        if not (problem.finding.rule == "raised" and may_raise and may_raise(trial.inputs)):
+            examination.verdict.findings.append(problem.finding)
     return examination.verdict
 
 
@@ -132,6 +136,10 @@ class _Examination:
             self.verdict.note = "values not judged: an intermediate that it may store overflows"
             return
         for name, got in outputs.items():
+            if (exact := oracle.exact(name)) is not None:
+                self.verdict.share = self.verdict.share or 0.0
+                yield from filter(None, [compare_bits(got, exact, name)])
+                continue
             expected = oracle[name]
             for corner, tile in self._distinct_tiles(got, expected.value.shape):
                 share, finding = compare(tile, expected)
@@ -167,7 +175,7 @@ class _Examination:
         for name, got in second.items():
             if np.may_share_memory(got, first[name]):
                 yield Finding("shared buffer", "two calls return the same memory", name)
-        differing = [n for n in second if not np.array_equal(second[n], before[n], equal_nan=True)]
+        differing = [n for n in second if not same_bits(second[n], before[n])]
         results_differ = any(name.partition(".")[0] in self.inputs.results for name in differing)
         if differing and (results_differ or any(self._judge_values(second))):
             yield Finding("unrepeatable", "a second call gives other values", differing[0])

@@ -45,10 +45,15 @@ class GuardedCopy:
         first = self._memory[start : start + values.itemsize].view(f"u{values.itemsize}")
         self.array = as_strided(first, values.shape, values.strides).view(values.dtype)
         self.array[...] = values
-        self._original = self._memory.tobytes()
+        self._values, self._original = values, self._memory.tobytes()
 
-    def is_untouched(self) -> bool:
-        return self._memory.tobytes() == self._original
+    def is_intact(self) -> bool:
+        """Whether the memory around the elements is as it was."""
+        now = self.array.copy()
+        self.array[...] = self._values
+        intact = self._memory.tobytes() == self._original
+        self.array[...] = now
+        return intact
 
 
 def same_bits(a: Values, b: Values) -> bool:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from opspec import _registry
 from opspec._contract import name_results, pack_results
+from opspec._fallback import Fallback
 from opspec._trees import arrays_of, map_arrays
 from opspec_conformance._arithmetic import Arithmetic, Bounds, Replay
 from opspec_conformance._inputs import Inputs, gradient_name
@@ -31,14 +33,26 @@ class Expected:
         return (self.oracle.replay(number)[self.name].value for number in range(REPLAYS))
 
 
+def _exact_results(inputs: Inputs) -> dict[str, Any]:
+    returned = Fallback(inputs.contract, _registry.framework("numpy")).forward(**inputs.arguments)
+    return arrays_of(name_results(list(inputs.results), returned))
+
+
 class Oracle:
-    def __init__(self, inputs: Inputs, precision: PrecisionClass, kept: Values | None = None):
+    def __init__(
+        self, inputs: Inputs, precision: PrecisionClass, kept: Values | None, is_exact: bool
+    ):
         self._inputs = inputs
         self._setting = (inputs.call.dtype, precision, kept, inputs.repeats)
         self._replays: dict[int, dict[str, Tracked]] = {}
         bounds = Bounds(*self._setting)
-        self._bounded = self._run(bounds)
+        self._bounded = _exact_results(inputs) if is_exact else self._run(bounds)
         self.overflowed = bounds.overflowed
+
+    def exact(self, name: str) -> Values | None:
+        """The output, if it is discrete and so is judged bit for bit."""
+        found = self._bounded[name]
+        return None if isinstance(found, Tracked) else np.asarray(found)
 
     def __getitem__(self, name: str) -> Expected:
         tracked = self._bounded[name]
@@ -53,7 +67,7 @@ class Oracle:
         return self._replays[number]
 
     @np.errstate(all="ignore")
-    def _run(self, xp: Arithmetic) -> dict[str, Tracked]:
+    def _run(self, xp: Arithmetic) -> dict[str, Any]:
         inputs, contract = self._inputs, self._inputs.contract
 
         def track(_: str, array: Values) -> Any:
@@ -70,6 +84,8 @@ class Oracle:
             gradients = contract.gradient(xp, pack_results(cotangents), **arguments)
             outputs |= {gradient_name(path): gradients[path] for path in inputs.needs}
         return {
-            name: x if x.is_stored else xp.round(x, FORMATS[inputs.outputs[name].dtype])
+            name: xp.round(x, FORMATS[inputs.outputs[name].dtype])
+            if isinstance(x, Tracked) and not x.is_stored
+            else x
             for name, x in outputs.items()
         }

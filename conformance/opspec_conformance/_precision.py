@@ -1,8 +1,11 @@
 """Number formats and precision classes, as data."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
+from numpy.typing import NDArray
 
 TESTED_DTYPES = ("float32", "bfloat16", "float16")
 
@@ -18,6 +21,12 @@ class Format:
     @property
     def roundoff(self) -> float:
         return 2.0**-self.bits
+
+    def nearest(self, values: NDArray[Any], grid: float = 1.0) -> NDArray[Any]:
+        """Round to this format, stretched by `grid`, with no overflow."""
+        scaled = values * grid
+        step = np.maximum(np.ldexp(1.0, np.frexp(scaled)[1] - self.bits), 2 * self.tiny * grid)
+        return np.rint(scaled / step) * step / grid
 
 
 FORMATS = {

@@ -34,7 +34,7 @@ def compare(got: Values, expected: Expected) -> Comparison:
 
     def failure(rule: str, ratio: float, message: str) -> Comparison:
         mark = MARGIN * float(expected.bound[at])
-        worst = Element(tuple(map(int, at)), float(got[at]), float(expected.value[at]), mark)
+        worst = Element(tuple(map(int, at)), float(got[at]), float(expected.value[at]) + 0.0, mark)
         return Comparison(share, Finding(rule, message, expected.name, ratio, worst))
 
     if share > 1:
@@ -55,6 +55,17 @@ def compare(got: Values, expected: Expected) -> Comparison:
                 "gain", ratio, f"it is {lean} on average, {ratio:.3g} times its pass mark"
             )
     return Comparison(share, None)
+
+
+def compare_bits(got: Values, expected: Values, name: str) -> Finding | None:
+    """For discrete results. Any NaN matches any other."""
+    a, b = got.astype(np.float64), expected.astype(np.float64)
+    wrong = ((got != expected) | (np.signbit(a) != np.signbit(b))) & ~(np.isnan(a) & np.isnan(b))
+    if not wrong.any():
+        return None
+    at = np.unravel_index(np.argmax(wrong), got.shape)
+    first = Element(tuple(map(int, at)), float(a[at]), float(b[at]), 0.0)
+    return Finding("bits", f"{wrong.sum()} of {got.size} elements differ", name, None, first)
 
 
 @np.errstate(all="ignore")

@@ -71,6 +71,8 @@ class Fault(Specimen):
     likeness: Literal["values", "size", "cases"] = "values"
     """What other kernels with this mistake have in common with this one: the same wrong values,
     errors of about the same size, or only the cases in which they fail."""
+    is_convention: bool = False
+    """Whether some framework does this on purpose, so that it is a difference and no error."""
     cure: Callable[[Inputs], Inputs | None] | None = None
     """If given, a kernel has this mistake when this change to a failing call makes it pass."""
 
@@ -89,7 +91,12 @@ class _Run:
         returned = (specimen.forward or self.contract.reference)(self._xp(call.dtype), **arguments)
         results = specimen.results(name_results(list(expected), returned), _widened(given))
         infos = arrays_of(expected)
-        return pack_results(map_arrays(lambda p, x: specimen.rounding(x, infos[p].dtype), results))
+        results = map_arrays(lambda path, x: specimen.rounding(x, infos[path].dtype), results)
+        if not self.contract.in_place:
+            return pack_results(results)
+        for path, values in arrays_of(results).items():
+            arrays_of(given)[path][...] = values
+        return None
 
     def backward(
         self, cotangent: Any, result: Any, *args: Any, needs: Sequence[str], **kwargs: Any
@@ -129,9 +136,11 @@ def _widened(trees: Arguments) -> Arguments:
 
 def in_order(terms: Values, axis: Any, keepdims: bool = False, dtype: str = "float32") -> Values:
     """Sum from first to last, in an accumulator of `dtype`."""
-    axes = tuple(a % terms.ndim for a in np.atleast_1d(axis))
+    axes = tuple(range(terms.ndim) if axis is None else np.atleast_1d(axis) % terms.ndim)
     kept = tuple(1 if a in axes else n for a, n in enumerate(terms.shape))
     rest = tuple(n for a, n in enumerate(terms.shape) if a not in axes)
+    if terms.dtype.kind != "f":
+        return terms.sum(axes, keepdims=keepdims)
     if terms.size == 0:
         return np.zeros(kept if keepdims else rest, np.float32)
     rows = np.moveaxis(terms, axes, range(len(axes))).reshape(-1, *rest).astype(dtype)
@@ -152,7 +161,7 @@ ROUNDS_EVERY_STORE = Specimen("rounds-every-store", xp={"stored": lambda xp, x: 
 PLAIN_LOOPS = Specimen(
     "plain-loops",
     xp={
-        "sum": lambda xp, x, axis, keepdims=False: in_order(x, axis, keepdims),
+        "sum": lambda xp, x, axis=None, keepdims=False: in_order(x, axis, keepdims),
         "matmul": lambda xp, a, b: blocked_matmul(a, b, 4),
         "exp": lambda xp, x: np.exp2(x * np.float32(np.log2(np.e))),
     },

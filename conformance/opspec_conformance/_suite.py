@@ -12,6 +12,7 @@ from opspec_conformance._dropout import Mask
 from opspec_conformance._findings import Finding
 from opspec_conformance._inputs import Inputs
 from opspec_conformance._oracle import Oracle
+from opspec_conformance._precision import FORMATS
 from opspec_conformance._space import Choice, Space
 from opspec_conformance._specimens import Fault, Specimen
 from opspec_conformance._tracked import Values
@@ -25,6 +26,12 @@ class Suite:
     space: Space
     build: Callable[[Choice, Draw], Arguments]
     """Makes the arguments of a case, as NumPy arrays."""
+    dtypes: Sequence[str] = tuple(FORMATS)
+    """Those that the contract takes for its first input."""
+    is_exact: bool = False
+    """Whether every result must have the bits that the reference gives in float32."""
+    may_raise: Callable[[Inputs], bool] | None = None
+    """Whether the contract lets a kernel answer these inputs with an exception."""
     invariants: Callable[[Inputs, dict[str, Values], Oracle], Iterable[Finding]] | None = None
     """Checks that still bite where huge values make the pass mark useless."""
     dropout_mask: Callable[[Probe, Arguments], Mask] | None = None

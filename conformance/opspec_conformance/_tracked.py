@@ -19,7 +19,7 @@ class Tracked:
     """
 
     __array_ufunc__ = None  # So that `ndarray * Tracked` comes here.
-    __slots__ = ("error", "is_stored", "value", "xp")
+    __slots__ = ("error", "is_fp8", "is_stored", "value", "xp")
     device = "cpu"
     dtype = np.dtype(np.float64)
 
@@ -30,6 +30,7 @@ class Tracked:
         """Of the values' shape, or a 0-d zero if they are exact."""
         self.is_stored = is_stored
         """Whether the storage dtype holds the kernel's values, so that storing them is free."""
+        self.is_fp8 = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,7 +47,9 @@ class Tracked:
     def moved(self, move: Callable[[Values], Values]) -> "Tracked":
         """The same elements, rearranged."""
         error = self.error if self.is_exact else move(self.error)
-        return Tracked(self.xp, move(self.value), error, self.is_stored)
+        moved = Tracked(self.xp, move(self.value), error, self.is_stored)
+        moved.is_fp8 = self.is_fp8
+        return moved
 
     def __getitem__(self, index: Any) -> "Tracked":
         return self.moved(lambda values: values[index])

@@ -6,12 +6,16 @@ from opspec._call import ArrayInfo, Call, wide_dtype
 from opspec._contract import Contract
 from opspec._trees import Array
 from opspec._xp import Namespace
-from opspec.ops.softmax import bias_and_mask, normalise, sum_to_shape, validate_bias_and_mask
+from opspec.ops.dropout import keep_factor
+from opspec.ops.softmax import (
+    bias_and_mask,
+    lse_roundings,
+    normalise,
+    sum_to_shape,
+    validate_bias_and_mask,
+)
 
 Causal: TypeAlias = bool | Literal["top_left", "bottom_right"]
-Window: TypeAlias = tuple[int | None, int | None]
-
-LSE_LIMIT = 1e4
 
 
 def attention(
@@ -26,7 +30,7 @@ def attention(
     scale: float | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
-    window: Window | None = None,
+    window: tuple[int, int] | None = None,
     softcap: float | None = None,
     key_lengths: Array | None = None,
     segments: tuple[Array, Array] | None = None,
@@ -51,7 +55,7 @@ def attention(
     - `causal`: j <= p, the query's position. `True` needs length == keys. With "top_left", or
       without `causal`, p = i. With "bottom_right", p = i + keys - length, and `key_lengths`
       stands for `keys` if given.
-    - `window=(left, right)`: p - left <= j <= p + right. A side that is `None` is unbounded.
+    - `window=(left, right)`: p - left <= j <= p + right. For no limit, give a large number.
     - `key_lengths`, integers of shape (batch,), clipped to [0, keys]: j < key_lengths.
     - `segments=(query_ids, key_ids)`, integers of shapes (batch, length) and (batch, keys):
       the two ids are equal.
@@ -69,7 +73,7 @@ def attention(
     float32 `lse` while that is below 1e4 in magnitude.
 
     Left open: a NaN or infinity in a hidden key or value; a score of +inf, or one that
-    overflows float32; gradients where q @ k.T * scale itself passes 1e4.
+    overflows float32; a depth of 0; gradients where q @ k.T * scale itself passes 1e4.
     """
     forward = _forward(
         xp,
@@ -110,7 +114,7 @@ def _forward(
     scale: float | None,
     dropout: float,
     seed: int | Array | None,
-    window: Window | None,
+    window: tuple[int, int] | None,
     softcap: float | None,
     key_lengths: Array | None,
     segments: tuple[Array, Array] | None,
@@ -127,7 +131,7 @@ def _forward(
         scores = xp.where(allowed, scores, -math.inf)
     weights, lse = normalise(xp, scores, -1)
     kept = xp.kept(weights, dropout, seed) if dropout > 0 else None
-    output = _per_key_head(xp, xp.stored(drop(xp, weights, kept, dropout)), v)
+    output = _per_key_head(xp, xp.stored(_drop(xp, weights, kept, dropout)), v)
     return _Forward(scale, capped, weights, kept, lse, output)
 
 
@@ -135,7 +139,7 @@ def _allowed(
     xp: Namespace,
     scores: Array,
     causal: Causal,
-    window: Window | None,
+    window: tuple[int, int] | None,
     key_lengths: Array | None,
     segments: tuple[Array, Array] | None,
 ) -> list[Array]:
@@ -151,19 +155,17 @@ def _allowed(
         position = position + (keys - length)
     if causal:
         rules.append(key <= position)
-    if window is not None and window[0] is not None:
-        rules.append(position - key <= window[0])
-    if window is not None and window[1] is not None:
-        rules.append(key - position <= window[1])
+    if window is not None:
+        rules.append((position - key <= window[0]) & (key - position <= window[1]))
     if segments is not None:
         rules.append(segments[0][:, None, :, None] == segments[1][:, None, None, :])
     return rules
 
 
-def drop(xp: Namespace, x: Array, kept: Array | None, rate: float) -> Array:
+def _drop(xp: Namespace, x: Array, kept: Array | None, rate: float) -> Array:
     if kept is None:
         return x
-    return xp.where(kept, x * (1 / (1 - rate) if rate < 1 else 0.0), 0.0)
+    return xp.where(kept, x * keep_factor(rate), 0.0)
 
 
 def _grouped(xp: Namespace, x: Array, kv_heads: int) -> Array:
@@ -189,15 +191,14 @@ def gradient(
         return xp.matmul(xp.matrix_transpose(_grouped(xp, x, kv_heads)), _grouped(xp, y, kv_heads))
 
     # Both as flash kernels compute them, so that the pass mark covers their roundings.
-    lse_size = xp.abs(forward.lse)
-    weights = xp.slack(forward.weights, xp.where(lse_size < LSE_LIMIT, lse_size, 0.0))
+    weights = xp.slack(forward.weights, lse_roundings(xp, forward.lse))
     row_term = xp.sum(do * xp.stored(forward.output), axis=-1, keepdims=True)
     if dlse is not None:
         row_term = row_term - dlse[..., None]
 
-    dweights = drop(xp, _per_key_head(xp, do, xp.matrix_transpose(v)), kept, dropout)
+    dweights = _drop(xp, _per_key_head(xp, do, xp.matrix_transpose(v)), kept, dropout)
     dscores = xp.stored(weights * (dweights - row_term))
-    gradients = {"v": summed_over_queries(xp.stored(drop(xp, weights, kept, dropout)), do)}
+    gradients = {"v": summed_over_queries(xp.stored(_drop(xp, weights, kept, dropout)), do)}
     if options["bias"] is not None:
         gradients["bias"] = xp.stored(sum_to_shape(xp, dscores, options["bias"]))
     if forward.capped is not None:
@@ -228,7 +229,10 @@ def validate_options(call: Call, batch: int, heads: int, length: int, keys: int)
         check.number(call, "scale")
     check.number(call, "dropout", 0, 1)
     check.seed(call)
-    _validate_window(call)
+    if call["window"] is not None:
+        check.sequence(call, "window", 2, "left and right")
+        check.integer(call, "window.0", 0, 2**63 - 1)
+        check.integer(call, "window.1", 0, 2**63 - 1)
     if call["softcap"] is not None:
         check.number(call, "softcap", 1e-30)
     if call["key_lengths"] is not None:
@@ -248,21 +252,6 @@ def _validate_causal(call: Call, length: int, keys: int) -> None:
             call,
             f"causal=True needs equal query and key lengths, got {length} and {keys}. Say "
             'causal="top_left", or "bottom_right" if the queries are the last of the keys.',
-        )
-
-
-def _validate_window(call: Call) -> None:
-    window = call["window"]
-    if window is None:
-        return
-    is_pair = isinstance(window, tuple) and len(window) == 2
-    if not is_pair or not all(
-        s is None or (check.is_integer(s) and 0 <= s < 2**63) for s in window
-    ):
-        check.refuse(
-            call,
-            f"window must be (left, right), got {check.describe(window)}. Each side is an "
-            "integer from 0 up, or None for no limit.",
         )
 
 

@@ -8,8 +8,9 @@ from opspec._contract import Contract
 from opspec._registry import framework_of
 from opspec._trees import Array
 from opspec._xp import Namespace
-from opspec.ops import attention, linear
-from opspec.ops.attention import Causal, Window
+from opspec.ops import attention
+from opspec.ops._maps import MapChecks, Maps, Shape, join_heads, split_heads, stored_linear
+from opspec.ops.attention import Causal
 
 
 class MhaWeights(NamedTuple):
@@ -74,7 +75,7 @@ def mha(
     scale: float | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
-    window: Window | None = None,
+    window: tuple[int, int] | None = None,
     softcap: float | None = None,
     key_lengths: Array | None = None,
     segments: tuple[Array, Array] | None = None,
@@ -103,7 +104,7 @@ def mha(
     return compose(
         xp,
         xp.shape,
-        partial(_stored_linear, xp),
+        partial(stored_linear, xp),
         partial(attention.attention, xp),
         x,
         weights,
@@ -123,13 +124,6 @@ def mha(
     )
 
 
-def _stored_linear(xp: Namespace, x: Array, weight: Array, bias: Array | None) -> Array:
-    return xp.stored(linear.linear(xp, xp.stored(x), weight, bias))
-
-
-Shape = Callable[[Array], tuple[Any, ...]]
-
-
 def compose(
     xp: Namespace,
     shape: Shape,
@@ -144,7 +138,7 @@ def compose(
 ) -> Any:
     """`mha` from any `linear` and `attention`: the references, or two kernels."""
     attended = attend(*_project_heads(xp, shape, project, x, weights, heads, context), **options)
-    joined = _join_heads(xp, shape, attended[0] if options["return_lse"] else attended)
+    joined = join_heads(xp, shape, attended[0] if options["return_lse"] else attended)
     y = project(joined, weights.output, weights.output_bias)
     return (y, attended[1]) if options["return_lse"] else y
 
@@ -161,24 +155,14 @@ def _project_heads(
     source = x if context is None else context
     kv_heads = _kv_heads(weights, heads)
     return (
-        _split_heads(xp, shape, project(x, weights.query, weights.query_bias), heads),
-        _split_heads(xp, shape, project(source, weights.key, weights.key_bias), kv_heads),
-        _split_heads(xp, shape, project(source, weights.value, weights.value_bias), kv_heads),
+        split_heads(xp, shape, project(x, weights.query, weights.query_bias), heads),
+        split_heads(xp, shape, project(source, weights.key, weights.key_bias), kv_heads),
+        split_heads(xp, shape, project(source, weights.value, weights.value_bias), kv_heads),
     )
 
 
 def _kv_heads(weights: MhaWeights, heads: int) -> int:
     return weights.key.shape[1] // (weights.query.shape[1] // heads)
-
-
-def _split_heads(xp: Namespace, shape: Shape, x: Array, heads: int) -> Array:
-    batch, length, width = shape(x)
-    return xp.permute_dims(xp.reshape(x, (batch, length, heads, width // heads)), (0, 2, 1, 3))
-
-
-def _join_heads(xp: Namespace, shape: Shape, x: Array) -> Array:
-    batch, heads, length, depth = shape(x)
-    return xp.reshape(xp.permute_dims(x, (0, 2, 1, 3)), (batch, length, heads * depth))
 
 
 def gradient(
@@ -193,27 +177,17 @@ def gradient(
     **options: Any,
 ) -> dict[str, Array]:
     dy, dlse = cotangent if return_lse else (cotangent, None)
-    gradients = {}
-
-    def through(name: str, dy: Array, source: Array) -> Array:
-        weight, bias = getattr(weights, name), getattr(weights, f"{name}_bias")
-        found = linear.gradient(xp, xp.stored(dy), source, weight, bias)
-        gradients[f"weights.{name}"] = found["weight"]
-        if bias is not None:
-            gradients[f"weights.{name}_bias"] = found["bias"]
-        return xp.stored(found["x"])
-
-    qkv = _project_heads(xp, xp.shape, partial(_stored_linear, xp), x, weights, heads, context)
-    joined = _join_heads(xp, xp.shape, xp.stored(attention.attention(xp, *qkv, **options)))
-    do = _split_heads(xp, xp.shape, through("output", dy, joined), heads)
+    maps = Maps(xp, weights)
+    qkv = _project_heads(xp, xp.shape, partial(stored_linear, xp), x, weights, heads, context)
+    joined = join_heads(xp, xp.shape, xp.stored(attention.attention(xp, *qkv, **options)))
+    do = split_heads(xp, xp.shape, maps.back("output", dy, joined), heads)
     inner = attention.gradient(xp, (do, dlse), *qkv, return_lse=True, **options)
-    dq, dk, dv = (_join_heads(xp, xp.shape, inner[name]) for name in "qkv")
-    if "bias" in inner:
-        gradients["bias"] = inner["bias"]
+    dq, dk, dv = (join_heads(xp, xp.shape, inner[name]) for name in "qkv")
 
     source = x if context is None else context
-    dx = through("query", dq, x)
-    dsource = xp.stored(through("key", dk, source) + through("value", dv, source))
+    dx = maps.back("query", dq, x)
+    dsource = xp.stored(maps.back("key", dk, source) + maps.back("value", dv, source))
+    gradients = maps.gradients | {name: inner[name] for name in inner if name == "bias"}
     if context is None:
         return {"x": dx + dsource, **gradients}
     return {"x": dx, "context": dsource, **gradients}
@@ -226,32 +200,18 @@ def validate(call: Call) -> None:
         _, keys, context_width = check.like_data(call, "context", "batch, keys, width").shape
         check.shape(call, "context", (batch, keys, context_width), "with the batch of x")
         source = "context"
-    if not isinstance(call["weights"], MhaWeights):
-        problem = f"weights must be an opspec.MhaWeights, got {check.describe(call['weights'])}."
-        check.refuse(call, problem, TypeError)
-
-    def columns(name: str, rows: int, source: str) -> int:
-        has_bias = getattr(call["weights"], f"{name}_bias") is not None
-        bias = f"weights.{name}_bias" if has_bias else None
-        return linear.validate_map(call, f"weights.{name}", bias, rows, source)
-
+    maps = MapChecks(call, MhaWeights)
     heads = check.integer(call, "heads", 1)
-    query = columns("query", width, "x")
-    key, value = columns("key", context_width, source), columns("value", context_width, source)
-    if query == 0 or query % heads != 0:
-        check.refuse(call, f"heads must divide the {query} columns of weights.query, got {heads}.")
-    depth = query // heads
+    depth = maps.split("query", width, "x", heads, "heads")
+    key = maps.columns("key", context_width, source)
     if key == 0 or key % depth != 0 or heads % (key // depth) != 0:
         check.refuse(
             call,
             f"weights.key must have kv_heads * {depth} columns, where kv_heads divides "
             f"heads={heads}; got {key}.",
         )
-    kv_heads = key // depth
-    if value % kv_heads != 0:
-        problem = f"weights.value must have {kv_heads} * value_depth columns, got {value}."
-        check.refuse(call, problem)
-    columns("output", heads * (value // kv_heads), "the joined heads")
+    value_depth = maps.split("value", context_width, source, key // depth, "kv_heads")
+    maps.columns("output", heads * value_depth, "the joined heads")
     attention.validate_options(call, batch, heads, length, keys)
 
 

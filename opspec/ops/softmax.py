@@ -2,10 +2,12 @@ import math
 from typing import Any
 
 from opspec import _checks as check
-from opspec._call import ArrayInfo, Call
-from opspec._contract import Contract
+from opspec._call import Call
+from opspec._contract import Contract, like_input
 from opspec._trees import Array
 from opspec._xp import Namespace
+
+LSE_LIMIT = 1e4
 
 
 def softmax(
@@ -71,6 +73,12 @@ def normalise(xp: Namespace, scores: Array, axis: int) -> tuple[Array, Array]:
     return powers / total, xp.where(hidden, -math.inf, shift + xp.log(total))
 
 
+def lse_roundings(xp: Namespace, lse: Array) -> Array:
+    """What weights lose when they are rebuilt from a float32 log-sum-exp, as far as is allowed."""
+    size = xp.abs(lse)
+    return xp.where(size < LSE_LIMIT, size, 0.0)
+
+
 def sum_to_shape(xp: Namespace, full: Array, like: Array) -> Array:
     """The gradient of `like`, from that of its broadcast."""
     extra = full.ndim - like.ndim
@@ -97,7 +105,7 @@ def validate(call: Call) -> None:
 CONTRACT = Contract(
     softmax,
     validate=validate,
-    results=lambda call: {"y": ArrayInfo(call["x"].shape, call.dtype)},
+    results=like_input,
     gradient=gradient,
     differentiable=("x", "bias"),
 )

@@ -1,14 +1,16 @@
 """The options that `attention` and `mha` share: their cases, and their faults."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from opspec import Contract
 from opspec._trees import Arguments
+from opspec.ops import attention
 from opspec_conformance import _faults
 from opspec_conformance._draw import Draw
+from opspec_conformance._dropout import Mask
 from opspec_conformance._space import Choice, option
 from opspec_conformance._specimens import Fault
 from opspec_conformance._tracked import Values
@@ -134,6 +136,7 @@ def _segments(kind: str, draw: Draw, batch: int, length: int, keys: int) -> tupl
 def visible(a: Arguments, shape: tuple[int, ...]) -> Values:
     """Which scores of `shape` the arguments leave. It shares no code with the reference."""
     batch, _, length, keys = shape
+    a = attention.CONTRACT.defaults | a
     limit = np.full(batch, keys) if a["key_lengths"] is None else a["key_lengths"].clip(0, keys)
     limit = limit.reshape(-1, 1, 1, 1).astype(np.int64)
     first = limit - length if a["causal"] == "bottom_right" else 0
@@ -151,6 +154,29 @@ def unseen_keys(a: Arguments, shape: tuple[int, ...]) -> Values:
     return np.asarray(~visible(a, shape).any(axis=(1, 2)))
 
 
+def probe_heads(
+    run: Callable[[Arguments], Values], a: Arguments, source: str, depth: int, groups: int
+) -> Mask:
+    """Find a layer's dropout mask, through weights that pass one head's values to the output.
+
+    The argument `source` is mapped to `groups` sets of values, each `depth` wide.
+    """
+    heads, (batch, keys, width) = a["heads"], a[source].shape
+    blank = type(a["weights"])(*(None if w is None else np.zeros_like(w) for w in a["weights"]))
+    level = with_level_scores(a)
+    kept = np.zeros((batch, heads, next(iter(a.values())).shape[1], keys), bool)
+    step = min(width, depth, blank.output.shape[1])
+    value = np.tile(np.eye(width, depth), groups).astype(blank.value.dtype)
+    for head in range(heads):
+        output = np.eye(heads * depth, blank.output.shape[1], -head * depth)
+        level["weights"] = blank._replace(value=value, output=output.astype(blank.output.dtype))
+        for start in range(0, keys, step):
+            one_hot = np.broadcast_to(np.eye(keys, width, -start), a[source].shape)
+            y = run(level | {source: one_hot.astype(a[source].dtype, order="C")})
+            kept[:, head, :, start : start + step] = y[..., : min(step, keys - start)] != 0
+    return Mask(kept, visible(a, kept.shape), AXES)
+
+
 def with_level_scores(a: Arguments) -> Arguments:
     """The same call with nothing added to the scores that it leaves visible."""
 
@@ -159,7 +185,7 @@ def with_level_scores(a: Arguments) -> Arguments:
             return x
         return np.where(_scores.hidden_by(x), -np.inf, 0).astype(x.dtype)
 
-    return a | {"mask": level(a["mask"]), "bias": level(a["bias"])}
+    return a | {name: level(a[name]) for name in ("mask", "bias") if name in a}
 
 
 def _changing(name: str, change: Any) -> Any:
@@ -260,25 +286,10 @@ FAULTS = (
         "The cotangent of `lse` is ignored. Subtract it from the row term.",
         cotangents=lambda c: {name: None if name == "lse" else x for name, x in c.items()},
     ),
-    Fault(
-        "dropout-mask-repeats",
-        "Dropout never advances its random state, so every call drops the same elements.",
-        arguments=lambda a: a | {"seed": 1},
-    ),
+    *_faults.DROPOUT_FAULTS,
     Fault(
         "dropout-mask-repeats:heads",
         "Every head drops the same elements. Include the head in the random offset.",
         xp={"kept": lambda xp, x, *how: np.broadcast_to(xp.kept(x[:, :1], *how), x.shape)},
-    ),
-    Fault(
-        "dropout-mask-differs",
-        "The backward pass drops other elements than the forward pass did. Reuse its seed.",
-        backward_arguments=_changing("seed", lambda seed: int(seed) + 1),
-        likeness="size",
-    ),
-    Fault(
-        "dropout-rate-inverted",
-        "Elements are kept with the probability with which they should be dropped.",
-        xp={"kept": lambda xp, x, *how: ~xp.kept(x, *how)},
     ),
 )

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opspec.ops.attention import LSE_LIMIT
-from opspec.ops.softmax import sum_to_shape
+from opspec.ops.softmax import LSE_LIMIT, sum_to_shape
 from opspec_conformance._tracked import Values
 from opspec_conformance.ops._attending import visible
 

@@ -147,7 +147,7 @@ def _mask_with(change: Any) -> Any:
     return lambda a: a if a["mask"] is None else a | {"mask": change(a["mask"])}
 
 
-def _drop_row_term(xp: Any, x: Values, axis: Any, keepdims: bool = False) -> Values:
+def _drop_row_term(xp: Any, x: Values, axis: Any = None, keepdims: bool = False) -> Values:
     """The first sum along one kept axis is the normaliser, and the last is the row term."""
     total = xp.sum(x, axis=axis, keepdims=keepdims)
     is_row_term = keepdims and isinstance(axis, int) and not xp.__dict__.pop("shifted", False)
@@ -159,17 +159,32 @@ def _note_shift(xp: Any, x: Values, axis: int) -> Values:
     return xp.shift(x, axis)
 
 
+SHIFT_FAULTS = (
+    Fault(
+        "softmax-shift-wrong:none",
+        "The row maximum is not subtracted before exp, which overflows or underflows.",
+        xp={"shift": lambda xp, x, axis: xp.shift(x, axis) * 0},
+    ),
+    Fault(
+        "softmax-shift-wrong:zero",
+        "The running maximum starts at 0, so very negative rows underflow. Start it at -inf.",
+        xp={"shift": lambda xp, x, axis: np.maximum(xp.shift(x, axis), 0)},
+    ),
+)
+
 FAULTS = (
     Fault(
         "masked-row-nan",
         "A fully hidden row divides 0 by 0 and gives NaN. It must give zeros and zero gradients.",
         xp={"shift": lambda xp, x, axis: np.max(x, axis, keepdims=True, initial=-np.inf)},
+        is_convention=True,
     ),
     Fault(
         "masked-row-uniform",
         "Hidden scores are filled with a finite value, so a fully hidden row gets equal weights. "
         "Fill with -inf, and give such a row zeros.",
         xp=_masking_with(lambda x: np.float32(-1e30)),
+        is_convention=True,
     ),
     Fault(
         "masked-block-nan",
@@ -194,16 +209,7 @@ FAULTS = (
             "shift": lambda xp, x, axis: xp.shift(xp.__dict__.pop("unmasked", x), axis),
         },
     ),
-    Fault(
-        "softmax-shift-wrong:none",
-        "The row maximum is not subtracted before exp, which overflows or underflows.",
-        xp={"shift": lambda xp, x, axis: xp.shift(x, axis) * 0},
-    ),
-    Fault(
-        "softmax-shift-wrong:zero",
-        "The running maximum starts at 0, so very negative rows underflow. Start it at -inf.",
-        xp={"shift": lambda xp, x, axis: np.maximum(xp.shift(x, axis), 0)},
-    ),
+    *SHIFT_FAULTS,
     Fault(
         "logit-clamp",
         "Shifted scores are floored before exp, so hidden and very low ones keep some weight.",

@@ -7,6 +7,7 @@ import numpy as np
 from opspec import MhaWeights
 from opspec._trees import Arguments
 from opspec.ops.mha import CONTRACT, compose
+from opspec_conformance import _faults
 from opspec_conformance._draw import Draw, shared_factors
 from opspec_conformance._dropout import Mask
 from opspec_conformance._space import SAME, Choice, Space, option, size
@@ -130,26 +131,9 @@ def build(c: Choice, draw: Draw) -> Arguments:
 
 
 def dropout_mask(run: Probe, a: Arguments) -> Mask:
-    """As for `attention`, through weights that pass one head's values to the output."""
-    heads, source = a["heads"], "x" if a["context"] is None else "context"
-    blank = MhaWeights(*(None if w is None else np.zeros_like(w) for w in a["weights"]))
-    depth = len(blank.output) // heads
-    _, keys, width = a[source].shape
-    step = min(width, depth, blank.output.shape[1])
-    value = np.tile(np.eye(width, depth), blank.value.shape[1] // depth).astype(blank.value.dtype)
-    kept = np.zeros((len(a["x"]), heads, a["x"].shape[1], keys), bool)
-    for head in range(heads):
-        output = np.eye(heads * depth, blank.output.shape[1], -head * depth).astype(
-            blank.output.dtype
-        )
-        level = _attending.with_level_scores(a) | {
-            "weights": blank._replace(value=value, output=output)
-        }
-        for start in range(0, keys, step):
-            one_hot = np.broadcast_to(np.eye(keys, width, -start), a[source].shape)
-            y = run(level | {source: one_hot.astype(a[source].dtype, order="C")})
-            kept[:, head, :, start : start + step] = y[..., : min(step, keys - start)] != 0
-    return Mask(kept, _attending.visible(a, kept.shape), _attending.AXES)
+    depth = len(a["weights"].output) // a["heads"]
+    source = "x" if a["context"] is None else "context"
+    return _attending.probe_heads(run, a, source, depth, a["weights"].value.shape[1] // depth)
 
 
 def flash(xp: Any, **arguments: Any) -> Any:
@@ -201,7 +185,7 @@ SUITE = Suite(
         Specimen("flash", forward=flash, xp={"kept": _flash.own_dropout}),
     ],
     faults=[
-        *(fault for fault in _attending.faults(CONTRACT) if fault.name != "narrow-overflow"),
+        *_faults.without(_attending.faults(CONTRACT), "narrow-overflow"),
         *map(without_bias, ("query", "value", "output")),
         Fault("option-dropped:context", "`context` is ignored.", arguments=attend_to_self),
         Fault(

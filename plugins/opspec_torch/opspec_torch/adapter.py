@@ -47,6 +47,11 @@ class TorchFramework(Framework):
             modes.may_be_differentiated(array),
         )
 
+    def peek(self, array: Tensor) -> NDArray[Any] | None:
+        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+            return None
+        return memory.to_numpy(array) if type(array) is Tensor and array.is_cpu else None
+
     def devices(self) -> Sequence[str]:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         return ("cpu",) if accelerator is None else ("cpu", accelerator.type)
@@ -60,6 +65,15 @@ class TorchFramework(Framework):
     def cast(self, array: Tensor, dtype: str) -> Tensor:
         wanted = getattr(torch, dtype)
         return array if array.dtype == wanted else array.to(wanted)
+
+    def assign(self, target: Tensor, values: Tensor) -> None:
+        with torch.no_grad():
+            target.copy_(values)
+
+    def is_writable(self, array: Tensor) -> bool:
+        if torch.compiler.is_compiling():
+            return True
+        return torch.is_inference_mode_enabled() or not array.is_inference()
 
     def autocast_dtype(self, device: str) -> str | None:
         return _DTYPE_NAMES[torch.get_autocast_dtype(device)] if modes.autocasts(device) else None

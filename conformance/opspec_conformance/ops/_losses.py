@@ -1,0 +1,189 @@
+"""What the cases and faults of the two cross entropies share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opspec import Contract
+from opspec._trees import Arguments
+from opspec_conformance import _faults
+from opspec_conformance._draw import Draw
+from opspec_conformance._inputs import Inputs
+from opspec_conformance._space import Choice, option
+from opspec_conformance._specimens import Fault
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _scores
+
+OPTIONS = ("ignore_index", "label_smoothing", "reduction")
+
+
+FACTORS = {
+    "labels": option(
+        "random", "ignored", alone=("all_ignored", "one_left", "ends", "int32", "too_large")
+    ),
+    "ignore_index": option(-100, 0, -1, alone=(1, 255)),
+    "label_smoothing": option(0.0, 0.2, alone=(1e-3, 1.0)),
+    "reduction": option("mean", "sum", "none"),
+}
+
+EDGES: list[Choice] = [
+    *({"labels": labels} for labels in ("ignored", "all_ignored", "ends")),
+    *({"rows": 0, "reduction": reduction} for reduction in ("mean", "none")),
+    {"labels": "ignored", "reduction": "none"},
+    {"labels": "ignored", "ignore_index": 0},
+    {"labels": "ignored", "label_smoothing": 0.2},
+    {"labels": "too_large", "reduction": "none"},
+    {"classes": 1},
+    {"rows": 8, "classes": 8},
+    {"rank": 1},
+    {"layout": "transposed"},
+]
+
+
+def valid(c: Choice) -> bool:
+    is_special = c["values"] == "nan" or c["labels"] == "too_large"
+    return (
+        1 <= c["rank"] <= 4
+        and c["classes"] > 0
+        and (c["gradients"] == "off" or not is_special)
+        and (c["values"] != "nan" or (c["labels"] == "random" and c["ignore_index"] < 0))
+    )
+
+
+def leading_shape(c: Choice) -> tuple[int, ...]:
+    return (2, 3, c["rows"])[4 - c["rank"] :]
+
+
+def options(c: Choice, draw: Draw) -> Arguments:
+    shape, classes, ignored = leading_shape(c), c["classes"], c["ignore_index"]
+    labels = np.asarray(draw.rng.integers(0, classes, shape))
+    match c["labels"]:
+        case "ignored":
+            labels = draw.spoil(np.where(draw.chance(shape, 0.3), ignored, labels), ignored)
+        case "all_ignored":
+            labels = np.full(shape, ignored)
+        case "one_left":
+            labels = draw.spoil(np.full(shape, ignored), classes - 1)
+        case "ends":
+            labels = np.resize([classes - 1, 0], shape)
+        case "too_large":
+            labels = draw.spoil(labels, classes)
+    labels = labels.astype(np.int32 if c["labels"] == "int32" else np.int64)
+    return {"labels": labels, **{name: c[name] for name in OPTIONS}}
+
+
+def classes_of(a: Arguments) -> int:
+    return a["logits" if "logits" in a else "weight"].shape[-1]
+
+
+def has_stray_label(inputs: Inputs) -> bool:
+    a = inputs.arguments
+    labels = a["labels"][a["labels"] != a["ignore_index"]]
+    return bool(np.any((labels < 0) | (labels >= classes_of(a))))
+
+
+def _counted(a: Arguments) -> int:
+    return int(np.sum(a["labels"] != a["ignore_index"]))
+
+
+def _over_all_rows(found: Arguments, a: Arguments) -> Arguments:
+    share = _counted(a) / max(a["labels"].size, 1) if a["reduction"] == "mean" else 1
+    return {name: x * np.float32(share) for name, x in found.items()}
+
+
+def _nan_without_labels(results: Arguments, a: Arguments) -> Arguments:
+    is_undefined = a["reduction"] == "mean" and _counted(a) == 0
+    return {"loss": np.float32("nan")} if is_undefined else results
+
+
+def _clamped_labels(a: Arguments) -> Arguments:
+    clamped = a["labels"].clip(0, classes_of(a) - 1)
+    return a | {"labels": np.where(a["labels"] == a["ignore_index"], a["labels"], clamped)}
+
+
+def _ignoring_only_negatives(a: Arguments) -> Arguments:
+    return a | {"labels": np.where(a["labels"] < 0, -100, a["labels"]), "ignore_index": -100}
+
+
+def _smoothing_over_others(a: Arguments) -> Arguments:
+    classes = classes_of(a)
+    return a | {"label_smoothing": a["label_smoothing"] * classes / max(classes - 1, 1)}
+
+
+def _absorbing_log(xp: Any, total: Values) -> Values:
+    return (xp.peak + xp.log(total)) - xp.peak
+
+
+def _note_peak(xp: Any, x: Values, axis: int) -> Values:
+    xp.peak = xp.shift(x, axis)
+    return xp.peak
+
+
+def faults(contract: Contract) -> Iterator[Fault]:
+    yield from _faults.general_faults(contract, ["label_smoothing"])
+    yield from (*_faults.REDUCTION_FAULTS, *_scores.SHIFT_FAULTS)
+    yield _faults.dropped_in_backward(contract, "label_smoothing")
+    yield from FAULTS
+
+
+FAULTS = (
+    Fault(
+        "logit-clamp",
+        "Shifted logits are floored, so the loss stops growing at a constant.",
+        xp={"take_along_axis": lambda xp, *a, **o: np.maximum(xp.take_along_axis(*a, **o), -64)},
+        likeness="cases",
+    ),
+    Fault(
+        "logsumexp-absorbed",
+        "The loss is logsumexp - logit, and a huge maximum absorbs the logarithm. Subtract the "
+        "maximum from the logit first.",
+        xp={"shift": _note_peak, "log": _absorbing_log},
+    ),
+    Fault(
+        "narrow-overflow",
+        "A sum is kept in float16, where it overflows. Keep sums in float32.",
+        xp={
+            "sum": lambda xp, x, **o: np.where(np.isinf(xp.narrow(s := xp.sum(x, **o))), np.inf, s)
+        },
+        likeness="cases",
+    ),
+    Fault(
+        "mean-over-all-rows",
+        "The mean divides by all rows. Divide by those whose label is not `ignore_index`.",
+        results=_over_all_rows,
+        gradients=_over_all_rows,
+    ),
+    Fault(
+        "backward-term-wrong:count",
+        "The gradient of the mean divides by all rows, including the ignored ones.",
+        gradients=_over_all_rows,
+    ),
+    Fault(
+        "empty-mean-nan",
+        "A mean over no labels divides 0 by 0. It must be zero.",
+        results=_nan_without_labels,
+        is_convention=True,
+    ),
+    Fault(
+        "option-dropped:ignore_index",
+        "`ignore_index` is ignored: only negative labels are left out.",
+        arguments=_ignoring_only_negatives,
+    ),
+    Fault(
+        "label-clamped",
+        "A label out of range gives a finite loss. It must raise, or give NaN.",
+        arguments=_clamped_labels,
+        likeness="cases",
+    ),
+    Fault(
+        "variant-swapped:smoothing",
+        "Smoothing is spread over the other classes. It is spread over all, the label too.",
+        arguments=_smoothing_over_others,
+    ),
+    Fault(
+        "option-dropped:reduction",
+        'reduction="sum" gives the mean.',
+        arguments=lambda a: a | {"reduction": "mean"} if a["reduction"] == "sum" else a,
+    ),
+)

@@ -1,0 +1,149 @@
+"""What the cases and faults of `layer_norm` and `rms_norm` share."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opspec import Contract
+from opspec._trees import Arguments
+from opspec_conformance import _faults
+from opspec_conformance._draw import Draw, shared_factors
+from opspec_conformance._space import Choice, Factor, Space, option
+from opspec_conformance._specimens import Fault
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _rows
+
+EDGE_VALUES = ("offset", "far", "small", "large", "zeros", "constant", "sparse", "outlier", "nan")
+VECTOR = option(None, "normal", "float32", alone=("zeros", "sparse"))
+
+
+def space(contract: Contract, **options: Factor) -> Space:
+    def valid(c: Choice) -> bool:
+        has_spread = c["values"] in ("normal", "positive", "small") and c["width"] > 2
+        fits = c.get("offset", 0) == 0 or c["weight"] is not None
+        return _rows.valid(c) and fits and (c["eps"] > 1e-7 or has_spread)
+
+    weighted = dict.fromkeys(contract.differentiable[1:], "normal")
+    return Space(
+        {
+            **_rows.FACTORS,
+            "values": option("normal", "positive", alone=EDGE_VALUES),
+            "weight": VECTOR,
+            **options,
+            "eps": option(contract.defaults["eps"], 1e-3, alone=(0.0, 1e-12, 1, 0.25)),
+            **shared_factors(*contract.differentiable),
+        },
+        cost=_rows.cost,
+        valid=valid,
+        edges=[
+            *_rows.EDGES,
+            *(weighted | {"values": values} for values in EDGE_VALUES),
+            *({"values": "nan", "width": width} for width in (3, 300)),
+            weighted | {"rows": 0},
+            weighted | {"rows": 16, "width": 16},
+            weighted | {"rows": 4099, "width": 5, "values": "positive", "upstream": "ones"},
+            {"rows": 2, "width": 4099, "values": "positive"},
+            {"values": "far", "width": 4},
+            {"values": "small", "eps": 1e-3},
+        ],
+        large=[weighted | large for large in (*_rows.LARGE, {"rows": 70, "width": 768})],
+        full=_rows.FULL,
+        spare=("rows",),
+    )
+
+
+def data(c: Choice, draw: Draw) -> Values:
+    shape = _rows.shape(c)
+    x = draw.normal(shape, 1.5, 0.5)
+    match c["values"]:
+        case "positive":
+            x = abs(x) + 1
+        case "offset":
+            x = x + 60
+        case "far":  # The squares agree in nearly all their digits.
+            x = x + (4e4 if draw.dtype == "float32" else 300)
+        case "small":  # The variance is near eps.
+            x = x * math.sqrt(max(c["eps"], 1e-6))
+        case "large":
+            x = x * (300 if draw.dtype == "float16" else 1e15)
+        case "zeros":
+            x = x * 0
+        case "constant":
+            x = np.broadcast_to(x[..., :1], shape)
+        case "sparse":
+            x = draw.sparse(x)
+        case "outlier":
+            x[..., :1] = 2000
+        case "nan":
+            x = draw.spoil(x, math.nan)
+    return draw.stored(x)
+
+
+def vector(kind: str | None, c: Choice, draw: Draw) -> Values | None:
+    values = draw.normal((c["width"],), 0.7, 0.6) * (kind != "zeros")
+    values = draw.sparse(values[None])[0] if kind == "sparse" else values
+    return None if kind is None else draw.stored(values, "float32" if kind == "float32" else None)
+
+
+def _padded(contract: Contract) -> Any:
+    def forward(xp: Any, x: Values, **rest: Any) -> Values:
+        def pad(a: Any) -> Any:
+            extra = [(0, 0)] * (np.ndim(a) - 1) + [(0, -x.shape[-1] % _faults.BLOCK)]
+            return np.pad(a, extra) if isinstance(a, np.ndarray) else a
+
+        return contract.reference(xp, pad(x), **{n: pad(a) for n, a in rest.items()})[
+            ..., : x.shape[-1]
+        ]
+
+    return forward
+
+
+def _eps_outside(contract: Contract) -> Any:
+    def forward(xp: Any, eps: float, **rest: Any) -> Values:
+        xp.sqrt = lambda variance: np.sqrt(variance) + np.float32(eps)
+        return contract.reference(xp, eps=0.0, **rest)
+
+    return forward
+
+
+def _without_projection(contract: Contract) -> Any:
+    def gradient(xp: Any, dy: Values, x: Values, **rest: Any) -> Arguments:
+        assert contract.gradient is not None
+        found = contract.gradient(xp, dy, x, **rest)
+        centred = x - x.mean(-1, keepdims=True) if "bias" in rest else x
+        spread = np.sqrt((centred**2).mean(-1, keepdims=True) + rest["eps"])
+        gain = 1 if rest["weight"] is None else rest["weight"] + rest.get("offset", 0)
+        term = centred * (dy * gain * centred).mean(-1, keepdims=True) / spread**3
+        return found | {"x": found["x"] + term}
+
+    return gradient
+
+
+def faults(contract: Contract) -> Iterator[Fault]:
+    yield from _faults.general_faults(contract, list(contract.defaults))
+    yield from _faults.REDUCTION_FAULTS
+    yield _faults.dropped_in_backward(contract, "eps")
+    yield Fault(
+        "narrow-overflow",
+        "The squares or their sum are kept in float16, where they overflow. Widen x first.",
+        xp={"sqrt": lambda xp, x: xp.sqrt(np.where(np.isinf(xp.narrow(x)), np.inf, x))},
+        likeness="cases",
+    )
+    yield Fault(
+        "epsilon-misplaced",
+        "`eps` is added outside the square root. It belongs inside.",
+        forward=_eps_outside(contract),
+    )
+    yield Fault(
+        "block-tail-wrong:padding",
+        "The padding lanes of the last block are counted in the mean. Divide by the true width.",
+        forward=_padded(contract),
+        likeness="size",
+    )
+    yield Fault(
+        "backward-term-wrong:projection",
+        "The gradient of `x` lacks the term normal * mean(dy * weight * normal).",
+        gradient=_without_projection(contract),
+    )

@@ -1,0 +1,247 @@
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opspec import CompositionalWeights, _registry
+from opspec._trees import Arguments, map_arrays
+from opspec._xp import ReferenceNamespace
+from opspec.ops import attention
+from opspec.ops.compositional_attention import CONTRACT
+from opspec_conformance import _faults
+from opspec_conformance._draw import Draw, shared_factors
+from opspec_conformance._dropout import Mask
+from opspec_conformance._space import SAME, Choice, Space, option, size
+from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
+from opspec_conformance._suite import Probe, Suite
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _attending, _flash, _scores
+from opspec_conformance.ops.linear import weight_as
+
+OPTIONS = ("heads", "scorer", "q_compose", "causal", "dropout", "seed")
+EDGE_VALUES = ("zeros", "sparse", "high", "low", "hidden_huge", "nan")
+VARIANTS = [
+    {"scorer": s, "q_compose": q} for s in ("linear", "nonlinear", "qk") for q in (False, True)
+]
+
+
+def valid(c: Choice) -> bool:
+    # A ReLU input near zero would make the gradient a matter of rounding. See `away_from_zero`.
+    has_kink = c["scorer"] == "nonlinear" and c["gradients"] != "off"
+    is_tame = c["values"] == "normal" and c["dropout"] == 0 and c["layout"] != "broadcast"
+    needs = {
+        "nan": c["gradients"] == "off" and c["mask"] is None and c["dropout"] == 0,
+        "hidden_huge": c["mask"] in ("bool", "inf"),
+        "high": c["biases"] == "all",
+        "low": c["biases"] == "all",
+    }
+    return (
+        min(c[name] for name in ("heads", "depth", "rule_width", "selection", "width", "out")) > 0
+        and (c["causal"] is not True or c["length"] == c["keys"])
+        and (c["dropout"] == 0 or c["keys"] * c["heads"] <= 48 * min(c["rule_width"], c["out"]))
+        and (
+            not has_kink
+            or (is_tame and c["biases"] == "all" and c["mask"] not in ("finite", "lowest"))
+        )
+        and needs.get(c["values"], True)
+    )
+
+
+def cost(c: Choice) -> int:
+    per_query = c["keys"] + (c["rules"] or c["heads"]) * (c["rule_width"] + c["selection"])
+    return c["batch"] * (c["heads"] * c["length"] * per_query + c["keys"] * c["width"])
+
+
+SPACE = Space(
+    {
+        "batch": size(2, 1, 3, alone=(0,)),
+        "length": size(7, 1, 2, 16, alone=(0, 33, 65)),
+        "keys": size(SAME, 1, 5, 24, alone=(0, 65, 129), follows="length"),
+        "width": size(12, 5, 32, alone=(1, 65)),
+        "key_width": size(SAME, 9, follows="width"),
+        "out": size(SAME, 7, alone=(1,), follows="width"),
+        "heads": size(3, 1, 2, 4),
+        "depth": size(4, 3, 16, alone=(1, 33)),
+        "rule_width": size(6, 3, 8, alone=(1, 17)),
+        "selection": size(5, 2, 8, alone=(1, 17)),
+        "rules": option(None, 2, 1, 5),
+        "values": option("normal", "positive", alone=EDGE_VALUES),
+        "weights": option("plain", "transposed", "float32"),
+        "biases": option("all", "no"),
+        "scorer": option("linear", "nonlinear", "qk"),
+        "q_compose": option(False, True),
+        **{
+            name: _attending.FACTORS[name]
+            for name in ("mask", "mask_shape", "hides", "causal", "dropout", "seed")
+        },
+        **shared_factors("query", "key", "value", "weights"),
+    },
+    cost=cost,
+    valid=valid,
+    edges=[
+        *(variant | {"rules": 2} for variant in VARIANTS),
+        *({"values": values} for values in EDGE_VALUES),
+        *(
+            edge
+            for edge in _attending.EDGES
+            if edge.keys()
+            <= {"mask", "hides", "causal", "dropout", "seed", "batch", "length", "keys", "layout"}
+        ),
+        {"scorer": "nonlinear", "gradients": "off"},
+        {"mask": "float"},
+        {"mask": "bool", "hides": "end", "mask_shape": "outer", "values": "hidden_huge"},
+    ],
+    large=[
+        {"length": 2, "keys": 4099, "values": "positive"},
+        {"length": 5600, "keys": 2, "rules": 2, "batch": 1, "heads": 1, "scorer": "qk"},
+        {
+            "length": 128,
+            "width": 128,
+            "heads": 4,
+            "depth": 32,
+            "rules": 2,
+            "scorer": "qk",
+            "batch": 1,
+        },
+    ],
+    spare=("batch", "heads"),
+)
+
+
+def build(c: Choice, draw: Draw) -> Arguments:
+    batch, heads, width, key_width = c["batch"], c["heads"], c["width"], c["key_width"]
+    depth, w, g = c["depth"], c["rule_width"], c["selection"]
+    shapes = {
+        "query": (width, heads * depth),
+        "key": (key_width, heads * depth),
+        "value": (key_width, (c["rules"] or heads) * w),
+        "selection": (depth, g) if c["q_compose"] else (width, heads * g),
+        "score": {"linear": (w + g, 1), "nonlinear": (g, 1), "qk": (w, g)}[c["scorer"]],
+        "output": (heads * w, c["out"]),
+    } | ({"hidden": (w + g, g)} if c["scorer"] == "nonlinear" else {})
+    parts = {name: draw.normal(shape, 1.3 * shape[0] ** -0.5) for name, shape in shapes.items()}
+    if c["biases"] == "all":
+        parts |= {f"{name}_bias": draw.normal(shape[1:], 0.5) for name, shape in shapes.items()}
+    scores = (batch, heads, c["length"], c["keys"])
+    a = {name: c[name] for name in (*OPTIONS, "rules")}
+    a["mask"] = _scores.mask_and_bias(c | {"bias": None}, draw, scores)["mask"]
+    query = draw.normal((batch, c["length"], width))
+    key, value = (draw.normal((batch, c["keys"], key_width), mean=0.1) for _ in range(2))
+    match c["values"]:
+        case "positive":
+            value, parts["value"] = abs(value), abs(parts["value"]) / math.sqrt(key_width)
+        case "zeros":
+            query = query * 0
+        case "sparse":
+            query, key, value = map(draw.sparse, (query, key, value))
+        case "high" | "low" as kind:  # The first channel of each head moves its scores by 130.
+            parts["query"][:, ::depth] = parts["key"][:, ::depth] = 0
+            parts["query_bias"][::depth] = 8 * math.sqrt(depth)
+            parts["key_bias"][::depth] = 16 if kind == "high" else -16
+        case "hidden_huge":
+            key[_attending.unseen_keys(a, scores)] *= 4e3 if draw.dtype == "float16" else 1e25
+        case "nan":
+            query = draw.spoil(query, math.nan)
+    store = partial(weight_as, c["weights"], draw=draw)
+    a["weights"] = CompositionalWeights(**{name: store(part) for name, part in parts.items()})
+    a |= {"query": draw.stored(query), "key": draw.stored(key), "value": draw.stored(value)}
+    if c["scorer"] == "nonlinear" and c["gradients"] != "off":
+        a["weights"] = a["weights"]._replace(hidden_bias=store(away_from_zero(a, draw)))
+    return a
+
+
+def away_from_zero(a: Arguments, draw: Draw) -> Values:
+    """A hidden bias that puts zero in a wide gap between each unit's inputs, or beyond them all."""
+    xp: Any = ReferenceNamespace(_registry.framework("numpy"))
+    seen = []
+    xp.clip = lambda x, *_: seen.append(x) or x  # type: ignore[func-returns-value]
+    wide = map_arrays(lambda _, x: x if x.dtype == np.bool_ else x.astype(np.float64), a)
+    with np.errstate(all="ignore"):
+        CONTRACT.reference(xp, **wide | {"weights": wide["weights"]._replace(hidden_bias=None)})
+    biases = []
+    for unit in seen[0].reshape(-1, seen[0].shape[-1]).T:
+        points = np.sort(np.r_[unit, unit.min(initial=0) - 1, unit.max(initial=0) + 1])
+        gap = draw.rng.choice(np.flatnonzero(np.diff(points) > 0.4))
+        biases.append(-points[gap : gap + 2].mean())
+    return np.array(biases)
+
+
+def dropout_mask(run: Probe, a: Arguments) -> Mask:
+    rule_width = len(a["weights"].output) // a["heads"]
+    return _attending.probe_heads(run, a, "value", rule_width, a["rules"] or a["heads"])
+
+
+def with_einsum(xp: Any, mistake: str = "", **a: Any) -> Values:
+    """Sequence-major, and one rule at a time."""
+    weights, heads, rules = a["weights"], a["heads"], a["rules"] or a["heads"]
+
+    def mapped(name: str, x: Values, parts: int = 0) -> Values:
+        bias = getattr(weights, f"{name}_bias")
+        y = x @ getattr(weights, name) + (0 if bias is None else bias)
+        return y.reshape(*y.shape[:2], parts, y.shape[2] // parts) if parts else y
+
+    q, k, v = (
+        mapped("query", a["query"], heads),
+        mapped("key", a["key"], heads),
+        mapped("value", a["value"], rules),
+    )
+    scale = np.float32(q.shape[3] ** -0.5)
+    options = attention.CONTRACT.defaults | {n: a[n] for n in ("mask", "causal", "dropout", "seed")}
+    per_rule = (np.repeat(v[:, None, :, rule], heads, axis=1) for rule in range(rules))
+    retrieved = [
+        _flash.forward(xp, q.swapaxes(1, 2), k.swapaxes(1, 2), x, **options) for x in per_rule
+    ]
+    o = np.stack(retrieved, axis=3).swapaxes(1, 2)
+    if a["q_compose"]:
+        u = mapped("selection", q if mistake == "unscaled" else q * scale)
+        u = u.swapaxes(0, 1).reshape(u.shape) if mistake == "mixed samples" else u
+    else:
+        u = mapped("selection", a["query"], heads)
+    if a["scorer"] == "qk":
+        t = np.einsum("bshg,bshrg->bshr", u, mapped("score", o))
+        t = t if mistake == "plain dot" else t / np.float32(u.shape[3] ** 0.5)
+    else:
+        both = [o, np.repeat(u[..., None, :], rules, axis=3)]
+        z = np.concatenate(both[::-1] if mistake == "order" else both, axis=-1)
+        if a["scorer"] == "nonlinear":
+            z = np.maximum(mapped("hidden", z), -np.inf if mistake == "no relu" else 0)
+        t = mapped("score", z)[..., 0]
+    shares = np.exp(t - t.max(-1, keepdims=True))
+    mixed = np.einsum("bshr,bshrw->bshw", shares / shares.sum(-1, keepdims=True), o)
+    return mapped("output", mixed.reshape(*mixed.shape[:2], heads * mixed.shape[3]))
+
+
+MISTAKES = (
+    (
+        "samples-mixed",
+        "mixed samples",
+        "The selection queries of batch items are mixed: a reshape stands for a transpose.",
+    ),
+    (
+        "selection-unscaled",
+        "unscaled",
+        "With `q_compose`, the selection query comes from q before it is scaled.",
+    ),
+    ("rule-scores-unscaled", "plain dot", "The rule scores are not divided by sqrt(G)."),
+    ("scorer-order", "order", "The scorer takes concat(u, o). It takes concat(o, u)."),
+    ("scorer-linear", "no relu", "The nonlinear scorer has no ReLU."),
+)
+
+SUITE = Suite(
+    space=SPACE,
+    build=build,
+    dropout_mask=dropout_mask,
+    honest=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, Specimen("einsum", forward=with_einsum)],
+    faults=[
+        *_faults.general_faults(CONTRACT, ["mask", "causal", "dropout"]),
+        *_faults.REDUCTION_FAULTS,
+        *_scores.FAULTS,
+        *(fault for fault in _attending.FAULTS if fault.name.startswith(("causal", "dropout"))),
+        _faults.option_dropped(CONTRACT, "mask", beside="causal"),
+        *(
+            Fault(name, text, forward=partial(with_einsum, mistake=how))
+            for name, how, text in MISTAKES
+        ),
+    ],
+)

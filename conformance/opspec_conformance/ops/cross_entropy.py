@@ -1,0 +1,102 @@
+import math
+from typing import Any
+
+import numpy as np
+
+from opspec._trees import Arguments
+from opspec.ops.cross_entropy import CONTRACT
+from opspec_conformance._draw import Draw, shared_factors
+from opspec_conformance._precision import FORMATS
+from opspec_conformance._space import Choice, Space, option, size
+from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Specimen
+from opspec_conformance._suite import Suite
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _losses, _rows
+
+EDGE_VALUES = ("high", "low", "equal", "zeros", "sure", "mistaken", "rising", "-inf", "nan")
+
+SPACE = Space(
+    {
+        "rank": size(2, 1, 3, 4),
+        "rows": _rows.FACTORS["rows"],
+        "classes": _rows.FACTORS["width"],
+        "values": option("normal", "wide", alone=EDGE_VALUES),
+        **_losses.FACTORS,
+        **shared_factors("logits"),
+    },
+    cost=lambda c: math.prod(_losses.leading_shape(c)) * c["classes"],
+    valid=lambda c: _losses.valid(c) and (c["values"] != "-inf" or c["label_smoothing"] == 0),
+    edges=[
+        *_losses.EDGES,
+        *({"values": values} for values in EDGE_VALUES),
+        *({"values": "nan", "classes": classes, "reduction": "none"} for classes in (3, 300)),
+        *({"values": values, "classes": 1100} for values in ("-inf", "rising")),
+        {"values": "mistaken", "reduction": "none"},
+        {"values": "high", "label_smoothing": 0.2},
+        {"rows": 8192, "classes": 2, "values": "mistaken"},
+        {"rows": 3, "classes": 4099},
+    ],
+    large=[
+        {"rows": 1, "classes": 70001, "values": "zeros"},
+        {"rows": 2, "classes": 65537, "labels": "ends", "label_smoothing": 0.2},
+        {"rows": 65537, "classes": 2, "reduction": "none"},
+        {"rows": 4099, "classes": 5, "labels": "ignored"},
+    ],
+    full=[{"rows": 127, "classes": 32000, "labels": "ignored"}],
+    spare=("rows",),
+)
+
+
+def build(c: Choice, draw: Draw) -> Arguments:
+    options = _losses.options(c, draw)
+    place = np.arange(c["classes"])
+    is_label = place == options["labels"][..., None]
+    x = draw.normal(is_label.shape, {"wide": 25, "zeros": 0}.get(c["values"], 2))
+    match c["values"]:
+        case "high" | "low" as kind:
+            x = x + (5e3 if kind == "high" else -5e3)
+        case "equal":
+            x = np.full_like(x, min(1e8, FORMATS[draw.dtype].largest / 2))
+        case "sure" | "mistaken" as kind:
+            x = x + is_label * (20 if kind == "sure" else -100)
+        case "rising":
+            x = x + place * 200 / c["classes"]
+        case "-inf":  # Whole leading blocks in some rows, and never the label or the last class.
+            hidden = draw.chance(x.shape, 0.3) | draw.chance((*x.shape[:-1], 1), 0.4)
+            x = np.where(hidden & ~is_label & (place < c["classes"] - 1), -math.inf, x)
+        case "nan":
+            x = draw.spoil(x, math.nan)
+    return {"logits": draw.stored(x), **options}
+
+
+def from_logsumexp(
+    xp: Any,
+    logits: Values,
+    labels: Values,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: str,
+) -> Values:
+    """As fused kernels do it, while the logits are small enough for that."""
+    counted = labels != ignore_index
+    peak = logits.max(-1, keepdims=True)
+    logits = np.where(abs(peak) < 1e4, logits, logits - peak)
+    peak = logits.max(-1)
+    lse = peak + np.log(np.exp(logits - peak[..., None]).sum(-1))
+    losses = lse - np.take_along_axis(logits, np.where(counted, labels, 0)[..., None], -1)[..., 0]
+    if label_smoothing:
+        spread = (lse[..., None] - logits).mean(-1)
+        losses = losses * (1 - label_smoothing) + spread * label_smoothing
+    losses = np.where(counted, losses, 0)
+    if reduction == "none":
+        return losses
+    return losses.sum() / np.float32(max(counted.sum(), 1) if reduction == "mean" else 1)
+
+
+SUITE = Suite(
+    space=SPACE,
+    build=build,
+    may_raise=_losses.has_stray_label,
+    honest=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, Specimen("logsumexp", forward=from_logsumexp)],
+    faults=list(_losses.faults(CONTRACT)),
+)

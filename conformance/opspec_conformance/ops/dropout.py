@@ -1,0 +1,104 @@
+import math
+from typing import Any
+
+import numpy as np
+
+from opspec._trees import Arguments
+from opspec.ops.dropout import CONTRACT
+from opspec_conformance import _faults
+from opspec_conformance._draw import Draw, shared_factors
+from opspec_conformance._dropout import Mask
+from opspec_conformance._layouts import GuardedCopy
+from opspec_conformance._space import Choice, Space, option
+from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
+from opspec_conformance._suite import Probe, Suite
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _flash, _rows
+
+EDGE_VALUES = ("zeros", "sparse", "nan")
+
+SPACE = Space(
+    {
+        **_rows.ELEMENTWISE,
+        "values": option("normal", alone=EDGE_VALUES),
+        "rate": option(0.3, 0.1, 0.5, 0.0, alone=(1e-9, 0.01, 0.9, 0.999, 1.0, 1)),
+        "seed": option(None, 7, 0, alone=(2**40 + 1,)),
+        **shared_factors("x"),
+    },
+    cost=_rows.cost,
+    valid=lambda c: _rows.valid(c, 0) and (c["values"] != "nan" or c["rate"] < 1e-8),
+    edges=[
+        *_rows.EDGES,
+        *({"values": values, "seed": 7} for values in ("zeros", "sparse")),
+        {"values": "nan", "rate": 0.0, "gradients": "off"},
+        {"rate": 1.0, "seed": 7},
+        {"rate": 0.5, "seed": 0, "rank": 4, "width": 100},
+        {"rank": 0, "seed": 7},
+        {"rows": 2, "width": 4099, "seed": 7},
+    ],
+    large=[
+        *(large | {"seed": 7} for large in _rows.LARGE),
+        {"rows": 257, "width": 1024, "rate": 0.1},
+        {"rank": 1, "width": 140_000, "rate": 0.01, "seed": 7},
+    ],
+    full=_rows.FULL,
+    spare=("rows",),
+)
+
+
+def build(c: Choice, draw: Draw) -> Arguments:
+    x = draw.normal(_rows.shape(c), mean=0.5) * (c["values"] != "zeros")
+    if c["values"] in ("sparse", "nan"):
+        x = draw.sparse(x) if c["values"] == "sparse" else draw.spoil(x, math.nan)
+    return {"x": draw.stored(x), "rate": c["rate"], "seed": c["seed"]}
+
+
+def dropout_mask(run: Probe, a: Arguments) -> Mask:
+    ones = GuardedCopy(a["x"]).array  # The mask may depend on the strides.
+    ones[...] = 1
+    kept = np.asarray(run(a | {"x": ones}) != 0)
+    return Mask(kept, np.ones_like(kept), tuple(f"axis {axis}" for axis in range(kept.ndim)))
+
+
+def by_division(xp: Any, x: Values, rate: float, seed: Any) -> Values:
+    kept = xp.kept(x, rate, seed) if rate else True
+    return x * kept / np.float32(1 - rate) if rate < 1 else x * 0
+
+
+def repeated_blocks(xp: Any, x: Values, rate: float, seed: Any) -> Values:
+    return np.resize(xp.kept(np.empty(1024), rate, seed), x.shape)
+
+
+SUITE = Suite(
+    space=SPACE,
+    build=build,
+    dropout_mask=dropout_mask,
+    honest=[
+        ROUNDS_EVERY_STORE,
+        Specimen("by-division", forward=by_division, xp={"kept": _flash.own_dropout}),
+    ],
+    faults=[
+        *_faults.general_faults(CONTRACT),
+        *_faults.DROPOUT_FAULTS,
+        Fault(
+            "dropout-mask-repeats:blocks",
+            "Blocks or rows share their random numbers. Give each element its own offset.",
+            xp={"kept": repeated_blocks},
+        ),
+        Fault(
+            "dropout-unscaled",
+            "The kept elements are not divided by 1 - rate.",
+            results=lambda r, a: {"y": r["y"] * (1 - a["rate"])},
+        ),
+        Fault(
+            "backward-term-wrong:unscaled",
+            "The gradient is not divided by 1 - rate.",
+            gradients=lambda g, a: {"x": g["x"] * (1 - a["rate"])},
+        ),
+        Fault(
+            "backward-term-wrong:mask-from-output",
+            "The backward pass takes the mask from y != 0, so a kept zero gets no gradient.",
+            gradients=lambda g, a: {"x": g["x"] * (a["x"] != 0)},
+        ),
+    ],
+)

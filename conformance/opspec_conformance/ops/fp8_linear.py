@@ -1,0 +1,122 @@
+import math
+from typing import Any
+
+import numpy as np
+
+from opspec._trees import Arguments
+from opspec.ops import linear
+from opspec.ops.fp8_linear import CONTRACT
+from opspec_conformance import _faults
+from opspec_conformance._draw import Draw
+from opspec_conformance._space import Choice, Space, option
+from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
+from opspec_conformance._suite import Suite
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import linear as plain
+from opspec_conformance.ops.quantize_fp8 import CAST_FAULTS, by_search, casting
+
+SCALES = ("x_scale", "weight_scale", "gradient_scale")
+EDGE_VALUES = ("ones", "zeros", "sparse", "nan", "inf")
+TILED = {"rows": 32, "inner": 64, "columns": 48}
+
+SPACE = Space(
+    {
+        **plain.SPACE.factors,
+        "values": option("normal", "positive", alone=EDGE_VALUES),
+        "x_scale": option(1.0, 37.3, alone=(0.01, 500.0)),
+        "weight_scale": option(1.0, 256.0, alone=(0.05, 5e3)),
+        "gradient_scale": option(1.0, 3e3, alone=(1e-4, 1e5)),
+        "scale_as": option("array", "number"),
+        "format": option("hybrid", "e4m3"),
+    },
+    cost=plain.SPACE.cost,
+    valid=lambda c: plain.valid(c) and min(c[name] for name in SCALES) > 0,
+    edges=[
+        *({"values": values} for values in EDGE_VALUES),
+        *(edge for edge in plain.SPACE.edges if edge.get("values", "positive") == "positive"),
+        *(TILED | {"format": format, "bias": "normal"} for format in ("hybrid", "e4m3")),
+        TILED | {"x_scale": 37.3, "weight_scale": 256.0, "gradient_scale": 3e3},
+        TILED | {"x_scale": 500.0, "gradient_scale": 1e5},
+        TILED | {"x_scale": 0.01, "weight": "float32"},
+    ],
+    large=plain.SPACE.large,
+    full=plain.SPACE.full,
+)
+
+
+def build(c: Choice, draw: Draw) -> Arguments:
+    scales = {n: np.asarray(c[n], np.float32) if c["scale_as"] == "array" else c[n] for n in SCALES}
+    return {**plain.build(c, draw), **scales, "format": c["format"]}
+
+
+def dequantised(xp: Any, x: Values, scale: Any, format: str = "e4m3") -> Values:
+    return xp.fp8(x, scale, format) * (1 / np.float32(scale))
+
+
+def emulated(xp: Any, x: Values, weight: Values, bias: Any, **options: Any) -> Values:
+    """Dequantise first, and multiply in float32."""
+    x, weight = (
+        dequantised(xp, x, options["x_scale"]),
+        dequantised(xp, weight, options["weight_scale"]),
+    )
+    return linear.linear(xp, x, weight, bias)
+
+
+def gradient_with(*, quantised: tuple[str, ...]) -> Any:
+    def gradient(xp: Any, dy: Values, x: Values, weight: Values, bias: Any, **o: Any) -> Arguments:
+        dy8 = dequantised(
+            xp, dy, o["gradient_scale"], "e5m2" if o["format"] == "hybrid" else "e4m3"
+        )
+        if "operands" in quantised:
+            x, weight = dequantised(xp, x, o["x_scale"]), dequantised(xp, weight, o["weight_scale"])
+        found = linear.gradient(xp, dy8 if "dy" in quantised else dy, x, weight, bias)
+        rows = (dy8 if "bias" in quantised else dy).reshape(math.prod(dy.shape[:-1]), dy.shape[-1])
+        return found | {"bias": rows.sum(0)}
+
+    return gradient
+
+
+SUITE = Suite(
+    space=SPACE,
+    build=build,
+    honest=[
+        ROUNDS_EVERY_STORE,
+        PLAIN_LOOPS,
+        Specimen(
+            "emulated",
+            forward=emulated,
+            gradient=gradient_with(quantised=("operands", "dy")),
+            xp=casting(by_search),
+        ),
+    ],
+    faults=[
+        *_faults.general_faults(CONTRACT, ["bias", "format", *SCALES]),
+        *_faults.REDUCTION_FAULTS,
+        *CAST_FAULTS,
+        Fault(
+            "fp8-not-applied",
+            "The operands are not quantised.",
+            xp=casting(lambda xp, z, format: z),
+        ),
+        Fault(
+            "variant-swapped:gradient-format",
+            'With "hybrid" the cotangent is quantised to e4m3. It must be e5m2.',
+            arguments=lambda a: a | {"format": "e4m3"},
+        ),
+        Fault(
+            "backward-term-wrong:cotangent",
+            "The backward products use the cotangent unquantised.",
+            gradient=gradient_with(quantised=("operands",)),
+        ),
+        Fault(
+            "backward-term-wrong:operands",
+            "The backward products use x and weight unquantised. Reuse the forward's fp8 values.",
+            gradient=gradient_with(quantised=("dy",)),
+        ),
+        Fault(
+            "backward-term-wrong:bias",
+            "The gradient of `bias` sums the quantised cotangent. Sum the original.",
+            gradient=gradient_with(quantised=("operands", "dy", "bias")),
+        ),
+    ],
+)

@@ -1,0 +1,127 @@
+import math
+from typing import Any
+
+import numpy as np
+
+from opspec._trees import Arguments
+from opspec.ops import cross_entropy, linear
+from opspec.ops.linear_cross_entropy import CONTRACT
+from opspec_conformance import _faults
+from opspec_conformance._draw import Draw, shared_factors
+from opspec_conformance._space import Choice, Space, around, option, size
+from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
+from opspec_conformance._suite import Suite
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _losses
+from opspec_conformance.ops.cross_entropy import from_logsumexp
+from opspec_conformance.ops.linear import weight_as
+
+EDGE_VALUES = ("zeros", "sparse", "high", "low", "equal", "nan")
+
+
+def cost(c: Choice) -> int:
+    rows = math.prod(_losses.leading_shape(c))
+    return rows * (c["classes"] + c["width"]) + c["width"] * c["classes"]
+
+
+SPACE = Space(
+    {
+        "rank": size(2, 1, 3, 4),
+        "rows": size(9, 1, 2, 16, 33, 70, alone=(0, *around(64, 128), 257)),
+        "width": size(24, 1, 3, 8, 17, 64, alone=(0, 65, 129, 513)),
+        "classes": size(37, 1, 2, 8, 64, 130, alone=(3, *around(32, 128, 256), 1025)),
+        "values": option("normal", "wide", alone=EDGE_VALUES),
+        "weight": option("plain", "transposed", "float32"),
+        "bias": option(None, "normal", "float32", alone=("zeros",)),
+        **_losses.FACTORS,
+        **shared_factors("x", "weight", "bias"),
+    },
+    cost=cost,
+    valid=_losses.valid,
+    edges=[
+        *_losses.EDGES,
+        *({"values": values} for values in EDGE_VALUES),
+        {"values": "wide", "reduction": "none"},
+        {"bias": "normal", "weight": "transposed"},
+        {"rows": 8192, "classes": 2, "width": 2, "values": "wide"},
+    ],
+    large=[
+        {"rows": 1, "classes": 70001, "width": 2, "values": "zeros"},
+        {"rows": 65537, "classes": 2, "width": 2, "reduction": "none"},
+        {"rows": 3, "classes": 5, "width": 4099},
+        {"rows": 1100, "classes": 70, "labels": "ignored", "bias": "normal"},
+    ],
+    full=[
+        {"rows": 300, "classes": 16001, "width": 64, "labels": "ignored", "weight": "transposed"}
+    ],
+    spare=("rows",),
+)
+
+
+def build(c: Choice, draw: Draw) -> Arguments:
+    x = draw.normal(
+        (*_losses.leading_shape(c), c["width"]), {"wide": 30, "zeros": 0}.get(c["values"], 1.5)
+    )
+    weight = draw.normal((c["width"], c["classes"]), max(c["width"], 1) ** -0.5)
+    match c["values"]:
+        case "sparse":
+            x, weight = draw.sparse(x), draw.sparse(weight)
+        case "high" | "low" as kind:  # Channel 0 moves every logit by 128.
+            x[..., :1], weight[:1] = 16, 8 if kind == "high" else -8
+        case "equal":
+            x, weight = x * 0, weight * 0
+            x[..., :1] = weight[:1] = 128 if draw.dtype == "float16" else 8192
+        case "nan":
+            x = draw.spoil(x, math.nan)
+    bias = draw.normal((c["classes"],), float(c["bias"] != "zeros"))
+    return {
+        "x": draw.stored(x),
+        "weight": weight_as(c["weight"], weight, draw),
+        "bias": c["bias"] and weight_as(c["bias"], bias, draw),
+        **_losses.options(c, draw),
+    }
+
+
+def unfused(xp: Any, x: Values, weight: Values, bias: Any, **rest: Any) -> Values:
+    return from_logsumexp(xp, xp.narrow(linear.linear(xp, x, weight, bias)), **rest)
+
+
+def unfused_gradient(
+    xp: Any, dloss: Values, x: Values, weight: Values, bias: Any, **rest: Any
+) -> Arguments:
+    logits = xp.narrow(linear.linear(xp, x, weight, bias))
+    dlogits = xp.narrow(cross_entropy.gradient(xp, dloss, logits, **rest)["logits"])
+    return linear.gradient(xp, dlogits, x, weight, bias)
+
+
+def mean_of_chunk_means(xp: Any, labels: Values, reduction: str, **rest: Any) -> Values:
+    if reduction != "mean" or labels.size < 2:
+        return CONTRACT.reference(xp, labels=labels, reduction=reduction, **rest)
+    losses = CONTRACT.reference(xp, labels=labels, reduction="none", **rest).ravel()
+    halves = (np.array_split(x, 2) for x in (losses, labels.ravel() != rest["ignore_index"]))
+    return np.mean(
+        [loss.sum() / max(counted.sum(), 1) for loss, counted in zip(*halves, strict=True)]
+    )
+
+
+SUITE = Suite(
+    space=SPACE,
+    build=build,
+    may_raise=_losses.has_stray_label,
+    honest=[
+        ROUNDS_EVERY_STORE,
+        PLAIN_LOOPS,
+        Specimen("unfused", forward=unfused, gradient=unfused_gradient),
+    ],
+    faults=[
+        # The logits may be rounded, which at 1e8 hides what an absorbed logarithm loses.
+        *_faults.without(_losses.faults(CONTRACT), "logsumexp-absorbed"),
+        _faults.option_dropped(CONTRACT, "bias"),
+        Fault(
+            "shard-weighting-wrong",
+            "The loss is a mean of the chunks' means. Add up the losses, and divide once.",
+            forward=mean_of_chunk_means,
+            likeness="cases",
+        ),
+    ],
+)

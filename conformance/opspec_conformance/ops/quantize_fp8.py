@@ -1,0 +1,191 @@
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opspec._trees import Arguments
+from opspec._xp import FP8_FORMATS
+from opspec.ops.quantize_fp8 import CONTRACT
+from opspec_conformance import _faults
+from opspec_conformance._draw import Draw, shared_factors
+from opspec_conformance._space import Choice, Space, option
+from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
+from opspec_conformance._suite import Suite
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _rows
+
+EDGE_VALUES = ("codes", "ties", "beyond", "inf", "nan", "zeros", "subnormal", "negative", "last")
+
+SPACE = Space(
+    {
+        **_rows.ELEMENTWISE,
+        "values": option("normal", "spread", alone=EDGE_VALUES),
+        "scale": option(1.0, 37.3, 0.25, alone=(3, 1 / 3, 1e-30, 1e36)),
+        "scale_as": option("array", "number"),
+        "format": option("e4m3", "e5m2"),
+        **shared_factors(),
+    },
+    cost=_rows.cost,
+    valid=lambda c: _rows.valid(c, 0) and c["scale"] > 0,
+    edges=[
+        *_rows.EDGES,
+        *({"values": v, "format": f, "width": 160} for v in EDGE_VALUES for f in FP8_FORMATS),
+        *({"values": "ties", "format": f, "width": 160, "scale": 37.3} for f in FP8_FORMATS),
+        {"values": "nan", "rank": 1, "width": 3},
+        {"values": "nan", "width": 1025},
+        {"rank": 0},
+    ],
+    large=[large | {"values": "last"} for large in _rows.LARGE],
+    full=_rows.FULL,
+    spare=("rows",),
+)
+
+
+def magnitudes(format: str) -> Values:
+    """Every finite value from 0 up, in the order of its code."""
+    values = np.arange(128, dtype=np.uint8).view(FP8_FORMATS[format].dtype).astype(np.float64)
+    return values[np.isfinite(values)]
+
+
+def ties(format: str, dtype: str) -> Values:
+    """Each midpoint between two codes, and its two neighbours in `dtype`."""
+    codes = magnitudes(format)
+    middles = ((codes[1:] + codes[:-1]) / 2).astype(dtype)
+    beside = [np.nextafter(middles, np.asarray(end, dtype)) for end in (0, math.inf)]
+    return np.concatenate([middles, *beside]).astype(np.float64)
+
+
+def build(c: Choice, draw: Draw) -> Arguments:
+    shape, largest = _rows.shape(c), FP8_FORMATS[c["format"]].largest
+    x = draw.normal(shape, 3)
+    match c["values"]:
+        case "spread":
+            x = np.sign(x) * 2 ** draw.rng.uniform(-18, 17, shape)
+        case "codes" | "ties" as kind:
+            listed = magnitudes(c["format"]) if kind == "codes" else ties(c["format"], draw.dtype)
+            x = np.resize(np.concatenate([listed, -listed]), shape) / c["scale"]
+        case "beyond":
+            x = np.sign(x) * np.resize(
+                np.r_[np.linspace(1, 1.15, 85), 2, 1e3, 1e30] * largest, shape
+            )
+        case "inf":
+            x = draw.spoil(draw.spoil(x, math.inf), -math.inf)
+        case "nan":
+            x = draw.spoil(x, math.nan)
+        case "zeros":
+            x = x * 0
+        case "subnormal":
+            x = x * magnitudes(c["format"])[1]
+        case "negative":
+            x = -abs(x)
+        case "last":
+            x.flat[-1:] = -40
+    scale = np.asarray(c["scale"], np.float32) if c["scale_as"] == "array" else c["scale"]
+    return {"x": draw.stored(x), "scale": scale, "format": c["format"]}
+
+
+def casting(cast: Callable[[Any, Values, str], Values]) -> dict[str, Any]:
+    """An `xp.fp8` that casts the product in its own way."""
+    return {"fp8": lambda xp, x, scale, format: cast(xp, np.asarray(x * scale, np.float32), format)}
+
+
+def by_search(xp: Any, z: Values, format: str, ties_up: bool = False) -> Values:
+    """Find the nearest code in the list of all."""
+    codes, size = magnitudes(format), abs(z).astype(np.float64)
+    above = np.searchsorted(codes, size).clip(1, len(codes) - 1)
+    middle = (codes[above] + codes[above - 1]) / 2
+    goes_up = (size > middle) | ((size == middle) & ((above % 2 == 0) | ties_up))
+    return np.where(np.isnan(z), z, np.copysign(codes[above - 1 + goes_up], z)).astype(np.float32)
+
+
+def native_cast(xp: Any, z: Values, format: str) -> Values:
+    return z.astype(FP8_FORMATS[format].dtype).astype(np.float32)
+
+
+def toward_zero(xp: Any, z: Values, format: str) -> Values:
+    codes = magnitudes(format)
+    below = codes[np.searchsorted(codes, abs(z), side="right") - 1]
+    return np.where(np.isnan(z), z, np.copysign(below, z)).astype(np.float32)
+
+
+def flushed(xp: Any, z: Values, format: str) -> Values:
+    y = xp.fp8(z, 1, format)
+    return y * (abs(y) >= {"e4m3": 2.0**-6, "e5m2": 2.0**-14}[format])
+
+
+def amax_as(amax: Callable[[Arguments], Values]) -> Any:
+    return lambda results, a: results | {"amax": np.asarray(amax(a), np.float32)}
+
+
+CAST_FAULTS = (
+    Fault(
+        "fp8-overflow-mode",
+        "Values beyond the largest fp8 number become NaN or infinity. Clip before casting.",
+        xp=casting(native_cast),
+        likeness="cases",
+        is_convention=True,
+    ),
+    Fault(
+        "fp8-overflow-mode:240",
+        "e4m3 saturates at 240, as its IEEE-like variant does. float8_e4m3fn reaches 448.",
+        xp=casting(lambda xp, z, f: xp.fp8(z.clip(-240, 240) if f == "e4m3" else z, 1, f)),
+    ),
+    Fault(
+        "truncation:fp8",
+        "The cast to fp8 truncates. Round to nearest even.",
+        xp=casting(toward_zero),
+    ),
+    Fault(
+        "fp8-ties-away",
+        "Ties round away from zero. They must round to the even code.",
+        xp=casting(lambda xp, z, f: by_search(xp, z, f, ties_up=True)),
+    ),
+    Fault(
+        "fp8-subnormals-flushed",
+        "fp8's subnormal numbers are flushed to zero.",
+        xp=casting(flushed),
+    ),
+    Fault(
+        "fp8-double-rounding",
+        "x * scale is rounded to 16 bits before the cast. Take the product in float32.",
+        xp=casting(lambda xp, z, f: xp.fp8(xp.narrow(z), 1, f)),
+    ),
+)
+
+SUITE = Suite(
+    space=SPACE,
+    build=build,
+    is_exact=True,
+    honest=[ROUNDS_EVERY_STORE, Specimen("by-search", xp=casting(by_search))],
+    faults=[
+        *_faults.without(_faults.general_faults(CONTRACT), "truncation"),
+        *CAST_FAULTS,
+        Fault(
+            "fp8-scale-inverted",
+            "x is divided by the scale. It must be multiplied.",
+            arguments=lambda a: a | {"scale": 1 / np.float32(a["scale"])},
+        ),
+        Fault(
+            "nan-swallowed:saturated",
+            "The clamp turns NaN into a finite code. Keep NaN.",
+            xp=casting(lambda xp, z, f: xp.fp8(np.fmin(z, np.float32("inf")), 1, f)),
+        ),
+        Fault(
+            "nan-swallowed:amax",
+            "The amax skips NaN. It must be NaN if any element is.",
+            results=amax_as(lambda a: np.fmax.reduce(abs(a["x"]), axis=None, initial=0)),
+            is_convention=True,
+        ),
+        Fault(
+            "amax-scaled",
+            "The amax is taken after scaling. Take it from x itself.",
+            results=amax_as(lambda a: abs(a["x"] * a["scale"]).max(initial=0)),
+        ),
+        Fault(
+            "amax-signed",
+            "The amax is max(x). It is max(abs(x)).",
+            results=amax_as(lambda a: a["x"].max(initial=0)),
+        ),
+    ],
+)

@@ -1,0 +1,47 @@
+from typing import Any
+
+import numpy as np
+
+from opspec._trees import Arguments
+from opspec.ops.rms_norm import CONTRACT
+from opspec_conformance._draw import Draw
+from opspec_conformance._space import Choice, option
+from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
+from opspec_conformance._suite import Suite
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _norms
+
+
+def build(c: Choice, draw: Draw) -> Arguments:
+    x, weight = _norms.data(c, draw), _norms.vector(c["weight"], c, draw)
+    return {"x": x, "weight": weight, "eps": c["eps"], "offset": c["offset"]}
+
+
+def by_length(xp: Any, x: Values, weight: Any, eps: float, offset: float) -> Values:
+    """From the row's Euclidean length, with the gain applied first."""
+    width = x.shape[-1]
+    length = np.hypot(np.sqrt(np.vecdot(x, x))[..., None], np.float32((eps * width) ** 0.5))
+    return x * (1 if weight is None else weight + offset) * (np.float32(width**0.5) / length)
+
+
+def centred(a: Arguments) -> Arguments:
+    x = a["x"].astype(np.float32)
+    return a | {"x": x - x.mean(-1, keepdims=True)} if x.size else a
+
+
+SUITE = Suite(
+    space=_norms.space(CONTRACT, offset=option(0.0, 1.0, alone=(-0.5, 1))),
+    build=build,
+    honest=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, Specimen("by-length", forward=by_length)],
+    faults=[
+        *_norms.faults(CONTRACT),
+        Fault(
+            "variant-swapped", "The mean is subtracted: this is a layer norm.", arguments=centred
+        ),
+        Fault(
+            "option-dropped:offset-in-backward",
+            "The backward pass ignores `offset`.",
+            backward_arguments=lambda a: a | {"offset": 0.0},
+        ),
+    ],
+)

@@ -1,0 +1,93 @@
+from typing import Any
+
+import numpy as np
+
+from opspec._trees import Arguments
+from opspec.ops.gelu import gelu
+from opspec.ops.swiglu import CONTRACT
+from opspec_conformance import _faults
+from opspec_conformance._draw import Draw
+from opspec_conformance._space import Choice
+from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
+from opspec_conformance._suite import Suite
+from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _activations
+
+
+def build(c: Choice, draw: Draw) -> Arguments:
+    gate = _activations.data(c, draw, 4e3 if draw.dtype == "float16" else 1e25)
+    up = draw.normal(gate.shape, mean=0.3)
+    return {"gate": gate, "up": draw.stored(draw.sparse(up) if c["values"] == "sparse" else up)}
+
+
+def sigmoid(x: Values) -> Values:
+    return 1 / (1 + np.exp(-x))
+
+
+def by_division_gradient(xp: Any, dy: Values, gate: Values, up: Values) -> Arguments:
+    silu = gate / (1 + np.exp(-gate))
+    return {"gate": dy * up * (sigmoid(gate) + silu * (1 - sigmoid(gate))), "up": dy * silu}
+
+
+def overflowing_gradient(xp: Any, dy: Values, gate: Values, up: Values) -> Arguments:
+    power = np.exp(-gate)
+    slope = (1 + power + gate * power) / (1 + power) ** 2
+    return by_division_gradient(xp, dy, gate, up) | {"gate": dy * up * slope}
+
+
+def gradient_without_slope(xp: Any, dy: Values, gate: Values, up: Values) -> Arguments:
+    return by_division_gradient(xp, dy, gate, up) | {"gate": dy * up * sigmoid(gate)}
+
+
+SUITE = Suite(
+    space=_activations.space(CONTRACT),
+    build=build,
+    honest=[
+        ROUNDS_EVERY_STORE,
+        Specimen(
+            "by-division",
+            forward=lambda xp, gate, up: gate / (1 + np.exp(-gate)) * up,
+            gradient=by_division_gradient,
+        ),
+    ],
+    faults=[
+        *_faults.general_faults(CONTRACT),
+        Fault(
+            "variant-swapped:operands",
+            "The operands are exchanged. SiLU applies to `gate`, the first.",
+            forward=lambda xp, gate, up: up * sigmoid(up) * gate,
+        ),
+        Fault(
+            "variant-swapped:glu",
+            "This is GLU, sigmoid(gate) * up. Multiply by `gate` too.",
+            forward=lambda xp, gate, up: sigmoid(gate) * up,
+        ),
+        Fault(
+            "variant-swapped:geglu",
+            "This is GEGLU: the gate goes through GELU, not SiLU.",
+            forward=lambda xp, gate, up: gelu(xp, gate) * up,
+        ),
+        Fault(
+            "activation-overflow",
+            "The sigmoid is exp(x) / (1 + exp(x)), which overflows to inf / inf. Use exp(-x).",
+            forward=lambda xp, gate, up: gate * (np.exp(gate) / (1 + np.exp(gate))) * up,
+            likeness="cases",
+        ),
+        Fault(
+            "activation-overflow:backward",
+            "The derivative is built from exp(-gate), which overflows. Build it from the sigmoid.",
+            gradient=overflowing_gradient,
+            likeness="cases",
+        ),
+        Fault(
+            "backward-term-wrong:slope",
+            "The gradient of `gate` lacks the term gate * sigmoid * (1 - sigmoid).",
+            gradient=gradient_without_slope,
+        ),
+        Fault(
+            "backward-term-wrong:exchanged",
+            "The gradients of `gate` and `up` are exchanged.",
+            gradients=lambda g, _: {"gate": g["up"], "up": g["gate"]},
+        ),
+    ],
+)

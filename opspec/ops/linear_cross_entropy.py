@@ -1,0 +1,107 @@
+from opspec import _checks as check
+from opspec._call import Call
+from opspec._contract import Contract
+from opspec._trees import Array
+from opspec._xp import Namespace
+from opspec.ops import cross_entropy, linear
+from opspec.ops.cross_entropy import Reduction
+
+
+def linear_cross_entropy(
+    xp: Namespace,
+    x: Array,
+    weight: Array,
+    labels: Array,
+    *,
+    bias: Array | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Array:
+    """A linear map and its cross entropy, without holding all the logits at once.
+
+        loss = cross_entropy(linear(x, weight, bias), labels, ...)
+
+    `x` is (..., width), `weight` is (width, classes) and `labels` is (...). The other arguments
+    and what is left open are those of `linear` and `cross_entropy`.
+
+    Gradients: `x`, `weight` and `bias`. A kernel may round what those two operators allow, the
+    logits and their gradient.
+    """
+    rows, targets = _flattened(xp, x, labels)
+    losses = [
+        cross_entropy.row_losses(
+            xp,
+            _logits(xp, rows[part, :], weight, bias),
+            targets[part],
+            ignore_index,
+            label_smoothing,
+        )
+        for part in _chunks(rows, weight)
+    ]
+    losses = xp.reshape(xp.concat(losses, axis=0), xp.shape(labels))
+    return cross_entropy.reduce(xp, losses, labels, ignore_index, reduction)
+
+
+def _flattened(xp: Namespace, x: Array, labels: Array) -> tuple[Array, Array]:
+    rows = linear.as_rows(xp, x)
+    return rows, xp.reshape(labels, xp.shape(rows)[:1])
+
+
+def _logits(xp: Namespace, rows: Array, weight: Array, bias: Array | None) -> Array:
+    return xp.stored(linear.linear(xp, rows, weight, bias))
+
+
+def _chunks(rows: Array, weight: Array) -> list[slice]:
+    """Only a few counts of chunks occur, so that one compiled graph serves many sizes."""
+    length, logits = rows.shape[0], rows.shape[0] * weight.shape[1]
+    count = 32 if length >= 64 and logits > 2**22 else 4 if length >= 8 and logits > 2**16 else 1
+    return [slice(length * n // count, length * (n + 1) // count) for n in range(count)]
+
+
+def gradient(
+    xp: Namespace,
+    dloss: Array,
+    x: Array,
+    weight: Array,
+    labels: Array,
+    *,
+    bias: Array | None,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: Reduction,
+) -> dict[str, Array]:
+    rows, targets = _flattened(xp, x, labels)
+    drows = cross_entropy.row_cotangents(xp, dloss, labels, ignore_index, reduction)
+    drows = xp.reshape(drows, xp.shape(targets))
+    dx = []
+    totals: dict[str, Array] = {}
+    for part in _chunks(rows, weight):
+        logits = _logits(xp, rows[part, :], weight, bias)
+        dlogits = cross_entropy.logit_gradient(
+            xp, drows[part], logits, targets[part], label_smoothing
+        )
+        found = linear.gradient(xp, xp.stored(dlogits), rows[part, :], weight, bias)
+        dx.append(found.pop("x"))
+        totals = {name: totals[name] + g if totals else g for name, g in found.items()}
+    return {"x": xp.reshape(xp.concat(dx, axis=0), xp.shape(x)), **totals}
+
+
+def validate(call: Call) -> None:
+    width = check.floating(call, "x", "..., width").shape[-1]
+    classes = linear.validate_map(
+        call, "weight", None if call["bias"] is None else "bias", width, "x"
+    )
+    cross_entropy.validate_labels(call, "x", classes)
+
+
+CONTRACT = Contract(
+    linear_cross_entropy,
+    validate=validate,
+    results=cross_entropy.results,
+    gradient=gradient,
+    differentiable=("x", "weight", "bias"),
+    autograd=False,
+    autocast=("x", "weight", "bias"),
+    value_rules={"labels": cross_entropy.labels_in_range("weight")},
+)

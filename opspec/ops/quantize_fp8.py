@@ -1,0 +1,45 @@
+from typing import Literal, TypeAlias
+
+from opspec import _checks as check
+from opspec._call import ArrayInfo, Call
+from opspec._contract import Contract
+from opspec._trees import Array
+from opspec._xp import FP8_FORMATS, Namespace
+
+Fp8Format: TypeAlias = Literal["e4m3", "e5m2"]
+
+
+def quantize_fp8(
+    xp: Namespace, x: Array, scale: float | Array, *, format: Fp8Format = "e4m3"
+) -> tuple[Array, Array]:
+    """Scale an array and cast it to fp8. Also return its largest magnitude.
+
+        y = cast(float32(x * scale))
+        amax = max(abs(x))
+
+    The cast rounds to nearest even, keeps the sign of zero, keeps NaN, and saturates: anything
+    beyond 448 ("e4m3") or 57344 ("e5m2"), infinity too, becomes that value. `y` has the dtype
+    float8_e4m3fn or float8_e5m2. `scale` is a positive number, taken as float32, or a 0-d float32
+    array.
+
+    `amax` is a 0-d float32 array, from `x` before scaling. It is NaN if any element is, and 0
+    for an empty `x`.
+
+    Both results are judged bit for bit. There are no gradients.
+    """
+    magnitudes = xp.abs(x)
+    return xp.fp8(x, scale, format), xp.sum(magnitudes) if 0 in x.shape else xp.max(magnitudes)
+
+
+def validate(call: Call) -> None:
+    check.floating(call, "x")
+    check.scale(call, "scale")
+    check.word(call, "format", tuple(FP8_FORMATS))
+
+
+def results(call: Call) -> dict[str, ArrayInfo]:
+    dtype = FP8_FORMATS[call["format"]].dtype
+    return {"y": ArrayInfo(call["x"].shape, dtype), "amax": ArrayInfo((), "float32")}
+
+
+CONTRACT = Contract(quantize_fp8, validate=validate, results=results)

@@ -1,0 +1,43 @@
+from opspec import _checks as check
+from opspec._call import Call
+from opspec._contract import Contract, like_input
+from opspec._trees import Array
+from opspec._xp import Namespace
+
+
+def swiglu(xp: Namespace, gate: Array, up: Array) -> Array:
+    """A SiLU gate on a second array, element by element.
+
+        y = gate * sigmoid(gate) * up
+
+    The two have one shape and one dtype. The result and the gradients are right however large
+    a finite `gate` is. NaN gives NaN.
+
+    Gradients: `gate` and `up`. A kernel may round `gate * sigmoid(gate)` and its gradient to the
+    storage dtype.
+
+    Left open: an infinity; a product of the inputs and the cotangent that overflows.
+    """
+    return xp.stored(gate * _sigmoid(xp, gate)) * up
+
+
+def _sigmoid(xp: Namespace, x: Array) -> Array:
+    small = xp.exp(xp.where(x < 0, x, -x))
+    return xp.where(x < 0, small, 1.0) / (1 + small)
+
+
+def gradient(xp: Namespace, dy: Array, gate: Array, up: Array) -> dict[str, Array]:
+    sigmoid = _sigmoid(xp, gate)
+    slope = sigmoid * (1 + gate * (1 - sigmoid))
+    return {"gate": xp.stored(dy * up) * slope, "up": dy * xp.stored(gate * sigmoid)}
+
+
+def validate(call: Call) -> None:
+    gate = check.floating(call, "gate")
+    check.like_data(call, "up")
+    check.shape(call, "up", gate.shape, "like gate")
+
+
+CONTRACT = Contract(
+    swiglu, validate=validate, results=like_input, gradient=gradient, differentiable=("gate", "up")
+)
