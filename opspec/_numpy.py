@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import array_api_compat.numpy
-import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 from numpy.typing import NDArray
 
@@ -41,6 +40,8 @@ class NumpyFramework(Framework):
         return array_api_compat.numpy
 
     def cast(self, array: NDArray[Any], dtype: str) -> NDArray[Any]:
+        if dtype.startswith(("bfloat", "float8")):
+            import ml_dtypes  # noqa: F401  Teaches NumPy these names, and takes a second to load.
         return np.asarray(array, dtype)
 
     def erf(self, array: NDArray[Any]) -> NDArray[Any]:

@@ -27,7 +27,7 @@ def torch_softmax(x, mask=None, bias=None, scale=1.0, axis=-1):
 def visible(batch, length, keys, causal, window, key_lengths, segments):
     """The contract's sentences, one element at a time."""
     allowed = torch.ones(batch, 1, length, keys, dtype=torch.bool)
-    left, right = (math.inf if side is None else side for side in window or (None, None))
+    left, right = window or (math.inf, math.inf)
     for b, i, j in np.ndindex(batch, length, keys):
         valid = keys if key_lengths is None else min(max(int(key_lengths[b]), 0), keys)
         p = i + valid - length if causal == "bottom_right" else i
@@ -100,7 +100,7 @@ CALLS = [
     ("attention", qkv(7, 7, 4) | {"causal": True, "scale": 0.7}),
     ("attention", qkv() | {"mask": HIDES_A_ROW, "bias": normal((4, 1, 7))}),
     ("attention", qkv(7, 5, 1) | {"causal": "bottom_right", "mask": normal((2, 1, 1, 5))}),
-    ("attention", qkv() | {"causal": "top_left", "window": (1, None)}),
+    ("attention", qkv() | {"causal": "top_left", "window": (1, 2**62)}),
     ("attention", qkv() | {"causal": "bottom_right", "key_lengths": np.array([3, 99])}),
     ("attention", qkv() | {"window": (2, 1), "key_lengths": np.array([-1, 6])}),
     ("attention", qkv() | {"segments": IDS}),
