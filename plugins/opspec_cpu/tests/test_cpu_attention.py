@@ -38,7 +38,7 @@ def visible(shape, causal, window, key_lengths, segments, **_):
     lengths = np.array([min(max(n, 0), keys) for n in lengths]).reshape(batch, 1, 1, 1)
     position = np.arange(queries)[:, None] + (lengths - queries) * (causal == "bottom_right")
     ahead = np.arange(keys) - position
-    left, right = (np.inf if side is None else side for side in window or (None, None))
+    left, right = map(float, window or (np.inf, np.inf))
     keep = (np.arange(keys) < lengths) & (-ahead <= left) & (ahead <= (0 if causal else right))
     if segments is not None:
         query_ids, key_ids = (ids.astype(object) for ids in segments)
@@ -134,7 +134,7 @@ OPTIONS = {
     "causal": {"causal": "bottom_right"},
     "negative scale": {"scale": -0.2},
     "window": {"window": (20, 3)},
-    "huge window": {"window": (2**63 - 1, None)},
+    "huge window": {"window": (2**63 - 1, 2**63 - 1)},
     "softcap": {"softcap": 1.5},
     "gentle softcap": {"softcap": 1e6},
     "key lengths": {"key_lengths": np.array([33, 2**64 - 1], np.uint64)},
@@ -173,7 +173,7 @@ def test_dropout_bits_equal_the_references(rate, seed):
 def test_broadcast_bias_on_any_thread_count(monkeypatch, shape, threads):
     for module in (forward, backward):
         monkeypatch.setattr(module, "thread_count", lambda cycles: threads)
-    check(*arrays(), bias=normal(*shape), window=(None, 200))
+    check(*arrays(), bias=normal(*shape), window=(10**6, 200))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

@@ -128,7 +128,7 @@ def test_inductor_on_transposed_inputs(make_case, name):
 def test_an_operator_compiles_by_itself_with_one_tensor_thrice(make_case, near):
     x = make_case("attention-simd").inputs[0]
     ids = torch.arange(x.shape[2]).expand(2, -1) // 50
-    options = {"segments": (ids, ids), "window": (20, None), "return_lse": True}
+    options = {"segments": (ids, ids), "window": (20, 2**40), "return_lse": True}
     got, expected = (f(x, x, x, **options) for f in (compiled(attention)[0], attention))
     near(got, expected)
     near(*(torch.autograd.grad(y.square().sum() + lse.sum(), x) for y, lse in (got, expected)))

@@ -24,7 +24,7 @@ def on_numpy(value):
         {"causal": "top_left", "scale": 0.0},
         {"causal": "bottom_right", "key_lengths": torch.tensor([5, 99])},
         {"causal": "bottom_right", "window": (2, 3)},
-        {"window": (None, 3), "mask": torch.arange(23) % 3 > 0},
+        {"window": (99, 3), "mask": torch.arange(23) % 3 > 0},
         {"segments": (torch.arange(34).reshape(2, 17) // 4, torch.arange(46).reshape(2, 23) // 9)},
         {"mask": torch.arange(23.0).log(), "bias": torch.arange(17.0)[:, None].cos()},
         {"mask": torch.tensor(False)},

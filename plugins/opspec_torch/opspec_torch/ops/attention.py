@@ -8,7 +8,7 @@ from opspec import Call
 from opspec_torch.fused_attention import attend, plain_bool
 from opspec_torch.native import as_dtype, native_kernel, widened
 
-Window = tuple[int | None, int | None]
+Window = tuple[int, int]
 
 _WIDEST_VECTOR = 16
 
@@ -68,13 +68,10 @@ def _rules(
     position = torch.arange(length, device=q.device)[:, None]
     if causal == "bottom_right":
         position = position + (end - length)
-    left, right = (None, None) if window is None else window
-    if left is not None:
-        rules.append(position - key <= left)
+    if window is not None:
+        rules.append((position - key <= window[0]) & (key - position <= window[1]))
     if causal:
         rules.append(key <= position)
-    elif right is not None:
-        rules.append(key - position <= right)
     return rules
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from opspec_cpu.arrays import Array
 
-Window = tuple[int | None, int | None]
+Window = tuple[int, int]
 
 
 def key_spans(
@@ -21,17 +21,15 @@ def key_spans(
     position = np.arange(queries, dtype=np.int64)
     if causal == "bottom_right":
         position = position + (lengths - queries)
-    left, right = window or (None, None)
+    unbounded = queries + keys
+    left, right = (min(int(side), unbounded) for side in window or (unbounded, unbounded))
     if causal:
         right = 0
 
     spans = np.empty((len(lengths), 1, queries, 2), np.int64)
     begin, end = spans[:, 0, :, 0], spans[:, 0, :, 1]
-    unbounded = queries + keys
-    begin[...] = 0 if left is None else np.maximum(position - min(int(left), unbounded), 0)
-    end[...] = lengths
-    if right is not None:
-        np.minimum(end, position + (min(int(right), unbounded) + 1), out=end)
+    begin[...] = np.maximum(position - left, 0)
+    end[...] = np.minimum(position + (right + 1), lengths)
     return spans
 
 
