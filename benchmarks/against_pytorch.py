@@ -28,14 +28,14 @@ import opspec
 
 Shape = tuple[int, ...]
 
-SOFTMAX_SHAPES = [
+SOFTMAX_SHAPES: list[Shape] = [
     (1, 32, 4, 512, 512),
     (1, 32, 4, 509, 509),
     (1, 48, 4, 384, 384),
     (1, 21, 3, 700, 701),
     (2, 16, 8, 256, 1000),
 ]
-ATTENTION_SHAPES = [
+ATTENTION_SHAPES: list[Shape] = [
     (4, 12, 512, 64),
     (4, 12, 509, 64),
     (3, 10, 601, 72),

@@ -1,5 +1,6 @@
 """The built-in plugin: NumPy's adapter, and the `reference` backend."""
 
+import functools
 import math
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,6 +14,12 @@ from opspec._fallback import fallback_kernels
 from opspec._framework import Framework
 from opspec._hooks import FrameworkLoader, hookimpl
 from opspec._kernel import API_VERSION, Backend
+
+
+@functools.cache  # NumPy takes microseconds to spell one.
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    # A swapped byte order has the same name, and a kernel would misread it.
+    return dtype.name if dtype.isnative else dtype.str
 
 
 class NumpyFramework(Framework):
@@ -31,10 +38,8 @@ class NumpyFramework(Framework):
         return array
 
     def describe(self, array: NDArray[Any]) -> ArrayInfo:
-        # A swapped byte order has the same name, and a kernel would misread it.
-        dtype = array.dtype.name if array.dtype.isnative else array.dtype.str
         strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
-        return ArrayInfo(array.shape, dtype, "cpu", strides)
+        return ArrayInfo(array.shape, _dtype_name(array.dtype), "cpu", strides)
 
     def namespace(self) -> Any:
         return array_api_compat.numpy

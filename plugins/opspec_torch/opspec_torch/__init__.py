@@ -1,4 +1,4 @@
-"""The PyTorch plugin: an adapter, and the backend `torch`. Importing this loads no PyTorch."""
+"""The PyTorch plugin: an adapter, and two backends. Importing this loads no PyTorch."""
 
 from opspec import Backend, Framework, Kernel
 from opspec.plugin import FrameworkLoader, hookimpl
@@ -11,7 +11,10 @@ def opspec_frameworks() -> list[FrameworkLoader]:
 
 @hookimpl
 def opspec_backends() -> list[Backend]:
-    return [Backend("torch", _kernels, api_version=1, framework="torch")]
+    return [
+        Backend("torch", _kernels, api_version=1, framework="torch"),
+        Backend("torch-stock", _stock_kernels, api_version=1, framework="torch", audit=True),
+    ]
 
 
 def _adapter() -> Framework:
@@ -22,5 +25,11 @@ def _adapter() -> Framework:
 
 def _kernels() -> list[Kernel]:
     from opspec_torch.backend import kernels
+
+    return kernels()
+
+
+def _stock_kernels() -> list[Kernel]:
+    from opspec_torch.stock import kernels
 
     return kernels()

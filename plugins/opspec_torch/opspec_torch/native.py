@@ -8,6 +8,8 @@ from torch import Tensor
 
 from opspec import Call, Kernel
 
+FLOAT_DTYPES = ("float64", "float32", "bfloat16", "float16")
+
 
 def native_kernel(
     op: str, function: Callable[..., Any], declines: Callable[[Call], str | None] | None = None
@@ -17,7 +19,7 @@ def native_kernel(
         function,
         framework="torch",
         devices=None,
-        dtypes=("float64", "float32", "bfloat16", "float16"),
+        dtypes=FLOAT_DTYPES,
         declines=declines,
         name="native",
     )
