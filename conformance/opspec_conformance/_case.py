@@ -7,7 +7,7 @@ An id is `OP/DTYPE/FACTOR=VALUE,...`, with "plain" if every factor is at its bas
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from opspec import _registry
@@ -56,6 +56,7 @@ class Case:
         return "repeats" in self.departures
 
     @classmethod
+    @lru_cache(4096)
     def parse(cls, text: str) -> "Case":
         match = re.fullmatch(r"(\w+)/(\w+)/([^@]+)(?:@(\d+))?", text.strip())
         if match is None:

@@ -1,13 +1,24 @@
 """A kernel's failures, one entry for each cause."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opspec._bound import BoundKernel
 from opspec_conformance._case import Case
-from opspec_conformance._diagnosis import Detective, Suggestion
-from opspec_conformance._grouping import group
+from opspec_conformance._diagnosis import Detective
+from opspec_conformance._findings import UNJUDGED_RULES
+from opspec_conformance._grouping import Group, Grouper
 from opspec_conformance._results import Result
+from opspec_conformance._specimens import Fault
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    fault: str
+    """The kind of fault, such as "masked-row-nan"."""
+    mistake: str
+    is_convention: bool
+    """Whether some framework does this on purpose."""
 
 
 @dataclass(frozen=True)
@@ -15,34 +26,68 @@ class Cause:
     smallest: Result
     """The simplest case that shows it."""
     cases: tuple[str, ...]
-    shared: tuple[str, ...]
+    shared: str | None
     """What the failing cases have in common."""
     suggestion: Suggestion | None = None
-    meets_relaxed: bool = False
-    """Whether the kernel passes every case in the `relaxed` class."""
+    within_relaxed: bool = False
+    """Whether these cases pass in the `relaxed` class."""
 
 
 def find_causes(results: Sequence[Result]) -> list[Cause]:
-    """Group the failures among one kernel's results. This runs nothing."""
-    failures = [result for result in results if result.is_failure]
-    passed = [result for result in results if result.status == "passed"]
-    return [
-        Cause(
-            min(found.failures, key=_simplicity),
-            tuple(result.case for result in found.failures),
-            _sentence(found.traits, len(found.failures), found.passing, len(passed)),
-        )
-        for found in group(failures, passed)
-    ]
+    """Group the failures among one kernel's results by their cases alone. This runs nothing."""
+    grouper = Grouper(results)
+    return _largest_first([_cause(g) for g in grouper.split([r for r in results if r.is_failure])])
 
 
-def _sentence(
-    traits: Sequence[str], failing: int, passing: int, all_passing: int
-) -> tuple[str, ...]:
-    if not traits:
-        return () if all_passing or failing == 1 else ("every case that ran",)
-    which = f"{failing} of the {failing + passing} such cases" if passing else "every such case"
-    return (f"only {', '.join(traits)} ({which})",)
+def can_be_diagnosed(result: Result) -> bool:
+    return result.status == "failed" and result.findings[0].rule not in UNJUDGED_RULES
+
+
+def diagnose(kernel: BoundKernel, results: Sequence[Result]) -> list[Cause]:
+    """Group the failures by their mistakes, where running the kernel again reveals those."""
+    grouper = Grouper(results)
+    failed = {result.case: result for result in results if can_be_diagnosed(result)}
+    passed = [result.case for result in results if result.status == "passed"]
+    detective = Detective(kernel, results[0].device, passed)
+    lost = [result for result in results if result.is_failure and result.case not in failed]
+    causes = [_cause(group) for group in grouper.split(lost)]
+
+    named: dict[Fault | None, list[Result]] = {}
+    for fault, cases in _attributions(detective, grouper, failed):
+        named.setdefault(fault, []).extend(failed[case] for case in cases)
+    unnamed = named.pop(None, [])
+    found = [_cause(grouper.whole(failures), fault) for fault, failures in named.items()]
+    if unnamed and detective.within_relaxed([result.case for result in unnamed]):
+        causes.append(replace(_cause(grouper.whole(unnamed)), within_relaxed=True))
+    else:
+        found += map(_cause, grouper.split(unnamed))
+    causes += [replace(c, within_relaxed=detective.within_relaxed(c.cases)) for c in found]
+    return _largest_first(causes)
+
+
+def _attributions(
+    detective: Detective, grouper: Grouper, failed: dict[str, Result]
+) -> Iterator[tuple[Fault | None, list[str]]]:
+    left = dict(failed)
+    for fault, cases in detective.reproduced(list(failed)):
+        yield fault, cases
+        for case in cases:
+            del left[case]
+    if resembling := detective.resembling(list(left)):
+        yield resembling, list(left)
+        return
+    groups = grouper.split(list(left.values()))
+    for group in groups:
+        cases = [result.case for result in group.failures]
+        yield detective.resembling(cases) if len(groups) > 1 else None, cases
+
+
+def _cause(group: Group, fault: Fault | None = None) -> Cause:
+    suggestion = None
+    if fault is not None:
+        suggestion = Suggestion(fault.name.partition(":")[0], fault.mistake, fault.is_convention)
+    cases = tuple(result.case for result in group.failures)
+    return Cause(min(group.failures, key=_simplicity), cases, group.description, suggestion)
 
 
 def _simplicity(result: Result) -> tuple[bool, int, int]:
@@ -51,20 +96,5 @@ def _simplicity(result: Result) -> tuple[bool, int, int]:
     return result.findings[0].rule == "not run", options, case.cost or 2**20
 
 
-def diagnose(
-    kernel: BoundKernel, results: Sequence[Result], causes: Sequence[Cause]
-) -> list[Cause]:
-    """Name the mistakes, by running the kernel again, and join the causes that share one."""
-    failed = [result.case for result in results if result.status == "failed"]
-    passed = [result.case for result in results if result.status == "passed"]
-    detective = Detective(kernel, results[0].device, failed, passed)
-    meets_relaxed = all(c.smallest.status == "failed" for c in causes) and detective.meets_relaxed()
-    joined: dict[object, Cause] = {}
-    for cause in causes:
-        suggestion = detective.suggest(cause.cases) if cause.smallest.status == "failed" else None
-        key = suggestion or meets_relaxed or cause.cases
-        if earlier := joined.get(key):
-            smallest = min(earlier.smallest, cause.smallest, key=_simplicity)
-            cause = Cause(smallest, earlier.cases + cause.cases, earlier.shared + cause.shared)
-        joined[key] = replace(cause, suggestion=suggestion, meets_relaxed=meets_relaxed)
-    return sorted(joined.values(), key=lambda cause: -len(cause.cases))
+def _largest_first(causes: list[Cause]) -> list[Cause]:
+    return sorted(causes, key=lambda cause: -len(cause.cases))

@@ -15,11 +15,11 @@ from opspec._kernel import Precision
 from opspec._trees import arrays_of, map_arrays
 from opspec_conformance import _text
 from opspec_conformance._case import Case, check_dtype
-from opspec_conformance._causes import diagnose, find_causes
+from opspec_conformance._causes import diagnose
 from opspec_conformance._execution import has_gradients
 from opspec_conformance._generation import generate
 from opspec_conformance._inputs import Inputs
-from opspec_conformance._judge import Trial, judge
+from opspec_conformance._judge import Trial, judge, trial_of
 from opspec_conformance._pins import pins_for
 from opspec_conformance._precision import FORMATS, TESTED_DTYPES
 from opspec_conformance._report import Report
@@ -81,10 +81,10 @@ def check(
         chosen = [
             _case_of(contract, text) for text in ([cases] if isinstance(cases, str) else cases)
         ]
-    results = [judge(bound, Trial(case.id, case.build()), device) for case in chosen]
+    results = [judge(bound, trial_of(case.id), device) for case in chosen]
     return Report(
         results,
-        causes=lambda: diagnose(bound, results, find_causes(results)),
+        causes=lambda: diagnose(bound, results),
         replay=lambda result: f'the same call of check, with cases=["{result.case}"]',
         settings={"level": level, "seed": seed},
         untested=list(_untested(bound, results, fixed, sizes or {})),

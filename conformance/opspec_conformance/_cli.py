@@ -17,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from opspec import _registry
 from opspec_conformance import _runner, _tables, _text
+from opspec_conformance._expectations import as_expect_file
 from opspec_conformance._selection import Selection
 from opspec_conformance._suite import NoCases
 
@@ -85,6 +86,14 @@ def conform(
         typer.Option(min=1, max=256, metavar="N", help="Workers. By default one a core, up to 8."),
     ] = None,
     timeout: Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="For one case.")] = 60,
+    expect: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Known failures and declines. Any change fails the run."),
+    ] = None,
+    write_expect: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="List this run's failures and declines here."),
+    ] = None,
     json: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the report here.")
     ] = None,
@@ -95,16 +104,19 @@ def conform(
     """
     with _usage():
         selection = Selection(
-            backends or [], op or [], dtype or [], device, case or [], level, seed
+            backends or [], op or [], dtype or [], device, case or [], level, seed, expect
         )
-        if json is not None:
-            _check_writable("--json", json)
+        for flag, path in {"--json": json, "--write-expect": write_expect}.items():
+            if path is not None:
+                _check_writable(flag, path)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with _progress_bar() as progress:
         workers = jobs or min(len(case or range(8)), 8, _cores())
         report = _runner.conform(selection, workers, timeout, progress)
     if json is not None:
         _write_whole(json, report.to_json())
+    if write_expect is not None:
+        _write_whole(write_expect, as_expect_file(report.results))
     console = Console()
     if details := report.details():
         typer.echo(details + "\n")

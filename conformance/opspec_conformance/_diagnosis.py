@@ -1,172 +1,132 @@
-"""Naming the mistake: which faulty kernel fails as this one does, and nowhere else?"""
+"""Naming the mistake: which faulty kernel fails as this one does?"""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
-from opspec import _registry
 from opspec._bound import BoundKernel
 from opspec_conformance._case import Case
-from opspec_conformance._grouping import VALUE_RULES
-from opspec_conformance._judge import Trial, Verdict, examine
-from opspec_conformance._rules import MARGIN, element_shares
+from opspec_conformance._generation import spread
+from opspec_conformance._judge import examine, trial_of
+from opspec_conformance._likeness import Likeness, Match, Witness, run_fault
 from opspec_conformance._specimens import Fault
 from opspec_conformance._suite import suite_for
 
-_FAILING_SAMPLE = 10
+_SAMPLE = 12
 _PASSING_SAMPLE = 120
-_LARGEST_PASSING = 40_000
-_MOST_CANDIDATES = 6
+_CHEAP = 40_000
+_FRUITLESS_PROBES = 4
 
 
-@dataclass(frozen=True)
-class Suggestion:
-    fault: str
-    """The kind of fault, such as "masked-row-nan"."""
-    mistake: str
+class _Tally(NamedTuple):
+    """How a fault compares with the kernel on some of the kernel's failures."""
 
-
-class _Candidate(NamedTuple):
     fault: Fault
-    exact: float
-    """The share of the sampled failures whose values it reproduces."""
-    likeness: float
+    found: list[Likeness]
+
+    def count(self, least: Match) -> int:
+        return sum(likeness.match >= least for likeness in self.found)
+
+    @property
+    def degree(self) -> float:
+        return sum(likeness.degree for likeness in self.found)
 
 
 class Detective:
-    """Diagnoses one kernel, given the ids of all the cases that it failed and passed."""
+    """Diagnoses one kernel, given the ids of the cases that it passed."""
 
-    def __init__(
-        self, kernel: BoundKernel, device: str, failed: Sequence[str], passed: Sequence[str]
-    ) -> None:
-        self.kernel, self.device, self.failed = kernel, device, failed
-        cheap = [case for case in map(Case.parse, passed) if case.cost <= _LARGEST_PASSING]
-        self.passed = _spread(cheap, _PASSING_SAMPLE)
+    def __init__(self, kernel: BoundKernel, device: str, passed: Sequence[str]) -> None:
+        self.kernel, self.device = kernel, device
+        self.faults = suite_for(kernel.contract).faults
+        cheap = [case.id for case in map(Case.parse, passed) if case.cost <= _CHEAP]
+        self.passed = spread(cheap, _PASSING_SAMPLE)
         self.weight = len(cheap) / max(len(self.passed), 1)
-        self.trial = cache(self._trial)
+        self.witness = lru_cache(64)(lambda case: Witness(kernel, device, trial_of(case)))
         self.contradictions = cache(self._contradictions)
 
-    def _trial(self, case_id: str) -> Trial:
-        return Trial(case_id, Case.parse(case_id).build())
-
-    def meets_relaxed(self) -> bool:
-        """Whether every case that the kernel failed passes in the `relaxed` class."""
+    def within_relaxed(self, failed: Sequence[str]) -> bool:
+        """Whether the kernel passes all these cases in the `relaxed` class."""
         if self.kernel.kernel.precision == "relaxed":
             return False
         judged = False
-        for case_id in self.failed:
-            verdict = examine(self.kernel, self._trial(case_id), self.device, "relaxed")
+        for case in failed:
+            verdict = examine(self.kernel, trial_of(case), self.device, "relaxed")
             if verdict.findings:
                 return False
             judged |= verdict.share is not None
         return judged
 
-    def suggest(self, case_ids: Sequence[str]) -> Suggestion | None:
-        """The mistake behind these failing cases, if one explains them."""
-        cases = sorted((c for c in map(Case.parse, case_ids) if not c.is_huge), key=_size)
-        sample = [self.trial(case.id) for case in _spread(_affordable(cases), _FAILING_SAMPLE)]
-        evidence = [(trial, examine(self.kernel, trial, self.device)) for trial in sample]
-        evidence = [(trial, verdict) for trial, verdict in evidence if verdict.findings]
-        if not evidence:
+    def reproduced(self, failed: Sequence[str]) -> Iterator[tuple[Fault, list[str]]]:
+        """Faults that give the kernel's own wrong values, each with the cases that it explains."""
+        left = [case for case in failed if not Case.parse(case).is_huge]
+        probed: set[str] = set()
+        fruitless = 0
+        while fruitless < _FRUITLESS_PROBES:
+            unprobed = [case for case in _cheap(left) if case not in probed]
+            if not unprobed:
+                return
+            # Not the smallest, on which many faults look alike.
+            probe = unprobed[len(unprobed) * (2 * fruitless + 3) // (2 * _FRUITLESS_PROBES + 2)]
+            probed.add(probe)
+            fault = self._reproducing(probe, left)
+            explained = self._explained_by(fault, left) if fault else []
+            if fault and len(explained) >= min(2, len(failed)):
+                yield fault, explained
+                left = sorted(set(left) - set(explained))
+            else:
+                fruitless += 1
+
+    def _reproducing(self, probe: str, failed: list[str]) -> Fault | None:
+        sample = [probe, *(case for case in spread(_cheap(failed), _SAMPLE) if case != probe)]
+        suspects = [f for f in self.faults if self.witness(probe).likeness(f).match == Match.EXACT]
+        tallies = [self._tally(fault, sample) for fault in suspects]
+        # Where it shows at all it should mostly agree, or the probe was a coincidence.
+        tallies = [t for t in tallies if t.count(Match.EXACT) >= 0.6 * t.count(Match.DIFFERENT)]
+        if not tallies:
             return None
-        faults = suite_for(self.kernel.contract).faults
-        found = filter(None, (self._candidate(fault, evidence) for fault in faults))
-        candidates = sorted(found, key=lambda c: (-c.exact, -c.likeness))[:_MOST_CANDIDATES]
-        # A loose likeness is no evidence unless the fault also passes where the kernel does.
-        plausible = [
-            candidate
-            for candidate in candidates
-            if candidate.exact > 0.5
-            or candidate.fault.cure
-            or (self.passed and self.contradictions(candidate.fault) <= len(self.failed) / 2)
+        most = max(tally.count(Match.EXACT) for tally in tallies)
+        ties = [tally for tally in tallies if tally.count(Match.EXACT) == most]
+        if len(ties) == 1:
+            return ties[0].fault
+        return min(ties, key=lambda t: (self.contradictions(t.fault), -t.degree)).fault
+
+    def _explained_by(self, fault: Fault, failed: list[str]) -> list[str]:
+        sample = spread(_cheap(failed), 3 * _SAMPLE)
+        if self._tally(fault, sample).count(Match.EXACT) >= 0.9 * len(sample) > _SAMPLE:
+            return failed
+        tally = self._tally(fault, failed)
+        # Rounding blurs the likeness in some cases. If it is only some, they belong here too.
+        mostly = tally.count(Match.EXACT) >= 0.8 * tally.count(Match.DIFFERENT)
+        least = Match.DIFFERENT if mostly else Match.LOOSE
+        return [
+            case for case, found in zip(failed, tally.found, strict=True) if found.match >= least
         ]
-        if not plausible:
+
+    def resembling(self, failed: Sequence[str]) -> Fault | None:
+        """A fault whose values vary from kernel to kernel, but which fails where this one does."""
+        sample = spread(_cheap([case for case in failed if not Case.parse(case).is_huge]), _SAMPLE)
+        if not sample or not self.passed:
             return None
-        ties = [c for c in plausible if c.exact >= plausible[0].exact]
-        best = min(ties, key=lambda c: self.contradictions(c.fault)) if ties[1:] else ties[0]
-        return Suggestion(best.fault.name.partition(":")[0], best.fault.mistake)
+        tallies = []
+        for fault in self.faults:
+            if self._tally(fault, sample[1::3] or sample).count(Match.LOOSE):
+                tallies.append(self._tally(fault, sample))
+        tallies = [tally for tally in tallies if tally.count(Match.LOOSE) >= 0.7 * len(sample)]
+        tallies.sort(key=lambda tally: (-tally.count(Match.LOOSE), -tally.degree))
+        # So loose a likeness is no evidence unless the fault also passes where the kernel does.
+        plausible = (t.fault for t in tallies if self.contradictions(t.fault) <= len(failed) / 2)
+        return next(plausible, None)
+
+    def _tally(self, fault: Fault, cases: Sequence[str]) -> _Tally:
+        return _Tally(fault, [self.witness(case).likeness(fault) for case in cases])
 
     def _contradictions(self, fault: Fault) -> float:
         """About how many cases the fault fails although the kernel passes them."""
-        verdicts = (self._examine(fault, self.trial(case.id)) for case in self.passed)
+        verdicts = (run_fault(fault, self.kernel, trial_of(case)) for case in self.passed)
         return self.weight * sum(bool(verdict.findings) for verdict in verdicts)
 
-    def _examine(self, fault: Fault, trial: Trial, like: Verdict | None = None) -> Verdict:
-        if like is not None and like.kept is not None and not _is_about_dropout(like):
-            kept = like.kept
-            fault = replace(fault, xp={"kept": lambda xp, x, *_: kept.reshape(x.shape), **fault.xp})
-        faulty = _registry.bind(fault.kernel(self.kernel.contract), "fault")
-        return examine(faulty, trial, precision=self.kernel.kernel.precision, only_once=True)
 
-    def _candidate(self, fault: Fault, evidence: list[tuple[Trial, Verdict]]) -> _Candidate | None:
-        scores: list[float] = []
-        for trial, verdict in evidence:
-            scores.append(self._likeness(fault, trial, verdict))
-            if scores.count(0) > len(evidence) * 0.3:
-                return None
-        return _Candidate(fault, float(np.mean(np.array(scores) >= 1)), float(np.mean(scores)))
-
-    def _likeness(self, fault: Fault, trial: Trial, verdict: Verdict) -> float:
-        """0 for none, below 1 for a loose one, and from 1 up for the same values."""
-        if fault.cure is not None:
-            cured = fault.cure(trial.inputs)
-            passes = cured and not examine(self.kernel, Trial("", cured), self.device).findings
-            return float(bool(passes))
-        theirs = self._examine(fault, trial, verdict if fault.likeness == "values" else None)
-        if not theirs.findings:
-            return 0.0
-        ours, first = verdict.findings[0], theirs.findings[0]
-        if ours.rule not in VALUE_RULES or first.rule not in VALUE_RULES:
-            if ours.rule != first.rule:
-                return 0.0
-            return 0.5 if ours.rule == "raised" else 1.0 + (ours.message == first.message)
-        if ours.output != first.output or ours.output is None:
-            return 0.0
-        precision = self.kernel.kernel.precision
-        names = {f.output for f in verdict.findings if f.output in theirs.outputs}
-        same = {n for n in names if n and _same_error(trial, precision, n, verdict, theirs)}
-        if ours.output in same:
-            return 1 + len(same) / len(names)
-        if fault.likeness == "values" or (ours.rule == "special") != (first.rule == "special"):
-            return 0.0
-        ratios = [min(max(f.ratio or 1, 1), 1e30) for f in (ours, first)]
-        closeness = min(ratios) / max(ratios)
-        if fault.likeness == "size" and closeness < 1 / 10:
-            return 0.0
-        return 0.4 + 0.25 * closeness + 0.25 * (ours.rule == first.rule)
-
-
-def _is_about_dropout(verdict: Verdict) -> bool:
-    return any(finding.rule.startswith("dropout") for finding in verdict.findings)
-
-
-@np.errstate(all="ignore")
-def _same_error(trial: Trial, precision: str, name: str, ours: Verdict, theirs: Verdict) -> bool:
-    """Whether two wrong outputs are much nearer to each other than to the right one."""
-    expected = trial.oracle(precision, ours.kept)[name]
-    a, b = (verdict.outputs[name].astype(np.float64) for verdict in (ours, theirs))
-    wrong = (element_shares(a, expected) > 1) | (element_shares(b, expected) > 1)
-    error, gap = np.abs(a - expected.value), np.abs(a - b)
-    if not wrong.any():
-        finite = np.isfinite(error) & np.isfinite(gap)
-        return bool(np.linalg.norm(gap[finite]) <= np.linalg.norm(error[finite]) / 2)
-    error = np.where(np.isfinite(error), error, np.abs(a))
-    alike = gap <= error / 4 + MARGIN * expected.bound / 4
-    both_special = ~np.isfinite(a) & ~np.isfinite(b)
-    return bool(np.where(np.isfinite(gap), alike, both_special)[wrong].mean() >= 0.9)
-
-
-def _size(case: Case) -> tuple[int, int]:
-    return case.cost, len(case.departures)
-
-
-def _affordable(cases: list[Case]) -> list[Case]:
-    return [case for case in cases if case.cost <= _LARGEST_PASSING] or cases[:3]
-
-
-def _spread(cases: list[Case], count: int) -> list[Case]:
-    count = min(count, len(cases))
-    return [cases[index * len(cases) // count] for index in range(count)]
+def _cheap(ids: Sequence[str]) -> list[str]:
+    """The small ones, smallest first, or else the few smallest."""
+    cases = sorted(map(Case.parse, ids), key=lambda case: (case.cost, case.id))
+    return [case.id for case in [c for c in cases if c.cost <= _CHEAP] or cases[:3]]

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+VALUE_RULES = ("element", "special", "rms", "gain", "bits", "invariant")
+UNJUDGED_RULES = ("error", "new decline", "gone")
+"""Failures that say nothing of the kernel's answer."""
+
 
 @dataclass(frozen=True)
 class Element:

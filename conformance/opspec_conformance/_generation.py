@@ -4,13 +4,15 @@ import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from opspec import Contract
 from opspec._names import nearest
 from opspec_conformance._case import Case, check_cost
 from opspec_conformance._space import Choice, Space, same_value
 from opspec_conformance._suite import suite_for
+
+_T = TypeVar("_T")
 
 Pins = Mapping[str, Sequence[Any]]
 """The only values that some factors may take."""
@@ -63,8 +65,13 @@ def _thinned(cases: list[Case], budget: int) -> list[Case]:
     total = sum(case.cost for case in cases)
     if total <= budget:
         return cases
-    count = min(max(len(cases) * budget // total, _FEWEST_CASES), len(cases))
-    return [cases[index * len(cases) // count] for index in range(count)]
+    return spread(cases, max(len(cases) * budget // total, _FEWEST_CASES))
+
+
+def spread(items: Sequence[_T], count: int) -> list[_T]:
+    """At most `count` of `items`, evenly spaced."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
 
 
 class _Planner:

@@ -1,15 +1,15 @@
 """Sorting one kernel's failures into groups, by what their cases have in common."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opspec_conformance._case import Case, as_text
+from opspec_conformance._findings import VALUE_RULES
 from opspec_conformance._results import Result
 from opspec_conformance._space import Factor
-
-VALUE_RULES = ("element", "special", "rms", "gain", "bits", "invariant")
 
 _MOST_GROUPS = 4
 _MOST_TRAITS = 3
@@ -22,36 +22,44 @@ class Group(NamedTuple):
     passing: int
     """How many passing cases have those traits too."""
 
-
-def group(failures: Sequence[Result], passed: Sequence[Result]) -> list[Group]:
-    traits = {result.case: set(_traits(Case.parse(result.case))) for result in (*failures, *passed)}
-    order = dict.fromkeys(trait for r in failures for trait in _traits(Case.parse(r.case)))
-    finder = _Finder(traits, list(order), passed)
-    by_symptom = defaultdict(list)
-    for result in failures:
-        rule = result.findings[0].rule
-        by_symptom["values" if rule in VALUE_RULES else rule].append(result)
-    groups = [found for alike in by_symptom.values() for found in finder.split(alike)]
-    return sorted(groups, key=lambda found: -len(found.failures))
+    @property
+    def description(self) -> str | None:
+        failing = len(self.failures)
+        if not self.traits:
+            return None if self.passing or failing == 1 else "every case that ran"
+        some = f"{failing} of the {failing + self.passing} such cases"
+        return f"only {', '.join(self.traits)} ({some if self.passing else 'every such case'})"
 
 
-class _Finder:
-    def __init__(self, traits: dict[str, set[str]], order: list[str], passed: Sequence[Result]):
-        self.traits, self.order, self.passed = traits, order, list(passed)
+class Grouper:
+    def __init__(self, results: Sequence[Result]) -> None:
+        self.passed = [result for result in results if result.status == "passed"]
+        self.traits = {result.case: _traits_of(result.case) for result in results}
 
-    def split(self, failures: list[Result]) -> Iterator[Group]:
-        """One group if a description fits it well; otherwise peel off the clearest part."""
+    def whole(self, failures: list[Result]) -> Group:
+        return self._describe(failures, keep_all=True)
+
+    def split(self, failures: Sequence[Result]) -> list[Group]:
+        by_symptom = defaultdict(list)
+        for result in failures:
+            rule = result.findings[0].rule
+            by_symptom["values" if rule in VALUE_RULES else rule].append(result)
+        return [group for alike in by_symptom.values() for group in self._peel(alike)]
+
+    def _peel(self, failures: list[Result]) -> Iterator[Group]:
+        """One group if a description fits it well; otherwise take off the clearest part."""
         for _ in range(_MOST_GROUPS - 1):
-            whole = self._describe(failures, keep_all=True)
+            if self.whole(failures).passing <= len(failures):
+                break
             part = self._describe(failures, keep_all=False)
-            if whole.passing <= len(failures) or len(part.failures) < 2:
+            if len(part.failures) < 2 or part.passing > len(part.failures):
                 break
             yield part
             taken = {result.case for result in part.failures}
             failures = [result for result in failures if result.case not in taken]
             if not failures:
                 return
-        yield self._describe(failures, keep_all=True)
+        yield self.whole(failures)
 
     def _describe(self, failures: list[Result], keep_all: bool) -> Group:
         """Add the trait that best tells failing cases from passing ones, a few times."""
@@ -60,9 +68,10 @@ class _Finder:
         while len(chosen) < _MOST_TRAITS and len(passing) > len(failures) / 20:
             before = len(failures) / (len(failures) + len(passing))
             gains = {}
-            for trait in self.order:
-                bad, good = len(self._having(trait, failures)), len(self._having(trait, passing))
-                if bad and (bad == len(failures) or not keep_all) and good < 0.8 * len(passing):
+            among_passing = Counter(t for result in passing for t in self.traits[result.case])
+            for trait, bad in Counter(t for r in failures for t in self.traits[r.case]).items():
+                good = among_passing[trait]
+                if (bad == len(failures) or not keep_all) and good < 0.8 * len(passing):
                     gains[trait] = bad * math.log(bad / (bad + good) / before)
             if not gains or max(gains.values()) <= 0:
                 break
@@ -72,6 +81,11 @@ class _Finder:
 
     def _having(self, trait: str, results: list[Result]) -> list[Result]:
         return [result for result in results if trait in self.traits[result.case]]
+
+
+@lru_cache(4096)
+def _traits_of(case_id: str) -> dict[str, None]:
+    return dict.fromkeys(_traits(Case.parse(case_id)))
 
 
 def _traits(case: Case) -> Iterator[str]:

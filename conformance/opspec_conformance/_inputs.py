@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from opspec import ArrayInfo, Call, Contract
-from opspec._trees import Arguments, arrays_of, map_arrays
+from opspec import ArrayInfo, Call, Contract, _registry
+from opspec._arguments import describe
+from opspec._trees import Arguments, arrays_of
 from opspec_conformance._repeats import Repeats
 from opspec_conformance._tracked import Values
 
@@ -38,8 +39,7 @@ class Inputs:
 
 
 def numpy_call(contract: Contract, arguments: Arguments) -> Call:
-    infos = map_arrays(lambda _, array: ArrayInfo(array.shape, array.dtype.name), arguments)
-    return Call(contract.name, infos)
+    return describe(contract, _registry.framework("numpy"), arguments)
 
 
 def gradient_name(path: str) -> str:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import numpy as np
 
 from opspec._bound import BoundKernel
 from opspec._dropout import drops
 from opspec._trees import Arguments
+from opspec_conformance._case import Case
 from opspec_conformance._dropout import Mask, judge_mask
 from opspec_conformance._execution import Execution, has_gradients
 from opspec_conformance._findings import Finding, Misbehaved
@@ -21,6 +23,7 @@ from opspec_conformance._suite import suite_for
 from opspec_conformance._tracked import Values
 
 _GENERATOR_SEED = 1234
+_SMALL_COST = 16_000
 
 
 class Trial:
@@ -34,10 +37,25 @@ class Trial:
     def oracle(self, precision: str, kept: Values | None) -> Oracle:
         key = (precision, b"" if kept is None else kept.tobytes())
         if key not in self._oracles:
+            if len(self._oracles) > 2:  # Each kernel may bring a dropout mask of its own.
+                self._oracles.clear()
             self._oracles[key] = Oracle(
                 self.inputs, PRECISIONS[precision], kept, suite_for(self.inputs.contract).is_exact
             )
         return self._oracles[key]
+
+
+def trial_of(case_id: str) -> Trial:
+    """The pass marks of small cases are kept for a while, and those of the last large one."""
+    is_small = Case.parse(case_id).cost <= _SMALL_COST
+    return _small_trials(case_id) if is_small else _last_large_trial(case_id)
+
+
+def _build_trial(case_id: str) -> Trial:
+    return Trial(case_id, Case.parse(case_id).build())
+
+
+_small_trials, _last_large_trial = lru_cache(256)(_build_trial), lru_cache(1)(_build_trial)
 
 
 @dataclass

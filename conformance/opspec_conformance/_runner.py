@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from opspec import _registry
 from opspec_conformance import _worker
 from opspec_conformance._case import Case
-from opspec_conformance._causes import Cause, find_causes
+from opspec_conformance._causes import Cause, can_be_diagnosed, find_causes
 from opspec_conformance._findings import Finding
 from opspec_conformance._lane import Lane, WorkerLost
 from opspec_conformance._report import Report
@@ -82,12 +82,19 @@ class _Run:
         for case, subjects in plan:
             if case.is_huge:  # One at a time, for the memory.
                 await self._run_case(self.lanes[0], case, subjects)
-        results = {s: [self.results[s][c.id] for c, on in plan if s in on] for s in self.subjects}
-        failing = [(s, found) for s, found in results.items() if any(r.is_failure for r in found)]
+        results = [self.results[s][case.id] for s in self.subjects for case, on in plan if s in on]
+        if self.selection.expectations:
+            results = self.selection.expectations.applied(results)
+        by_subject = defaultdict(list)
+        for result in results:
+            by_subject[Subject(*result.subject)].append(result)
+        failing = [
+            (s, found) for s, found in by_subject.items() if any(r.is_failure for r in found)
+        ]
         await self._spread(self._diagnose, failing)
         causes = [cause for subject, _ in failing for cause in self.causes[subject]]
         return Report(
-            [result for found in results.values() for result in found],
+            results,
             causes=lambda: causes,
             replay=_replay_command,
             settings={"level": self.selection.level, "seed": self.selection.seed},
@@ -168,16 +175,11 @@ class _Run:
 
     async def _diagnose(self, lane: Lane, subject: Subject, results: list[Result]) -> None:
         self.progress(f"Diagnosing {subject.op}", self.done, self.total)
-        causes = self.causes[subject] = find_causes(results)
-        if any(
-            cause.smallest.findings[0].rule != "error"
-            for cause in causes
-            if cause.smallest.status == "failed"
-        ):
+        self.causes[subject] = find_causes(results)
+        if any(map(can_be_diagnosed, results)):
             with suppress(WorkerLost):  # The failures stand, without a name.
-                self.causes[subject] = await lane.call(
-                    _DIAGNOSIS_TIMEOUT, _worker.investigate, subject, results, causes
-                )
+                found = await lane.call(_DIAGNOSIS_TIMEOUT, _worker.investigate, subject, results)
+                self.causes[subject] = found
 
 
 def _replay_command(result: Result) -> str:

@@ -1,10 +1,12 @@
 """What `opspec conform` has been asked to run."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from opspec import _registry
 from opspec._names import nearest
 from opspec_conformance._case import Case, check_dtype
+from opspec_conformance._expectations import Expectations
 from opspec_conformance._generation import LEVELS, generate
 from opspec_conformance._precision import TESTED_DTYPES
 from opspec_conformance._suite import NoCases
@@ -23,6 +25,7 @@ class Selection:
         case_ids: Sequence[str],
         level: str,
         seed: int,
+        expect: Path | None,
     ) -> None:
         known, broken = _registry.backends(), _registry.failures()
         for name in backends:
@@ -42,6 +45,7 @@ class Selection:
             _registry.explain_failure(n) for n in dict.fromkeys(wanted) if n not in known
         ]
         self.level, self.seed = level, seed
+        self.expectations = Expectations(expect) if expect else None
         self._ops, self._dtypes, self._device = ops, list(dict.fromkeys(dtypes)), device
         self._named = list({case.id: case for case in map(Case.parse, case_ids)}.values())
 

@@ -60,6 +60,8 @@ def _cell(results: Sequence[Result]) -> Text:
     failed, ran = sum(r.is_failure for r in results), len(results) - counts["declined"]
     if failed:
         return _plain(f"{failed}/{ran} FAIL", "bold red")
+    if counts["expected"]:
+        return _plain(f"{counts['expected']}/{ran} known", "yellow")
     return _plain(f"{ran} ok", "green") if ran else _plain("-", "dim")
 
 

@@ -32,14 +32,16 @@ def cause(found: Cause, replay: str) -> str:
     where = "" if result.device == "cpu" else f" on {result.device}"
     title = f"{result.status.upper()} {result.op}, {result.backend}/{result.kernel}{where}"
     lines = [printable(f"{title}: {count} case{'s' * (count != 1)}")]
-    if found.suggestion:
-        lines.append(
-            paragraph(f"Likely mistake ({found.suggestion.fault}): {found.suggestion.mistake}", 2)
+    if suggestion := found.suggestion:
+        what = "Differing convention" if suggestion.is_convention else "Likely mistake"
+        lines.append(paragraph(f"{what} ({suggestion.fault}): {suggestion.mistake}", 2))
+    if found.within_relaxed:
+        advice = (
+            'These cases miss strict but meet relaxed. If that is meant, say precision="relaxed".'
         )
-    if found.meets_relaxed:
-        advice = 'It meets the relaxed class. If that is intended, declare precision="relaxed".'
         lines.append(paragraph(advice, 2))
-    lines += [paragraph(f"Fails: {shared}", 2) for shared in found.shared]
+    if found.shared:
+        lines.append(paragraph(f"Fails: {found.shared}", 2))
     lines += [f"  Smallest: {result.case}", *evidence(result), f"  Replay: {printable(replay)}"]
     return "\n".join(lines)
 

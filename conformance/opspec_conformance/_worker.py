@@ -1,7 +1,6 @@
 """What runs in a worker process. Kernels are loaded only here, so that none can end the run."""
 
 import faulthandler
-import functools
 import logging
 import multiprocessing
 import os
@@ -12,9 +11,8 @@ from typing import NamedTuple
 
 from opspec import _registry
 from opspec._bound import BoundKernel
-from opspec_conformance._case import Case
 from opspec_conformance._causes import Cause, diagnose
-from opspec_conformance._judge import Trial, judge
+from opspec_conformance._judge import judge, trial_of
 from opspec_conformance._results import Result
 
 
@@ -69,22 +67,15 @@ def survey(backend: str) -> Survey:
 
 def run(subject: Subject, case_id: str) -> Result:
     try:
-        return judge(_kernel(subject), _trial(case_id), subject.device)
+        return judge(_kernel(subject), trial_of(case_id), subject.device)
     finally:
         sys.stdout.flush()
 
 
-def investigate(
-    subject: Subject, results: Sequence[Result], causes: Sequence[Cause]
-) -> list[Cause]:
-    return diagnose(_kernel(subject), results, causes)
+def investigate(subject: Subject, results: Sequence[Result]) -> list[Cause]:
+    return diagnose(_kernel(subject), results)
 
 
 def _kernel(subject: Subject) -> BoundKernel:
     kernels = _registry.kernels(subject.backend)
     return next(b for b in kernels if (b.kernel.op, b.kernel.name) == (subject.op, subject.kernel))
-
-
-@functools.lru_cache(maxsize=1)
-def _trial(case_id: str) -> Trial:
-    return Trial(case_id, Case.parse(case_id).build())
