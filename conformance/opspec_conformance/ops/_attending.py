@@ -52,6 +52,8 @@ EDGES: list[Choice] = [
     {"return_lse": True, "upstream": "first"},
     {"return_lse": True, "mask": "bool", "hides": "row"},
     {"kv_heads": 2},
+    {"kv_heads": 2, "bias": "normal", "mask": "bool", "return_lse": True},
+    {"softcap": 0.01},
     {"dropout": 0.3, "seed": 7},
     {"dropout": 0.3},
     {"mask": "bool", "hides": "start", "length": 3, "keys": 700},
@@ -60,6 +62,7 @@ EDGES: list[Choice] = [
     {"batch": 0},
     {"length": 0, "keys": 5},
     {"keys": 0},
+    {"keys": 0, "return_lse": True},
     {"length": 1},
     {"layout": "swapped"},
 ]
@@ -68,6 +71,11 @@ LARGE: list[Choice] = [
     {"causal": True, "length": 300},
     {"causal": "bottom_right", "length": 70, "keys": 300, "key_lengths": "random", "batch": 2},
     {"window": (64, 0), "length": 270},
+    {"window": (5, 70), "length": 140, "keys": 200, "batch": 1, "heads": 1},
+    {"length": 140, "batch": 1, "heads": 2, "kv_heads": 1, "bias": "normal", "mask": "bool"}
+    | {"softcap": 1.5, "return_lse": True},
+    {"batch": 260, "heads": 1, "length": 3, "depth": 4, "key_lengths": "random"},
+    {"batch": 1, "heads": 70, "kv_heads": 2, "length": 3, "depth": 4, "bias": "normal"},
     {"segments": "packed", "length": 270},
     {"dropout": 0.5, "seed": 7, "length": 140, "heads": 2, "depth": 32},
     {"mask": "inf", "hides": "start", "length": 3, "keys": 700},
@@ -92,8 +100,9 @@ def valid(c: Choice) -> bool:
 
 
 def hides_nothing(c: Choice) -> bool:
-    hiders = ("mask", "bias", "window", "key_lengths", "segments")
-    return all(c[name] is None for name in hiders) and c["dropout"] == 0
+    hiders = ("bias", "window", "key_lengths", "segments")
+    hides = any(c[name] is not None for name in hiders)
+    return not hides and (c["mask"] is None or c["hides"] == "nothing") and c["dropout"] == 0
 
 
 def options(c: Choice, draw: Draw) -> Arguments:
@@ -206,6 +215,11 @@ def _note_absorption(xp: Any, x: Values, axis: int) -> Values:
     return shift
 
 
+def _tanh_from_exp(xp: Any, x: Values) -> Values:
+    power = np.exp(2 * x)
+    return (power - 1) / (power + 1)
+
+
 def _uniform_if_lse(a: Arguments) -> Arguments:
     """A second code path, which fills with a finite value."""
     if not a["return_lse"] or a["mask"] is None or a["mask"].dtype != np.bool_:
@@ -275,6 +289,13 @@ FAULTS = (
         "path-divergence",
         "`return_lse` selects another code path, which treats fully hidden rows differently.",
         arguments=_uniform_if_lse,
+    ),
+    Fault(
+        "activation-overflow",
+        "The soft cap's tanh is built from an exponential that overflows, giving NaN. Clamp its "
+        "argument.",
+        xp={"tanh": _tanh_from_exp},
+        likeness="cases",
     ),
     Fault(
         "lse-base-two",

@@ -7,7 +7,11 @@ FACTORS: dict[str, Factor] = {
     "elements": size(37, 1, 2, 8, 17, 100, alone=(0, 3, *around(16, 64, 256, 1024))),
 }
 EDGES: list[Choice] = [{"tensors": 1}, {"tensors": 7}, {"elements": 0}, {"layout": "mixed"}]
-LARGE: list[Choice] = [{"tensors": 1, "elements": 70001}, {"tensors": 400, "elements": 3}]
+LARGE: list[Choice] = [
+    {"tensors": 1, "elements": 70001},
+    {"tensors": 3, "elements": 21851},  # The second tensor passes 2**16, between two smaller ones.
+    {"tensors": 400, "elements": 3},
+]
 FULL: list[Choice] = [{"tensors": 7, "elements": 100_003}]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from opspec import Contract
 from opspec._trees import Arguments
+from opspec.ops.cross_entropy import reduce
 from opspec_conformance import _faults
 from opspec_conformance._draw import Draw
 from opspec_conformance._inputs import Inputs
@@ -22,7 +23,8 @@ FACTORS = {
     "labels": option(
         "random", "ignored", alone=("all_ignored", "one_left", "ends", "int32", "too_large")
     ),
-    "ignore_index": option(-100, 0, -1, alone=(1, 255)),
+    "stray": option(None, alone=(2**32,)),  # One label. This one wraps round to a class.
+    "ignore_index": option(-100, 0, -1, alone=(1, 255, -(2**40))),
     "label_smoothing": option(0.0, 0.2, alone=(1e-3, 1.0)),
     "reduction": option("mean", "sum", "none"),
 }
@@ -32,6 +34,7 @@ EDGES: list[Choice] = [
     *({"rows": 0, "reduction": reduction} for reduction in ("mean", "none")),
     {"labels": "ignored", "reduction": "none"},
     {"labels": "ignored", "ignore_index": 0},
+    *({"labels": "ignored", "ignore_index": index} for index in (255, -(2**40))),
     {"labels": "ignored", "label_smoothing": 0.2},
     {"labels": "too_large", "reduction": "none"},
     {"classes": 1},
@@ -39,10 +42,11 @@ EDGES: list[Choice] = [
     {"rank": 1},
     {"layout": "transposed"},
 ]
+FULL: list[Choice] = [{"stray": -1, "gradients": "off"}]
 
 
 def valid(c: Choice) -> bool:
-    is_special = c["values"] == "nan" or c["labels"] == "too_large"
+    is_special = c["values"] == "nan" or c["labels"] == "too_large" or c["stray"] is not None
     return (
         1 <= c["rank"] <= 4
         and c["classes"] > 0
@@ -69,6 +73,8 @@ def options(c: Choice, draw: Draw) -> Arguments:
             labels = np.resize([classes - 1, 0], shape)
         case "too_large":
             labels = draw.spoil(labels, classes)
+    if c["stray"] is not None:
+        labels = draw.spoil(labels, c["stray"])
     labels = labels.astype(np.int32 if c["labels"] == "int32" else np.int64)
     return {"labels": labels, **{name: c[name] for name in OPTIONS}}
 
@@ -115,6 +121,15 @@ def _absorbing_log(xp: Any, total: Values) -> Values:
     return (xp.peak + xp.log(total)) - xp.peak
 
 
+def _ignoring_by_product(contract: Contract) -> Any:
+    def forward(xp: Any, labels: Values, ignore_index: int, reduction: str, **rest: Any) -> Values:
+        counted = labels != ignore_index
+        losses = contract.reference(xp, labels=labels * counted, reduction="none", **rest)
+        return reduce(xp, losses * counted, labels, ignore_index, reduction)
+
+    return forward
+
+
 def _note_peak(xp: Any, x: Values, axis: int) -> Values:
     xp.peak = xp.shift(x, axis)
     return xp.peak
@@ -123,8 +138,16 @@ def _note_peak(xp: Any, x: Values, axis: int) -> Values:
 def faults(contract: Contract) -> Iterator[Fault]:
     yield from _faults.general_faults(contract, ["label_smoothing"])
     yield from (*_faults.REDUCTION_FAULTS, *_scores.SHIFT_FAULTS)
+    yield from (fault for fault in _scores.FAULTS if fault.name == "masked-block-nan")
     yield _faults.dropped_in_backward(contract, "label_smoothing")
     yield from FAULTS
+    yield Fault(
+        "masked-value-leak",
+        "An ignored row's loss is multiplied by 0, which gives NaN where it is infinite. Select "
+        "the zero.",
+        forward=_ignoring_by_product(contract),
+        likeness="cases",
+    )
 
 
 FAULTS = (

@@ -54,7 +54,10 @@ SPACE = Space(
         {"weight_decay": "each", "lr": 0.1},
         {"skip": "yes"},
     ],
-    large=_lists.LARGE,
+    large=[
+        *_lists.LARGE,
+        {"tensors": 70, "weight_decay": "each", "lr": 0.1, "master_params": "given"},
+    ],
     full=_lists.FULL,
 )
 
@@ -214,6 +217,16 @@ SUITE = Suite(
             "step-count-wrong:skipped",
             "`step` advances on a skipped step. It counts only the updates made.",
             results=lambda results, a: results | {"step": a["step"] + 1},
+        ),
+        Fault(
+            "path-divergence",
+            "An `lr` that is an array takes another code path, which rounds it to the dtype of "
+            "the parameters.",
+            arguments=lambda a: (
+                a | {"lr": a["lr"].astype(a["params"][0].dtype)}
+                if isinstance(a["lr"], np.ndarray)
+                else a
+            ),
         ),
     ],
 )

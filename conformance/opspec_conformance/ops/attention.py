@@ -67,6 +67,8 @@ SPACE = Space(
         *_attending.EDGES,
         *({"values": values} for values in EDGE_VALUES),
         *({"values": "nan_q", "length": length} for length in (3, 8)),
+        {"values": "nan_q", "gradients": "off", "causal": True},
+        {"values": "nan_q", "gradients": "off", "mask": "bool", "hides": "nothing"},
         {"values": "last_key_huge", "causal": True},
         {"values": "last_key_huge", "window": (3, 0)},
         {"values": "constant_v", "mask": "finite", "hides": "row"},
@@ -88,6 +90,7 @@ SPACE = Space(
         {"length": 600, "keys": 40, "causal": "bottom_right", "kv_heads": 1, "heads": 2},
     ],
     full=[
+        {"causal": "bottom_right", "key_lengths": "beyond"},
         {"batch": 1, "heads": 2, "length": 1100, "depth": 64, "causal": True},
         {"batch": 1, "heads": 2, "length": 777, "depth": 80, "bias": "normal", "kv_heads": 1},
         {"batch": 1, "heads": 1, "length": 2050, "window": (256, 0), "segments": "packed"},

@@ -20,7 +20,7 @@ from opspec_conformance.ops import _attending, _flash, _scores
 from opspec_conformance.ops.linear import weight_as
 
 OPTIONS = ("heads", "scorer", "q_compose", "causal", "dropout", "seed")
-EDGE_VALUES = ("zeros", "sparse", "high", "low", "hidden_huge", "nan")
+EDGE_VALUES = ("zeros", "sparse", "high", "low", "overflow", "hidden_huge", "nan")
 VARIANTS = [
     {"scorer": s, "q_compose": q} for s in ("linear", "nonlinear", "qk") for q in (False, True)
 ]
@@ -35,6 +35,7 @@ def valid(c: Choice) -> bool:
         "hidden_huge": c["mask"] in ("bool", "inf"),
         "high": c["biases"] == "all",
         "low": c["biases"] == "all",
+        "overflow": c["biases"] == "all" and c["gradients"] == "off",
     }
     return (
         min(c[name] for name in ("heads", "depth", "rule_width", "selection", "width", "out")) > 0
@@ -90,10 +91,13 @@ SPACE = Space(
         ),
         {"scorer": "nonlinear", "gradients": "off"},
         {"mask": "float"},
+        {"mask": "finite", "hides": "row", "values": "zeros"},
         {"mask": "bool", "hides": "end", "mask_shape": "outer", "values": "hidden_huge"},
     ],
     large=[
         {"length": 2, "keys": 4099, "values": "positive"},
+        {"length": 140, "batch": 1, "heads": 1, "rules": 2, "causal": True},
+        {"batch": 70, "length": 2, "q_compose": True},
         {"length": 5600, "keys": 2, "rules": 2, "batch": 1, "heads": 1, "scorer": "qk"},
         {
             "length": 128,
@@ -139,6 +143,9 @@ def build(c: Choice, draw: Draw) -> Arguments:
             parts["query"][:, ::depth] = parts["key"][:, ::depth] = 0
             parts["query_bias"][::depth] = 8 * math.sqrt(depth)
             parts["key_bias"][::depth] = 16 if kind == "high" else -16
+        case "overflow":  # Or by more than the largest float16.
+            parts["query"][:, ::depth] = parts["key"][:, ::depth] = 0
+            parts["query_bias"][::depth], parts["key_bias"][::depth] = 288 * math.sqrt(depth), 288
         case "hidden_huge":
             key[_attending.unseen_keys(a, scores)] *= 4e3 if draw.dtype == "float16" else 1e25
         case "nan":
@@ -212,6 +219,7 @@ def with_einsum(xp: Any, mistake: str = "", **a: Any) -> Values:
     return mapped("output", mixed.reshape(*mixed.shape[:2], heads * mixed.shape[3]))
 
 
+FAULTS_OF_ATTENTION = ("causal", "dropout", "narrow-overflow", "logsumexp-absorbed")
 MISTAKES = (
     (
         "samples-mixed",
@@ -237,7 +245,7 @@ SUITE = Suite(
         *_faults.general_faults(CONTRACT, ["mask", "causal", "dropout"]),
         *_faults.REDUCTION_FAULTS,
         *_scores.FAULTS,
-        *(fault for fault in _attending.FAULTS if fault.name.startswith(("causal", "dropout"))),
+        *(fault for fault in _attending.FAULTS if fault.name.startswith(FAULTS_OF_ATTENTION)),
         _faults.option_dropped(CONTRACT, "mask", beside="causal"),
         *(
             Fault(name, text, forward=partial(with_einsum, mistake=how))

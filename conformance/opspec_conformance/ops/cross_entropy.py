@@ -31,6 +31,7 @@ SPACE = Space(
         *({"values": values} for values in EDGE_VALUES),
         *({"values": "nan", "classes": classes, "reduction": "none"} for classes in (3, 300)),
         *({"values": values, "classes": 1100} for values in ("-inf", "rising")),
+        {"values": "-inf", "labels": "ignored", "rows": 64},
         {"values": "mistaken", "reduction": "none"},
         {"values": "high", "label_smoothing": 0.2},
         {"rows": 8192, "classes": 2, "values": "mistaken"},
@@ -42,7 +43,7 @@ SPACE = Space(
         {"rows": 65537, "classes": 2, "reduction": "none"},
         {"rows": 4099, "classes": 5, "labels": "ignored"},
     ],
-    full=[{"rows": 127, "classes": 32000, "labels": "ignored"}],
+    full=[*_losses.FULL, {"rows": 127, "classes": 32000, "labels": "ignored"}],
     spare=("rows",),
 )
 
@@ -87,7 +88,7 @@ def from_logsumexp(
     if label_smoothing:
         spread = (lse[..., None] - logits).mean(-1)
         losses = losses * (1 - label_smoothing) + spread * label_smoothing
-    losses = np.where(counted, losses, 0)
+    losses = np.where(counted, np.where(labels < 0, np.nan, losses), 0)
     if reduction == "none":
         return losses
     return losses.sum() / np.float32(max(counted.sum(), 1) if reduction == "mean" else 1)

@@ -32,6 +32,7 @@ SPACE = Space(
         *({"values": values, "seed": 7} for values in ("zeros", "sparse")),
         {"values": "nan", "rate": 0.0, "gradients": "off"},
         {"rate": 1.0, "seed": 7},
+        {"rate": 0.2, "seed": 7, "width": 1025},  # 1 / (1 - rate) is exact, so truncation shows.
         {"rate": 0.5, "seed": 0, "rank": 4, "width": 100},
         {"rank": 0, "seed": 7},
         {"rows": 2, "width": 4099, "seed": 7},

@@ -118,5 +118,12 @@ SUITE = Suite(
             "The gradient of `bias` sums the quantised cotangent. Sum the original.",
             gradient=gradient_with(quantised=("operands", "dy", "bias")),
         ),
+        Fault(
+            "narrow-overflow",
+            "The product of the fp8 operands is stored in float16, where it overflows. Divide by "
+            "the scales first.",
+            xp={"matmul": lambda xp, a, b: np.where(np.isinf(xp.narrow(a @ b)), np.inf, a @ b)},
+            likeness="cases",
+        ),
     ],
 )

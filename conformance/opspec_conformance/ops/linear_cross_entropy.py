@@ -32,27 +32,36 @@ SPACE = Space(
         "classes": size(37, 1, 2, 8, 64, 130, alone=(3, *around(32, 128, 256), 1025)),
         "values": option("normal", "wide", alone=EDGE_VALUES),
         "weight": option("plain", "transposed", "float32"),
-        "bias": option(None, "normal", "float32", alone=("zeros",)),
+        "bias": option(None, "normal", "float32", alone=("zeros", "-inf")),
         **_losses.FACTORS,
         **shared_factors("x", "weight", "bias"),
     },
     cost=cost,
-    valid=_losses.valid,
+    valid=lambda c: _losses.valid(c) and (c["bias"] != "-inf" or c["label_smoothing"] == 0),
     edges=[
         *_losses.EDGES,
         *({"values": values} for values in EDGE_VALUES),
         {"values": "wide", "reduction": "none"},
         {"bias": "normal", "weight": "transposed"},
+        {"bias": "-inf", "labels": "ignored", "classes": 300},
         {"rows": 8192, "classes": 2, "width": 2, "values": "wide"},
     ],
     large=[
         {"rows": 1, "classes": 70001, "width": 2, "values": "zeros"},
         {"rows": 65537, "classes": 2, "width": 2, "reduction": "none"},
         {"rows": 3, "classes": 5, "width": 4099},
+        {
+            "classes": 4099,
+            "width": 3,
+            "bias": "normal",
+            "labels": "ignored",
+            "label_smoothing": 0.2,
+        },
         {"rows": 1100, "classes": 70, "labels": "ignored", "bias": "normal"},
     ],
     full=[
-        {"rows": 300, "classes": 16001, "width": 64, "labels": "ignored", "weight": "transposed"}
+        *_losses.FULL,
+        {"rows": 300, "classes": 16001, "width": 64, "labels": "ignored", "weight": "transposed"},
     ],
     spare=("rows",),
 )
@@ -74,11 +83,18 @@ def build(c: Choice, draw: Draw) -> Arguments:
         case "nan":
             x = draw.spoil(x, math.nan)
     bias = draw.normal((c["classes"],), float(c["bias"] != "zeros"))
+    options = _losses.options(c, draw)
+    if c["bias"] == "-inf":  # It bans the first half of the classes, and no label is among them.
+        banned, labels = c["classes"] // 2, options["labels"]
+        bias[:banned] = -math.inf
+        options["labels"] = np.where(
+            labels == c["ignore_index"], labels, np.maximum(labels, banned)
+        ).astype(labels.dtype)
     return {
         "x": draw.stored(x),
         "weight": weight_as(c["weight"], weight, draw),
         "bias": c["bias"] and weight_as(c["bias"], bias, draw),
-        **_losses.options(c, draw),
+        **options,
     }
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from opspec import MhaWeights
 from opspec._trees import Arguments
 from opspec.ops.mha import CONTRACT, compose
-from opspec_conformance import _faults
 from opspec_conformance._draw import Draw, shared_factors
 from opspec_conformance._dropout import Mask
 from opspec_conformance._space import SAME, Choice, Space, option, size
@@ -18,12 +17,13 @@ from opspec_conformance.ops import _attending, _flash
 from opspec_conformance.ops.linear import weight_as
 
 MAPS = ("query", "key", "value", "output")
-EDGE_VALUES = ("zeros", "sparse", "large", "hidden_huge", "nan")
+EDGE_VALUES = ("zeros", "sparse", "large", "overflow", "hidden_huge", "nan")
 
 
 def valid(c: Choice) -> bool:
     is_self = c["keys"] == c["length"] and c["context_width"] == c["width"]
     needs = {
+        "overflow": c["gradients"] == "off",
         "hidden_huge": c["context"] is not None,
         "nan": c["gradients"] == "off" and _attending.hides_nothing(c) and not c["causal"],
     }
@@ -110,6 +110,9 @@ def build(c: Choice, draw: Draw) -> Arguments:
             x, context, *maps = map(draw.sparse, (x, context, *maps))
         case "large":  # A large key bias moves every score of a row alike.
             biases[1] = biases[1] * 200
+        case "overflow":  # In the first channel of each head, q * k passes the largest float16.
+            for weight, bias in zip(maps[:2], biases[:2], strict=True):
+                weight[:, :: c["depth"]], bias[:: c["depth"]] = 0, 288
         case "hidden_huge":
             hidden = _attending.unseen_keys(options, (batch, heads, c["length"], c["keys"]))
             context[hidden] *= 4e3 if draw.dtype == "float16" else 1e25
@@ -185,7 +188,7 @@ SUITE = Suite(
         Specimen("flash", forward=flash, xp={"kept": _flash.own_dropout}),
     ],
     faults=[
-        *_faults.without(_attending.faults(CONTRACT), "narrow-overflow"),
+        *_attending.faults(CONTRACT),
         *map(without_bias, ("query", "value", "output")),
         Fault("option-dropped:context", "`context` is ignored.", arguments=attend_to_self),
         Fault(

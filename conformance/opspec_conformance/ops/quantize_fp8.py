@@ -187,5 +187,19 @@ SUITE = Suite(
             "The amax is max(x). It is max(abs(x)).",
             results=amax_as(lambda a: a["x"].max(initial=0)),
         ),
+        Fault(
+            "option-dropped:format",
+            "`format` is ignored: the values are rounded and clipped as for e4m3.",
+            xp=casting(lambda xp, z, _: xp.fp8(z, 1, "e4m3")),
+        ),
+        Fault(
+            "path-divergence",
+            "An array `scale` takes another code path, which rounds it to the dtype of x.",
+            arguments=lambda a: (
+                a | {"scale": a["scale"].astype(a["x"].dtype)}
+                if isinstance(a["scale"], np.ndarray)
+                else a
+            ),
+        ),
     ],
 )

@@ -45,7 +45,19 @@ SPACE = Space(
         {"length": 300, "depth": 4, "table_dtype": "float32"},
         {"layout": "swapped"},
     ],
-    large=[{"length": 2100, "depth": 8}, {"length": 65537, "depth": 2}],
+    large=[
+        {"length": 2100, "depth": 8},
+        {"length": 65537, "depth": 2},
+        {
+            "batch": 2,
+            "length": 300,
+            "depth": 8,
+            "rotated": 4,
+            "tables": "each",
+            "interleaved": True,
+        },
+        {"batch": 260, "heads": 2, "length": 2, "depth": 4, "tables": "each"},
+    ],
     full=[{"batch": 1, "heads": 8, "length": 2053, "depth": 128}],
     spare=("batch", "heads"),
 )

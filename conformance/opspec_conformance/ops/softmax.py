@@ -29,10 +29,11 @@ FUSED |= {"mask": "float", "mask_shape": "outer", "hides": "nothing"}
 
 def valid(c: Choice) -> bool:
     plain = c["mask"] is None and c["bias"] is None
+    hides_nothing = (c["mask"] is None or c["hides"] == "nothing") and c["bias"] in (None, "normal")
     needs = {
         "extreme": plain and c["scale"] == 1,
         "-inf": c["scale"] > 0,
-        "nan": plain and c["gradients"] == "off",
+        "nan": hides_nothing and c["gradients"] == "off",
         "hidden_high": c["mask"] in ("bool", "inf"),
     }
     return (
@@ -72,6 +73,8 @@ SPACE = Space(
         *({"values": v, "width": w} for v in ("nan", "low", "-inf") for w in (3, 8, 300)),
         *({"mask": "bool", "hides": "row", "width": width} for width in (1, 4, 300)),
         *({"mask": mask, "hides": "start", "width": 700} for mask in ("bool", "inf")),
+        {"values": "nan", "gradients": "off", "mask": "bool", "hides": "nothing"},
+        {"values": "nan", "gradients": "off", "bias": "normal"},
         {"values": "-inf", "width": 700},
         {"values": "-inf", "mask": "bool"},
         {"values": "hidden_high", "mask": "inf"},
@@ -88,6 +91,8 @@ SPACE = Space(
         {"rank": 2, "rows": 1, "width": 70001, "values": "zeros"},
         {"rank": 2, "rows": 2, "width": 65537},
         {"rank": 2, "rows": 65537, "width": 3},
+        {"rank": 2, "rows": 35, "width": 600, "axis": 0, "mask": "bool"},
+        {"rank": 2, "rows": 3, "width": 4099, "mask": "bool", "bias": "normal", "scale": 0.37},
         {"rank": 2, "rows": 5000, "width": 8, "bias": "normal", "bias_shape": "vector"},
         {"rank": 5, "rows": 48, "width": 96, "mask": "float", "mask_shape": "outer"}
         | {"hides": "nothing", "bias": "normal", "bias_shape": "inner"},

@@ -16,7 +16,7 @@ from opspec_conformance._suite import Suite
 from opspec_conformance._tracked import Values
 
 OPTIONS = ("format", "margin", "algorithm", "power_of_two", "interval")
-EDGE_VALUES = ("zeros", "idle", "inf", "nan", "tiny", "huge", "powers")
+EDGE_VALUES = ("zeros", "idle", "inf", "nan", "tiny", "huge", "powers", "binades")
 
 SPACE = Space(
     {
@@ -43,6 +43,8 @@ SPACE = Space(
         ),
         *({"interval": 3, "step": step} for step in (4, 6)),
         *({"length": length} for length in (1, 2)),
+        *({"interval": 3, "step": 2**40 + 2, "step_as": kind} for kind in ("number", "array")),
+        *({"values": "binades", "tensors": 254, "power_of_two": flag} for flag in (False, True)),
         {"values": "huge", "margin": 126},
         {"rank": 0},
         {"tensors": 0},
@@ -66,6 +68,8 @@ def build(c: Choice, draw: Draw) -> Arguments:
             history = np.where(some, float(kind), history)
         case "tiny" | "huge" as kind:
             history = history * (1e-36 if kind == "tiny" else 2e37)
+        case "binades":  # One amax for each exponent of float32.
+            history = np.resize(2.0 ** np.arange(-126, 128), shape) * draw.rng.uniform(1, 1.5, full)
         case "powers":  # The quotient is a power of two, or one float32 away from that.
             amax = FP8_FORMATS[c["format"]].largest * 2 ** np.round(np.log2(history[0]))
             history = np.broadcast_to(amax * (1 + 2.0**-23 * draw.rng.integers(-1, 2, shape)), full)
@@ -174,6 +178,11 @@ SUITE = Suite(
             "fp8-margin-sign",
             "The margin enlarges the scale. Divide by 2**margin.",
             arguments=lambda a: a | {"margin": -a["margin"]},
+        ),
+        Fault(
+            "step-count-wrong",
+            "The update comes one step early. It is due when `interval` divides `step` itself.",
+            arguments=lambda a: a | {"step": a["step"] + 1},
         ),
     ],
 )
