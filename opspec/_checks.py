@@ -5,9 +5,11 @@ symbolic size pins it in a compiled graph.
 """
 
 import math
+from numbers import Number
 from typing import Any, NoReturn
 
 from opspec._call import FLOAT_DTYPES, ArrayInfo, Call
+from opspec._trees import root
 
 
 def refuse(call: Call, problem: str, error: type[Exception] = ValueError) -> NoReturn:
@@ -17,6 +19,8 @@ def refuse(call: Call, problem: str, error: type[Exception] = ValueError) -> NoR
 def describe(value: Any) -> str:
     if isinstance(value, ArrayInfo):
         return f"an array of {value.dtype} with shape {value.shape}"
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return f"a {type(value).__name__}"
     if isinstance(value, tuple) and not all(isinstance(v, int | float | None) for v in value[:5]):
         return f"a sequence of {len(value)} items"
     text = repr(value)
@@ -26,16 +30,24 @@ def describe(value: Any) -> str:
 def array(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
     """An array with the `axes` named, as in "batch, length, width", or "..., width"."""
     if path not in call.arrays:
-        problem = (
-            f"{path} must be an array, got {describe(_at(call, path))}. Convert it to one first."
-        )
-        refuse(call, problem, TypeError)
+        refuse(call, _why_no_array(call, path), TypeError)
     info = call.arrays[path]
     if axes is not None:
         rank = axes.count(",") + 1
-        if info.ndim < rank - 1 if axes.startswith("...") else info.ndim != rank:
+        if info.ndim < rank - 1 if "..." in axes else info.ndim != rank:
             refuse(call, f"{path} must have the axes ({axes}), got shape {info.shape}. Reshape it.")
     return info
+
+
+def _why_no_array(call: Call, path: str) -> str:
+    value, name = _at(call, path), root(path)
+    if isinstance(value, ArrayInfo):  # In a named tuple, where its path has a name for an index.
+        return f"{name} must be a plain tuple, got {describe(call[name])}. Pass tuple({name})."
+    remedy = "Convert it to one first."
+    if value is None:
+        in_list = path.rpartition(".")[2].isdigit()
+        remedy = "Pass one, or drop that item from every list." if in_list else "Pass one."
+    return f"{path} must be an array, got {describe(value)}. {remedy}"
 
 
 def _at(call: Call, path: str) -> Any:
@@ -61,6 +73,10 @@ def parameter(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
 
 
 def mask(call: Call, path: str) -> ArrayInfo:
+    dtype = array(call, path).dtype
+    if "int" in dtype:  # "Cast it" would invite a float mask, whose zeros hide nothing.
+        problem = f"{path} must be boolean or float, got {dtype}. If 0 hides, pass {path} != 0."
+        refuse(call, problem, TypeError)
     return of_dtype(call, path, ("bool", call.dtype, "float32"))
 
 
@@ -114,11 +130,20 @@ FLOAT32_MAX = 3.4028234663852886e38
 
 def number(call: Call, name: str, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> float:
     value = _at(call, name)
-    if isinstance(value, bool) or not (isinstance(value, float) or hasattr(value, "__float__")):
-        refuse(call, f"{name} must be a Python number, got {describe(value)}.", TypeError)
+    if not _is_number(value):
+        refuse(call, f"{name} must be a Python float or int, got {describe(value)}.", TypeError)
     if not low <= value <= high:
         refuse(call, f"{name} must be a number from {low:.8g} to {high:.8g}, got {value}.")
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        refuse(call, f"{name} is an int beyond 64 bits, {value}. Pass it as a float.")
     return value
+
+
+def _is_number(value: Any) -> bool:
+    """A symbolic number will do. A `Fraction` or a `Decimal`, which frameworks reject, will not."""
+    if isinstance(value, int | float):
+        return not isinstance(value, bool)
+    return hasattr(value, "__float__") and not isinstance(value, Number)
 
 
 def flag(call: Call, name: str) -> bool:
@@ -138,7 +163,9 @@ def sequence(call: Call, name: str, length: int | None = None, each: str = "") -
     """A list or tuple: of `length` items, one for `each`, or else of at least one."""
     value = call[name]
     if not isinstance(value, tuple):
-        refuse(call, f"{name} must be a list or a tuple, got {describe(value)}.", TypeError)
+        items = f"{length} items, one for each of {each}" if length else "arrays"
+        problem = f"{name} must be a list or a tuple of {items}; got {describe(value)}."
+        refuse(call, problem, TypeError)
     if length is None and len(value) == 0:
         refuse(call, f"{name} is empty. With nothing to work on, leave the call out.")
     if length is not None and len(value) != length:

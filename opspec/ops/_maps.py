@@ -60,7 +60,10 @@ class MapChecks:
     def split(self, name: str, width: int, source: str, parts: int, what: str) -> int:
         """The width of each of the `parts` that the map's columns are cut into."""
         columns = self.columns(name, width, source)
-        if columns == 0 or columns % parts != 0:
+        if columns == 0:
+            problem = f"weights.{name} must have at least one column, got shape {(width, 0)}."
+            check.refuse(self.call, problem)
+        if columns % parts != 0:
             problem = f"{what} must divide the {columns} columns of weights.{name}, got {parts}."
             check.refuse(self.call, problem)
         return columns // parts

@@ -37,8 +37,8 @@ def adamw(
     PyTorch and Paddle. `step`, a 0-d integer array, counts the updates made so far, and becomes t.
 
     The parameters have any shapes and one dtype. Gradients have that dtype or float32. The
-    moments are float32 beside 16-bit parameters. `lr` is a number or a 0-d float32 array, and
-    `weight_decay` is one number or one for each tensor.
+    moments have that dtype too, but float32 beside 16-bit parameters. `lr` is a number, or a 0-d
+    array of float32 or the moments' dtype. `weight_decay` is one number or one for each tensor.
 
     `master_params` are float32 copies of 16-bit parameters. The step then reads and updates the
     copies, and sets each parameter to its copy, rounded.
@@ -50,7 +50,8 @@ def adamw(
     hyperparameter may carry one float32 rounding.
 
     Left open: a gradient that is infinite or whose square overflows float32, unless skipped;
-    a zero `v` with `eps` = 0; updated arrays that overlap.
+    a zero `v` with `eps` = 0; a negative `step` or `v`; an updated array that overlaps another
+    argument.
     """
     t = xp.astype(step, exp_avgs[0].dtype) + 1
     first, second = (_correction(xp, beta, t) for beta in betas)
@@ -97,6 +98,7 @@ def validate(call: Call) -> None:
         "exp_avg_sqs": (wide_dtype(dtype),),
     }
     if call["master_params"] is not None:
+        check.sequence(call, "master_params", count, "params")
         if dtype not in HALF_DTYPES:
             problem = f"master_params go with 16-bit params, got {dtype} ones. Leave them out."
             check.refuse(call, problem, TypeError)

@@ -76,6 +76,8 @@ def compositional_attention(
 
     Gradients: `query`, `key`, `value` and `weights`. A kernel may round what `linear`, `attention`
     and `softmax` allow, and each of their results and gradients.
+
+    Left open: the derivative of relu at 0.
     """
     options = {"mask": mask, "causal": causal, "dropout": dropout, "seed": seed}
     maps = Maps(xp, weights)
@@ -215,7 +217,8 @@ def validate(call: Call) -> None:
     else:
         maps.exactly("score", *both, 1)
     maps.columns("output", heads * rule_width, "the joined heads")
-    options = Call(call.op, {**attention.CONTRACT.defaults, **call.arguments})
+    # `query` goes first, because a call takes its dtype from its first array.
+    options = Call(call.op, {"query": None, **attention.CONTRACT.defaults, **call.arguments})
     attention.validate_options(options, batch, heads, length, keys)
 
 

@@ -37,7 +37,8 @@ def cross_entropy(
     on the CPU, and elsewhere makes its row's loss NaN. A kernel may do either.
 
     Gradients: `logits`. A kernel may work from a float32 log-sum-exp while the logits are below
-    1e4 in magnitude, and may round each row's loss and cotangent to the dtype of `logits`.
+    1e4 in magnitude, so a loss below 1e-7 may come out as 0. It may round each row's loss and
+    cotangent to the dtype of `logits`.
 
     Left open: a NaN in an ignored row; a logit of +inf; a row of nothing but -inf; -inf with
     `label_smoothing`; the gradient when a label is out of range.
@@ -122,7 +123,9 @@ def gradient(
 
 def validate_labels(call: Call, source: str, classes: int) -> None:
     if classes == 0:
-        check.refuse(call, "there must be at least one class, got 0. Classes are the last axis.")
+        holder = "logits" if source == "logits" else "weight"
+        problem = f"{holder} must have at least one class, got shape {call[holder].shape}."
+        check.refuse(call, f"{problem} Classes are its last axis.")
     check.integers(call, "labels")
     check.shape(
         call, "labels", call[source].shape[:-1], f"one class index for each row of {source}"

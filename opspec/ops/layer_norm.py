@@ -25,7 +25,8 @@ def layer_norm(
     Gradients: `x`, `weight` and `bias`. A kernel may round `normal`, `weight`, `bias` and the
     gradients to the dtype of `x`, but not the mean or the variance.
 
-    Left open: an infinity; squares that overflow float32; a constant row with `eps` = 0.
+    Left open: an infinity; squares that overflow float32; a constant row with an `eps` that is
+    0 in float32.
     """
     normal = _centred(xp, x)
     normal = xp.stored(normal / deviation(xp, normal, eps))

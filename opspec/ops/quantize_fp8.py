@@ -19,8 +19,8 @@ def quantize_fp8(
 
     The cast rounds to nearest even, keeps the sign of zero, keeps NaN, and saturates: anything
     beyond 448 ("e4m3") or 57344 ("e5m2"), infinity too, becomes that value. `y` has the dtype
-    float8_e4m3fn or float8_e5m2. `scale` is a positive number, taken as float32, or a 0-d float32
-    array.
+    float8_e4m3fn or float8_e5m2. `scale` is a positive number or a 0-d float32 array. A number is
+    first rounded to float32, unless `x` is float64.
 
     `amax` is a 0-d float32 array, from `x` before scaling. It is NaN if any element is, and 0
     for an empty `x`.

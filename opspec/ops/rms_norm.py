@@ -20,7 +20,8 @@ def rms_norm(
     Gradients: `x` and `weight`. A kernel may round `normal`, `offset + weight` and the gradients
     to the dtype of `x`, but not the mean square.
 
-    Left open: an infinity; squares that overflow float32; a row of zeros with `eps` = 0.
+    Left open: an infinity; squares that overflow float32; a row of zeros with an `eps` that is
+    0 in float32.
     """
     normal = xp.stored(x / deviation(xp, x, eps))
     return normal if weight is None else normal * _gain(xp, weight, offset)

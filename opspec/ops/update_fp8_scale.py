@@ -73,7 +73,7 @@ def _power_of_two_below(xp: Namespace, x: Array) -> Array:
 
 def validate(call: Call) -> None:
     shape = check.of_dtype(call, "scale", ("float32",)).shape
-    history = check.of_dtype(call, "history", ("float32",), "..., length")
+    history = check.of_dtype(call, "history", ("float32",), "length, ...")
     length = max(history.shape[0], 1)
     check.shape(call, "history", (length, *shape), "some steps of amax for each scale")
     check.word(call, "format", tuple(FP8_FORMATS))
