@@ -109,7 +109,7 @@ def count_false_alarms(contracts: Sequence[Contract], level: str, seeds: range) 
                             f"false alarm: {kernel.kernel.name} {trial.name} {verdict.findings[0]}"
                         )
         print(
-            f"to seed {seed}: {alarms} false alarms in {runs} runs, worst element at {worst:.2f} of its pass mark",
+            f"to seed {seed}: {alarms} false alarms in {runs} runs; worst share {worst:.2f}",
             flush=True,
         )
     return alarms == 0

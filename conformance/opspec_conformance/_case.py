@@ -22,6 +22,7 @@ from opspec_conformance._suite import suite_for
 LARGEST_COST = 2**26
 """Deriving a pass mark takes about 200 bytes for each unit."""
 
+_FREE_REPEATS = 256
 _WORDS = {"none": None, "true": True, "false": False}
 
 
@@ -71,7 +72,8 @@ class Case:
             name, _, value = item.partition("=")
             if name not in space.factors:
                 raise ValueError(f"In the case {text}: {nearest('factor', name, space.factors)}")
-            choice[name] = from_text(value)
+            listed = {as_text(own): own for own in space.factors[name].values}
+            choice[name] = listed.get(value, from_text(value))
             check_value(name, space.factors[name], choice[name])
         if not space.allows(choice):
             raise ValueError(f"{text} is not a case: its factors do not go together.")
@@ -103,21 +105,23 @@ def check_dtype(dtype: str) -> None:
 
 
 def check_cost(case: Case) -> None:
-    if case.cost > LARGEST_COST:
+    cost = case.cost * max(case.choice.get("repeats", 0) // _FREE_REPEATS, 1)
+    if cost > LARGEST_COST:
         raise ValueError(
-            f"The case {case.id} has about {case.cost:,} elements, and pass marks are derived for "
+            f"The case {case.id} has about {cost:,} elements, and pass marks are derived for "
             f"at most {LARGEST_COST:,}. Use smaller sizes."
         )
 
 
 def check_value(name: str, factor: Factor, value: Any) -> None:
     """Words must be the factor's own; numbers may be any of the right kind."""
+    takes_fractions = any(type(own) is float for own in factor.values)
 
     def kind(value: Any) -> Any:
         if factor.is_size and type(value) is int and value >= 0:
             return "a whole number"
         if not factor.is_size and type(value) in (int, float):
-            return "a number"
+            return "a number" if type(value) is float or takes_fractions else "an integer"
         return "a pair" if isinstance(value, tuple) else repr(value)
 
     kinds = dict.fromkeys(map(kind, factor.values))

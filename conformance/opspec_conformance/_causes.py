@@ -52,11 +52,11 @@ def diagnose(kernel: BoundKernel, results: Sequence[Result]) -> list[Cause]:
     lost = [result for result in results if result.is_failure and result.case not in failed]
     causes = [_cause(group) for group in grouper.split(lost)]
 
-    named: dict[Fault | None, list[Result]] = {}
+    named: dict[Suggestion | None, list[Result]] = {}
     for fault, cases in _attributions(detective, grouper, failed):
-        named.setdefault(fault, []).extend(failed[case] for case in cases)
+        named.setdefault(_suggestion(fault), []).extend(failed[case] for case in cases)
     unnamed = named.pop(None, [])
-    found = [_cause(grouper.whole(failures), fault) for fault, failures in named.items()]
+    found = [_cause(grouper.whole(failures), name) for name, failures in named.items()]
     if unnamed and detective.within_relaxed([result.case for result in unnamed]):
         causes.append(replace(_cause(grouper.whole(unnamed)), within_relaxed=True))
     else:
@@ -68,24 +68,34 @@ def diagnose(kernel: BoundKernel, results: Sequence[Result]) -> list[Cause]:
 def _attributions(
     detective: Detective, grouper: Grouper, failed: dict[str, Result]
 ) -> Iterator[tuple[Fault | None, list[str]]]:
+    """Each failing case, once, with the fault that best accounts for it."""
     left = dict(failed)
-    for fault, cases in detective.reproduced(list(failed)):
-        yield fault, cases
-        for case in cases:
-            del left[case]
-    if resembling := detective.resembling(list(left)):
-        yield resembling, list(left)
-        return
-    groups = grouper.split(list(left.values()))
-    for group in groups:
+    known = []
+
+    def taken(fault: Fault, cases: list[str]) -> tuple[Fault, list[str]]:
+        known.append(fault)
+        return fault, [left.pop(case).case for case in cases]
+
+    yield from (taken(*found) for found in detective.reproduced(list(failed)))
+    if fault := detective.resembling(list(left)):
+        yield taken(fault, list(left))
+    for group in grouper.split(list(left.values())):
         cases = [result.case for result in group.failures]
-        yield detective.resembling(cases) if len(groups) > 1 else None, cases
+        if len(cases) < len(failed) and (fault := detective.resembling(cases)):
+            yield taken(fault, cases)
+    # What a known mistake would fail anyway is no evidence of another.
+    for fault in list(known):
+        yield taken(fault, detective.showing(fault, list(left)))
+    yield None, list(left)
 
 
-def _cause(group: Group, fault: Fault | None = None) -> Cause:
-    suggestion = None
-    if fault is not None:
-        suggestion = Suggestion(fault.name.partition(":")[0], fault.mistake, fault.is_convention)
+def _suggestion(fault: Fault | None) -> Suggestion | None:
+    if fault is None:
+        return None
+    return Suggestion(fault.name.partition(":")[0], fault.mistake, fault.is_convention)
+
+
+def _cause(group: Group, suggestion: Suggestion | None = None) -> Cause:
     cases = tuple(result.case for result in group.failures)
     return Cause(min(group.failures, key=_simplicity), cases, group.description, suggestion)
 

@@ -81,6 +81,10 @@ def check(
         chosen = [
             _case_of(contract, text) for text in ([cases] if isinstance(cases, str) else cases)
         ]
+    if not chosen and (fixed or sizes):
+        raise ValueError(
+            f"No case has all of {fixed | dict(sizes or {})}. Check that they go together."
+        )
     results = [judge(bound, trial_of(case.id), device) for case in chosen]
     return Report(
         results,

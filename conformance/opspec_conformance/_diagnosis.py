@@ -37,7 +37,8 @@ class Detective:
 
     def __init__(self, kernel: BoundKernel, device: str, passed: Sequence[str]) -> None:
         self.kernel, self.device = kernel, device
-        self.faults = suite_for(kernel.contract).faults
+        faults = suite_for(kernel.contract).faults
+        self.faults = [each for fault in faults for each in (fault, *fault.siblings)]
         cheap = [case.id for case in map(Case.parse, passed) if case.cost <= _CHEAP]
         self.passed = spread(cheap, _PASSING_SAMPLE)
         self.weight = len(cheap) / max(len(self.passed), 1)
@@ -116,6 +117,11 @@ class Detective:
         # So loose a likeness is no evidence unless the fault also passes where the kernel does.
         plausible = (t.fault for t in tallies if self.contradictions(t.fault) <= len(failed) / 2)
         return next(plausible, None)
+
+    def showing(self, fault: Fault, failed: Sequence[str]) -> list[str]:
+        """Those of the cases that `fault` fails too, in whatever way."""
+        ordinary = (case for case in failed if not Case.parse(case).is_huge)
+        return [c for c in ordinary if self.witness(c).likeness(fault).match > Match.HIDDEN]
 
     def _tally(self, fault: Fault, cases: Sequence[str]) -> _Tally:
         return _Tally(fault, [self.witness(case).likeness(fault) for case in cases])

@@ -26,11 +26,15 @@ class _Entry:
     case: str
 
     def covers(self, result: Result) -> bool:
-        is_kernel = fnmatchcase(f"{result.backend}/{result.kernel}", self.kernel)
-        return is_kernel and (self.case == result.case or fnmatchcase(result.case, self.case))
+        kernel = f"{result.backend}/{result.kernel}"
+        return _matches(kernel, self.kernel) and _matches(result.case, self.case)
 
     def foresees(self, result: Result) -> bool:
         return _outcome(result) is not None and self.outcome in (None, _outcome(result))
+
+
+def _matches(text: str, pattern: str) -> bool:
+    return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 def _outcome(result: Result) -> str | None:

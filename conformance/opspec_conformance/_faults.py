@@ -1,6 +1,6 @@
 """Faulty kernels that any operator can have."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,8 +13,6 @@ from opspec._trees import Arguments, arrays_of, map_arrays, root
 from opspec_conformance._inputs import Inputs
 from opspec_conformance._specimens import Arrays, Fault, blocked_matmul, in_order
 from opspec_conformance._tracked import Values
-
-BLOCK = 8
 
 
 def _truncate(x: Values, dtype: str) -> Values:
@@ -60,22 +58,41 @@ def _refuse_empty(arguments: Arguments) -> Arguments:
     return arguments
 
 
-def _whole_blocks(x: Values, axis: int) -> Values:
-    size = x.shape[axis]
-    return np.take(x, np.arange(size - size % BLOCK if size > BLOCK else size), axis)
+def for_each_block(make: Callable[[int], Fault]) -> Fault:
+    """A fault with blocks of 8, and for diagnosis its like with other common blocks."""
+    return replace(make(8), siblings=tuple(map(make, (4, 16, 32, 64, 128, 256, 512, 1024))))
 
 
-def _without_tail(_: str, x: Values) -> Values:
-    if np.ndim(x) == 0:
-        return x
-    return np.where(np.arange(x.shape[-1]) < x.shape[-1] // BLOCK * BLOCK, x, 0)
+def _tail_skipped(block: int) -> Fault:
+    def whole_blocks(x: Values, axis: int) -> Values:
+        size = x.shape[axis]
+        return np.take(x, np.arange(size - size % block or size), axis)
+
+    def total(xp: Any, x: Values, axis: Any = None, keepdims: bool = False) -> Values:
+        if axis is None:
+            return xp.sum(whole_blocks(np.ravel(x), 0))
+        x = whole_blocks(x, axis if isinstance(axis, int) else axis[-1])
+        return xp.sum(x, axis=axis, keepdims=keepdims)
+
+    return Fault(
+        "block-tail-wrong:skipped",
+        "The partial last block of a reduction is left out. Handle the tail with a masked load.",
+        xp={"sum": total, "matmul": lambda xp, a, b: whole_blocks(a, -1) @ whole_blocks(b, -2)},
+    )
 
 
-def _sum_whole_blocks(xp: Any, x: Values, axis: Any = None, keepdims: bool = False) -> Values:
-    if axis is None:
-        return xp.sum(_whole_blocks(np.ravel(x), 0))
-    x = _whole_blocks(x, axis if isinstance(axis, int) else axis[-1])
-    return xp.sum(x, axis=axis, keepdims=keepdims)
+def _tail_unwritten(block: int) -> Fault:
+    def without_tail(_: str, x: Values) -> Values:
+        if np.ndim(x) == 0:
+            return x
+        return np.where(np.arange(x.shape[-1]) < x.shape[-1] // block * block, x, 0)
+
+    return Fault(
+        "block-tail-wrong:unwritten",
+        "The partial last block of each row is wrong or not written. Give the tail a masked store.",
+        results=lambda results, _: map_arrays(without_tail, results),
+        likeness="places",
+    )
 
 
 TRUNCATES = Fault(
@@ -120,25 +137,12 @@ NARROW_ACCUMULATOR = Fault(
     },
     likeness="size",
 )
-TAIL_SKIPPED = Fault(
-    "block-tail-wrong:skipped",
-    "The partial last block of a reduction is left out. Handle the tail with a masked load.",
-    xp={
-        "sum": _sum_whole_blocks,
-        "matmul": lambda xp, a, b: _whole_blocks(a, -1) @ _whole_blocks(b, -2),
-    },
-    likeness="cases",
-)
+TAIL_SKIPPED = for_each_block(_tail_skipped)
+TAIL_UNWRITTEN = for_each_block(_tail_unwritten)
 NAN_ZEROED = Fault(
     "nan-swallowed:zeros",
     "Where NaN is due the result is zero: nan_to_num or a test for empty rows discards it.",
     results=lambda r, _: map_arrays(lambda _, x: np.where(x != x, x.dtype.type(0), x), r),
-)
-TAIL_UNWRITTEN = Fault(
-    "block-tail-wrong:unwritten",
-    "The partial last block of each row is not written. Handle the tail with a masked store.",
-    results=lambda r, _: map_arrays(_without_tail, r),
-    likeness="cases",
 )
 REDUCTION_FAULTS = (NARROW_ACCUMULATOR, TAIL_SKIPPED)
 

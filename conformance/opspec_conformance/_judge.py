@@ -129,7 +129,7 @@ class _Examination:
             return
         for finding in self._judge_values(verdict.outputs):
             if finding.output in execution.unreached:
-                remedy = "Give the kernel a backward, or have it decline gradients"
+                remedy = "Give it a backward, decline gradients, or check with gradients=False"
                 finding = Finding("no gradient", f"autograd finds none. {remedy}", finding.output)
             verdict.findings.append(finding)
         if not (verdict.findings or self.inputs.repeats or only_once):

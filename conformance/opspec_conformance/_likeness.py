@@ -13,6 +13,7 @@ from opspec_conformance._judge import Trial, Verdict, examine
 from opspec_conformance._oracle import Oracle
 from opspec_conformance._rules import element_shares
 from opspec_conformance._specimens import Fault
+from opspec_conformance._tracked import Values
 
 
 class Match(IntEnum):
@@ -70,6 +71,8 @@ class Witness:
         same = {name for name in names if _same_error(oracle, name, self.verdict, theirs)}
         if ours.output in same:
             return Likeness(Match.EXACT, len(same) / len(names))
+        if fault.likeness == "places" and ours.output:
+            return _by_places(oracle, ours.output, self.verdict, theirs)
         return _by_size(fault, ours, first)
 
     def _was_judged(self, finding: Finding) -> bool:
@@ -112,6 +115,20 @@ def _by_size(fault: Fault, ours: Finding, theirs: Finding) -> Likeness:
     return Likeness(Match.LOOSE, (closeness + (ours.rule == theirs.rule)) / 2)
 
 
+def _wrong_elements(oracle: Oracle, name: str, verdict: Verdict) -> Values:
+    got, exact = verdict.outputs[name].astype(np.float64), oracle.exact(name)
+    if exact is None:
+        return element_shares(got, oracle[name]) > 1
+    return ~np.isclose(got, exact.astype(np.float64), rtol=0, atol=0, equal_nan=True)
+
+
+def _by_places(oracle: Oracle, name: str, ours: Verdict, theirs: Verdict) -> Likeness:
+    a, b = (_wrong_elements(oracle, name, verdict) for verdict in (ours, theirs))
+    if b.mean() > 0.8:  # Wrong everywhere is no pattern.
+        return Likeness(Match.HIDDEN)
+    return Likeness(Match.EXACT if (a & b).sum() > 0.9 * (a | b).sum() else Match.DIFFERENT)
+
+
 @np.errstate(all="ignore")
 def _same_error(oracle: Oracle, name: str, ours: Verdict, theirs: Verdict) -> bool:
     """Whether two wrong outputs are much nearer to each other than to the right one."""
@@ -121,7 +138,7 @@ def _same_error(oracle: Oracle, name: str, ours: Verdict, theirs: Verdict) -> bo
     if oracle.exact(name) is not None:
         return np.array_equal(a, b, equal_nan=True)
     expected = oracle[name]
-    wrong = (element_shares(a, expected) > 1) | (element_shares(b, expected) > 1)
+    wrong = _wrong_elements(oracle, name, ours) | _wrong_elements(oracle, name, theirs)
     error, gap = np.abs(a - expected.value), np.abs(a - b)
     if not wrong.any():
         finite = np.isfinite(error) & np.isfinite(gap)

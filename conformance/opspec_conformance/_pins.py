@@ -25,6 +25,12 @@ def pins_for(
             pins[name] = [factors[name].baseline]
         elif name in binding.needs_value and factors[name].baseline is None:
             pins[name] = factors[name].values[1:]
+    for name in contract.parameters:
+        if name not in contract.defaults and name not in binding.takes:
+            raise TypeError(
+                f"{kernel.kernel.name} has no parameter {name}, which {contract.name} always "
+                f"passes. Add it, or say fixed={{{name!r}: ...}}."
+            )
     if not gradients and "gradients" in factors:
         pins["gradients"] = ["off"]
 

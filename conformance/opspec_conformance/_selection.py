@@ -48,6 +48,8 @@ class Selection:
         self.expectations = Expectations(expect) if expect else None
         self._ops, self._dtypes, self._device = ops, list(dict.fromkeys(dtypes)), device
         self._named = list({case.id: case for case in map(Case.parse, case_ids)}.values())
+        for case in self._named:
+            case.build()  # The contract may refuse an option that the id spells out.
 
     def includes(self, subject: Subject) -> bool:
         return (

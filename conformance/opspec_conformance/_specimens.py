@@ -68,9 +68,11 @@ class Fault(Specimen):
     mistake: str
     """What is wrong and how to mend it, for a kernel's author."""
     _: KW_ONLY
-    likeness: Literal["values", "size", "cases"] = "values"
+    likeness: Literal["values", "places", "size", "cases"] = "values"
     """What other kernels with this mistake have in common with this one: the same wrong values,
-    errors of about the same size, or only the cases in which they fail."""
+    the same wrong elements, errors of about the same size, or only the cases in which they fail."""
+    siblings: tuple["Fault", ...] = ()
+    """The same mistake with other constants, which only diagnosis tries."""
     is_convention: bool = False
     """Whether some framework does this on purpose, so that it is a difference and no error."""
     cure: Callable[[Inputs], Inputs | None] | None = None

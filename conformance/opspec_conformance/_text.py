@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from opspec_conformance._causes import Cause
-from opspec_conformance._findings import Finding
+from opspec_conformance._findings import Element
 from opspec_conformance._results import Result
 
 _MOST_FINDINGS = 3
@@ -56,21 +56,16 @@ def evidence(result: Result) -> Iterator[str]:
             f"{finding.output}: {finding.message}" if finding.output else finding.message, 4
         )
         if finding.worst:
-            yield paragraph(_worst(finding), 6)
+            yield from (paragraph(line, 6) for line in _worst(finding.worst))
     if rest := [f.output or f.rule for f in result.findings if f not in shown]:
         yield paragraph(f"Also wrong: {', '.join(rest)}", 4)
     if result.printed:
         yield textwrap.indent(printable(result.printed), "    | ")
 
 
-def _worst(finding: Finding) -> str:
-    worst = finding.worst
-    assert worst is not None
-    index = ", ".join(map(str, worst.index))
-    text = f"worst at [{index}]: got {worst.got:.8g}, expected {worst.expected:.8g}"
-    if not math.isfinite(worst.got - worst.expected):
-        return text
-    if worst.pass_mark == 0:
-        return f"{text} exactly"
-    times = abs(worst.got - worst.expected) / worst.pass_mark
-    return f"{text}, {times:.3g} times the pass mark of {worst.pass_mark:.2g}"
+def _worst(worst: Element) -> Iterator[str]:
+    index, error = ", ".join(map(str, worst.index)), abs(worst.got - worst.expected)
+    exactly = " exactly" if worst.pass_mark == 0 and math.isfinite(error) else ""
+    yield f"worst at [{index}]: got {worst.got:.8g}, expected {worst.expected:.8g}{exactly}"
+    if worst.pass_mark > 0 and math.isfinite(error):
+        yield f"{error / worst.pass_mark:.3g} times the pass mark of {worst.pass_mark:.2g}"

@@ -87,10 +87,10 @@ def vector(kind: str | None, c: Choice, draw: Draw) -> Values | None:
     return None if kind is None else draw.stored(values, "float32" if kind == "float32" else None)
 
 
-def _padded(contract: Contract) -> Any:
+def _padded(contract: Contract, block: int) -> Any:
     def forward(xp: Any, x: Values, **rest: Any) -> Values:
         def pad(a: Any) -> Any:
-            extra = [(0, 0)] * (np.ndim(a) - 1) + [(0, -x.shape[-1] % _faults.BLOCK)]
+            extra = [(0, 0)] * (np.ndim(a) - 1) + [(0, -x.shape[-1] % block)]
             return np.pad(a, extra) if isinstance(a, np.ndarray) else a
 
         return contract.reference(xp, pad(x), **{n: pad(a) for n, a in rest.items()})[
@@ -136,11 +136,12 @@ def faults(contract: Contract) -> Iterator[Fault]:
         "`eps` is added outside the square root. It belongs inside.",
         forward=_eps_outside(contract),
     )
-    yield Fault(
-        "block-tail-wrong:padding",
-        "The padding lanes of the last block are counted in the mean. Divide by the true width.",
-        forward=_padded(contract),
-        likeness="size",
+    yield _faults.for_each_block(
+        lambda block: Fault(
+            "block-tail-wrong:padding",
+            "The last block's padding lanes count in a mean. Mask them, and divide by the width.",
+            forward=_padded(contract, block),
+        )
     )
     yield Fault(
         "backward-term-wrong:projection",

@@ -72,6 +72,8 @@ SPACE = Space(
         *_attending.EDGES,
         *({"values": values} for values in EDGE_VALUES),
         {"context": "given"},
+        {"length": 24, "causal": True},
+        {"length": 33, "kv_heads": 2, "mask": "bool"},
         {"context": "given", "keys": 7, "context_width": 10, "out": 13, "value_depth": 3},
         {"weights": "float32", "biases": "no"},
         {"bias": "large"},

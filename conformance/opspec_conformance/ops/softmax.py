@@ -1,5 +1,6 @@
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -174,10 +175,12 @@ def through_logsumexp(xp: Any, x: Values, mask: Any, bias: Any, scale: float, ax
     return np.exp(scores - (shift + np.log(np.where(total == 0, 1, total))))
 
 
-def with_padding_lanes(xp: Any, x: Values, mask: Any, bias: Any, scale: float, axis: int) -> Values:
+def with_padding_lanes(
+    block: int, xp: Any, x: Values, mask: Any, bias: Any, scale: float, axis: int
+) -> Values:
     scores = np.moveaxis(bias_and_mask(xp, scaled(x, scale), bias, mask), axis, -1)
     width = scores.shape[-1]
-    padded = np.pad(scores, [(0, 0)] * (x.ndim - 1) + [(0, -width % _faults.BLOCK)])
+    padded = np.pad(scores, [(0, 0)] * (x.ndim - 1) + [(0, -width % block)])
     return np.moveaxis(CONTRACT.reference(xp, padded)[..., :width], -1, axis)
 
 
@@ -206,10 +209,12 @@ SUITE = Suite(
             "logarithm. Keep the maximum and the sum apart.",
             forward=through_logsumexp,
         ),
-        Fault(
-            "block-tail-wrong:padding",
-            "The padding lanes of the last block count as scores of 0. Load them as -inf.",
-            forward=with_padding_lanes,
+        _faults.for_each_block(
+            lambda block: Fault(
+                "block-tail-wrong:padding",
+                "The padding lanes of the last block count as scores of 0. Load them as -inf.",
+                forward=partial(with_padding_lanes, block),
+            )
         ),
         Fault(
             "narrow-overflow",

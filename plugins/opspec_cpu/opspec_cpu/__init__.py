@@ -1,4 +1,4 @@
-"""The `cpu` backend: threaded SIMD kernels on NumPy arrays. Numba loads at the first call."""
+"""The `cpu` backend: threaded SIMD kernels on NumPy arrays. Each loads at its first call."""
 
 import importlib
 from collections.abc import Callable
@@ -20,6 +20,8 @@ def opspec_backends() -> list[Backend]:
 
 
 def _kernels() -> list[Kernel]:
+    # Now, so that a Numba that cannot load takes out this backend and fails no call.
+    importlib.import_module("numba")
     simd = {op: _simd_kernel(op) for op in _OPERATORS}
     # Large matrix products stay with NumPy's BLAS.
     (linear,) = (kernel for kernel in fallback_kernels("numpy") if kernel.op == "linear")

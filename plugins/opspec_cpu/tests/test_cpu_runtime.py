@@ -33,10 +33,19 @@ def script(source, **environment):
     return python("-c", PRELUDE + textwrap.dedent(source), **environment)
 
 
-def test_choosing_a_kernel_imports_no_numba():
+def test_a_numba_that_cannot_load_leaves_the_reference():
+    source = """
+        import sys, numpy as np, opspec
+        sys.modules["numba"] = None
+        print(opspec.explain("softmax", np.ones((512, 1024), np.float32)).chosen)
+    """
+    assert python("-c", textwrap.dedent(source)).strip() == "reference/reference"
+
+
+def test_a_call_leaves_no_trace_in_the_process(monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY")
     script("""
         assert "cpu/simd" in str(opspec.explain("softmax", x))
-        assert "numba" not in sys.modules
         softmax(x)
         assert "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ
     """)
