@@ -16,7 +16,7 @@ from opspec_conformance._space import Choice, Space, option
 from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
 from opspec_conformance._suite import Suite
 from opspec_conformance._tracked import Values
-from opspec_conformance.ops import _lists
+from opspec_conformance.ops import _lists, _scalars
 
 EDGE_VALUES = ("near_eps", "small", "large", "zero_grads", "sparse", "nan")
 
@@ -218,15 +218,6 @@ SUITE = Suite(
             "`step` advances on a skipped step. It counts only the updates made.",
             results=lambda results, a: results | {"step": a["step"] + 1},
         ),
-        Fault(
-            "path-divergence",
-            "An `lr` that is an array takes another code path, which rounds it to the dtype of "
-            "the parameters.",
-            arguments=lambda a: (
-                a | {"lr": a["lr"].astype(a["params"][0].dtype)}
-                if isinstance(a["lr"], np.ndarray)
-                else a
-            ),
-        ),
+        _scalars.narrowed_as_array("lr"),
     ],
 )

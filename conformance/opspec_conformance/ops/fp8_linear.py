@@ -12,6 +12,7 @@ from opspec_conformance._space import Choice, Space, option
 from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
 from opspec_conformance._suite import Suite
 from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _scalars
 from opspec_conformance.ops import linear as plain
 from opspec_conformance.ops.quantize_fp8 import CAST_FAULTS, by_search, casting
 
@@ -125,5 +126,6 @@ SUITE = Suite(
             xp={"matmul": lambda xp, a, b: np.where(np.isinf(xp.narrow(a @ b)), np.inf, a @ b)},
             likeness="cases",
         ),
+        _scalars.narrowed_as_array("x_scale"),
     ],
 )

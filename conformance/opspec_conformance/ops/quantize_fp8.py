@@ -13,7 +13,7 @@ from opspec_conformance._space import Choice, Space, option
 from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
 from opspec_conformance._suite import Suite
 from opspec_conformance._tracked import Values
-from opspec_conformance.ops import _rows
+from opspec_conformance.ops import _rows, _scalars
 
 EDGE_VALUES = ("codes", "ties", "beyond", "inf", "nan", "zeros", "subnormal", "negative", "last")
 
@@ -192,14 +192,6 @@ SUITE = Suite(
             "`format` is ignored: the values are rounded and clipped as for e4m3.",
             xp=casting(lambda xp, z, _: xp.fp8(z, 1, "e4m3")),
         ),
-        Fault(
-            "path-divergence",
-            "An array `scale` takes another code path, which rounds it to the dtype of x.",
-            arguments=lambda a: (
-                a | {"scale": a["scale"].astype(a["x"].dtype)}
-                if isinstance(a["scale"], np.ndarray)
-                else a
-            ),
-        ),
+        _scalars.narrowed_as_array("scale"),
     ],
 )

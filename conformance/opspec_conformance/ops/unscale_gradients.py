@@ -12,7 +12,7 @@ from opspec_conformance._space import Choice, Space, option
 from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
 from opspec_conformance._suite import Suite
 from opspec_conformance._tracked import Values
-from opspec_conformance.ops import _lists
+from opspec_conformance.ops import _lists, _scalars
 
 SPECIALS = ("inf", "-inf", "nan")
 PLACES = ("first", "last", "random")
@@ -114,5 +114,6 @@ SUITE = Suite(
             "The gradients are multiplied by the scale. Divide them.",
             arguments=lambda a: a | {"scale": 1 / float(a["scale"])},
         ),
+        _scalars.narrowed_as_array("scale"),
     ],
 )

@@ -14,6 +14,7 @@ from opspec_conformance._space import Choice, Space, around, option, size
 from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
 from opspec_conformance._suite import Suite
 from opspec_conformance._tracked import Values
+from opspec_conformance.ops import _scalars
 
 OPTIONS = ("format", "margin", "algorithm", "power_of_two", "interval")
 EDGE_VALUES = ("zeros", "idle", "inf", "nan", "tiny", "huge", "powers", "binades")
@@ -184,5 +185,6 @@ SUITE = Suite(
             "The update comes one step early. It is due when `interval` divides `step` itself.",
             arguments=lambda a: a | {"step": a["step"] + 1},
         ),
+        _scalars.narrowed_as_array("step", "int32"),
     ],
 )
