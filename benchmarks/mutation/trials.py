@@ -1,0 +1,158 @@
+"""Running mutants on cases: through the suite, and beside the original."""
+
+import math
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+from mutants import Mutant
+
+from opspec import Contract, _registry
+from opspec._bound import BoundKernel
+from opspec._contract import pack_results
+from opspec._dropout import drops
+from opspec._trees import map_arrays
+from opspec._xp import ReferenceNamespace
+from opspec_conformance._case import Case
+from opspec_conformance._generation import generate
+from opspec_conformance._inputs import Inputs
+from opspec_conformance._judge import Trial, examine
+from opspec_conformance._precision import FORMATS, TESTED_DTYPES
+from opspec_conformance._specimens import Specimen
+from opspec_conformance._tracked import Values
+
+CRASHES = ("raised", "type", "shape", "dtype")
+LARGEST_COMPARED = 200_000
+
+
+class Kill(NamedTuple):
+    case: str
+    by_value: bool
+    """False if it raised, or returned an array of the wrong shape: any test would see that."""
+
+
+class Difference(NamedTuple):
+    size: float
+    """The largest in any output, over that output's largest magnitude if it passes 1."""
+    case: str
+
+
+def kills(contract: Contract, mutants: Sequence[Mutant]) -> dict[Mutant, Kill]:
+    """The first case of the default level that each mutant fails."""
+    found: dict[Mutant, Kill] = {}
+    kernels = {mutant: _kernel(contract, mutant) for mutant in mutants}
+    for case in _cheap_first(contract, "standard", seed=0):
+        if not (alive := [mutant for mutant in mutants if mutant not in found]):
+            break
+        trial = Trial(case.id, case.build())
+        for mutant, _ in _differing(trial.inputs, alive, "float32"):
+            if findings := examine(kernels[mutant], trial, only_once=True).findings:
+                found[mutant] = Kill(case.id, findings[0].rule not in CRASHES)
+    return found
+
+
+def differences(contract: Contract, mutants: Sequence[Mutant]) -> dict[Mutant, Difference]:
+    """How far each mutant strays in float64, on other cases and data. No pass mark takes part."""
+    found: dict[Mutant, Difference] = {}
+    for case in _cheap_first(contract, "full", seed=1) if mutants else ():
+        if case.dtype == "float32" and case.cost <= LARGEST_COMPARED and not case.is_huge:
+            for mutant, size in _differing(case.build(), mutants, "float64"):
+                if mutant not in found or size > found[mutant].size:
+                    found[mutant] = Difference(size, case.id)
+    return found
+
+
+def _cheap_first(contract: Contract, level: str, seed: int) -> list[Case]:
+    """Otherwise shuffled, since neighbouring cases kill the same mutants."""
+    cases = [case for dtype in TESTED_DTYPES for case in generate(contract, dtype, level, seed)]
+    random.Random(0).shuffle(cases)
+    return sorted(cases, key=lambda case: (case.cost > 20_000, case.dtype != "float32"))
+
+
+def _kernel(contract: Contract, mutant: Mutant) -> BoundKernel:
+    def mutated(function: Callable[..., Any]) -> Callable[..., Any]:
+        return mutant.applied()(function)
+
+    gradient = contract.gradient and mutated(contract.gradient)
+    specimen = Specimen("mutant", forward=mutated(contract.reference), gradient=gradient)
+    return _registry.bind(specimen.kernel(contract), "mutation")
+
+
+def _differing(
+    inputs: Inputs, mutants: Sequence[Mutant], dtype: str
+) -> Iterator[tuple[Mutant, float]]:
+    """The mutants whose outputs are not the original's, bit for bit. Only they need judging."""
+    run = _runner(inputs, dtype)
+    original, lines = _traced(run)
+    for mutant in mutants:
+        if mutant.lines and mutant.lines.isdisjoint(lines):
+            continue
+        try:
+            with mutant.applied():
+                pairs = list(zip(run(), original, strict=True))
+            sizes = [_distance(got, wanted) for got, wanted in pairs if not _same(got, wanted)]
+        except Exception:
+            sizes = [math.inf]
+        if sizes:
+            yield mutant, max(sizes)
+
+
+def _runner(inputs: Inputs, dtype: str) -> Callable[[], list[Values]]:
+    def widen(_: str, x: Values) -> Values:
+        return x.astype(dtype) if x.dtype.name in FORMATS else x
+
+    contract, xp = inputs.contract, ReferenceNamespace(_registry.framework("numpy"))
+    arguments = map_arrays(widen, inputs.arguments)
+    if drops(arguments) and arguments["seed"] is None:
+        arguments["seed"] = 0
+    cotangent = pack_results(dict.fromkeys(inputs.results) | map_arrays(widen, inputs.cotangents))
+
+    @np.errstate(all="ignore")
+    def run() -> list[Values]:
+        outputs = [contract.reference(xp, **arguments)]
+        if contract.gradient and inputs.needs:
+            gradients = contract.gradient(xp, cotangent, **arguments)
+            outputs += [gradients[path] for path in inputs.needs]
+        return _flattened(outputs)
+
+    return run
+
+
+def _flattened(tree: Any) -> list[Values]:
+    if isinstance(tree, tuple | list):
+        return [leaf for branch in tree for leaf in _flattened(branch)]
+    return [np.asarray(tree)]
+
+
+def _traced(run: Callable[[], list[Values]]) -> tuple[list[Values], set[tuple[str, int]]]:
+    """What `run` returns, and the lines of opspec that it executes."""
+    lines = set()
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        lines.add((frame.f_code.co_filename, frame.f_lineno))
+        return trace if frame.f_globals.get("__name__", "").startswith("opspec.") else None
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        return run(), lines
+    finally:
+        sys.settrace(previous)
+
+
+def _same(got: Values, wanted: Values) -> bool:
+    return got.shape == wanted.shape and got.tobytes() == wanted.tobytes()
+
+
+@np.errstate(all="ignore")
+def _distance(got: Values, wanted: Values) -> float:
+    if got.shape != wanted.shape:
+        return math.inf
+    got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+    agrees = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)  # A true zero may hold only noise.
+    gap = np.where(agrees, 0, np.abs(got - wanted)).max(initial=0)
+    return math.inf if np.isnan(gap) else float(gap / scale)
