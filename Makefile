@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
-.PHONY: conform test lint bench signatures
+.PHONY: conform test lint signatures
 
 conform: .venv/installed  ## Judge every installed backend. ARGS="--level quick" passes options on.
 	$(BIN)/opspec conform $(ARGS)
