@@ -1,6 +1,6 @@
 """From what a caller passed to a validated call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,7 @@ def _check_writable(
 ) -> None:
     """Refuse before the first write, so that no update is left half done."""
     arrays = arrays_of(arguments)
-    seen: dict[int, str] = {}
+    seen: dict[Hashable, str] = {}
     for path, info in arrays_of(contract.results(call)).items():
         steps = zip(info.shape, info.strides or (), strict=False)
         is_broadcast = info.size > 0 and any(size > 1 and stride == 0 for size, stride in steps)
@@ -76,12 +76,13 @@ def _check_writable(
                 f"{call.op}: {path} is updated in place, but it is "
                 f"{'a broadcast' if is_broadcast else 'read-only'}. Pass a copy."
             )
-        if id(arrays[path]) in seen:
+        identity = framework.identity(arrays[path])
+        if identity in seen:
             raise ValueError(
-                f"{call.op}: {path} and {seen[id(arrays[path])]} are one array, but each is "
+                f"{call.op}: {path} and {seen[identity]} are one array, but each is "
                 "updated in place. List a shared parameter once, and give each its own state."
             )
-        seen[id(arrays[path])] = path
+        seen[identity] = path
 
 
 def _check_one_device(call: Call) -> None:

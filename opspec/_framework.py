@@ -1,7 +1,7 @@
 """The adapter through which opspec reaches a framework's arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
@@ -81,6 +81,10 @@ class Framework(ABC):
 
     def is_writable(self, array: Array) -> bool:
         return True
+
+    def identity(self, array: Array) -> Hashable:
+        """A key that only this array has."""
+        return id(array)
 
     def autocast_dtype(self, device: str) -> str | None:
         """The dtype that autocast now lowers to on this kind of device, if it is on."""
