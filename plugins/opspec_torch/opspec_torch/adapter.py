@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import array_api_compat.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from opspec import ArrayInfo, Framework
 from opspec_torch import autograd, memory, modes
 from opspec_torch.custom_ops import HostFunction, Results, as_custom_op
+from opspec_torch.namespace import NAMESPACE
 
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -33,7 +33,8 @@ class TorchFramework(Framework):
         return memory.from_numpy(array)
 
     def describe(self, array: Tensor) -> ArrayInfo:
-        if array.layout != torch.strided or array.is_nested:
+        # The compiler refuses sparse tensors itself, and bans `layout` in a backward pass.
+        if array.is_nested or not (torch.compiler.is_compiling() or array.layout == torch.strided):
             kind = "nested" if array.is_nested else str(array.layout)
             raise TypeError(
                 f"opspec takes dense tensors, got a {kind} one. Convert it with to_dense() or "
@@ -60,7 +61,7 @@ class TorchFramework(Framework):
         return memory.to_device(array, device)
 
     def namespace(self) -> Any:
-        return array_api_compat.torch
+        return NAMESPACE
 
     def cast(self, array: Tensor, dtype: str) -> Tensor:
         wanted = getattr(torch, dtype)
@@ -74,6 +75,9 @@ class TorchFramework(Framework):
         if torch.compiler.is_compiling():
             return True
         return torch.is_inference_mode_enabled() or not array.is_inference()
+
+    def identity(self, array: Tensor) -> Tensor:
+        return array  # `id` would tie a compiled graph to this one tensor.
 
     def autocast_dtype(self, device: str) -> str | None:
         return _DTYPE_NAMES[torch.get_autocast_dtype(device)] if modes.autocasts(device) else None

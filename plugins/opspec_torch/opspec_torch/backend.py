@@ -5,8 +5,35 @@ from dataclasses import replace
 from opspec import Kernel
 from opspec.plugin import bridged_kernels, compose_mha, fallback_kernels
 from opspec_torch.crossover import defers
-from opspec_torch.ops import attention, linear, softmax
+from opspec_torch.ops import (
+    adamw,
+    attention,
+    cross_entropy,
+    dropout,
+    gelu,
+    layer_norm,
+    linear,
+    linear_cross_entropy,
+    rms_norm,
+    softmax,
+    swiglu,
+    unscale_gradients,
+)
 
+_NATIVE = (
+    adamw,
+    attention,
+    cross_entropy,
+    dropout,
+    gelu,
+    layer_norm,
+    linear,
+    linear_cross_entropy,
+    rms_norm,
+    softmax,
+    swiglu,
+    unscale_gradients,
+)
 _ABOVE_NATIVE = 10
 
 
@@ -17,6 +44,6 @@ def kernels() -> list[Kernel]:
         for kernel in bridged_kernels("torch")
         if kernel.op != "mha"
     ]
-    single = [*bridged, softmax.KERNEL, linear.KERNEL, attention.KERNEL]
+    single = [*bridged, *(module.KERNEL for module in _NATIVE)]
     mha = [compose_mha(kernel, linear.KERNEL) for kernel in single if kernel.op == "attention"]
     return [*single, *mha, *fallback_kernels("torch")]

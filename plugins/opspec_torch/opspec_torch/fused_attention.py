@@ -21,6 +21,7 @@ def attend(
     is_causal: bool,
     scale: float | None,
     dropout: float,
+    fused: bool,
 ) -> Tensor:
     """Attention under a `mask` that needs no gradient."""
     compiling = torch.compiler.is_compiling()
@@ -32,7 +33,7 @@ def attend(
         "scale": scale,
         "enable_gqa": plain_bool(k.shape[1] != q.shape[1]),
     }
-    if not compiling and (modes.in_transform() or modes.in_forward_mode()):
+    if not fused or (not compiling and (modes.in_transform() or modes.in_forward_mode())):
         return _unfused(q, k, v, mask, options)
     output = scaled_dot_product_attention(q, k, v, mask, **options)
     if compiling or dropout > 0 or not output.requires_grad or modes.is_exporting():

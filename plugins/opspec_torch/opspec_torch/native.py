@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 
 from opspec import Call, Kernel
+from opspec_torch import modes
 
 FLOAT_DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 
 def native_kernel(
-    op: str, function: Callable[..., Any], declines: Callable[[Call], str | None] | None = None
+    op: str,
+    function: Callable[..., Any],
+    declines: Callable[[Call], str | None] | None = None,
+    defers: Callable[[Call], str | None] | None = None,
 ) -> Kernel:
     return Kernel(
         op,
@@ -21,8 +25,16 @@ def native_kernel(
         devices=None,
         dtypes=FLOAT_DTYPES,
         declines=declines,
+        defers=defers,
         name="native",
     )
+
+
+def when_traced(call: Call) -> str | None:
+    """For a kernel whose operator writes to a list of tensors, which tracers follow badly."""
+    if torch.compiler.is_compiling() or modes.in_transform():
+        return "a compiler or a transform does better with the reference's operations"
+    return None
 
 
 def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:

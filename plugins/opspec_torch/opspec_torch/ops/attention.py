@@ -39,7 +39,12 @@ def attention(
     )
     rules = [] if is_causal else _rules(q, k, causal, window, key_lengths, segments)
     mask = _one_mask(rules, mask, bias, q.dtype)
-    output = attend(q, k, v, mask, is_causal=plain_bool(is_causal), scale=scale, dropout=dropout)
+    # The CPU kernel's row maximum skips a NaN outside a whole vector, so the row passes for hidden.
+    is_short = k.shape[2] < _WIDEST_VECTOR or (is_causal and q.shape[2] < _WIDEST_VECTOR)
+    fused = not (q.is_cpu and is_short)
+    output = attend(
+        q, k, v, mask, is_causal=plain_bool(is_causal), scale=scale, dropout=dropout, fused=fused
+    )
     return as_dtype(output, dtype)
 
 
@@ -92,7 +97,7 @@ def _one_mask(
 
 
 def declines(call: Call) -> str | None:
-    q, k, mask, bias = call["q"], call["k"], call["mask"], call["bias"]
+    q, mask, bias = call["q"], call["mask"], call["bias"]
     added = [array for array in (mask, bias) if array is not None and array.dtype != "bool"]
     if added and call.needs_gradient:
         return "its gradients are wrong where a float mask or bias is huge across a row"
@@ -101,9 +106,6 @@ def declines(call: Call) -> str | None:
     if call.device == "cpu":
         if call["dropout"] > 0:
             return "it has no fused dropout on a CPU"
-        # Its row maximum skips a NaN outside a whole vector, so the row passes for hidden.
-        if k.shape[2] < _WIDEST_VECTOR or (call["causal"] and q.shape[2] < _WIDEST_VECTOR):
-            return "it loses a NaN among fewer than 16 keys"
     elif call.dtype in ("bfloat16", "float16") and (
         len(added) == 2 or any(array.dtype != call.dtype for array in added)
     ):

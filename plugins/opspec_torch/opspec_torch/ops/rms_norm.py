@@ -1,6 +1,7 @@
 from torch import Tensor
 from torch.nn import functional
 
+from opspec import Call
 from opspec_torch.native import as_dtype, native_kernel, widened
 
 
@@ -10,4 +11,10 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float, offset: flo
     return functional.rms_norm(x, x.shape[-1:], weight, eps)
 
 
-KERNEL = native_kernel("rms_norm", rms_norm)
+def declines(call: Call) -> str | None:
+    if call.device == "cpu" and "x" in call.needs_gradient:
+        return "its gradient loses a term where x is huge"
+    return None
+
+
+KERNEL = native_kernel("rms_norm", rms_norm, declines)

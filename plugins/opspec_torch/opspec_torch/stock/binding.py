@@ -14,7 +14,13 @@ def stock_kernel(
     declines: Callable[[Call], str | None] | None = None,
 ) -> Kernel:
     return Kernel(
-        op, function, framework="torch", devices=None, dtypes=FLOAT_DTYPES, declines=declines, name=name
+        op,
+        function,
+        framework="torch",
+        devices=None,
+        dtypes=FLOAT_DTYPES,
+        declines=declines,
+        name=name,
     )
 
 

@@ -30,6 +30,8 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
 
 
 def declines_rotary(call: Call) -> str | None:
+    if call.needs_gradient:
+        return "it is made for export, and has no gradient"
     if call["cos"].shape[-1] == 0:
         return "a rotary_embedding_dim of 0 means every channel"
     return mixes_dtypes(call, "cos", "sin")

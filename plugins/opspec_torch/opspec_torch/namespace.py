@@ -1,0 +1,27 @@
+"""PyTorch's Array-API namespace: that of `array_api_compat`, with two functions that compile."""
+
+from types import ModuleType
+
+import array_api_compat.torch as compat
+import torch
+from torch import Tensor
+
+Bound = float | Tensor | None
+
+
+def clip(x: Tensor, /, min: Bound = None, max: Bound = None) -> Tensor:
+    if isinstance(min, Tensor) or isinstance(max, Tensor) or (min is None and max is None):
+        return compat.clip(x, min, max)
+    return x.clamp(min, max)  # `compat.clip` calls `math.isnan`, which a symbolic number fails.
+
+
+def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
+    # `torch.take_along_dim` ties a compiled graph to one size.
+    indices = torch.where(indices < 0, indices + x.shape[axis], indices).movedim(axis, -1)
+    x = x.movedim(axis, -1)
+    others = torch.broadcast_shapes(x.shape[:-1], indices.shape[:-1])  # type: ignore[no-untyped-call]
+    return x.expand(*others, -1).gather(-1, indices.expand(*others, -1)).movedim(-1, axis)
+
+
+NAMESPACE = ModuleType(compat.__name__)
+vars(NAMESPACE).update(vars(compat), clip=clip, take_along_axis=take_along_axis)

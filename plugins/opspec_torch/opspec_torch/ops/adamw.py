@@ -1,0 +1,78 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opspec import ArrayInfo, Call
+from opspec_torch.native import as_dtype, native_kernel, when_traced
+
+
+@torch.no_grad()
+def adamw(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    exp_avgs: Sequence[Tensor],
+    exp_avg_sqs: Sequence[Tensor],
+    step: Tensor,
+    *,
+    lr: float | Tensor,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float | tuple[float, ...],
+    master_params: Sequence[Tensor] | None,
+    skip: Tensor | None,
+) -> None:
+    # The fused step takes one dtype, so 16-bit parameters go through float32 copies.
+    dtype = exp_avgs[0].dtype
+    wide = master_params or [as_dtype(param, dtype) for param in params]
+    lists = wide, [as_dtype(grad, dtype) for grad in grads], exp_avgs, exp_avg_sqs
+    count, found_inf = (step + 1).float(), None if skip is None else skip.float()
+    for decay, members in _groups(weight_decay, len(params)).items():
+        group = [[tensors[index] for index in members] for tensors in lists]
+        torch._fused_adamw_(  # type: ignore[call-overload]
+            *group,
+            [],
+            [count] * len(members),
+            lr=lr,
+            beta1=betas[0],
+            beta2=betas[1],
+            weight_decay=decay,
+            eps=eps,
+            amsgrad=False,
+            maximize=False,
+            found_inf=found_inf,
+        )
+    if params[0].dtype != dtype:
+        for param, new in zip(params, wide, strict=True):
+            param.copy_(new if skip is None else torch.where(skip, param, new.to(param.dtype)))
+    step.add_(1 if skip is None else ~skip)
+    # The fused step does not tell autograd that it has written.
+    torch.autograd.graph.increment_version([*wide, *exp_avgs, *exp_avg_sqs])
+
+
+def _groups(weight_decay: float | tuple[float, ...], count: int) -> dict[float, list[int]]:
+    """The tensors that share each decay."""
+    decays = weight_decay if isinstance(weight_decay, tuple) else (weight_decay,) * count
+    groups: dict[float, list[int]] = {}
+    for index, decay in enumerate(decays):
+        groups.setdefault(decay, []).append(index)
+    return groups
+
+
+def declines(call: Call) -> str | None:
+    if not all(map(_is_contiguous, call.arrays.values())):
+        return "the fused step ignores strides"
+    return None
+
+
+def _is_contiguous(array: ArrayInfo) -> bool:
+    assert array.strides is not None
+    expected = 1
+    for size, stride in zip(array.shape[::-1], array.strides[::-1], strict=True):
+        if size > 1 and stride != expected:
+            return array.size == 0
+        expected *= size
+    return True
+
+
+KERNEL = native_kernel("adamw", adamw, declines, defers=when_traced)

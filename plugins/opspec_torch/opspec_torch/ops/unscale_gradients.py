@@ -1,0 +1,24 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opspec import Call
+from opspec_torch.native import native_kernel, when_traced
+
+
+def unscale_gradients(
+    grads: Sequence[Tensor], scale: float | Tensor
+) -> tuple[tuple[Tensor, ...], Tensor]:
+    unscaled = [grad.detach().to(torch.float32, copy=True) for grad in grads]
+    found_inf = unscaled[0].new_zeros(())
+    inverse = torch.ones_like(found_inf) / scale
+    torch._amp_foreach_non_finite_check_and_unscale_(unscaled, found_inf, inverse)
+    return tuple(unscaled), found_inf.bool()
+
+
+def declines(call: Call) -> str | None:
+    return "it takes the scale's inverse in float32" if call.dtype == "float64" else None
+
+
+KERNEL = native_kernel("unscale_gradients", unscale_gradients, declines, defers=when_traced)
