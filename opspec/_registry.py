@@ -66,8 +66,15 @@ def explain_failure(name: str) -> str:
 def _discover() -> _State:
     if not _state.discovered:
         with _state.lock:
-            if not _state.discovered:
-                _load_plugins()
+            # With contracts already there, a plugin is calling opspec as it is imported.
+            if not _state.contracts:
+                try:
+                    _load_plugins()
+                except KeyboardInterrupt:  # So that the next call starts again.
+                    for table in (_state.contracts, _state.backends, _state.loaders):
+                        table.clear()
+                    raise
+                _state.discovered = True
     return _state
 
 
@@ -89,16 +96,12 @@ def _load_plugins() -> None:
         for item in offered:
             tables[type(item)][item.name] = item
 
-    if not _state.contracts:  # Otherwise a plugin has called opspec while being imported.
-        names = [
-            module.name for module in pkgutil.iter_modules(ops.__path__) if module.name[0] != "_"
-        ]
-        register([importlib.import_module(f"opspec.ops.{name}").CONTRACT for name in names])
-        register(_hooks.offered_by(_numpy))
-        for entry in sorted(entry_points(group="opspec"), key=lambda entry: entry.name):
-            with _charged_to(entry.name):
-                register(_hooks.offered_by(entry.load()))
-        _state.discovered = True
+    names = [module.name for module in pkgutil.iter_modules(ops.__path__) if module.name[0] != "_"]
+    register([importlib.import_module(f"opspec.ops.{name}").CONTRACT for name in names])
+    register(_hooks.offered_by(_numpy))
+    for entry in sorted(entry_points(group="opspec"), key=lambda entry: entry.name):
+        with _charged_to(entry.name):
+            register(_hooks.offered_by(entry.load()))
 
 
 def contracts() -> Mapping[str, Contract]:
@@ -143,9 +146,10 @@ def kernels(backend: str) -> tuple[BoundKernel, ...]:
     state = _discover()
     with state.lock:
         if backend not in state.kernels:
-            state.kernels[backend] = ()
+            loaded: tuple[BoundKernel, ...] = ()
             with _charged_to(backend):
-                state.kernels[backend] = _load_kernels(state.backends[backend])
+                loaded = _load_kernels(state.backends[backend])
+            state.kernels[backend] = loaded
     return state.kernels[backend]
 
 

@@ -83,3 +83,18 @@ def test_a_third_party_contract_runs_on_every_framework(run_python):
         print(square(np.array([3.0]), times=2), square(torch.tensor([3.0])))
     """
     assert run_python(script, {"square": plugin}).stdout.strip() == "[18.] tensor([9.])"
+
+
+def test_discovery_starts_again_after_ctrl_c(run_python):
+    plugin = """
+        import os
+        if os.environ.pop("INTERRUPT", None):
+            raise KeyboardInterrupt
+    """
+    script = """
+        import contextlib, numpy as np, opspec
+        with contextlib.suppress(KeyboardInterrupt):
+            opspec.get("softmax")
+        print(opspec.explain("softmax", np.ones(3, np.float32)).chosen)
+    """
+    assert run_python(script, {"a": plugin}, INTERRUPT="1").stdout.strip() == "cpu/simd"

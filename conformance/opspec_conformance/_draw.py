@@ -19,7 +19,9 @@ PERIOD = 7
 
 def shared_factors(*differentiable: str) -> dict[str, Factor]:
     """How the arrays lie in memory, which need gradients, and what flows back."""
-    layout = {"layout": option("dense", "mixed", "transposed", "swapped", alone=LAYOUTS[2:])}
+    layout = {
+        "layout": option("dense", "mixed", "transposed", "swapped", alone=LAYOUTS[2:], dear=["far"])
+    }
     if not differentiable:
         return layout
     return layout | {
@@ -34,6 +36,7 @@ class Draw:
         self.dtype = dtype
         self.repeats = Repeats(PERIOD, choice["repeats"]) if choice.get("repeats") else None
         self._choice = choice
+        self._has_far = False
 
     def normal(self, shape: tuple[int, ...], spread: float = 1.0, mean: float = 0.0) -> Values:
         """In float64, to be shaped further and then `stored`."""
@@ -67,6 +70,8 @@ class Draw:
         layout = self._choice["layout"]
         if layout == "mixed":  # A broadcast would undo what was arranged between the arrays.
             layout = self.rng.choice([name for name in ("dense", *LAYOUTS) if name != "broadcast"])
+        if layout == "far":  # One such array is enough, and a device must hold all its gaps.
+            layout, self._has_far = "dense" if self._has_far else layout, True
         return laid_out(array, layout)
 
     def cotangents(self, results: Mapping[str, ArrayInfo]) -> dict[str, Values]:

@@ -102,8 +102,8 @@ class _Planner:
 
     def _sweeps(self) -> Iterator[Choice]:
         for name, factor in self.space.factors.items():
-            if name != "repeats":
-                yield from (self._switched_on({name: value}) for value in factor.values[1:])
+            values = factor.values if self.level.is_full else factor.mixed + factor.alone
+            yield from (self._switched_on({name: value}) for value in values[1:])
 
     def _argument_pairs(self, parameters: Sequence[str]) -> Iterator[Choice]:
         """Two arguments and nothing else, so that neither hides behind a third."""

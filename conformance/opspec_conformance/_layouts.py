@@ -26,10 +26,22 @@ def laid_out(values: Values, layout: str) -> Values:
         case "padded":
             padding = np.zeros((*values.shape[:-1], 3), values.dtype)
             return np.concatenate([values, padding], axis=-1)[..., :width]
+        case "far":
+            return _far_apart(values)
         case "broadcast":
             return np.broadcast_to(values[:1], values.shape)
         case _:
             return np.ascontiguousarray(values[..., ::-1])[..., ::-1]
+
+
+def _far_apart(values: Values) -> Values:
+    """The last slice lies 2**31 elements after the first. Untouched pages take no memory."""
+    step = max(-(-(2**31) // max(len(values) - 1, 1)), values[0].size)
+    memory = np.zeros(step * (len(values) - 1) + values[0].size, values.dtype)
+    strides = (step * values.itemsize, *np.empty_like(values, order="C").strides[1:])
+    view = np.ndarray(values.shape, values.dtype, memory.view(np.uint8), strides=strides)
+    view[...] = values
+    return view
 
 
 class GuardedCopy:
@@ -40,18 +52,21 @@ class GuardedCopy:
         before = -sum(reach for reach in reaches if reach < 0)
         extent = sum(map(abs, reaches)) + values.itemsize
         fill = 1 if values.dtype == np.bool_ else 0xFF
-        self._memory = np.full(extent + 3 * _GUARD, fill, np.uint8)
+        is_vast = extent >= 2**32  # Its gaps are too large to fill or to compare.
+        self._memory = np.zeros(extent + 3 * _GUARD, np.uint8)
+        self._watched = self._memory[: _GUARD if is_vast else None]
+        self._watched[:] = fill
         start = _GUARD + -self._memory.ctypes.data % 64 + before
         first = self._memory[start : start + values.itemsize].view(f"u{values.itemsize}")
         self.array = as_strided(first, values.shape, values.strides).view(values.dtype)
         self.array[...] = values
-        self._values, self._original = values, self._memory.tobytes()
+        self._values, self._original = values, self._watched.tobytes()
 
     def is_intact(self) -> bool:
         """Whether the memory around the elements is as it was."""
         now = self.array.copy()
         self.array[...] = self._values
-        intact = self._memory.tobytes() == self._original
+        intact = self._watched.tobytes() == self._original
         self.array[...] = now
         return intact
 

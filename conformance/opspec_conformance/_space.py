@@ -18,6 +18,8 @@ class Factor:
     """The values that are combined with other factors'. The first is the baseline."""
     alone: tuple[Any, ...] = ()
     """Values that are tried only beside baselines, and in edge cases."""
+    dear: tuple[Any, ...] = ()
+    """Values that only the full level tries."""
     is_size: bool = False
     needs: str | None = None
     """It matters only when this factor is off its baseline."""
@@ -30,15 +32,17 @@ class Factor:
 
     @property
     def values(self) -> tuple[Any, ...]:
-        return self.mixed + self.alone
+        return self.mixed + self.alone + self.dear
 
 
-def option(*mixed: Any, alone: Sequence[Any] = (), needs: str | None = None) -> Factor:
+def option(
+    *mixed: Any, alone: Sequence[Any] = (), dear: Sequence[Any] = (), needs: str | None = None
+) -> Factor:
     """A factor whose values are tried in pairs with all others'.
 
     One that is named after an argument starts with that argument's default.
     """
-    return Factor(mixed, tuple(alone), needs=needs)
+    return Factor(mixed, tuple(alone), tuple(dear), needs=needs)
 
 
 def size(*mixed: Any, alone: Sequence[int] = (), follows: str | None = None) -> Factor:

@@ -35,7 +35,7 @@ def test_the_default_level_tries_every_value_of_every_factor(contract):
     cases = generate(contract, "float32", "standard")
     space = suite_for(contract).space
     for name, factor in space.factors.items():
-        untried = set(factor.values) - {case.choice[name] for case in cases}
+        untried = {*factor.mixed, *factor.alone} - {case.choice[name] for case in cases}
         # Some values go with no other, such as a broadcast of what is updated in place.
         assert not untried or name == "layout", name
 
@@ -52,6 +52,13 @@ def test_attention_options_meet_in_pairs():
     cases = generate(contract, "float32", "standard")
     for pair in itertools.combinations(contract.defaults, 2):
         assert any(set(pair) <= case.departures.keys() for case in cases), pair
+
+
+def test_the_full_level_has_offsets_past_32_bits():
+    cases = generate(_registry.contract("softmax"), "bfloat16", "full")
+    (far,) = (case for case in cases if case.choice["layout"] == "far")
+    x = GuardedCopy(far.build().arguments["x"]).array
+    assert x.strides[0] // x.itemsize * (len(x) - 1) >= 2**31
 
 
 def test_an_id_fixes_the_data_and_a_seed_changes_it():

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from opspec_cpu.recycling import allocate
+
 Array = NDArray[Any]
 
 _CACHE_LINE = 64  # TensorFlow aborts on less, and a vector then never spans two lines.
@@ -17,7 +19,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     # An unaligned start and end would be faulted in as hundreds of small pages.
     alignment = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else _CACHE_LINE
-    memory = np.empty(-(-size // alignment) * alignment + alignment, np.uint8)
+    memory = allocate(-(-size // alignment) * alignment + alignment)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % alignment)
 
 

@@ -137,3 +137,15 @@ def test_narrower_processors(name, features, lanes):
     files = (str(here / f"test_cpu_{part}.py") for part in ("vectors", "softmax", "attention"))
     chosen = "vectors or widths or strides or outer_axes or dropout or segments or bottom_right"
     python("-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", chosen, *files, **target)
+
+
+def test_a_large_results_memory_is_reused_only_once_no_view_of_it_is_left():
+    softmax, x = opspec.get("softmax", backend="cpu"), np.zeros((2048, 4096), np.float32)
+    y = softmax(x)
+    address, corner = y.ctypes.data, y[1:][:2, :2].T
+    del y
+    other = softmax(x, mask=np.arange(4096) > 9)
+    assert other.ctypes.data != address
+    assert (corner == 1 / 4096).all()
+    del corner
+    assert softmax(x).ctypes.data == address

@@ -1,0 +1,56 @@
+"""Reuse of the memory of large results.
+
+The C library reuses freed blocks of up to 32 MiB, and returns larger ones to the system. That
+clears every page before it is used again, which takes a third of a large softmax's time.
+"""
+
+import os
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+_SMALLEST = 32 << 20
+_MOST_KEPT = int(os.environ.get("OPSPEC_CPU_SPARE_MIB", "512")) << 20
+
+# Single operations on a deque are atomic. A lock would be unsafe, since any line may free a block.
+_spare: deque[Bytes] = deque()
+
+
+def allocate(size: int) -> Bytes:
+    """Return `size` bytes with any content."""
+    if not _SMALLEST <= size <= _MOST_KEPT:
+        return np.empty(size, np.uint8)
+    loan = _Loan(_take(size))
+    weakref.finalize(loan, _keep, loan.block).atexit = False
+    return np.asarray(loan)
+
+
+class _Loan:
+    """The owner of a block, in NumPy's eyes. It outlives every view of it."""
+
+    def __init__(self, block: Bytes) -> None:
+        self.block = block
+        self.__array_interface__ = block.__array_interface__
+
+
+def _take(size: int) -> Bytes:
+    """Blocks of other sizes are let go on the way, so that they do not add to the peak."""
+    while True:
+        try:
+            block = _spare.pop()
+        except IndexError:
+            return np.empty(size, np.uint8)
+        if block.size == size:
+            return block
+
+
+def _keep(block: Bytes) -> None:
+    _spare.append(block)
+    with suppress(IndexError):
+        while sum(spare.size for spare in _spare.copy()) > _MOST_KEPT:
+            _spare.popleft()
