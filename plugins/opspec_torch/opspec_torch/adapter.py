@@ -1,7 +1,7 @@
 """PyTorch as opspec sees it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -89,8 +89,13 @@ class TorchFramework(Framework):
         # From the generator of the data's device, which activation checkpointing restores.
         return torch.randint(2**62, (), device=like.device)
 
-    def seed_generator(self, seed: int) -> None:
-        torch.manual_seed(seed)
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        kind = self.devices()[-1]
+        count = 0 if kind == "cpu" else torch.accelerator.device_count()
+        with torch.random.fork_rng(range(count), device_type=kind):
+            torch.manual_seed(seed)
+            yield
 
     def vjp(
         self,

@@ -76,3 +76,9 @@ def test_linear_hands_the_weight_itself_to_the_product(transposed):
         y = opspec.get("linear")(x, weight, torch.ones(5))
     assert operands == [(weight.data_ptr(), weight.stride())]
     torch.testing.assert_close(y, x @ weight + 1)
+
+
+def test_rms_norm_adds_its_offset_in_the_precision_of_the_data():
+    x, weight = torch.ones(2, dtype=torch.float64), torch.full((2,), 2.0**-40)
+    assert opspec.explain("rms_norm", x, weight, offset=1.0).chosen == "torch/native"
+    assert opspec.get("rms_norm")(x, weight, eps=0.0, offset=1.0).tolist() == [1 + 2.0**-40] * 2

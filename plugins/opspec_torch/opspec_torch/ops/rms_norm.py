@@ -1,13 +1,16 @@
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from opspec import Call
-from opspec_torch.native import as_dtype, native_kernel, widened
+from opspec_torch.native import as_dtype, native_kernel
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float, offset: float) -> Tensor:
-    if weight is not None:  # The fused kernel takes one dtype.
-        weight = as_dtype(weight if offset == 0 else widened(weight) + offset, x.dtype)
+    if weight is not None:
+        if offset != 0:
+            weight = weight.to(torch.promote_types(x.dtype, torch.float32)) + offset
+        weight = as_dtype(weight, x.dtype)  # The fused kernel takes one dtype.
     return functional.rms_norm(x, x.shape[-1:], weight, eps)
 
 
