@@ -35,19 +35,30 @@ class Binding:
         required = [name for name in contract.positional if name not in contract.defaults]
         options = [name for name in contract.parameters if name not in contract.positional]
         options += extras
-        parameters = _parameters(function, leading + len(required))
+        parameters = parameters_of(function, leading + len(required))
         kinds = [p.kind for p in parameters]
 
+        named = {p.name: p for p in parameters[leading:] if p.kind in _NAMED}
         slots = [p for p in parameters if p.kind in _POSITIONAL and p.name not in options][leading:]
-        count = len(contract.positional) if Parameter.VAR_POSITIONAL in kinds else len(slots)
-        self.positional = contract.positional[:count]
-        taken = dict(zip(self.positional, slots, strict=False))
-        named = {p.name: p for p in parameters if p.kind in _NAMED and p not in slots[:count]}
-        by_name = [*contract.positional[count:], *options]
-        taken |= {name: named[name] for name in by_name if name in named}
-        self.named = tuple(n for n in by_name if n in named or Parameter.VAR_KEYWORD in kinds)
+        optional = contract.positional[len(required) :]
+        taken = dict(zip(required, slots, strict=False))
+        taken |= {name: named[name] for name in (*optional, *options) if name in named}
+        # An optional array under another name. A default such as 1e-5 shows that it is none.
+        for name, slot in zip(optional, slots[len(required) :], strict=False):
+            if slot not in taken.values() and (slot.default is None or slot.default is slot.empty):
+                taken.setdefault(name, slot)
 
-        self.takes = frozenset(self.positional + self.named)
+        self.keywords = {
+            name: p.name for name, p in taken.items() if name not in required and p.kind in _NAMED
+        }
+        """The function's name for each argument that it is passed by name."""
+        has_rest = Parameter.VAR_POSITIONAL in kinds
+        by_position = (n for n in contract.positional if n in taken or has_rest)
+        self.positional = tuple(name for name in by_position if name not in self.keywords)
+        if Parameter.VAR_KEYWORD in kinds:
+            others = [n for n in (*contract.positional, *options) if n not in self.positional]
+            self.keywords = {name: name for name in others} | self.keywords
+        self.takes = frozenset([*self.positional, *self.keywords])
         self.keeps_default = frozenset(n for n, p in taken.items() if p.default is not p.empty)
         self.needs_value = tuple(
             name for name, p in taken.items() if p.default is p.empty and p.kind in _POSITIONAL
@@ -83,18 +94,16 @@ class Binding:
 
     def __call__(self, arguments: Mapping[str, Any], *leading: Any) -> Any:
         omitted = [n for n in arguments if arguments[n] is None and n in self.keeps_default]
-        positional = list(self.positional)
-        while positional and positional[-1] in omitted:
-            positional.pop()
         return self.function(
             *leading,
-            *[arguments[name] for name in positional],
-            **{name: arguments[name] for name in self.named if name not in omitted},
+            *[arguments[name] for name in self.positional],
+            **{own: arguments[name] for name, own in self.keywords.items() if name not in omitted},
         )
 
 
-def _parameters(function: Callable[..., Any], arrays: int) -> list[Parameter]:
+def parameters_of(function: Callable[..., Any], arrays: int) -> list[Parameter]:
     try:
-        return list(inspect.signature(function).parameters.values())
+        # A layer's `__call__` takes anything, and hands it to `forward`.
+        return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
     except ValueError:  # A compiled function with no signature gets the arrays alone.
         return [Parameter(f"array{index}", Parameter.POSITIONAL_ONLY) for index in range(arrays)]

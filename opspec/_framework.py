@@ -1,8 +1,8 @@
 """The adapter through which opspec reaches a framework's arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -100,9 +100,15 @@ class Framework(ABC):
         """A 0-d integer array from the framework's generator, for `seed=None`."""
         return self.from_numpy(np.asarray(np.random.randint(2**31 - 1, dtype=np.int32)))
 
-    def seed_generator(self, seed: int) -> None:
-        """Reset the generator, so that the suite can repeat a call made with `seed=None`."""
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Reset the generator for a while, so that the suite can repeat a call with `seed=None`."""
+        state = np.random.get_state()
         np.random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(state)
 
     # Gradients
 

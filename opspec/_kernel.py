@@ -1,10 +1,11 @@
 """What a plugin declares: kernels, and the backend that holds them."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
-from opspec._call import Call
+from opspec._call import FLOAT_DTYPES, Call
 from opspec._names import nearest
 
 Precision: TypeAlias = Literal["strict", "relaxed"]
@@ -60,6 +61,9 @@ class Kernel:
         if self.devices is not None:
             object.__setattr__(self, "devices", _names("devices", self.devices, "cpu"))
         object.__setattr__(self, "dtypes", _names("dtypes", self.dtypes, "float32"))
+        for dtype in self.dtypes:
+            if not re.fullmatch(r"bool|(b?float|u?int|complex)\d+\w*", dtype):
+                raise ValueError(nearest("dtype", dtype, FLOAT_DTYPES))
         if not self.name:
             object.__setattr__(self, "name", getattr(self.function, "__name__", "kernel"))
 

@@ -340,6 +340,13 @@ class Replay(Arithmetic):
         super().__init__(*args)
         self._rng = np.random.default_rng(number)
 
+    def add(self, a: Tracked, b: Tracked) -> Tracked:
+        # A score beside a mask of -1e9 is lost outright, and so always errs the same way.
+        total = super().add(a, b).value
+        for large, small in ((a.value, b.value), (b.value, a.value)):
+            total = np.where(np.abs(small) < self.roundoff / 2 * np.abs(large), large, total)
+        return Tracked(self, total)
+
     def settle(self, value: Values, own: Any, inherited: Inherited) -> Tracked:
         odd = np.uint32(2 * self._rng.integers(2**31) + 1)
         hashed = np.asarray(value, np.float32).view(np.uint32) * odd

@@ -89,14 +89,14 @@ class Case:
         arguments = map_arrays(lambda _, array: draw.laid_out(array), arguments)
         call = numpy_call(contract, arguments)
         contract.validate(call)
-        wanted = choice.get("gradients", "off")
+        wanted = "off" if choice["calls"] == "refilled" else choice.get("gradients", "off")
         needs = tuple(
             path
             for path in call.arrays
             if contract.has_gradient(path) and wanted in ("all", root(path))
         )
         cotangents = draw.cotangents(arrays_of(contract.results(call))) if needs else {}
-        return Inputs(contract, arguments, needs, cotangents, draw.repeats)
+        return Inputs(contract, arguments, needs, cotangents, draw.repeats, choice["calls"])
 
 
 def check_dtype(dtype: str) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from opspec import Contract, Framework, Kernel, _registry
 from opspec._arguments import prepare
+from opspec._binding import parameters_of
 from opspec._bound import BoundKernel
-from opspec._dropout import drops
 from opspec._kernel import Precision
 from opspec._trees import arrays_of, map_arrays
 from opspec_conformance import _text
@@ -56,7 +56,8 @@ def check(
         precision: By default "strict", or a `Kernel`'s own.
         backward: As for `opspec.Kernel`. Without it, gradients come from autograd.
         gradients: False for a function that has only a forward pass.
-        fixed: Options that have one value in every case. The function need not take them.
+        fixed: Options that have one value in every case, which the function need not take, or
+            one of a list of values.
         sizes: The values of some sizes, in place of the suite's. `opspec show OP` names them.
         level: "quick", "standard" or "full".
         seed: Changes the data of every case.
@@ -91,6 +92,7 @@ def check(
         causes=lambda: diagnose(bound, results),
         replay=lambda result: f'the same call of check, with cases=["{result.case}"]',
         settings={"level": level, "seed": seed},
+        advice=_narrowing(contract),
         untested=list(_untested(bound, results, fixed, sizes or {})),
     )
 
@@ -134,8 +136,8 @@ def assert_conforms(
         raise AssertionError(
             "\n".join([f"{result.kernel} does not conform to {op}:", *_text.evidence(result)])
         )
-    if drops(arguments) and result.share is None:
-        raise AssertionError(f"The values of {op} with dropout cannot be judged. Pass a seed.")
+    if result.note:
+        raise AssertionError(f"This call of {op} could not be judged in full: {result.note}.")
 
 
 def _as_kernel(
@@ -157,14 +159,8 @@ def _as_kernel(
 
 def _assuming(kernel: Kernel, contract: Contract, fixed: Mapping[str, Any]) -> Kernel:
     """`kernel`, also taking the fixed options that its function has no parameters for."""
-    try:
-        parameters = list(inspect.signature(kernel.function).parameters.values())
-    except ValueError:
-        parameters = [
-            inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY)
-            for n in contract.positional
-            if n not in contract.defaults
-        ]
+    required = [name for name in contract.positional if name not in contract.defaults]
+    parameters = parameters_of(kernel.function, len(required))
     options = set(contract.parameters) - set(contract.positional)
     assumed = (fixed.keys() & options) - {p.name for p in parameters}
     if not assumed or any(p.kind is p.VAR_KEYWORD for p in parameters):
@@ -205,6 +201,16 @@ def _case_of(contract: Contract, text: str) -> Case:
     return case
 
 
+def _narrowing(contract: Contract) -> str:
+    example = ""
+    if "key_lengths" in contract.parameters:
+        example = ', as in fixed={"causal": [False, True]} or sizes={"kv_heads": ["same"]}'
+    return (
+        "To leave out what the kernel is not meant to cover, pass `fixed` or `sizes`"
+        f"{example}. `opspec show {contract.name}` lists the factors."
+    )
+
+
 def _untested(
     kernel: BoundKernel,
     results: Sequence[Result],
@@ -218,6 +224,12 @@ def _untested(
         yield f"calls without {', '.join(needed)}: the parameter has no default."
     if given := [f"{name}={value!r}" for name, value in {**fixed, **sizes}.items()]:
         yield f"other values than {', '.join(given)}."
+    failures = [result for result in results if result.is_failure]
+    if (
+        kernel.framework.name == "numpy"
+        and sum(f.findings[0].rule == "raised" for f in failures) > len(results) / 2
+    ):
+        yield 'any arrays but NumPy\'s. For others, say so, as in framework="torch".'
     if contract.gradient and results and not any(result.gradients for result in results):
         yield (
             "gradients."

@@ -47,7 +47,10 @@ class Detective:
 
     def within_relaxed(self, failed: Sequence[str]) -> bool:
         """Whether the kernel passes all these cases in the `relaxed` class."""
-        if self.kernel.kernel.precision == "relaxed":
+        if (
+            self.kernel.kernel.precision == "relaxed"
+            or not self.witness(failed[0]).verdict.findings
+        ):
             return False
         judged = False
         for case in failed:

@@ -18,13 +18,16 @@ PERIOD = 7
 
 
 def shared_factors(*differentiable: str) -> dict[str, Factor]:
-    """How the arrays lie in memory, which need gradients, and what flows back."""
-    layout = {
-        "layout": option("dense", "mixed", "transposed", "swapped", alone=LAYOUTS[2:], dear=["far"])
+    """How the arrays lie in memory, what other calls surround this one, and its gradients."""
+    common = {
+        "layout": option(
+            "dense", "mixed", "transposed", "swapped", alone=LAYOUTS[2:], dear=["far"]
+        ),
+        "calls": option("alone", alone=["refilled", "interleaved"][: 1 + bool(differentiable)]),
     }
     if not differentiable:
-        return layout
-    return layout | {
+        return common
+    return common | {
         "gradients": option("all", "off", *(differentiable if len(differentiable) > 1 else ())),
         "upstream": option("normal", alone=("ones", "sparse", "zeros", "first", *LAYOUTS)),
     }

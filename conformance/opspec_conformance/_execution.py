@@ -17,6 +17,7 @@ from opspec._trees import Array, arrays_of, map_arrays, with_arrays
 from opspec_conformance._findings import Finding, Misbehaved
 from opspec_conformance._inputs import Inputs, gradient_name
 from opspec_conformance._layouts import GuardedCopy, same_bits
+from opspec_conformance._precision import FORMATS
 from opspec_conformance._tracked import Values
 
 COTANGENT = "the cotangent of "
@@ -62,6 +63,8 @@ class Execution:
         """The results, and the gradients of the arrays at `needs`."""
         gradients: Mapping[str, Array]
         with _blamed_on_kernel(), self.kernel.framework.plain_arithmetic(self.device):
+            if self.inputs.calls == "refilled":
+                self._call_before_refilling()
             if not needs:
                 results, gradients = self._named(self.kernel.run(self.arguments)), {}
             elif self.kernel.backward is not None:
@@ -81,6 +84,7 @@ class Execution:
         )
         returned = kernel.forward(arguments)
         results = self._named(returned, names)
+        self._interleave()
         cotangent = pack_results(dict.fromkeys(names) | self.cotangents)
         return results, kernel.gradients(cotangent, returned, arguments, needs)
 
@@ -91,12 +95,38 @@ class Execution:
 
         def function(*arrays: Array) -> tuple[Array, ...]:
             arguments = with_arrays(self.arguments, dict(zip(needs, arrays, strict=True)))
-            return tuple(self._named(self.kernel.run(arguments)).values())
+            results = self._named(self.kernel.run(arguments))
+            self._interleave()
+            return tuple(results.values())
 
-        arrays = tuple(arrays_of(self.arguments)[path] for path in needs)
+        arrays = tuple(map(arrays_of(self.arguments).get, needs))
         cotangents = tuple(self.cotangents.get(name) for name in names)
         results, gradients = self.kernel.framework.vjp(function, arrays, cotangents)
         return dict(zip(names, results, strict=True)), dict(zip(needs, gradients, strict=True))
+
+    def _decoy(self) -> "Execution":
+        """The same call on other values."""
+        arguments = map_arrays(lambda _, x: _other_values(x), self.inputs.arguments)
+        return Execution(self.kernel, Inputs(self.inputs.contract, arguments, (), {}), self.device)
+
+    def _interleave(self) -> None:
+        if self.inputs.calls == "interleaved":
+            self._decoy().run()
+
+    def _call_before_refilling(self) -> None:
+        """As an optimiser changes a weight between two steps. A cache keyed by it goes stale."""
+        framework = self.kernel.framework
+        if framework.name != "numpy" and not framework.provides("assign"):
+            return
+        arrays, true = arrays_of(self.arguments), Execution(self.kernel, self.inputs, self.device)
+
+        def fill(source: Execution) -> None:
+            for path, values in arrays_of(source.arguments).items():
+                framework.assign(arrays[path], values)
+
+        fill(self._decoy())
+        self.kernel.run(self.arguments)
+        fill(true)
 
     def _named(self, returned: Any, names: list[str] | None = None) -> dict[str, Array]:
         """The results that the case asks for, checked before any gradient is taken from them."""
@@ -155,6 +185,12 @@ class Execution:
                 yield Finding("input changed", f"the kernel changed {label}")
             elif guarded and not guarded.is_intact():
                 yield Finding("stray write", f"the kernel wrote to memory beside {label}")
+
+
+def _other_values(values: Values) -> Values:
+    if values.dtype.name not in FORMATS:
+        return values
+    return np.asarray(np.roll(values, 1) / 2).astype(values.dtype)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from opspec_conformance._case import Case
 from opspec_conformance._findings import Finding
-from opspec_conformance._results import Result
+from opspec_conformance._results import GRADIENTS_DECLINED, Result
 
 _OUTCOMES = ("failed", "declined")
 
@@ -38,9 +38,11 @@ def _matches(text: str, pattern: str) -> bool:
 
 
 def _outcome(result: Result) -> str | None:
-    if result.status in ("passed", "declined"):
-        return None if result.status == "passed" else "declined"
-    return "failed"
+    if result.status == "declined" or (
+        result.is_partial and GRADIENTS_DECLINED in str(result.note)
+    ):
+        return "declined"
+    return None if result.status == "passed" else "failed"
 
 
 class Expectations:
@@ -73,7 +75,7 @@ class Expectations:
         for result, entries in pairs:
             if any(entry.foresees(result) for entry in entries):
                 result = replace(result, status="expected") if result.is_failure else result
-            elif result.status == "declined":
+            elif _outcome(result) == "declined":
                 result = _failed(
                     result, "new decline", f"{self._path} does not list this decline: {result.note}"
                 )

@@ -25,8 +25,10 @@ class Group(NamedTuple):
     @property
     def description(self) -> str | None:
         failing = len(self.failures)
+        if failing == 1:  # One case shares everything with itself.
+            return None
         if not self.traits:
-            return None if self.passing or failing == 1 else "every case that ran"
+            return None if self.passing else "every case that ran"
         some = f"{failing} of the {failing + self.passing} such cases"
         return f"only {', '.join(self.traits)} ({some if self.passing else 'every such case'})"
 

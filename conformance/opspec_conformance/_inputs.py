@@ -22,6 +22,9 @@ class Inputs:
     cotangents: dict[str, Values]
     """By the result's name. A result that is missing here is unused."""
     repeats: Repeats | None = None
+    calls: str = "alone"
+    """With "interleaved", another call comes between the two passes. With "refilled", an
+    earlier one sees the same arrays while they hold other values."""
 
     @cached_property
     def call(self) -> Call:

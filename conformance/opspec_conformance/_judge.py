@@ -1,8 +1,10 @@
 """The one function that judges a kernel on a call. Every driver is a loop around it."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +19,7 @@ from opspec_conformance._inputs import Inputs
 from opspec_conformance._layouts import same_bits
 from opspec_conformance._oracle import Oracle
 from opspec_conformance._precision import PRECISIONS
-from opspec_conformance._results import Result, Status
+from opspec_conformance._results import GRADIENTS_DECLINED, Result, Status
 from opspec_conformance._rules import compare, compare_bits
 from opspec_conformance._suite import suite_for
 from opspec_conformance._tracked import Values
@@ -122,8 +124,8 @@ class _Examination:
         execution = Execution(self.kernel, self.inputs, self.device)
         if not self._accepts(execution):
             return
-        self._reset_generator()
-        verdict.outputs = execution.run(verdict.needs)
+        with self._seeded():
+            verdict.outputs = execution.run(verdict.needs)
         verdict.findings += execution.damage()
         if self.is_random and not self._recover_mask():
             return
@@ -143,7 +145,7 @@ class _Examination:
         if reason is None:
             verdict.needs = needs
         elif needs and execution.declined(()) is None:
-            verdict.note = f"gradients declined: {reason}"
+            verdict.note = f"{GRADIENTS_DECLINED}{reason}"
         else:
             verdict.declined, verdict.note = True, reason
         return not verdict.declined
@@ -188,8 +190,8 @@ class _Examination:
         first = self.verdict.outputs
         before = {name: got.copy() for name, got in first.items()}
         execution = Execution(self.kernel, self.inputs, self.device)
-        self._reset_generator()
-        second = execution.run(self.verdict.needs)
+        with self._seeded():
+            second = execution.run(self.verdict.needs)
         for name, got in second.items():
             if np.may_share_memory(got, first[name]):
                 yield Finding("shared buffer", "two calls return the same memory", name)
@@ -200,13 +202,14 @@ class _Examination:
 
     # Dropout
 
-    def _reset_generator(self, seed: int = _GENERATOR_SEED) -> None:
-        if self.uses_generator:
-            self.kernel.framework.seed_generator(seed)
+    def _seeded(self) -> AbstractContextManager[Any]:
+        return (
+            self.kernel.framework.seeded(_GENERATOR_SEED) if self.uses_generator else nullcontext()
+        )
 
     def _recover_mask(self) -> bool:
         """Find and judge the mask that the kernel used. Returns whether it can be known."""
-        arguments = self.inputs.arguments
+        arguments, verdict = self.inputs.arguments, self.verdict
         mask = self._probe(arguments)
         if self.uses_generator:
             other, other_is = self._probe(arguments, calls=2), "the next call"
@@ -214,23 +217,32 @@ class _Examination:
             other_seed = int(arguments["seed"]) ^ 1
             other, other_is = self._probe({**arguments, "seed": other_seed}), "another seed"
         rate = arguments["dropout" if "dropout" in arguments else "rate"]
-        self.verdict.findings += judge_mask(mask, other, rate, other_is)
-        self.verdict.kept = mask.kept
+        verdict.findings += judge_mask(mask, other, rate, other_is)
+        verdict.kept = mask.kept
         # NumPy has no one generator, so a kernel that takes a seed need not follow the global one.
-        free = self.kernel.framework.name == "numpy" and "seed" in self.kernel.forward.takes
-        if self.uses_generator and free:
-            self.verdict.note, self.verdict.needs = "values not judged: no seed", ()
+        is_free = self.kernel.framework.name == "numpy" and "seed" in self.kernel.forward.takes
+        if self.uses_generator and is_free and not self._follows_generator():
+            verdict.note, verdict.needs = "values not judged: with no seed its mask is unknown", ()
             return False
         return True
+
+    def _follows_generator(self) -> bool:
+        """Whether a call without a seed draws from the generator that `seeded` resets."""
+        framework = self.kernel.framework
+        with self._seeded():
+            untouched = framework.draw_seed(None)
+        with self._seeded():
+            Execution(self.kernel, self.inputs, self.device).run()
+            return bool(framework.draw_seed(None) != untouched)
 
     def _probe(self, arguments: Arguments, calls: int = 1) -> Mask:
         """The mask of the last of so many `calls` in a row."""
 
         def run(probe: Arguments) -> Values:
             inputs = Inputs(self.inputs.contract, probe, (), {})
-            self._reset_generator()
-            for _ in range(calls):
-                outputs = Execution(self.kernel, inputs, self.device).run()
+            with self._seeded():
+                for _ in range(calls):
+                    outputs = Execution(self.kernel, inputs, self.device).run()
             return next(iter(outputs.values()))
 
         assert self.suite.dropout_mask is not None

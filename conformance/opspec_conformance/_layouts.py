@@ -5,7 +5,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from opspec_conformance._tracked import Values
 
-LAYOUTS = ("transposed", "swapped", "stepped", "padded", "broadcast", "reversed")
+LAYOUTS = ("transposed", "swapped", "stepped", "padded", "broadcast", "reversed", "offset")
 
 _GUARD = 256  # Bytes on each side of a copy: more than any vector register.
 
@@ -26,6 +26,8 @@ def laid_out(values: Values, layout: str) -> Values:
         case "padded":
             padding = np.zeros((*values.shape[:-1], 3), values.dtype)
             return np.concatenate([values, padding], axis=-1)[..., :width]
+        case "offset":  # Dense, but one element past an aligned address.
+            return np.concatenate([values.ravel()[:1], values.ravel()])[1:].reshape(values.shape)
         case "far":
             return _far_apart(values)
         case "broadcast":
@@ -45,7 +47,7 @@ def _far_apart(values: Values) -> Values:
 
 
 class GuardedCopy:
-    """A copy with the same strides. All the bits around its elements are set: NaN, in a float."""
+    """A copy that lies as the original does. The bits around it are set: NaN, in a float."""
 
     def __init__(self, values: Values) -> None:
         reaches = [s * max(n - 1, 0) for n, s in zip(values.shape, values.strides, strict=True)]
@@ -57,6 +59,7 @@ class GuardedCopy:
         self._watched = self._memory[: _GUARD if is_vast else None]
         self._watched[:] = fill
         start = _GUARD + -self._memory.ctypes.data % 64 + before
+        start += values.ctypes.data % 16 if values.flags.c_contiguous and values.size else 0
         first = self._memory[start : start + values.itemsize].view(f"u{values.itemsize}")
         self.array = as_strided(first, values.shape, values.strides).view(values.dtype)
         self.array[...] = values

@@ -41,15 +41,17 @@ def pins_for(
             raise TypeError(
                 f"fixed: {name} is an array. Use assert_conforms for arrays of your own."
             )
-        pins[name] = [_plain(value)]
+        is_pair = any(isinstance(own, tuple) for own in factors[name].values)
+        is_list = isinstance(value, list) and not (is_pair and all(map(np.isscalar, value)))
+        pins[name] = [_plain(each) for each in (value if is_list else [value])]
     size_names = [name for name, factor in factors.items() if factor.is_size and name != "repeats"]
     for name, values in sizes.items():
         if name not in size_names:
             raise ValueError(f"sizes: {nearest('size', name, size_names)}")
         pins[name] = [_plain(v) for v in ([values] if isinstance(values, int | str) else values)]
-        if not pins[name]:
-            raise ValueError(f"sizes: {name} is empty. List at least one value.")
     for name in (*fixed, *sizes):
+        if not pins[name]:
+            raise ValueError(f"The values of {name} are an empty list. Give at least one.")
         for value in pins[name]:
             check_value(name, factors[name], value)
 

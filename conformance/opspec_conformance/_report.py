@@ -38,9 +38,18 @@ class Report:
         settings: dict[str, Any],
         untested: Sequence[str] = (),
         errors: Sequence[str] = (),
+        advice: str = "",
     ) -> None:
         self.results = tuple(results)
-        self.untested = tuple(untested)
+        partial = Counter((r.op, r.backend, r.kernel, r.note) for r in results if r.is_partial)
+        self.untested = (
+            *untested,
+            *(
+                f"part of {n} {op} cases of {b}/{k}: {note}."
+                for (op, b, k, note), n in partial.items()
+            ),
+        )
+        self._advice = advice
         self.errors = tuple(errors)
         self._find_causes, self._replay, self._settings = causes, replay, settings
 
@@ -75,6 +84,8 @@ class Report:
         parts = [_text.cause(cause, self._replay(cause.smallest)) for cause in self.causes]
         parts += [_text.paragraph(f"Error: {error}") for error in self.errors]
         notes = [_text.paragraph(f"Not tested: {what}") for what in self.untested]
+        if self.failures and self._advice:
+            notes.append(_text.paragraph(self._advice))
         if not self.ran:
             reasons = Counter(result.note for result in self.results).most_common(3)
             notes += [_text.paragraph(f"Declined {n} times: {reason}") for reason, n in reasons]

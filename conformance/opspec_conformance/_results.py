@@ -7,6 +7,8 @@ from opspec_conformance._findings import Finding
 
 Status: TypeAlias = Literal["passed", "failed", "crashed", "timeout", "declined", "expected"]
 
+GRADIENTS_DECLINED = "gradients declined: "
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
@@ -31,6 +33,11 @@ class Result:
     @property
     def is_failure(self) -> bool:
         return self.status in ("failed", "crashed", "timeout")
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it passed, but with its gradients declined or its values not judged."""
+        return self.status == "passed" and self.note is not None
 
     @property
     def subject(self) -> tuple[str, str, str, str]:

@@ -106,8 +106,8 @@ class _Run:
         for backend in self.selection.backends:
             try:
                 survey = await lane.load(backend)
-            except WorkerLost as lost:
-                survey = _worker.Survey({}, f"{backend} failed to load: {lost}", is_broken=True)
+            except Exception as error:  # The worker was lost, or the adapter raised.
+                survey = _worker.Survey({}, f"{backend} failed to load: {error}", is_broken=True)
             if lane is not self.lanes[0]:
                 continue
             chosen = {s: d for s, d in survey.subjects.items() if self.selection.includes(s)}
@@ -177,7 +177,7 @@ class _Run:
         self.progress(f"Diagnosing {subject.op}", self.done, self.total)
         self.causes[subject] = find_causes(results)
         if any(map(can_be_diagnosed, results)):
-            with suppress(WorkerLost):  # The failures stand, without a name.
+            with suppress(Exception):  # The failures stand, without a name.
                 found = await lane.call(_DIAGNOSIS_TIMEOUT, _worker.investigate, subject, results)
                 self.causes[subject] = found
 

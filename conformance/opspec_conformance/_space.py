@@ -85,6 +85,8 @@ class Space:
         }
 
     def allows(self, choice: Choice) -> bool:
+        if choice["calls"] == "refilled" and not _can_be_refilled(choice):
+            return False
         # The gradient of an argument needs that argument.
         return choice.get(choice.get("gradients", ""), "") is not None and self.valid(
             self.resolved(choice)
@@ -99,6 +101,12 @@ class Space:
             return departs and (factor.needs is None or matters(factor.needs))
 
         return {name: choice[name] for name in self.factors if matters(name)}
+
+
+def _can_be_refilled(choice: Choice) -> bool:
+    """A broadcast cannot be written to, and the earlier call would move the generator on."""
+    is_random = choice.get("seed", 0) is None and choice.get("dropout", choice.get("rate")) != 0
+    return choice["layout"] != "broadcast" and not is_random
 
 
 def same_value(a: Any, b: Any) -> bool:

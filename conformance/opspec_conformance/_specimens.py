@@ -96,8 +96,9 @@ class _Run:
         results = map_arrays(lambda path, x: specimen.rounding(x, infos[path].dtype), results)
         if not self.contract.in_place:
             return pack_results(results)
+        targets = arrays_of(given)
         for path, values in arrays_of(results).items():
-            arrays_of(given)[path][...] = values
+            targets[path][...] = values
         return None
 
     def backward(

@@ -183,3 +183,79 @@ def test_assert_conforms_judges_the_gradients_that_are_needed_and_leaves_the_inp
     with pytest.raises(AssertionError, match=r"d\(x\)"):
         assert_conforms("softmax", wrong_gradient, x.requires_grad_())
     assert x.grad is None
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda x, eps=1e-5, w=None, b=None: opspec.get("layer_norm")(x, w, b, eps=eps),
+        lambda x, bias=None, weight=None: opspec.get("layer_norm")(x, weight, bias),
+        lambda x, bias: opspec.get("layer_norm")(x, None, bias),
+        lambda x, epsilon=1e-5: opspec.get("layer_norm")(x, eps=epsilon),
+        lambda x, weight=1.0, bias=0.0: opspec.get("layer_norm")(x) * weight + bias,
+        lambda *arrays, **options: opspec.get("layer_norm")(*arrays, **options),
+    ],
+)
+def test_optional_arrays_reach_the_parameters_meant_for_them(kernel):
+    report = check("layer_norm", kernel, dtypes=["float32"], level="quick")
+    assert report.ok, report
+
+
+def test_a_module_is_a_function():
+    assert check("softmax", torch.nn.Softmax(-1), framework="torch", level="quick").ok
+
+
+def test_fixed_takes_a_list_of_values():
+    seen = set()
+
+    def kernel(q, k, v, causal=False, window=None):
+        seen.add((causal, window))
+        return opspec.get("attention", backend="reference")(q, k, v, causal=causal, window=window)
+
+    fixed = {"causal": [False, True], "window": [4, 0]}
+    assert check("attention", kernel, fixed=fixed, dtypes=["float32"], level="quick").ok
+    assert seen == {(False, (4, 0)), (True, (4, 0))}
+
+
+def test_what_was_not_judged_is_said_and_is_no_pass_on_the_callers_inputs():
+    options = {"framework": "torch", "devices": None, "dtypes": ["float16"]}
+    nans = opspec.Kernel("rms_norm", lambda x: x * torch.nan, precision="relaxed", **options)
+    with pytest.raises(AssertionError, match="values not judged"):
+        assert_conforms("rms_norm", nans, torch.tensor([[300.0, 1, 2]]).half())
+
+    def declines(call):
+        return "inference only" if call.needs_gradient else None
+
+    report = check(opspec.Kernel("softmax", torch.nn.Softmax(-1), declines=declines, **options))
+    assert report.ok
+    assert any("gradients declined: inference only" in what for what in report.untested)
+
+
+def test_the_callers_generator_is_left_as_it_was():
+    before = torch.get_rng_state()
+    check("dropout", lambda x, rate: F.dropout(x, rate), framework="torch", level="quick")
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_state_that_leaks_between_calls_is_found():
+    workspace, converted = {}, {}
+
+    def forward(x):
+        workspace["y"] = textbook_softmax(x)
+        return workspace["y"]
+
+    def backward(dy, result, x):
+        return {"x": workspace["y"] * (dy - (workspace["y"] * dy).sum(-1, keepdims=True))}
+
+    def caching(x, weight):
+        return x @ converted.setdefault(id(weight), (weight, weight.copy()))[1]
+
+    def aligned(x):
+        return textbook_softmax(x) * (x.ctypes.data % 16 == 0 or not x.flags.c_contiguous)
+
+    for report, factor in (
+        (check("softmax", forward, backward=backward, dtypes=["float32"]), "calls=interleaved"),
+        (check("linear", caching, dtypes=["float32"]), "calls=refilled"),
+        (check("softmax", aligned, dtypes=["float32"]), "layout=offset"),
+    ):
+        assert any(factor in result.case for result in report.failures), factor

@@ -36,6 +36,12 @@ def test_honest_kernels_pass(contract):
             assert examine(kernel, trial_of(case)).findings == [], f"{name} on {case}"
 
 
+def test_honest_kernels_pass_where_a_finite_mask_swallows_the_scores():
+    contract, case = _registry.contract("mha"), "mha/bfloat16/mask=finite,hides=row@2"
+    for kernel in bound(suite_for(contract).honest, contract).values():
+        assert examine(kernel, trial_of(case)).findings == []
+
+
 @each_contract
 def test_the_default_level_rejects_every_faulty_kernel(contract):
     faults = suite_for(contract).faults

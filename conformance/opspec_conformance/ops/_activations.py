@@ -19,7 +19,7 @@ def space(contract: Contract, **options: Factor) -> Space:
     return Space(
         {
             **_rows.ELEMENTWISE,
-            "values": option("normal", "wide", alone=EDGE_VALUES),
+            "values": option("normal", "wide", alone=EDGE_VALUES, dear=["largest"]),
             **options,
             **shared_factors(*contract.differentiable),
         },
@@ -48,6 +48,8 @@ def data(c: Choice, draw: Draw, largest: float) -> Values:
             x = np.sign(x) * np.resize(_FAR, shape)
         case "huge":
             x = np.sign(x) * np.resize(np.geomspace(1e3, largest, 23), shape)
+        case "largest":
+            x = np.sign(x) * largest * 30
         case "sparse":
             x = draw.sparse(x)
         case "nan":

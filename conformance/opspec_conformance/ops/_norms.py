@@ -1,7 +1,7 @@
 """What the cases and faults of `layer_norm` and `rms_norm` share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ def space(contract: Contract, **options: Factor) -> Space:
     return Space(
         {
             **_rows.FACTORS,
-            "values": option("normal", "positive", alone=EDGE_VALUES),
+            "values": option("normal", "positive", alone=EDGE_VALUES, dear=["vast"]),
             "weight": VECTOR,
             **options,
             "eps": option(contract.defaults["eps"], 1e-3, alone=(0.0, 1e-12, 1, 0.25)),
@@ -67,7 +67,9 @@ def data(c: Choice, draw: Draw) -> Values:
         case "small":  # The variance is near eps.
             x = x * math.sqrt(max(c["eps"], 1e-6))
         case "large":
-            x = x * (300 if draw.dtype == "float16" else 1e15)
+            x = x * (300 if draw.dtype == "float16" else 1e9)
+        case "vast":  # The cube of the reciprocal deviation underflows.
+            x = x * (5e3 if draw.dtype == "float16" else 1e15)
         case "zeros":
             x = x * 0
         case "constant":
@@ -100,9 +102,9 @@ def _padded(contract: Contract, block: int) -> Any:
     return forward
 
 
-def _eps_outside(contract: Contract) -> Any:
+def _eps_as(contract: Contract, deviation: Callable[[Values, Any], Values]) -> Any:
     def forward(xp: Any, eps: float, **rest: Any) -> Values:
-        xp.sqrt = lambda variance: np.sqrt(variance) + np.float32(eps)
+        xp.sqrt = lambda variance: deviation(variance, np.float32(eps))
         return contract.reference(xp, eps=0.0, **rest)
 
     return forward
@@ -132,9 +134,14 @@ def faults(contract: Contract) -> Iterator[Fault]:
         likeness="cases",
     )
     yield Fault(
+        "epsilon-misplaced:floor",
+        "`eps` is a floor under the variance. It is added to it.",
+        forward=_eps_as(contract, lambda variance, eps: np.sqrt(np.maximum(variance, eps))),
+    )
+    yield Fault(
         "epsilon-misplaced",
         "`eps` is added outside the square root. It belongs inside.",
-        forward=_eps_outside(contract),
+        forward=_eps_as(contract, lambda variance, eps: np.sqrt(variance) + eps),
     )
     yield _faults.for_each_block(
         lambda block: Fault(

@@ -77,6 +77,9 @@ SPACE = Space(
     ],
     large=[
         *_attending.LARGE,
+        {"batch": 2, "heads": 2, "length": 270, "depth": 8, "causal": True},
+        {"length": 20, "keys": 600, "causal": "bottom_right", "window": (256, 0)},
+        {"length": 20, "keys": 300, "window": (0, 128)},
         {"length": 1, "keys": 70001, "depth": 2, "values": "zeros"},
         {"length": 65537, "keys": 2, "depth": 2},
         {
@@ -178,6 +181,19 @@ def fold_tiled_heads(gradients: Arguments, a: Arguments) -> Arguments:
     return gradients | {name: sum(np.split(gradients[name], group, axis=1)) for name in "kv"}
 
 
+def softcap_as_constant(a: Arguments) -> Arguments:
+    """The same scores, with what the cap takes off them moved into the mask."""
+    if a["softcap"] is None:
+        return a
+    q, k = a["q"].astype(np.float32), a["k"].astype(np.float32)
+    scale = q.shape[3] ** -0.5 if a["scale"] is None else a["scale"]
+    scores = q @ np.repeat(k, q.shape[1] // k.shape[1], axis=1).mT * scale
+    mask = np.float32(0) if a["mask"] is None else a["mask"]
+    added = np.where(mask, 0, -np.inf) if mask.dtype == np.bool_ else mask.astype(np.float32)
+    capped = a["softcap"] * np.tanh(scores / a["softcap"])
+    return a | {"softcap": None, "mask": (capped - scores + added).astype(np.float32)}
+
+
 def unscaled_dropout(results: Arguments, a: Arguments) -> Arguments:
     return results | {"output": results["output"] * (1 - a["dropout"])}
 
@@ -216,6 +232,11 @@ SUITE = Suite(
             "dropout-unscaled",
             "The weights that dropout keeps are not divided by 1 - dropout.",
             results=unscaled_dropout,
+        ),
+        Fault(
+            "backward-term-wrong:softcap",
+            "The backward pass lacks the derivative of the soft cap, 1 - tanh(s / softcap)**2.",
+            backward_arguments=softcap_as_constant,
         ),
         default_scale_from("q", 0, "The scores are not scaled. The default is 1 / sqrt(depth)."),
         default_scale_from("q", -1, "The default scale is 1 / depth, not 1 / sqrt(depth)."),

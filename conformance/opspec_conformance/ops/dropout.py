@@ -21,7 +21,7 @@ SPACE = Space(
     {
         **_rows.ELEMENTWISE,
         "values": option("normal", alone=EDGE_VALUES),
-        "rate": option(0.3, 0.1, 0.5, 0.0, alone=(1e-9, 0.01, 0.9, 0.999, 1.0, 1)),
+        "rate": option(0.3, 0.1, 0.5, 0.0, alone=(1e-9, 0.01, 0.9, 0.999, 1.0)),
         "seed": option(None, 7, 0, alone=(2**40 + 1,)),
         **shared_factors("x"),
     },
@@ -57,7 +57,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
 def dropout_mask(run: Probe, a: Arguments) -> Mask:
     ones = GuardedCopy(a["x"]).array  # The mask may depend on the strides.
     ones[...] = 1
-    kept = np.asarray(run(a | {"x": ones}) != 0)
+    kept = np.asarray(run(a | {"x": ones}) > 0)
     return Mask(kept, np.ones_like(kept), tuple(f"axis {axis}" for axis in range(kept.ndim)))
 
 

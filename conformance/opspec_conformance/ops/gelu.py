@@ -17,7 +17,7 @@ SCALE = math.sqrt(2 / math.pi)
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
-    return {"x": _activations.data(c, draw, 3e38), "approximate": c["approximate"]}
+    return {"x": _activations.data(c, draw, 1e37), "approximate": c["approximate"]}
 
 
 def inner(x: Values) -> Values:

@@ -50,6 +50,7 @@ SPACE = Space(
         {"rows": 4099, "inner": 3, "columns": 3, "bias": "normal", "upstream": "ones"},
     ],
     large=[
+        {"rows": 2, "inner": 1024, "columns": 128, "bias": "normal"},
         {"rows": 2, "inner": 65537, "columns": 2},
         {"rows": 65537, "inner": 2, "columns": 2},
         {"rows": 2, "inner": 2, "columns": 65537, "bias": "normal"},

@@ -15,7 +15,9 @@ from opspec_conformance.ops import _activations
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
-    gate = _activations.data(c, draw, 4e3 if draw.dtype == "float16" else 1e25)
+    gate = _activations.data(
+        c, draw, 100 if c["values"] == "largest" else 4e3 if draw.dtype == "float16" else 1e25
+    )
     up = draw.normal(gate.shape, mean=0.3)
     if c["values"] in ("sparse", "nan"):
         up = draw.sparse(up) if c["values"] == "sparse" else draw.spoil(up, np.nan)
