@@ -7,6 +7,7 @@ import pytest
 import torch
 from ml_dtypes import bfloat16
 
+import opspec
 from opspec_cpu.ops import softmax as module
 from opspec_cpu.ops.softmax import softmax, softmax_backward
 
@@ -141,3 +142,21 @@ def test_needs_no_memory_beyond_its_outputs():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.2 * x.nbytes
+
+
+@pytest.mark.parametrize("width", [5, 509])
+def test_results_written_past_the_cache_have_the_same_bits(width, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, dy = rng.standard_normal((2, 2, 5, 3, 70, width), np.float32)
+    bias = rng.standard_normal((2, 1, 3, 70, width), np.float32)
+    options = {"mask": None, "bias": bias, "scale": 0.5, "axis": -1}
+
+    def both_passes():
+        y = softmax(x, **options)
+        return y, softmax_backward(dy, y, x, needs=("x", "bias"), **options)
+
+    cached = both_passes()
+    monkeypatch.setattr(module.rows, "_PAST_CACHE", 0)
+    np.testing.assert_equal(both_passes(), cached)
+    exact = opspec.get("softmax", backend="reference")(x.astype(np.float64), **options)
+    np.testing.assert_allclose(cached[0], exact, rtol=1e-5)

@@ -5,6 +5,7 @@ and stride are tested at run time, once a vector, by branches that always go the
 That costs little beside the memory traffic, and one compilation serves every input.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -147,6 +148,38 @@ def write(row: Row, start: int, value: Vector) -> None:
                 _store(_NARROW[code](value), place.vector)
             with b.if_then(place.is_staged, likely=False):
                 place.scatter()
+
+
+@primitive
+def write_lanes(row: Row, start: int, count: int, value: Vector) -> None:
+    """Store `count` lanes in a dense float32 row singly: a vector would touch the next line."""
+    b, (_, target) = builder(), _plain_floats(row, start)
+    with cgutils.for_range(b, count) as loop:
+        b.store(b.extract_element(value.llvm, loop.index), b.gep(target, [loop.index]), align=4)
+
+
+@primitive
+def first_streamable(row: Row) -> int:
+    """Return the first index of a dense float32 row that starts a cache line, or its length."""
+    b, (storage, address, length, step) = builder(), row.fields()
+    conditions = ((storage, FLOAT32), (step, 4), (b.and_(address, INT64(3)), 0))
+    suits = functools.reduce(b.and_, (b.icmp_signed("==", x, INT64(n)) for x, n in conditions))
+    before_line = b.lshr(b.and_(b.neg(address), INT64(63)), INT64(2))
+    return b.select(suits, call("llvm.smin.i64", INT64, before_line, length), length)
+
+
+@primitive
+def stream(row: Row, start: int, value: Vector) -> None:
+    """Store an aligned float32 vector past the cache, without first reading its line."""
+    b, (_, floats) = builder(), _plain_floats(row, start)
+    store = b.store(value.llvm, b.bitcast(floats, Vector.llvm_type.as_pointer()), align=4 * LANES)
+    store.set_metadata("nontemporal", b.module.add_metadata([INT32(1)]))
+
+
+@primitive
+def finish_streams() -> None:
+    """Make what this thread has streamed visible to the others."""
+    builder().fence("seq_cst")
 
 
 @primitive

@@ -11,15 +11,21 @@ from opspec_cpu.simd.grid import grids
 from opspec_cpu.simd.storage import ABSENT
 from opspec_cpu.simd.threads import thread_count
 
-_SMALL_BIAS = 1 << 16  # A copy for each thread of a gradient this small costs nothing.
+_SMALL_BIAS = 1 << 16  # It stays in cache, and a copy of its gradient costs a thread nothing.
 
 
 def softmax(x: Array, *, mask: Array | None, bias: Array | None, scale: float, axis: int) -> Array:
     """Return the softmax of `x * scale + bias`, masked, along `axis`."""
     y = empty(x.shape, x.dtype)
-    for grid, (x_, mask_, bias_, y_) in grids([x, mask, bias, y], x.shape, _axis_last(x, axis)):
-        kernel = columns if columns.suit(grid, y_) else rows
-        kernel.forward(grid, x_, mask_, bias_, y_, scale, _threads(y, axis))
+    order, threads, bias_rows = _axis_last(x, axis), _threads(y, axis), y.size
+    if bias is not None and bias.size >= _SMALL_BIAS and order[-1] == x.ndim - 1:
+        order, bias_rows = _by_bias_rows(y, bias, axis)
+    for grid, (x_, mask_, bias_, y_) in grids([x, mask, bias, y], x.shape, order):
+        if columns.suit(grid, y_):
+            columns.forward(grid, x_, mask_, bias_, y_, scale, threads)
+        else:
+            sharing = rows.Sharing(min(bias_rows, grid.rows))
+            rows.forward(grid, x_, mask_, bias_, y_, sharing, scale, threads)
     return y
 
 
@@ -58,21 +64,26 @@ def _backward_with_bias(
     """
     if y.size == 0:
         return zeros(bias.shape, bias.dtype)
-    *leading, axis = _axis_last(y, axis)
-    sizes = (1,) * (y.ndim - bias.ndim) + bias.shape
-    shared = [other for other in leading if sizes[other] == 1]
-    owned = [other for other in leading if sizes[other] != 1]
-    bias_rows = math.prod(y.shape[other] for other in owned)
-    repeats = math.prod(y.shape[other] for other in shared)
+    order, bias_rows = _by_bias_rows(y, bias, axis)
+    repeats = y.size // y.shape[axis] // bias_rows
 
     threads = _threads(y, axis)
     parts = min(threads, repeats) if bias.size < _SMALL_BIAS or bias_rows < threads else 1
     dbias = zeros((parts, *bias.shape), bias.dtype if bias.size == y.size else np.float32)
     arrays = [dy, y, dx, dbias[0, ...]]
-    for grid, (dy_, y_, dx_, dbias_) in grids(arrays, y.shape, [*shared, *owned, axis]):
+    for grid, (dy_, y_, dx_, dbias_) in grids(arrays, y.shape, order):
         sharing = rows.Sharing(min(bias_rows, grid.rows), parts, dbias.strides[0])
         rows.backward(grid, dy_, y_, dx_, dbias_, sharing, scale, threads)
     return sum_parts(dbias, bias.dtype)
+
+
+def _by_bias_rows(y: Array, bias: Array, axis: int) -> tuple[list[int], int]:
+    """Return an order of the axes in which the bias's rows cycle, and how many those are."""
+    *leading, axis = _axis_last(y, axis)
+    sizes = (1,) * (y.ndim - bias.ndim) + bias.shape
+    shared = [other for other in leading if sizes[other] == 1]
+    owned = [other for other in leading if sizes[other] != 1]
+    return [*shared, *owned, axis], math.prod(y.shape[other] for other in owned)
 
 
 def _axis_last(x: Array, axis: int) -> list[int]:
