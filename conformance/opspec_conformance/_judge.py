@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opspec._bound import BoundKernel
-from opspec._dropout import drops
+from opspec._dropout import drops, with_seed
 from opspec._trees import Arguments
 from opspec_conformance._case import Case
 from opspec_conformance._dropout import Mask, judge_mask
@@ -221,10 +221,18 @@ class _Examination:
         verdict.kept = mask.kept
         # NumPy has no one generator, so a kernel that takes a seed need not follow the global one.
         is_free = self.kernel.framework.name == "numpy" and "seed" in self.kernel.forward.takes
-        if self.uses_generator and is_free and not self._follows_generator():
+        if (
+            self.uses_generator
+            and is_free
+            and not (self._is_given_a_seed() or self._follows_generator())
+        ):
             verdict.note, verdict.needs = "values not judged: with no seed its mask is unknown", ()
             return False
         return True
+
+    def _is_given_a_seed(self) -> bool:
+        """For a kernel's own `backward`, opspec draws the seed that both passes use."""
+        return bool(self.verdict.needs) and self.kernel.backward is not None
 
     def _follows_generator(self) -> bool:
         """Whether a call without a seed draws from the generator that `seeded` resets."""
@@ -242,7 +250,10 @@ class _Examination:
             inputs = Inputs(self.inputs.contract, probe, (), {})
             with self._seeded():
                 for _ in range(calls):
-                    outputs = Execution(self.kernel, inputs, self.device).run()
+                    execution = Execution(self.kernel, inputs, self.device)
+                    if self._is_given_a_seed():
+                        execution.arguments = with_seed(self.kernel.framework, execution.arguments)
+                    outputs = execution.run()
             return next(iter(outputs.values()))
 
         assert self.suite.dropout_mask is not None

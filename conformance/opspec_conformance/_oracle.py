@@ -83,9 +83,11 @@ class Oracle:
             cotangents = dict.fromkeys(inputs.results) | map_arrays(track, inputs.cotangents)
             gradients = contract.gradient(xp, pack_results(cotangents), **arguments)
             outputs |= {gradient_name(path): gradients[path] for path in inputs.needs}
-        return {
-            name: xp.round(x, FORMATS[inputs.outputs[name].dtype])
-            if isinstance(x, Tracked) and not x.is_stored
-            else x
-            for name, x in outputs.items()
-        }
+        return {name: _as_output(x, inputs.outputs[name].dtype) for name, x in outputs.items()}
+
+
+def _as_output(x: Any, dtype: str) -> Any:
+    """`x` with its last rounding, unless it has had that as a store."""
+    if not isinstance(x, Tracked) or (x.is_stored and FORMATS[dtype].bits >= x.xp.storage.bits):
+        return x
+    return x.xp.round(x, FORMATS[dtype])

@@ -78,6 +78,12 @@ def test_infinity_passes_only_where_the_dtype_overflows():
     assert rule_broken(rounded * np.float16("inf"), y) == "special"
 
 
+def test_a_float32_weight_beside_float64_data_gets_a_float32_pass_mark():
+    gradient = expected("linear/float64/weight=float32", "d(weight)")
+    assert rule_broken(gradient.value.astype(np.float32), gradient) is None
+    assert rule_broken(gradient.value * (1 + 1e-6), gradient) == "element"
+
+
 def test_a_hidden_weight_must_be_exactly_zero():
     y = expected("softmax/float32/mask=bool", "y")
     assert rule_broken(np.maximum(y.value, 1e-37), y) == "element"

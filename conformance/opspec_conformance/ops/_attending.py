@@ -43,6 +43,7 @@ EDGES: list[Choice] = [
         for length, keys in ((2, 4), (4, 2), (1, 40))
     ),
     {"causal": True, "mask": "bool"},
+    {"causal": True, "scale": -0.2},
     {"causal": "bottom_right", "length": 5, "keys": 40, "key_lengths": "random"},
     {"causal": "bottom_right", "length": 5, "keys": 40, "window": (3, 0)},
     {"window": (2, 5)},
