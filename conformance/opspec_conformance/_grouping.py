@@ -13,6 +13,8 @@ from opspec_conformance._space import Factor
 
 _MOST_GROUPS = 4
 _MOST_TRAITS = 3
+_MOST_VALUES = 8
+_WITH_GRADIENTS = "with gradients"
 
 
 class Group(NamedTuple):
@@ -67,22 +69,42 @@ class Grouper:
         """Add the trait that best tells failing cases from passing ones, a few times."""
         chosen: list[str] = []
         passing = self.passed
+        # A wrong result is no matter of gradients, however the cases happen to fall.
+        outputs = (result.findings[0].output for result in failures)
+        beside_the_point = _WITH_GRADIENTS if any(o and o[:2] != "d(" for o in outputs) else None
         while len(chosen) < _MOST_TRAITS and len(passing) > len(failures) / 20:
             before = len(failures) / (len(failures) + len(passing))
             gains = {}
             among_passing = Counter(t for result in passing for t in self.traits[result.case])
             for trait, bad in Counter(t for r in failures for t in self.traits[r.case]).items():
                 good = among_passing[trait]
-                if (bad == len(failures) or not keep_all) and good < 0.8 * len(passing):
+                tells = trait != beside_the_point and good < 0.8 * len(passing)
+                if tells and (bad == len(failures) or not keep_all):
                     gains[trait] = bad * math.log(bad / (bad + good) / before)
             if not gains or max(gains.values()) <= 0:
                 break
             chosen.append(max(gains, key=gains.__getitem__))
             failures, passing = (self._having(chosen[-1], some) for some in (failures, passing))
-        return Group(failures, tuple(chosen), len(passing))
+        return _with_values_listed(Group(failures, tuple(chosen), len(passing)), passing)
 
     def _having(self, trait: str, results: list[Result]) -> list[Result]:
         return [result for result in results if trait in self.traits[result.case]]
+
+
+def _with_values_listed(group: Group, passing: list[Result]) -> Group:
+    """Turn "values other than normal" into "values=high or low", where that says much more."""
+    for trait in group.traits:
+        name = trait.partition(" other than ")[0]
+        cases = [Case.parse(result.case) for result in group.failures]
+        if name not in cases[0].choice or cases[0].space.factors[name].is_size:
+            continue
+        values = list(dict.fromkeys(case.choice[name] for case in cases))
+        left = sum(Case.parse(result.case).choice[name] in values for result in passing)
+        if len(values) <= _MOST_VALUES and left < group.passing / 2:
+            listed = f"{name}={' or '.join(map(as_text, values))}"
+            traits = tuple(listed if other == trait else other for other in group.traits)
+            return Group(group.failures, traits, left)
+    return group
 
 
 @lru_cache(4096)
@@ -100,7 +122,7 @@ def _traits(case: Case) -> Iterator[str]:
         if factor.is_size:
             yield from _size_traits(name, choice[name], factor, choice)
         elif name == "gradients" and choice[name] != "off":
-            yield "with gradients"
+            yield _WITH_GRADIENTS
         elif name in case.departures:
             if factor.baseline in (None, False):
                 yield f"with {name}"

@@ -56,7 +56,10 @@ class Witness:
     def _compared(self, fault: Fault) -> Likeness:
         if not self.verdict.findings:  # It failed before and passes now.
             return Likeness(Match.HIDDEN)
-        theirs = run_fault(self._with_same_mask(fault), self.kernel, self.trial)
+        masked = self._with_same_mask(fault)
+        theirs = run_fault(masked, self.kernel, self.trial)
+        if masked is not fault:  # A borrowed mask repeats, which is none of the fault's doing.
+            theirs.findings = [f for f in theirs.findings if f.rule != "dropout repeats"]
         # The kernel may have been spared gradients that the fault was not.
         shown = [f for f in theirs.findings if self._was_judged(f)]
         if not shown:

@@ -14,11 +14,11 @@ from opspec_conformance._inputs import Inputs
 from opspec_conformance._oracle import Oracle
 from opspec_conformance._precision import FORMATS
 from opspec_conformance._rules import MARGIN
-from opspec_conformance._space import Choice, Space, around, option, size
+from opspec_conformance._space import Choice, Space, option, size
 from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
 from opspec_conformance._suite import Suite
 from opspec_conformance._tracked import Values
-from opspec_conformance.ops import _scores
+from opspec_conformance.ops import _rows, _scores
 
 EDGE_VALUES = (
     *("high", "low", "equal", "zeros", "sparse", "tiny", "spike", "rising", "falling"),
@@ -54,23 +54,8 @@ def shape_of(c: Choice) -> tuple[int, ...]:
 SPACE = Space(
     {
         "rank": size(3, 1, 2, 4, 5, alone=(6,)),
-        "rows": size(5, 1, 2, 8, 17, alone=(0, 3, 64, 65, 257)),
-        "width": size(
-            *(37, 1, 2, 3, 7, 8, 16, 17, 64, 100, 129, 300),
-            alone=(
-                4,
-                5,
-                9,
-                *around(16, 32, 64, 128, 256, 512, 1024),
-                96,
-                768,
-                1280,
-                2049,
-                4096,
-                4099,
-                5120,
-            ),
-        ),
+        "rows": _rows.FACTORS["rows"],
+        "width": _rows.FACTORS["width"],
         "repeats": size(0),
         "values": option("normal", "wide", "standard", alone=EDGE_VALUES),
         **_scores.FACTORS,
