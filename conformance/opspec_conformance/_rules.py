@@ -15,6 +15,7 @@ MARGIN = 4.0
 # A gain is one draw, judged against a spread estimated from eight. Their ratio follows Student's
 # t, which passes 4 once in 250 outputs, and 12 once in 500,000.
 GAIN_MARGIN = 12.0
+_DROWNED = 1e3
 
 
 class Comparison(NamedTuple):
@@ -95,7 +96,8 @@ def _rms_share(got: Values, expected: Expected, finite: Values) -> float:
 def _gain_share(got: Values, expected: Expected, finite: Values) -> float:
     """Rule 3: an error that leans one way, as truncation does."""
     value = expected.value[finite]
-    if _rms(value) == 0:
+    # A gradient that cancels to zero is only float64's noise, which has no direction to lean in.
+    if _rms(value) == 0 or _rms(got[finite] - value) > _DROWNED * _rms(value):
         return 0.0
     floor = expected.format.roundoff / 4 + expected.format.tiny / _rms(value)
     gains = (_gain(replay[finite], value) for replay in expected.replays())

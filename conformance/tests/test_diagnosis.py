@@ -84,7 +84,7 @@ KERNELS = [
     (
         "softmax",
         "softmax-shift-wrong",
-        in_float32(lambda x: x.exp() / x.exp().sum(-1, keepdim=True).clamp(min=1e-45)),
+        in_float32(lambda x: x.exp() / x.exp().sum(-1, keepdim=True)),
     ),
     ("softmax", "block-tail-wrong", in_float32(skips_the_tail)),
     ("softmax", "stride-ignored", flat_view),

@@ -36,8 +36,17 @@ def test_honest_kernels_pass(contract):
             assert examine(kernel, trial_of(case)).findings == [], f"{name} on {case}"
 
 
-def test_honest_kernels_pass_where_a_finite_mask_swallows_the_scores():
-    contract, case = _registry.contract("mha"), "mha/bfloat16/mask=finite,hides=row@2"
+@pytest.mark.parametrize(
+    "case",
+    [
+        # A finite mask swallows the scores.
+        "mha/bfloat16/mask=finite,hides=row@2",
+        # A gradient cancels to zero.
+        "compositional_attention/bfloat16/batch=1,length=5600,keys=2,heads=1,rules=2,scorer=qk@7",
+    ],
+)
+def test_honest_kernels_pass_where_rounding_is_not_random(case):
+    contract = trial_of(case).inputs.contract
     for kernel in bound(suite_for(contract).honest, contract).values():
         assert examine(kernel, trial_of(case)).findings == []
 

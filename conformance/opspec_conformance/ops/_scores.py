@@ -1,6 +1,7 @@
 """Masks and biases, and the faults of a softmax, for every operator that has one inside."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -159,16 +160,26 @@ def _note_shift(xp: Any, x: Values, axis: int) -> Values:
     return xp.shift(x, axis)
 
 
+def _shift_fault(variety: str, mistake: str, shift: Any) -> Fault:
+    def unguarded_sum(xp: Any, x: Values, **options: Any) -> Values:
+        total = xp.sum(x, **options)
+        return np.where(total == 0, np.nan, total) if total.dtype.kind == "f" else total
+
+    # A row that underflows gives zeros here, and NaN in a kernel with no guard for empty rows.
+    fault = Fault(f"softmax-shift-wrong:{variety}", mistake, xp={"shift": shift})
+    return replace(fault, siblings=(replace(fault, xp={"shift": shift, "sum": unguarded_sum}),))
+
+
 SHIFT_FAULTS = (
-    Fault(
-        "softmax-shift-wrong:none",
+    _shift_fault(
+        "none",
         "The row maximum is not subtracted before exp, which overflows or underflows.",
-        xp={"shift": lambda xp, x, axis: xp.shift(x, axis) * 0},
+        lambda xp, x, axis: xp.shift(x, axis) * 0,
     ),
-    Fault(
-        "softmax-shift-wrong:zero",
+    _shift_fault(
+        "zero",
         "The running maximum starts at 0, so very negative rows underflow. Start it at -inf.",
-        xp={"shift": lambda xp, x, axis: np.maximum(xp.shift(x, axis), 0)},
+        lambda xp, x, axis: np.maximum(xp.shift(x, axis), 0),
     ),
 )
 
