@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from opspec_conformance import check
+from opspec_conformance._case import Case
 
 
 def in_float32(function):
@@ -130,7 +131,7 @@ def test_an_unknown_fault_gets_no_guess_but_what_its_cases_share():
     (cause,) = report.causes
     assert cause.suggestion is None
     assert cause.shared.startswith("only width that 8 does not divide")
-    assert "width=1" in cause.smallest.case
+    assert Case.parse(cause.smallest.case).cost < Case.parse("softmax/float32/plain").cost / 5
 
 
 def test_two_mistakes_are_told_apart_and_a_convention_from_an_error():

@@ -3,7 +3,7 @@
 from opspec import Call
 from opspec_torch import modes
 
-# In scores or elements. Measured on two AVX2 cores, the bridged kernels overtake PyTorch's between
+# In scores or elements. On two x86-64 cores, the bridged kernels overtake PyTorch's between
 # 2**15 and 2**18 for softmax, and near 2**18 for attention, or 2**16 with options that it lacks.
 _SMALLEST = 2**17
 

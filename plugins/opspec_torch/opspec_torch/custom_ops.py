@@ -6,6 +6,7 @@ every seed and every scale.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -21,6 +22,7 @@ Results: TypeAlias = Callable[[dict[str, Any]], Sequence[ArrayInfo]]
 _SCHEMA = "(str layout, Tensor[] tensors, SymInt[] integers, Tensor[] reals) -> Tensor[]"
 _TENSOR, _INTEGER, _REAL = "<tensor>", "<integer>", "<real>"
 
+_uses: Counter[str] = Counter()
 _layouts: dict[str, tuple[tuple[str, Any], ...]] = {}
 
 
@@ -50,6 +52,9 @@ def as_custom_op(name: str, function: HostFunction, results: Results) -> HostFun
         outputs = [torch.stack(parts) for parts in zip(*items, strict=True)]
         return outputs, [0] * len(outputs)
 
+    # Defining a name again frees the first operator under the graphs that still call it.
+    _uses[name] += 1
+    name = name if _uses[name] == 1 else f"{name}_{_uses[name]}"
     operator = torch.library.custom_op(f"opspec::{name}", run, mutates_args=(), schema=_SCHEMA)
     operator.register_fake(predict)
     operator.register_vmap(run_each)

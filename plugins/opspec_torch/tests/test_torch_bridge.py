@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 
 import opspec
 from opspec import _bridge, _registry
-from opspec.plugin import thread_limit
+from opspec.plugin import bridged_kernels, thread_limit
 
 
 def bridged(name, function, backward=None):
@@ -142,3 +142,10 @@ def test_a_forked_loader_worker_after_the_parent_has_run_kernels(make_case, near
     for (kernel, output), item in zip(loader, items, strict=True):
         assert kernel == "torch/simd"
         near(output, case.exact(*item))
+
+
+def test_a_second_plugin_that_bridges_leaves_the_first_ones_operators():
+    _registry.kernels("torch")
+    first = torch.ops.opspec.simd_attention
+    assert {kernel.op for kernel in bridged_kernels("torch")} >= {"attention", "softmax"}
+    assert torch.ops.opspec.simd_attention is first
