@@ -8,8 +8,7 @@ from opspec._dispatch import explain
 from opspec._framework import Framework
 from opspec._kernel import Backend, Kernel
 from opspec._registry import namespace
-from opspec.ops.compositional_attention import CompositionalWeights
-from opspec.ops.mha import MhaWeights
+from opspec._weights import CompositionalWeights, MhaWeights
 
 if TYPE_CHECKING:
     from opspec._signatures import get

@@ -5,10 +5,10 @@ from typing import Any, Literal, Protocol, overload
 
 from opspec._kernel import Precision
 from opspec._trees import Array
+from opspec._weights import CompositionalWeights, MhaWeights
 from opspec.ops.attention import Causal
-from opspec.ops.compositional_attention import CompositionalWeights, Scorer
+from opspec.ops.compositional_attention import Scorer
 from opspec.ops.cross_entropy import Reduction
-from opspec.ops.mha import MhaWeights
 from opspec.ops.quantize_fp8 import Fp8Format
 
 class _Adamw(Protocol):

@@ -16,6 +16,7 @@ from typing import Any, Literal, Protocol, overload
 
 from opspec._kernel import Precision
 from opspec._trees import Array
+from opspec._weights import CompositionalWeights, MhaWeights
 """
 
 

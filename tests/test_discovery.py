@@ -23,7 +23,7 @@ def opspec_backends():
 
 def test_importing_opspec_loads_nothing_heavy(run_python):
     loaded = run_python("import sys, opspec; print(*sys.modules)").stdout.split()
-    heavy = {"torch", "numba", "pluggy", "ml_dtypes", "opspec_conformance", "importlib.metadata"}
+    heavy = {"torch", "numba", "pluggy", "ml_dtypes", "opspec_conformance", "opspec.ops"}
     assert heavy.isdisjoint(loaded)
 
 

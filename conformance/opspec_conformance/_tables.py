@@ -32,7 +32,8 @@ def outcomes(results: Sequence[Result]) -> Table:
     rows = defaultdict(list)
     for result in results:
         rows[result.subject].append(result)
-    table = _table("operator", "backend", "kernel")
+    table = _table("operator", "backend, kernel")
+    table.columns[0].no_wrap = True
     for column in (*dtypes, "declined"):
         table.add_column(column, justify="right")
     previous = None
@@ -41,13 +42,17 @@ def outcomes(results: Sequence[Result]) -> Table:
         declined = sum(result.status == "declined" for result in found)
         table.add_row(
             _plain(op if op != previous else "", "bold"),
-            _plain(backend if device == "cpu" else f"{backend} ({device})"),
-            _kernel_name(backend, kernel),
+            _subject_name(backend, kernel, device),
             *(_cell([result for result in found if result.dtype == dtype]) for dtype in dtypes),
             _plain(str(declined or ""), "dim"),
         )
         previous = op
     return table
+
+
+def _subject_name(backend: str, kernel: str, device: str) -> Text:
+    name = _plain(backend if device == "cpu" else f"{backend} ({device})")
+    return name if kernel == backend else name + " " + _kernel_name(backend, kernel)
 
 
 def _kernel_name(backend: str, kernel: str) -> Text:

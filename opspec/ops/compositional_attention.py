@@ -4,6 +4,7 @@ from opspec import _checks as check
 from opspec._call import ArrayInfo, Call
 from opspec._contract import Contract
 from opspec._trees import Array
+from opspec._weights import CompositionalWeights
 from opspec._xp import Namespace
 from opspec.ops import attention
 from opspec.ops._maps import MapChecks, Maps, join_heads, split_heads
@@ -11,25 +12,6 @@ from opspec.ops.attention import Causal
 from opspec.ops.softmax import normalise
 
 Scorer: TypeAlias = Literal["linear", "nonlinear", "qk"]
-
-
-class CompositionalWeights(NamedTuple):
-    """The linear maps of `compositional_attention`. Each weight is (in, out)."""
-
-    query: Array
-    key: Array
-    value: Array
-    selection: Array
-    score: Array
-    output: Array
-    hidden: Array | None = None
-    query_bias: Array | None = None
-    key_bias: Array | None = None
-    value_bias: Array | None = None
-    selection_bias: Array | None = None
-    score_bias: Array | None = None
-    output_bias: Array | None = None
-    hidden_bias: Array | None = None
 
 
 def compositional_attention(

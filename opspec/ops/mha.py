@@ -1,65 +1,16 @@
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from opspec import _checks as check
 from opspec._call import ArrayInfo, Call
 from opspec._contract import Contract
-from opspec._registry import framework_of
 from opspec._trees import Array
+from opspec._weights import MhaWeights
 from opspec._xp import Namespace
 from opspec.ops import attention
 from opspec.ops._maps import MapChecks, Maps, Shape, join_heads, split_heads, stored_linear
 from opspec.ops.attention import Causal
-
-
-class MhaWeights(NamedTuple):
-    """The four linear maps of `mha`. Each weight is (in, out), with its columns head by head."""
-
-    query: Array
-    key: Array
-    value: Array
-    output: Array
-    query_bias: Array | None = None
-    key_bias: Array | None = None
-    value_bias: Array | None = None
-    output_bias: Array | None = None
-
-    @classmethod
-    def from_packed(
-        cls,
-        qkv: Array,
-        output: Array,
-        qkv_bias: Array | None = None,
-        output_bias: Array | None = None,
-        *,
-        interleaved_heads: int = 1,
-    ) -> "MhaWeights":
-        """Split a weight of shape (in, 3 * heads * depth). Gradients flow back to it.
-
-        Its columns are [all queries | all keys | all values], and the parts are views. Where
-        they are [query | key | value] for each head in turn, as in Megatron and Transformer
-        Engine, give the number of heads as `interleaved_heads`.
-        """
-        query, key, value = _unpack("qkv", qkv, interleaved_heads)
-        biases = (
-            (None,) * 3 if qkv_bias is None else _unpack("qkv_bias", qkv_bias, interleaved_heads)
-        )
-        return cls(query, key, value, output, biases[0], biases[1], biases[2], output_bias)
-
-
-def _unpack(name: str, packed: Array, heads: int) -> tuple[Array, ...]:
-    xp = framework_of("from_packed", {name: packed}).namespace()
-    if not check.is_integer(heads) or heads < 1:
-        raise ValueError(f"from_packed: interleaved_heads must be 1 or more, got {heads!r}.")
-    if packed.ndim == 0 or packed.shape[-1] % (3 * heads) != 0:
-        raise ValueError(
-            f"from_packed: the last axis of {name} must be a multiple of {3 * heads}, got shape "
-            f"{tuple(packed.shape)}. If it is stored as (out, in), pass its transpose."
-        )
-    *leading, width = packed.shape
-    parts = xp.reshape(packed, (*leading, heads, 3, width // (3 * heads)))
-    return tuple(xp.reshape(parts[..., part, :], (*leading, width // 3)) for part in range(3))
 
 
 def mha(
