@@ -1,15 +1,18 @@
 """Fits arrays of any rank to the three leading axes of a `View`, without copying."""
 
-import math
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opspec_cpu.arrays import Array
+from opspec_cpu.arrays import Array, data_address
 from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import ABSENT, STORAGE, View
+
+_Layout = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]  # Dtype, shape and strides.
 
 
 @record
@@ -39,9 +42,23 @@ def grids(
     """
     if 0 in shape:
         return
+    layouts = [None if x is None else (x.dtype, x.shape, x.strides) for x in arrays]
+    grid, templates, outer = _fit(shape, tuple(order), *layouts)
+    starts = [0 if array is None else data_address(array) for array in arrays]
+    for moves in itertools.product(*outer):
+        addresses = map(sum, zip(starts, *moves, strict=True)) if moves else starts
+        pairs = zip(templates, addresses, strict=True)
+        yield grid, [View(view.storage, address, *view[2:]) for view, address in pairs]
+
+
+@functools.lru_cache(256)  # A model repeats a few layouts, and this takes longer than a small call.
+def _fit(
+    shape: tuple[int, ...], order: tuple[int, ...], *layouts: _Layout | None
+) -> tuple[Grid, list[View], list[list[list[int]]]]:
+    """Return the grid, views without addresses, and each array's offsets along any further axes."""
     *leading, along = order
-    strides = [_broadcast_strides(array, len(shape)) for array in arrays]
-    axes = [(1, [0] * len(arrays))] * 3
+    strides = [_broadcast_strides(layout, len(shape)) for layout in layouts]
+    axes = [(1, [0] * len(layouts))] * 3
     for axis in leading:
         size, steps = shape[axis], [each[axis] for each in strides]
         if size == 1:
@@ -49,26 +66,23 @@ def grids(
         if axes[-1][1] == [size * step for step in steps]:
             size *= axes.pop()[0]
         axes.append((size, steps))
-    while len(axes) > 3 and axes[0][0] == 1:
-        del axes[0]
 
-    sizes = [size for size, _ in axes]
-    grid = Grid(math.prod(sizes[-3:]), *sizes[-2:])
-    for index in np.ndindex(*sizes[:-3]):
-        views = []
-        for n, array in enumerate(arrays):
-            if array is None:
-                views.append(ABSENT)
-                continue
-            *outer, stride0, stride1, stride2 = (steps[n] for _, steps in axes)
-            offset = sum(i * stride for i, stride in zip(index, outer, strict=True))
-            start = STORAGE[array.dtype], array.ctypes.data + offset
-            views.append(View(*start, shape[along], stride0, stride1, stride2, strides[n][along]))
-        yield grid, views
+    (size0, steps0), (size1, steps1), (size2, steps2) = axes[-3:]
+    views = [
+        ABSENT if layout is None else View(STORAGE[layout[0]], 0, shape[along], *inner, own[along])
+        for layout, own, *inner in zip(layouts, strides, steps0, steps1, steps2, strict=True)
+    ]
+    outer = [
+        [[index * step for step in steps] for index in range(size)]
+        for size, steps in axes[:-3]
+        if size > 1
+    ]
+    return Grid(size0 * size1 * size2, size1, size2), views, outer
 
 
-def _broadcast_strides(array: Array | None, rank: int) -> list[int]:
-    if array is None:
+def _broadcast_strides(layout: _Layout | None, rank: int) -> list[int]:
+    if layout is None:
         return [0] * rank
-    own = zip(array.shape, array.strides, strict=True)
-    return [0] * (rank - array.ndim) + [0 if size == 1 else stride for size, stride in own]
+    _, shape, strides = layout
+    own = zip(shape, strides, strict=True)
+    return [0] * (rank - len(shape)) + [0 if size == 1 else stride for size, stride in own]

@@ -4,7 +4,6 @@ Passing a pointer, whatever the fields, lets every kernel share one thread launc
 """
 
 import struct
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from llvmlite import ir
@@ -23,11 +22,15 @@ class RecordType(types.Type):
     def __init__(self, cls: type) -> None:
         self.fields: dict[str, tuple[int, Any]] = {}
         self.format = ""
+        self.nested: list[int] = []  # Where each record inside starts, at any depth, in order.
         for name, hint in cls.__annotations__.items():
-            field = NUMBA_TYPES[hint]
-            self.fields[name] = len(self.format), field
-            nested = isinstance(field, RecordType)
-            self.format += field.format if nested else "d" if hint is float else "q"
+            start, field = len(self.format), NUMBA_TYPES[hint]
+            self.fields[name] = start, field
+            if isinstance(field, RecordType):
+                self.nested += [start, *(start + index for index in field.nested)]
+                self.format += field.format
+            else:
+                self.format += "d" if hint is float else "q"
         super().__init__(f"{cls.__module__}.{cls.__name__}")
 
 
@@ -39,15 +42,11 @@ def record(cls: Class) -> Class:
 
 def pack(value: tuple[Any, ...]) -> bytes:
     """Lay a record out as compiled code expects it."""
-    return struct.pack(NUMBA_TYPES[type(value)].format, *_flatten(value))
-
-
-def _flatten(value: tuple[Any, ...]) -> Iterator[Any]:
-    for field in value:
-        if isinstance(field, tuple):
-            yield from _flatten(field)
-        else:
-            yield field
+    layout = NUMBA_TYPES[type(value)]
+    fields = list(value)
+    for index in layout.nested:
+        fields[index : index + 1] = fields[index]
+    return struct.pack(layout.format, *fields)
 
 
 @register_model(RecordType)

@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from opspec_cpu.arrays import Array
+from opspec_cpu.arrays import Array, data_address
 from opspec_cpu.simd import formats
 from opspec_cpu.simd.compiler import (
     INT8,
@@ -77,11 +77,17 @@ def view(array: Array | None, length: int | None = None) -> View:
     """
     if array is None:
         return ABSENT
-    shape = (1,) * (4 - array.ndim) + array.shape
-    strides = (0,) * (4 - array.ndim) + array.strides
-    length = shape[3] if length is None else length
-    steps = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
-    return View(STORAGE[array.dtype], array.ctypes.data, length, *steps)
+    size0, size1, size2, size3 = (1, 1, 1, 1, *array.shape)[-4:]
+    stride0, stride1, stride2, step = (0, 0, 0, 0, *array.strides)[-4:]
+    return View(
+        STORAGE[array.dtype],
+        data_address(array),
+        size3 if length is None else length,
+        0 if size0 == 1 else stride0,
+        0 if size1 == 1 else stride1,
+        0 if size2 == 1 else stride2,
+        0 if size3 == 1 else step,
+    )
 
 
 class Row(Value):

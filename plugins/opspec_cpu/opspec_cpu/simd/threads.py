@@ -19,7 +19,7 @@ import numpy as np
 from llvmlite import ir
 
 from opspec.plugin import thread_limit
-from opspec_cpu.arrays import empty
+from opspec_cpu.arrays import data_address, empty
 from opspec_cpu.simd.compiler import INT64, builder, cached, compile_to_address, inline, primitive
 from opspec_cpu.simd.record import pack
 from opspec_cpu.simd.vector import Floats
@@ -52,7 +52,11 @@ def share(count: int, piece: int, total: int) -> tuple[int, int]:
 
 def offsets(*sizes: int) -> list[int]:
     """Lay buffers out in scratch memory, each on a line: their starts, and then the total."""
-    return [0, *itertools.accumulate(-(-size // _LINE) * _LINE for size in sizes)]
+    return [0, *itertools.accumulate(map(_whole_lines, sizes))]
+
+
+def _whole_lines(floats: int) -> int:
+    return (floats + _LINE - 1) & -_LINE
 
 
 class Tasks(Generic[Job]):
@@ -64,17 +68,17 @@ class Tasks(Generic[Job]):
     def run(self, job: Job, *, tasks: int, threads: int, scratch: int = 0) -> None:
         """Run tasks 0 to `tasks - 1`, each with `scratch` uninitialised floats of its own."""
         threads = min(threads, tasks)
-        # The first line holds the task counter. No two threads share a line.
-        _, stride = offsets(scratch)
-        memory = empty((_LINE + threads * stride,), np.float32)
-        memory[:_LINE] = 0
-        fields = np.frombuffer(pack(job), np.int64)
-        counter = memory.ctypes.data
-        work = self._address(), fields.ctypes.data, counter, tasks, counter + 4 * _LINE
+        # The task counter, the job and each thread's scratch all start lines of their own.
+        header = bytes(4 * _LINE) + pack(job)
+        start, stride = 4 * _whole_lines(len(header) // 4), 4 * _whole_lines(scratch)
+        memory = empty((start + threads * stride,), np.uint8)
+        memory.data[: len(header)] = header
+        counter = data_address(memory)
+        work = self._address(), counter + 4 * _LINE, counter, tasks, counter + start
         # Some of Numba's threading layers abort if two callers enter at once.
         if threads > 1 and _pool_is_safe() and _pool_lock.acquire(blocking=False):
             try:
-                _parallel()(*work, 4 * stride, threads)
+                _parallel()(*work, stride, threads)
             finally:
                 _pool_lock.release()
         else:
