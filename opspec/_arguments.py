@@ -9,7 +9,9 @@ from opspec import _registry
 from opspec._call import HALF_DTYPES, Call
 from opspec._contract import Contract
 from opspec._framework import Framework
-from opspec._trees import Arguments, Array, arrays_of, map_arrays, root
+from opspec._operands import SizeUnknown
+from opspec._sizes import describe
+from opspec._trees import Arguments, Array, arrays_of, map_arrays, root, with_arrays
 
 
 def prepare(
@@ -18,26 +20,53 @@ def prepare(
     """Bind the arguments, find their framework, apply autocast and validate."""
     arguments = map_arrays(_python_scalar, contract.bind(args, kwargs))
     framework = _registry.framework_of(contract.name, arrays_of(arguments))
-    call = describe(contract, framework, arguments)
+    return framework, *validated(contract, framework, arguments)
+
+
+def validated(
+    contract: Contract, framework: Framework, arguments: Arguments
+) -> tuple[Arguments, Call]:
+    """The arguments as a kernel gets them, and their `Call`."""
+    call = describe(contract.name, framework, arguments)
     lowered = (
         framework.autocast_dtype(call.device) if call.arrays and not contract.in_place else None
     )
     if lowered is not None:
         arguments = _autocast(contract, framework, arguments, call, lowered)
-        call = describe(contract, framework, arguments)
-    contract.validate(call)
+        call = describe(contract.name, framework, arguments)
+    try:
+        contract.validate(call)
+    except SizeUnknown:
+        raise size_needed(call) from None
     _check_one_device(call)
     if contract.in_place:
         _check_writable(contract, framework, arguments, call)
+    arguments = resolved(contract, framework, arguments, call)
+    if call._postponed:
+        arguments = with_arrays(arguments, framework.guarded(arrays_of(arguments), call._postponed))
     for name, rule in contract.value_rules.items():
         values = framework.peek(arguments[name])
         if values is not None:
             rule(call, values)
-    return framework, arguments, call
+    return arguments, call
 
 
-def describe(contract: Contract, framework: Framework, arguments: Arguments) -> Call:
-    return Call(contract.name, map_arrays(lambda _, array: framework.describe(array), arguments))
+def resolved(
+    contract: Contract, framework: Framework, arguments: Arguments, call: Call
+) -> Arguments:
+    """`arguments` with plain arrays for variables, except those that are to be updated."""
+    if not framework.provides("resolve"):
+        return arguments
+    updated = contract.results(call) if contract.in_place else ()
+    return map_arrays(lambda p, x: x if root(p) in updated else framework.resolve(x), arguments)
+
+
+def size_needed(call: Call) -> ValueError:
+    shapes = ", ".join(f"{path} {info.shape}" for path, info in call.arrays.items())
+    return ValueError(
+        f"{call.op}: the graph does not know a size that is needed to build it; got {shapes}. "
+        "Batch sizes and lengths may be unknown. Declare the others in the input signature."
+    )
 
 
 def _python_scalar(_: str, value: Any) -> Any:
@@ -74,7 +103,7 @@ def _check_writable(
         if is_broadcast or not framework.is_writable(arrays[path]):
             raise ValueError(
                 f"{call.op}: {path} is updated in place, but it is "
-                f"{'a broadcast' if is_broadcast else 'read-only'}. Pass a copy."
+                f"{'a broadcast' if is_broadcast else 'read-only'}. Pass a copy, or a variable."
             )
         identity = framework.identity(arrays[path])
         if identity in seen:

@@ -9,8 +9,10 @@ from opspec._contract import Contract
 from opspec._dropout import with_seed
 from opspec._framework import Framework
 from opspec._gradients import run_with_gradient
-from opspec._kernel import Kernel
-from opspec._trees import Arguments, Array, map_arrays
+from opspec._kernel import Kernel, Objection
+from opspec._operands import SizeUnknown
+from opspec._sizes import describe
+from opspec._trees import Arguments, Array
 
 
 class BoundKernel:
@@ -35,17 +37,16 @@ class BoundKernel:
             return f"it does not take {call.dtype}"
         if kernel.devices is not None and call.device not in kernel.devices:
             return f"it does not run on {call.device}"
-        reason = self.forward.objection(call.arguments)
-        if reason is None and kernel.declines is not None:
-            return kernel.declines(call) or None
-        return reason
+        return self.forward.objection(call.arguments) or _ask(kernel.declines, call)
+
+    def defers(self, call: Call) -> str | None:
+        """The reason why another kernel should run `call`, if there is one."""
+        return _ask(self.kernel.defers, call)
 
     def run(self, arguments: Arguments, call: Call | None = None) -> Any:
         """Run a call that the kernel accepts. Passing its `call` saves describing it again."""
         if self.joins_autograd:
-            if call is None:
-                infos = map_arrays(lambda _, array: self.framework.describe(array), arguments)
-                call = Call(self.contract.name, infos)
+            call = call or describe(self.contract.name, self.framework, arguments)
             if any(self.contract.has_gradient(path) for path in call.needs_gradient):
                 return run_with_gradient(self, arguments, call)
         return self.forward(arguments)
@@ -68,3 +69,10 @@ class BoundKernel:
                 f"got {got}."
             )
         return gradients
+
+
+def _ask(rule: Objection | None, call: Call) -> str | None:
+    try:
+        return None if rule is None else rule(call) or None
+    except SizeUnknown:
+        return "it needs a size that the graph does not know yet"

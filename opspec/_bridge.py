@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opspec import _registry
-from opspec._arguments import describe
 from opspec._bound import BoundKernel
-from opspec._call import ArrayInfo
+from opspec._call import ArrayInfo, Call
+from opspec._contract import pack_results
 from opspec._dropout import signed, with_seed
 from opspec._framework import Arrays, Framework
 from opspec._gradients import shares_reference_bits
 from opspec._kernel import Kernel
+from opspec._sizes import describe
 from opspec._threads import limit_threads
-from opspec._trees import Arguments, Array, arrays_of, map_arrays
+from opspec._trees import Arguments, Array, arrays_of, map_arrays, with_arrays
 
 _SOURCE = "cpu"
 
@@ -26,7 +27,8 @@ def bridged_kernels(framework: str) -> list[Kernel]:
     """The `cpu` backend's kernels, on `framework`'s CPU arrays; none if that backend is missing.
 
     They keep their names, priorities and rules. Nothing is copied, provided that the adapter's
-    `to_numpy` and `from_numpy` share memory. Gradients need its `custom_gradient`.
+    `to_numpy` and `from_numpy` share memory. Gradients need its `custom_gradient`, and
+    operators that work in place its `mark_written`.
     """
     if _SOURCE not in _registry.backends():
         return []
@@ -35,6 +37,7 @@ def bridged_kernels(framework: str) -> list[Kernel]:
         bridge(source, adapter)
         for source in _registry.kernels(_SOURCE)
         if source.backward is not None or source.contract.gradient is None
+        if adapter.provides("mark_written") or not source.contract.in_place
     ]
 
 
@@ -44,10 +47,18 @@ def bridge(source: BoundKernel, framework: Framework) -> Kernel:
     name = f"{source.kernel.name}_{contract.name}"
     run_forward = framework.opaque(name, host.forward, host.forward_results)
     run_backward = framework.opaque(f"{name}_backward", host.backward, host.backward_results)
+    runs_in_graphs = framework.provides("opaque") and not contract.in_place
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        results = run_forward(_signed_seed(with_seed(framework, contract.bind(args, kwargs))))
-        return results[0] if len(results) == 1 else results
+        arguments = _signed_seed(with_seed(framework, contract.bind(args, kwargs)))
+        if contract.in_place:
+            return host.update(arguments)
+        return host.packed(run_forward(arguments), arguments)
+
+    def declines(call: Call) -> str | None:
+        if not runs_in_graphs and framework.in_graph():
+            return "it reads memory, which a graph's arrays do not have"
+        return source.kernel.declines(call) if source.kernel.declines else None
 
     @shares_reference_bits
     def backward(
@@ -65,6 +76,7 @@ def bridge(source: BoundKernel, framework: Framework) -> Kernel:
         function=forward,
         backward=None if source.backward is None else backward,
         framework=framework.name,
+        declines=declines,
         devices=("cpu",),
     )
 
@@ -88,8 +100,21 @@ class _Host:
 
         return self._on_views(run, arguments)
 
+    def packed(self, outputs: Arrays, arguments: Arguments) -> Any:
+        """What `forward` gave, in the form that the operator returns."""
+        if len(outputs) == 1:
+            return outputs[0]
+        results = self.contract.results(describe(self.contract.name, self.framework, arguments))
+        paths = arrays_of(results)
+        return pack_results(with_arrays(results, dict(zip(paths, outputs, strict=True))))
+
+    def update(self, arguments: Arguments) -> None:
+        self._on_views(lambda views: self.source.forward(views) or (), arguments)
+        updated = self.contract.results(Call(self.contract.name, arguments))
+        self.framework.mark_written(list(arrays_of(updated).values()))
+
     def forward_results(self, arguments: Arguments) -> Sequence[ArrayInfo]:
-        call = describe(self.contract, self.framework, arguments)
+        call = describe(self.contract.name, self.framework, arguments)
         return tuple(arrays_of(self.contract.results(call)).values())
 
     def backward(self, arguments: Arguments) -> Arrays:
@@ -109,7 +134,7 @@ class _Host:
     ) -> Arrays:
         framework = self.framework
         views = map_arrays(lambda _, array: framework.to_numpy(array), arguments)
-        taken = list(arrays_of(views).values())
+        taken = list(arrays_of(views).values()) if self.contract.gradient else []
         with limit_threads(framework.thread_count()):
             results = run(views)
         adopted = []
@@ -117,6 +142,7 @@ class _Host:
             # One array may be two gradients, and the framework may later add to either in place.
             if any(np.may_share_memory(result, other) for other in taken):
                 result = result.copy()
-            taken.append(result)
+            if taken:
+                taken.append(result)
             adopted.append(framework.from_numpy(result))
         return tuple(adopted)

@@ -5,15 +5,25 @@ symbolic size pins it in a compiled graph.
 """
 
 import math
+from collections.abc import Callable
 from numbers import Number
 from typing import Any, NoReturn
 
 from opspec._call import FLOAT_DTYPES, ArrayInfo, Call
+from opspec._sizes import every, is_unknown, same_shape, same_size, some
 from opspec._trees import root
 
 
 def refuse(call: Call, problem: str, error: type[Exception] = ValueError) -> NoReturn:
     raise error(f"{call.op}: {problem}")
+
+
+def require(call: Call, condition: Any, problem: Callable[[], str]) -> None:
+    """Refuse unless a condition on sizes holds: now, or else when the graph runs."""
+    if is_unknown(condition):
+        call._postponed.append((condition.array, f"{call.op}: {problem()}"))
+    elif not condition:
+        refuse(call, problem())
 
 
 def describe(value: Any) -> str:
@@ -94,21 +104,25 @@ def of_dtype(call: Call, path: str, dtypes: tuple[str, ...], axes: str | None = 
 
 def shape(call: Call, path: str, expected: tuple[int, ...], because: str) -> None:
     got = call.arrays[path].shape
-    if got != expected:
-        refuse(call, f"{path} must have shape {expected}, {because}; got {got}.")
+    require(
+        call,
+        same_shape(got, expected),
+        lambda: f"{path} must have shape {expected}, {because}; got {got}.",
+    )
 
 
 def broadcasts(call: Call, path: str, target: tuple[int, ...], what: str) -> None:
     got = call.arrays[path].shape
-    fits = len(got) <= len(target)
-    for back in range(1, min(len(got), len(target)) + 1):
-        fits = fits and (got[-back] == 1 or got[-back] == target[-back])
-    if not fits:
-        refuse(
-            call,
+    backwards = range(-1, -min(len(got), len(target)) - 1, -1)
+    fits = [some([got[axis] == 1, same_size(got[axis], target[axis])]) for axis in backwards]
+    require(
+        call,
+        len(got) <= len(target) and every(fits),
+        lambda: (
             f"{path} must broadcast to {what} {target}, got shape {got}. "
-            "Counting from the last, each axis must match or have size 1.",
-        )
+            "Counting from the last, each axis must match or have size 1."
+        ),
+    )
 
 
 def is_integer(value: Any) -> bool:

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from opspec import _registry
-from opspec._arguments import prepare
+from opspec._arguments import prepare, size_needed
 from opspec._bound import BoundKernel
 from opspec._call import Call
 from opspec._kernel import Precision, check_precision
-from opspec._tracing import runs_while_tracing
+from opspec._operands import SizeUnknown
+from opspec._tracing import runs_while_tracing, unconverted
 
 
+@unconverted
 def get(
     name: str, *, backend: str | None = None, precision: Precision = "strict"
 ) -> Callable[..., Any]:
@@ -43,13 +45,17 @@ def _check_request(name: str, backend: str | None, precision: str) -> None:
 def _operator(name: str, backend: str | None, precision: Precision) -> Callable[..., Any]:
     contract = _registry.contract(name)
 
+    @unconverted
     def operator(*args: Any, **kwargs: Any) -> Any:
         framework, arguments, call = prepare(contract, args, kwargs)
         chosen, reasons = _choose(call, framework.name, backend, precision)
         if chosen is None:
             raise NotImplementedError(str(Explanation(name, framework.name, None, reasons)))
-        with framework.plain_arithmetic(call.device):
-            return chosen.run(arguments, call)
+        try:
+            with framework.plain_arithmetic(call.device):
+                return chosen.run(arguments, call)
+        except SizeUnknown:
+            raise size_needed(call) from None
 
     # Its own code object gives it its own name in tracebacks, and its own cache in compilers.
     operator.__code__ = operator.__code__.replace(co_name=name)
@@ -71,8 +77,8 @@ def _choose(
             reason: str | None = 'it is relaxed; ask for precision="relaxed" to admit it'
         else:
             reason = candidate.declines(call)
-        if reason is None and kernel.defers is not None:
-            reason = kernel.defers(call)
+        if reason is None:
+            reason = candidate.defers(call)
             if reason is not None and deferring is None:
                 deferring = candidate
         if reason is None:
@@ -125,6 +131,7 @@ class Explanation:
         return "\n".join([problem, *reasons, remedy])
 
 
+@unconverted
 def explain(
     name: str,
     /,

@@ -38,7 +38,7 @@ def signed(seed: int | Array | None) -> int | Array | None:
 
 
 @functools.cache
-def opaque_kept(framework: Framework) -> Callable[[Arguments], Arrays]:
+def opaque_kept(framework: Any) -> Callable[[Arguments], Arrays]:
     """`kept` as one operation on "x", "rate" and "seed", for a compiler to leave whole.
 
     Inlined, the nested hashes take minutes to compile, into C++ whose integers need not wrap.

@@ -9,6 +9,7 @@ from opspec._contract import Contract, name_results, pack_results
 from opspec._dropout import with_seed
 from opspec._framework import Framework
 from opspec._kernel import Kernel
+from opspec._sizes import describe
 from opspec._trees import Arguments, Array, arrays_of, map_arrays
 from opspec._xp import ReferenceNamespace
 
@@ -46,12 +47,11 @@ class Fallback:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         arguments = with_seed(self.framework, self.contract.bind(args, kwargs))
-        call = self._describe(arguments)
+        call = describe(self.contract.name, self.framework, arguments)
         expected = self.contract.results(call)
         infos = arrays_of(expected)
         with self.framework.plain_arithmetic(call.device):
-            widened = self._widen(self._stop_gradients(arguments), call)
-            returned = self.contract.reference(self.xp, **widened)
+            returned = self.xp.run(self.contract.reference, **self._operands(arguments, call))
             results = name_results(list(expected), returned)
             results = map_arrays(lambda path, x: self.framework.cast(x, infos[path].dtype), results)
         if not self.contract.in_place:
@@ -66,30 +66,23 @@ class Fallback:
     ) -> dict[str, Array]:
         assert self.contract.gradient is not None
         arguments = self.contract.bind(args, kwargs)
-        call = self._describe(arguments)
+        call = describe(self.contract.name, self.framework, arguments)
         with self.framework.plain_arithmetic(call.device):
-            cotangent = self._widen({"cotangent": cotangent}, call)["cotangent"]
-            arguments = self._widen(self._stop_gradients(arguments), call)
-            gradients = self.contract.gradient(self.xp, cotangent, **arguments)
+            wide = wide_dtype(call.dtype)
+            cotangent = map_arrays(lambda _, x: self.framework.cast(x, wide), {"": cotangent})[""]
+            operands = self._operands(arguments, call)
+            gradients = self.xp.run(self.contract.gradient, cotangent, **operands)
             return {p: self.framework.cast(gradients[p], call.arrays[p].dtype) for p in needs}
 
-    def _describe(self, arguments: Arguments) -> Call:
-        infos = map_arrays(lambda _, array: self.framework.describe(array), arguments)
-        return Call(self.contract.name, infos)
+    def _operands(self, arguments: Arguments, call: Call) -> Arguments:
+        framework = self.framework
 
-    def _stop_gradients(self, arguments: Arguments) -> Arguments:
-        """Autograd would otherwise reach arrays that have no gradient, such as a float mask."""
+        def operand(path: str, array: Array) -> Array:
+            array = framework.resolve(array)
+            if call.arrays[path].dtype not in FLOAT_DTYPES:
+                return array
+            if not self.contract.has_gradient(path):  # Autograd would reach a float mask.
+                array = framework.stop_gradient(array)
+            return framework.cast(array, wide_dtype(call.dtype))
 
-        def stop(path: str, array: Array) -> Array:
-            return (
-                array if self.contract.has_gradient(path) else self.framework.stop_gradient(array)
-            )
-
-        return map_arrays(stop, arguments)
-
-    def _widen(self, trees: Arguments, call: Call) -> Arguments:
-        def widen(_: str, array: Array) -> Array:
-            floating = self.framework.describe(array).dtype in FLOAT_DTYPES
-            return self.framework.cast(array, wide_dtype(call.dtype)) if floating else array
-
-        return map_arrays(widen, trees)
+        return map_arrays(operand, arguments)

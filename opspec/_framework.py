@@ -1,7 +1,7 @@
 """The adapter through which opspec reaches a framework's arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
@@ -22,6 +22,8 @@ class Framework(ABC):
     """
 
     name: str
+    compiles_quickly = True
+    """If false, the suite's default level traces one case of each operator, and compiles none."""
 
     @abstractmethod
     def owns(self, value: object) -> bool:
@@ -40,13 +42,37 @@ class Framework(ABC):
         return getattr(type(self), method) is not getattr(Framework, method)
 
     def describe(self, array: Array) -> ArrayInfo:
-        """The array's metadata. The default goes through `to_numpy`: override it for speed."""
+        """The array's metadata, with `None` for a size that a graph does not know yet.
+
+        The default goes through `to_numpy`: override it for speed.
+        """
         values = self.to_numpy(array)
         return ArrayInfo(values.shape, values.dtype.name)
 
     def peek(self, array: Array) -> NDArray[Any] | None:
         """The array's values if they can be read at no cost: on the CPU, and outside any graph."""
         return self.to_numpy(array) if self.describe(array).device == "cpu" else None
+
+    # Variables
+
+    def resolve(self, array: Array) -> Array:
+        """The plain array behind a variable. Kernels get this, unless they update it."""
+        return array
+
+    def variable(self, array: Array) -> Array:
+        """`array` in a form that `assign` can overwrite."""
+        return array
+
+    def assign(self, target: Array, values: Array) -> None:
+        """Overwrite `target`, unseen by autograd, for an operator that works in place."""
+        target[...] = values
+
+    def is_writable(self, array: Array) -> bool:
+        return True
+
+    def identity(self, array: Array) -> Hashable:
+        """A key that only this array has."""
+        return id(array)
 
     # Devices
 
@@ -64,7 +90,7 @@ class Framework(ABC):
         raise NotImplementedError(f"The {self.name} adapter has no Array-API namespace.")
 
     def shape(self, array: Array) -> tuple[Any, ...]:
-        """The array's sizes, symbolic where a graph does not know them yet."""
+        """The array's sizes, with a 0-d int64 array for each that `describe` gives as `None`."""
         return tuple(array.shape)
 
     def cast(self, array: Array, dtype: str) -> Array:
@@ -74,17 +100,6 @@ class Framework(ABC):
     def erf(self, array: Array) -> Array:
         """The error function, which the Array API lacks."""
         return self.namespace().erf(array)
-
-    def assign(self, target: Array, values: Array) -> None:
-        """Overwrite `target`, unseen by autograd, for an operator that works in place."""
-        target[...] = values
-
-    def is_writable(self, array: Array) -> bool:
-        return True
-
-    def identity(self, array: Array) -> Hashable:
-        """A key that only this array has."""
-        return id(array)
 
     def autocast_dtype(self, device: str) -> str | None:
         """The dtype that autocast now lowers to on this kind of device, if it is on."""
@@ -136,6 +151,31 @@ class Framework(ABC):
         """
         raise NotImplementedError(f"The {self.name} adapter has no custom gradients.")
 
+    # Graphs
+
+    def in_graph(self) -> bool:
+        """Whether operations are now being recorded, so that arrays may hold no values."""
+        return False
+
+    def guarded(
+        self, arrays: Mapping[str, Array], checks: Sequence[tuple[Array, str]]
+    ) -> Mapping[str, Array]:
+        """`arrays`, computed only once each 0-d condition holds. Provides unknown sizes.
+
+        A run of the graph in which one is false must fail with its message.
+        """
+        raise NotImplementedError(f"The {self.name} adapter cannot check sizes in a graph.")
+
+    def trace(
+        self, function: Callable[..., Arrays], open_axes: Sequence[Sequence[int]]
+    ) -> Callable[..., Arrays]:
+        """`function` as a graph, for the suite. It must not know each array's `open_axes`."""
+        raise NotImplementedError(f"The {self.name} adapter has no graphs.")
+
+    def compile(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
+        """`function` through the framework's compiler, for the suite."""
+        raise NotImplementedError(f"The {self.name} adapter has no compiler.")
+
     # The bridge to NumPy kernels
 
     def opaque(
@@ -148,8 +188,13 @@ class Framework(ABC):
 
         It takes a dict of arrays, Python constants and tuples of both, and returns new arrays.
         `results` gives their shapes and dtypes from the same dict, and reads no array or float.
+        Without this method, bridged kernels decline calls in a graph.
         """
         return function
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        """Tell autograd of writes through `to_numpy`. Provides bridged updates in place."""
+        raise NotImplementedError(f"The {self.name} adapter allows no writes through NumPy.")
 
     def thread_count(self) -> int | None:
         """How many threads the framework allows one operation on the CPU."""

@@ -73,7 +73,8 @@ class _Passes:
             cotangents = (framework.namespace().zeros_like(outputs[0]), *cotangents[1:])
         cotangent = pack_results(self.results(cotangents))
         result = pack_results(self.results(outputs))
-        needs = [path for index, path in enumerate(self.paths) if wanted[index]]
+        asked = [path for index, path in enumerate(self.paths) if wanted[index]]
+        needs = [path for path in asked if bound.contract.has_gradient(path)]
         run = self._reference_gradients if differentiable else bound.gradients
         with framework.plain_arithmetic(self.device):
             gradients = run(cotangent, result, self.arguments(arrays), needs)

@@ -24,12 +24,14 @@ class FrameworkLoader:
         module: The framework's import name. Dispatch loads the adapter only once the program
             has imported this.
         load: Imports and returns the adapter.
+        package: What to tell a user to install, if that is not `module`.
     """
 
     name: str
     _: KW_ONLY
     module: str
     load: Callable[[], Framework]
+    package: str | None = None
 
 
 class Hooks:

@@ -13,13 +13,17 @@ from opspec._contract import Contract
 from opspec._framework import Framework
 from opspec._kernel import Backend, Kernel
 from opspec._names import nearest
-from opspec._tracing import runs_while_tracing
+from opspec._tracing import runs_while_tracing, unconverted
 from opspec._trees import Array
 
 if TYPE_CHECKING:
     from opspec._hooks import FrameworkLoader
 
-_PLUGIN_FOR = {"torch": "opspec-torch"}
+_PLUGIN_FOR = {
+    "torch": "opspec-torch",
+    **dict.fromkeys(["tf", "tensorflow", "keras"], "opspec-tf"),
+    "paddle": "opspec-paddle",
+}
 
 
 class Unavailable(Exception):
@@ -130,9 +134,21 @@ def framework(name: str) -> Framework:
         raise ValueError(nearest("framework", name, state.loaders) + _advice(name))
     with state.lock:
         if name not in state.frameworks:
-            state.frameworks[name] = state.loaders[name].load()
+            state.frameworks[name] = _load_adapter(state.loaders[name])
             state.adapters = tuple(state.frameworks.values())
     return state.frameworks[name]
+
+
+def _load_adapter(loader: "FrameworkLoader") -> Framework:
+    try:
+        return loader.load()
+    except ModuleNotFoundError as error:
+        if error.name != loader.module:
+            raise
+        package = loader.package or loader.module
+        raise Unavailable(
+            f"{loader.module} is not installed. Run `pip install {package}`."
+        ) from None
 
 
 def _advice(module: str) -> str:
@@ -154,6 +170,8 @@ def kernels(backend: str) -> tuple[BoundKernel, ...]:
 
 
 def _load_kernels(backend: Backend) -> tuple[BoundKernel, ...]:
+    if backend.framework in _state.loaders:
+        framework(backend.framework)  # If it is missing, this says what to install.
     bound: dict[tuple[str, str], BoundKernel] = {}
     for kernel in backend.kernels() if callable(backend.kernels) else backend.kernels:
         if not isinstance(kernel, Kernel):
@@ -215,6 +233,7 @@ def framework_of(op: str, arrays: Mapping[str, Array]) -> Framework:
     return owner or known[0]  # With no array at all, validation says which is missing.
 
 
+@unconverted
 def namespace(array: Array) -> Any:
     """Return the Array-API namespace for `array`, for the glue between operators."""
     return framework_of("namespace", {"its argument": array}).namespace()

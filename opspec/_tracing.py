@@ -1,9 +1,28 @@
-"""Lets `torch.compile` pass through discovery, which it cannot trace, without importing it."""
+"""Marks that lead the frameworks' tracers through opspec, set without importing any of them."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class _NoTransform:
+    """What `paddle.jit.marker.unified` attaches to a function."""
+
+    def need_transform(self, mode: object) -> bool:
+        return False
+
+    def need_capture_control_flow(self) -> bool:
+        return False
+
+
+def unconverted(function: _F) -> _F:
+    """Have AutoGraph and `to_static` call `function` as it is, and not rewrite its source.
+
+    opspec branches only on what is known while tracing, so they would gain nothing.
+    """
+    vars(function).update(autograph_info__=None, ___jit_transform_options___=_NoTransform())
+    return function
 
 
 class _Results:

@@ -4,6 +4,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 from opspec._registry import framework_of
+from opspec._tracing import unconverted
 from opspec._trees import Array
 
 
@@ -20,6 +21,7 @@ class MhaWeights(NamedTuple):
     output_bias: Array | None = None
 
     @classmethod
+    @unconverted
     def from_packed(
         cls,
         qkv: Array,
@@ -46,7 +48,7 @@ def _unpack(name: str, packed: Array, heads: int) -> tuple[Array, ...]:
     xp = framework_of("from_packed", {name: packed}).namespace()
     if not isinstance(heads, Integral) or heads < 1:
         raise ValueError(f"from_packed: interleaved_heads must be 1 or more, got {heads!r}.")
-    if packed.ndim == 0 or packed.shape[-1] % (3 * heads) != 0:
+    if len(packed.shape) == 0 or packed.shape[-1] % (3 * heads) != 0:
         raise ValueError(
             f"from_packed: the last axis of {name} must be a multiple of {3 * heads}, got shape "
             f"{tuple(packed.shape)}. If it is stored as (out, in), pass its transpose."

@@ -1,10 +1,15 @@
 """The `xp` that a reference is written against."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from opspec import _dropout
 from opspec._framework import Framework
+from opspec._namespace import ArrayNamespace
+from opspec._operands import OnOperands
+from opspec._sizes import is_certain
 from opspec._trees import Array
 
 Namespace: TypeAlias = Any
@@ -40,11 +45,20 @@ class ReferenceNamespace:
     """
 
     def __init__(self, framework: Framework) -> None:
-        self._framework = framework
-        self._xp = framework.namespace()
-        self._kept = _dropout.opaque_kept(framework)
+        self._on_operands = isinstance(framework.namespace(), ArrayNamespace)
+        self._framework: Any = framework
+        if self._on_operands:
+            self._framework = OnOperands(framework, ADAPTER_SUBSET)
+        self._xp = self._framework.namespace()
+        self._kept = _dropout.opaque_kept(self._framework)
         for name in SUBSET:
             setattr(self, name, getattr(self._xp, name))
+
+    def run(self, reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a reference, or its gradient, on the framework's arrays."""
+        if self._on_operands:
+            return self._framework.run(partial(reference, self), *args, **kwargs)
+        return reference(self, *args, **kwargs)
 
     def stored(self, x: Array) -> Array:
         """Mark a value that a kernel may round to the storage dtype."""
@@ -58,7 +72,7 @@ class ReferenceNamespace:
         """The maximum along `axis`, or 0 where there is none. Any shift cancels in a softmax."""
         xp = self._xp
         x = self._framework.stop_gradient(x)
-        if x.shape[axis] == 0:
+        if is_certain(x.shape[axis] == 0):
             return xp.sum(x, axis=axis, keepdims=True)
         peak = xp.max(x, axis=axis, keepdims=True)
         return xp.where(peak == -math.inf, 0.0, peak)
@@ -71,7 +85,8 @@ class ReferenceNamespace:
         xp, (dtype, largest) = self._xp, FP8_FORMATS[format]
         product = xp.astype(self._framework.stop_gradient(x) * scale, xp.float32)
         # Native casts disagree about overflow, so none is left to them.
-        return xp.astype(self._framework.cast(xp.clip(product, -largest, largest), dtype), x.dtype)
+        rounded = self._framework.cast(xp.clip(product, -largest, largest), dtype)
+        return xp.astype(self._framework.cast(rounded, "float32"), x.dtype)
 
     def shape(self, x: Array) -> tuple[Any, ...]:
         """The sizes of `x`, which may be symbolic."""

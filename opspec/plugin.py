@@ -1,18 +1,24 @@
 """What a plugin needs beyond `opspec.Kernel`, `opspec.Backend` and `opspec.Framework`."""
 
+from opspec._assembly import framework_kernels
 from opspec._bridge import bridged_kernels
+from opspec._call import FLOAT_DTYPES
 from opspec._compose import compose_mha
 from opspec._fallback import fallback_kernels
 from opspec._hooks import FrameworkLoader, hookimpl
+from opspec._namespace import ArrayNamespace
 from opspec._registry import Unavailable
 from opspec._threads import thread_limit
 
 __all__ = [
+    "FLOAT_DTYPES",
+    "ArrayNamespace",
     "FrameworkLoader",
     "Unavailable",
     "bridged_kernels",
     "compose_mha",
     "fallback_kernels",
+    "framework_kernels",
     "hookimpl",
     "thread_limit",
 ]

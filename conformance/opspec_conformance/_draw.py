@@ -10,7 +10,7 @@ from opspec import ArrayInfo
 from opspec_conformance._layouts import LAYOUTS, laid_out
 from opspec_conformance._precision import FORMATS
 from opspec_conformance._repeats import Repeats
-from opspec_conformance._space import Choice, Factor, option
+from opspec_conformance._space import GRAPH_CALLS, Choice, Factor, option
 from opspec_conformance._tracked import Values
 
 PERIOD = 7
@@ -23,7 +23,9 @@ def shared_factors(*differentiable: str) -> dict[str, Factor]:
         "layout": option(
             "dense", "mixed", "transposed", "swapped", alone=LAYOUTS[2:], dear=["far"]
         ),
-        "calls": option("alone", alone=["refilled", "interleaved"][: 1 + bool(differentiable)]),
+        "calls": option(
+            "alone", alone=["refilled", "interleaved"][: 1 + bool(differentiable)], dear=GRAPH_CALLS
+        ),
     }
     if not differentiable:
         return common

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from opspec import Call
-from opspec._arguments import describe
+from opspec._arguments import resolved
 from opspec._bound import BoundKernel
 from opspec._contract import name_results, pack_results
-from opspec._trees import Array, arrays_of, map_arrays, with_arrays
+from opspec._sizes import describe
+from opspec._trees import Arguments, Array, arrays_of, map_arrays, with_arrays
 from opspec_conformance._findings import Finding, Misbehaved
+from opspec_conformance._graphs import Declined, Graphs
 from opspec_conformance._inputs import Inputs, gradient_name
 from opspec_conformance._layouts import GuardedCopy, same_bits
 from opspec_conformance._precision import FORMATS
@@ -30,8 +32,10 @@ def has_gradients(kernel: BoundKernel) -> bool:
 class Execution:
     """One call of a kernel, on fresh copies of the inputs."""
 
-    def __init__(self, kernel: BoundKernel, inputs: Inputs, device: str) -> None:
-        self.kernel, self.inputs, self.device = kernel, inputs, device
+    def __init__(
+        self, kernel: BoundKernel, inputs: Inputs, device: str, graphs: Graphs | None = None
+    ) -> None:
+        self.kernel, self.inputs, self.device, self._graphs = kernel, inputs, device, graphs
         self._given: dict[str, tuple[Values, GuardedCopy | None, Array]] = {}
         self.unreached: list[str] = []
         """The gradients that autograd found no path to. They are read as zeros."""
@@ -49,12 +53,25 @@ class Execution:
             guarded = GuardedCopy(values)
             copy = guarded.array
         array = framework.to_device(framework.from_numpy(copy), self.device)
+        if self._is_updated(label) or self.inputs.calls == "refilled":
+            array = framework.variable(array)
         self._given[label] = (values, guarded, array)
         return array
 
+    def _is_updated(self, label: str) -> bool:
+        return self.kernel.contract.in_place and label in self.inputs.outputs
+
+    def _plain(self, arguments: Arguments) -> Arguments:
+        return resolved(self.kernel.contract, self.kernel.framework, arguments, self.inputs.call)
+
+    def _call(self, arguments: Arguments) -> Any:
+        if self._graphs is not None:
+            return self._graphs.run(self.inputs, arguments)
+        return self.kernel.run(self._plain(arguments))
+
     def declined(self, needs: tuple[str, ...]) -> str | None:
         """Why the kernel declines the call when the arrays at `needs` need gradients."""
-        call = describe(self.kernel.contract, self.kernel.framework, self.arguments)
+        call = describe(self.kernel.contract.name, self.kernel.framework, self.arguments)
         infos = map_arrays(lambda p, info: replace(info, needs_gradient=p in needs), call.arguments)
         with _blamed_on_kernel("`declines` "):
             return self.kernel.declines(Call(call.op, infos))
@@ -66,8 +83,8 @@ class Execution:
             if self.inputs.calls == "refilled":
                 self._call_before_refilling()
             if not needs:
-                results, gradients = self._named(self.kernel.run(self.arguments)), {}
-            elif self.kernel.backward is not None:
+                results, gradients = self._named(self._call(self.arguments)), {}
+            elif self.kernel.backward is not None and self._graphs is None:
                 results, gradients = self._with_backward(needs)
             else:
                 results, gradients = self._with_autograd(needs)
@@ -78,9 +95,9 @@ class Execution:
         self, needs: tuple[str, ...]
     ) -> tuple[dict[str, Array], Mapping[str, Array]]:
         kernel = self.kernel
-        arguments = kernel.for_backward(self.arguments)
+        arguments = kernel.for_backward(self._plain(self.arguments))
         names = list(
-            kernel.contract.results(describe(kernel.contract, kernel.framework, arguments))
+            kernel.contract.results(describe(kernel.contract.name, kernel.framework, arguments))
         )
         returned = kernel.forward(arguments)
         results = self._named(returned, names)
@@ -95,7 +112,7 @@ class Execution:
 
         def function(*arrays: Array) -> tuple[Array, ...]:
             arguments = with_arrays(self.arguments, dict(zip(needs, arrays, strict=True)))
-            results = self._named(self.kernel.run(arguments))
+            results = self._named(self._call(arguments))
             self._interleave()
             return tuple(results.values())
 
@@ -125,7 +142,7 @@ class Execution:
                 framework.assign(arrays[path], values)
 
         fill(self._decoy())
-        self.kernel.run(self.arguments)
+        self._call(self.arguments)
         fill(true)
 
     def _named(self, returned: Any, names: list[str] | None = None) -> dict[str, Array]:
@@ -180,8 +197,7 @@ class Execution:
         for label, (values, guarded, array) in self._given.items():
             now = self.kernel.framework.to_numpy(array)
             tiles = (tile for _, tile in repeats.tiles(now, values.shape)) if repeats else [now]
-            is_updated = self.kernel.contract.in_place and label in self.inputs.outputs
-            if not is_updated and not all(same_bits(tile, values) for tile in tiles):
+            if not self._is_updated(label) and not all(same_bits(tile, values) for tile in tiles):
                 yield Finding("input changed", f"the kernel changed {label}")
             elif guarded and not guarded.is_intact():
                 yield Finding("stray write", f"the kernel wrote to memory beside {label}")
@@ -197,7 +213,7 @@ def _other_values(values: Values) -> Values:
 def _blamed_on_kernel(part: str = "") -> Iterator[None]:
     try:
         yield
-    except Misbehaved:
+    except (Misbehaved, Declined):
         raise
     except (Exception, SystemExit) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]

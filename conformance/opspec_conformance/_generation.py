@@ -3,13 +3,13 @@
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from opspec import Contract
 from opspec._names import nearest
 from opspec_conformance._case import Case, check_cost
-from opspec_conformance._space import Choice, Space, same_value
+from opspec_conformance._space import GRAPH_CALLS, Choice, Space, same_value
 from opspec_conformance._suite import suite_for
 
 _T = TypeVar("_T")
@@ -28,13 +28,17 @@ class Level:
     """The most that one mix may cost."""
     total_cost: int
     """Sizes that the user sets thin the list out to about this, for each dtype."""
+    graphs: tuple[int, int] = (0, 0)
+    """How many cases of each dtype are traced, and how many compiled."""
     is_full: bool = False
 
 
 LEVELS = {
     "quick": Level(sweeps=False, rounds=0, mix_cost=10_000, total_cost=2**22),
-    "standard": Level(sweeps=True, rounds=1, mix_cost=30_000, total_cost=2**25),
-    "full": Level(sweeps=True, rounds=6, mix_cost=200_000, total_cost=2**29, is_full=True),
+    "standard": Level(sweeps=True, rounds=1, mix_cost=30_000, total_cost=2**25, graphs=(1, 1)),
+    "full": Level(
+        sweeps=True, rounds=6, mix_cost=200_000, total_cost=2**29, graphs=(12, 4), is_full=True
+    ),
 }
 _QUICK_MIXES = 6
 _FEWEST_CASES = 12
@@ -53,12 +57,34 @@ def generate(
     if LEVELS[level].is_full:
         extra = [space.baseline | c for c in space.full if dtype == "float32" or "repeats" not in c]
         choices += filter(planner.fits, extra)
+    if "calls" not in (pins or {}):
+        choices = [choice for choice in choices if choice["calls"] not in GRAPH_CALLS]
     cases = [Case(contract.name, dtype, space.departures(choice), seed) for choice in choices]
     cases = list({case.id: case for case in cases}.values())
     for case in cases:
         check_cost(case)
     sets_sizes = any(space.factors[name].is_size for name in pins or {})
     return _thinned(cases, LEVELS[level].total_cost) if sets_sizes else cases
+
+
+def in_graphs(cases: Sequence[Case], level: str) -> list[Case]:
+    """A sample of one operator's `cases`, to run again as graphs. Intricate ones are favoured."""
+    suited = [
+        case
+        for case in cases
+        if not case.is_huge and case.cost <= LEVELS[level].mix_cost
+        if case.choice.get("gradients", "all") == "all"
+        if case.space.allows(case.choice | {"calls": GRAPH_CALLS[0]})
+    ]
+    if not suited:
+        return []
+    rng, sample = random.Random(f"{suited[0].op}/{suited[0].dtype}"), []
+    weights = [(1 + len(case.departures)) ** 2 for case in suited]
+    for calls, count in zip(GRAPH_CALLS, LEVELS[level].graphs, strict=True):
+        for case in rng.choices(suited, weights, k=count):
+            choice = case.choice | {"calls": calls, "layout": "dense"}
+            sample.append(replace(case, departures=case.space.departures(choice)))
+    return list({case.id: case for case in sample}.values())
 
 
 def _thinned(cases: list[Case], budget: int) -> list[Case]:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from opspec import ArrayInfo, Call, Contract, _registry
-from opspec._arguments import describe
+from opspec._sizes import describe
 from opspec._trees import Arguments, arrays_of
 from opspec_conformance._repeats import Repeats
 from opspec_conformance._tracked import Values
@@ -24,7 +24,8 @@ class Inputs:
     repeats: Repeats | None = None
     calls: str = "alone"
     """With "interleaved", another call comes between the two passes. With "refilled", an
-    earlier one sees the same arrays while they hold other values."""
+    earlier one sees the same arrays while they hold other values. With "traced" or "compiled",
+    the call is in a graph."""
 
     @cached_property
     def call(self) -> Call:
@@ -42,7 +43,7 @@ class Inputs:
 
 
 def numpy_call(contract: Contract, arguments: Arguments) -> Call:
-    return describe(contract, _registry.framework("numpy"), arguments)
+    return describe(contract.name, _registry.framework("numpy"), arguments)
 
 
 def gradient_name(path: str) -> str:

@@ -15,12 +15,14 @@ from opspec_conformance._case import Case
 from opspec_conformance._dropout import Mask, judge_mask
 from opspec_conformance._execution import Execution, has_gradients
 from opspec_conformance._findings import Finding, Misbehaved
+from opspec_conformance._graphs import Declined, Graphs
 from opspec_conformance._inputs import Inputs
 from opspec_conformance._layouts import same_bits
 from opspec_conformance._oracle import Oracle
 from opspec_conformance._precision import PRECISIONS
 from opspec_conformance._results import GRADIENTS_DECLINED, Result, Status
 from opspec_conformance._rules import compare, compare_bits
+from opspec_conformance._space import GRAPH_CALLS
 from opspec_conformance._suite import suite_for
 from opspec_conformance._tracked import Values
 
@@ -103,6 +105,8 @@ def examine(
     examination = _Examination(kernel, trial, device, precision or kernel.kernel.precision)
     try:
         examination.run(only_once)
+    except Declined as reason:
+        return Verdict(declined=True, note=str(reason))
     except Misbehaved as problem:
         may_raise = examination.suite.may_raise
         if not (problem.finding.rule == "raised" and may_raise and may_raise(trial.inputs)):
@@ -116,12 +120,14 @@ class _Examination:
         self.inputs = trial.inputs
         self.suite = suite_for(kernel.contract)
         self.verdict = Verdict()
+        calls = self.inputs.calls
+        self.graphs = Graphs(kernel, calls) if calls in GRAPH_CALLS else None
         self.is_random = drops(self.inputs.arguments)
         self.uses_generator = self.is_random and self.inputs.arguments["seed"] is None
 
     def run(self, only_once: bool) -> None:
         verdict = self.verdict
-        execution = Execution(self.kernel, self.inputs, self.device)
+        execution = self._execution(self.inputs)
         if not self._accepts(execution):
             return
         with self._seeded():
@@ -136,6 +142,9 @@ class _Examination:
             verdict.findings.append(finding)
         if not (verdict.findings or self.inputs.repeats or only_once):
             verdict.findings += self._judge_second_call()
+
+    def _execution(self, inputs: Inputs) -> Execution:
+        return Execution(self.kernel, inputs, self.device, self.graphs)
 
     def _accepts(self, execution: Execution) -> bool:
         """Settle what is asked of the kernel. Without gradients, its results are still judged."""
@@ -189,7 +198,7 @@ class _Examination:
         """Results must repeat exactly. Gradients, which atomics may reorder, need only pass."""
         first = self.verdict.outputs
         before = {name: got.copy() for name, got in first.items()}
-        execution = Execution(self.kernel, self.inputs, self.device)
+        execution = self._execution(self.inputs)
         with self._seeded():
             second = execution.run(self.verdict.needs)
         for name, got in second.items():
@@ -240,7 +249,7 @@ class _Examination:
         with self._seeded():
             untouched = framework.draw_seed(None)
         with self._seeded():
-            Execution(self.kernel, self.inputs, self.device).run()
+            self._execution(self.inputs).run()
             return bool(framework.draw_seed(None) != untouched)
 
     def _probe(self, arguments: Arguments, calls: int = 1) -> Mask:
@@ -250,7 +259,7 @@ class _Examination:
             inputs = Inputs(self.inputs.contract, probe, (), {})
             with self._seeded():
                 for _ in range(calls):
-                    execution = Execution(self.kernel, inputs, self.device)
+                    execution = self._execution(inputs)
                     if self._is_given_a_seed():
                         execution.arguments = with_seed(self.kernel.framework, execution.arguments)
                     outputs = execution.run()

@@ -6,7 +6,7 @@ import shlex
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from opspec_conformance._lane import Lane, WorkerLost
 from opspec_conformance._report import Report
 from opspec_conformance._results import Result, Status
 from opspec_conformance._selection import Selection
-from opspec_conformance._worker import Subject
+from opspec_conformance._worker import Abilities, Subject
 
 # Several workers share the cores. The kernels keep their threads, but must not spin.
 _WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
@@ -66,7 +66,7 @@ class _Run:
     def __init__(self, selection: Selection, lanes: list[Lane], timeout: float, progress: Progress):
         self.selection, self.lanes, self.progress = selection, lanes, progress
         self.health: dict[Subject, _Health] = defaultdict(lambda: _Health(timeout))
-        self.subjects: dict[Subject, Sequence[str]] = {}
+        self.subjects: dict[Subject, Abilities] = {}
         self.results: dict[Subject, dict[str, Result]] = defaultdict(dict)
         self.causes: dict[Subject, list[Cause]] = {}
         self.errors: list[str] = list(selection.errors)
@@ -123,9 +123,10 @@ class _Run:
         """Each case goes to one worker with all its kernels, which share its pass marks."""
         plan = []
         for op in _registry.contracts():
-            subjects = {s: dtypes for s, dtypes in self.subjects.items() if s.op == op}
+            subjects = {s: abilities for s, abilities in self.subjects.items() if s.op == op}
             for case in self.selection.cases(op, self.untested) if subjects else ():
-                plan.append((case, [s for s, dtypes in subjects.items() if case.dtype in dtypes]))
+                suited = [s for s in subjects if self.selection.suits(case, subjects[s])]
+                plan.append((case, suited))
         return plan
 
     async def _spread(self, work: Callable[..., Awaitable[None]], tasks: Iterable[Any]) -> None:

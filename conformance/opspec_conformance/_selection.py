@@ -7,10 +7,11 @@ from opspec import _registry
 from opspec._names import nearest
 from opspec_conformance._case import Case, check_dtype
 from opspec_conformance._expectations import Expectations
-from opspec_conformance._generation import LEVELS, generate
+from opspec_conformance._generation import LEVELS, generate, in_graphs
 from opspec_conformance._precision import TESTED_DTYPES
+from opspec_conformance._space import GRAPH_CALLS
 from opspec_conformance._suite import NoCases
-from opspec_conformance._worker import Subject
+from opspec_conformance._worker import Abilities, Subject
 
 
 class Selection:
@@ -58,12 +59,22 @@ class Selection:
             and self._device in (None, subject.device)
         )
 
+    def suits(self, case: Case, abilities: Abilities) -> bool:
+        calls = case.choice["calls"]
+        if case.dtype not in abilities.dtypes or calls not in GRAPH_CALLS:
+            return case.dtype in abilities.dtypes
+        if abilities.compiles_quickly or LEVELS[self.level].is_full or self._named:
+            return calls in abilities.graphs
+        is_first = case.dtype == (self._dtypes or TESTED_DTYPES)[0]
+        return is_first and calls == "traced" and calls in abilities.graphs
+
     def cases(self, op: str, untested: list[str]) -> list[Case]:
         if self._named:
             return [c for c in self._named if c.op == op and c.dtype in (self._dtypes or [c.dtype])]
         contract, dtypes = _registry.contract(op), self._dtypes or TESTED_DTYPES
         try:
-            return [c for dtype in dtypes for c in generate(contract, dtype, self.level, self.seed)]
+            eager = [generate(contract, dtype, self.level, self.seed) for dtype in dtypes]
         except NoCases as missing:
             untested.append(str(missing))
             return []
+        return [case for cases in eager for case in (*cases, *in_graphs(cases, self.level))]

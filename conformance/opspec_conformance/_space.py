@@ -8,6 +8,7 @@ Choice: TypeAlias = dict[str, Any]
 """A value for each factor."""
 
 SAME = "same"
+GRAPH_CALLS = ("traced", "compiled")
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Space:
     def allows(self, choice: Choice) -> bool:
         if choice["calls"] == "refilled" and not _can_be_refilled(choice):
             return False
+        if choice["calls"] in GRAPH_CALLS and _draws_seed(choice):  # Each graph has a generator.
+            return False
         # The gradient of an argument needs that argument.
         return choice.get(choice.get("gradients", ""), "") is not None and self.valid(
             self.resolved(choice)
@@ -105,8 +108,11 @@ class Space:
 
 def _can_be_refilled(choice: Choice) -> bool:
     """A broadcast cannot be written to, and the earlier call would move the generator on."""
-    is_random = choice.get("seed", 0) is None and choice.get("dropout", choice.get("rate")) != 0
-    return choice["layout"] != "broadcast" and not is_random
+    return choice["layout"] != "broadcast" and not _draws_seed(choice)
+
+
+def _draws_seed(choice: Choice) -> bool:
+    return choice.get("seed", 0) is None and choice.get("dropout", choice.get("rate")) != 0
 
 
 def same_value(a: Any, b: Any) -> bool:

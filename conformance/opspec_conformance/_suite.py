@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from opspec import Contract
@@ -36,6 +36,8 @@ class Suite:
     """Checks that still bite where huge values make the pass mark useless."""
     dropout_mask: Callable[[Probe, Arguments], Mask] | None = None
     """Finds which elements the kernel drops."""
+    open_axes: Mapping[str, slice] | None = None
+    """By parameter, the axes that a graph need not know. By default, the first's leading ones."""
     honest: Sequence[Specimen] = ()
     faults: Sequence[Fault] = ()
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from opspec import _registry
 from opspec._bound import BoundKernel
 from opspec_conformance._causes import Cause, diagnose
+from opspec_conformance._graphs import graph_kinds
 from opspec_conformance._judge import judge, trial_of
 from opspec_conformance._results import Result
 
@@ -25,10 +26,17 @@ class Subject(NamedTuple):
     device: str
 
 
-class Survey(NamedTuple):
-    """A backend's kernels with their dtypes, or why it has none."""
+class Abilities(NamedTuple):
+    dtypes: Sequence[str]
+    graphs: Sequence[str]
+    """The kinds of graph that its framework has."""
+    compiles_quickly: bool
 
-    subjects: dict[Subject, Sequence[str]]
+
+class Survey(NamedTuple):
+    """A backend's kernels, or why it has none."""
+
+    subjects: dict[Subject, Abilities]
     problem: str | None = None
     is_broken: bool = False
 
@@ -57,7 +65,9 @@ def survey(backend: str) -> Survey:
         return Survey({}, _registry.explain_failure(backend), is_broken)
     return Survey(
         {
-            Subject(bound.kernel.op, backend, bound.kernel.name, device): bound.kernel.dtypes
+            Subject(bound.kernel.op, backend, bound.kernel.name, device): Abilities(
+                bound.kernel.dtypes, graph_kinds(bound.framework), bound.framework.compiles_quickly
+            )
             for bound in kernels
             for device in bound.framework.devices()
             if bound.kernel.devices is None or device in bound.kernel.devices

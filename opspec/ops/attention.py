@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from opspec import _checks as check
 from opspec._call import ArrayInfo, Call, wide_dtype
 from opspec._contract import Contract
+from opspec._sizes import same_size
 from opspec._trees import Array
 from opspec._xp import Namespace
 from opspec.ops.dropout import keep_factor
@@ -247,11 +248,14 @@ def _validate_causal(call: Call, length: int, keys: int) -> None:
     if not isinstance(causal, bool) and causal not in ("top_left", "bottom_right"):
         choices = 'False, True, "top_left" or "bottom_right"'
         check.refuse(call, f"causal must be {choices}, got {check.describe(causal)}.")
-    if causal is True and length != keys:
-        check.refuse(
+    if causal is True:
+        check.require(
             call,
-            f"causal=True needs equal query and key lengths, got {length} and {keys}. Say "
-            'causal="top_left", or "bottom_right" if the queries are the last of the keys.',
+            same_size(length, keys),
+            lambda: (
+                f"causal=True needs equal query and key lengths, got {length} and {keys}. Say "
+                'causal="top_left", or "bottom_right" if the queries are the last of the keys.'
+            ),
         )
 
 

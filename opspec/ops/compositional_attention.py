@@ -202,6 +202,7 @@ def validate(call: Call) -> None:
     # `query` goes first, because a call takes its dtype from its first array.
     options = Call(call.op, {"query": None, **attention.CONTRACT.defaults, **call.arguments})
     attention.validate_options(options, batch, heads, length, keys)
+    call._postponed += options._postponed
 
 
 def results(call: Call) -> dict[str, ArrayInfo]:

@@ -122,10 +122,15 @@ def gradient(
 
 
 def validate_labels(call: Call, source: str, classes: int) -> None:
-    if classes == 0:
-        holder = "logits" if source == "logits" else "weight"
-        problem = f"{holder} must have at least one class, got shape {call[holder].shape}."
-        check.refuse(call, f"{problem} Classes are its last axis.")
+    holder = "logits" if source == "logits" else "weight"
+    check.require(
+        call,
+        classes != 0,
+        lambda: (
+            f"{holder} must have at least one class, got shape {call[holder].shape}. "
+            "Classes are its last axis."
+        ),
+    )
     check.integers(call, "labels")
     check.shape(
         call, "labels", call[source].shape[:-1], f"one class index for each row of {source}"

@@ -1,6 +1,7 @@
 from opspec import _checks as check
 from opspec._call import Call
 from opspec._contract import Contract, like_input
+from opspec._sizes import at_least
 from opspec._trees import Array
 from opspec._xp import Namespace
 from opspec.ops.linear import as_rows
@@ -50,7 +51,7 @@ def gradient(
 
 
 def mean(xp: Namespace, x: Array) -> Array:
-    return xp.sum(x, axis=-1, keepdims=True) / max(x.shape[-1], 1)
+    return xp.sum(x, axis=-1, keepdims=True) / at_least(x.shape[-1], 1)
 
 
 def _centred(xp: Namespace, x: Array) -> Array:

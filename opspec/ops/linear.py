@@ -1,6 +1,7 @@
 from opspec import _checks as check
 from opspec._call import ArrayInfo, Call
 from opspec._contract import Contract
+from opspec._sizes import is_certain
 from opspec._trees import Array
 from opspec._xp import Namespace
 
@@ -49,13 +50,15 @@ def as_rows(xp: Namespace, x: Array) -> Array:
 def validate_map(call: Call, weight: str, bias: str | None, width: int, source: str) -> int:
     """Check a weight and a bias for inputs of `width`, and return the width of the outputs."""
     rows, columns = check.parameter(call, weight, "in, out").shape
-    if rows != width:
-        hint = " If it is stored as (out, in), pass its transpose." if columns == width else ""
-        check.refuse(
-            call,
+
+    def misfit() -> str:
+        hint = " If it is stored as (out, in), pass its transpose."
+        return (
             f"{weight} must be (in, out) with in = {width}, the width of {source}; "
-            f"got shape {(rows, columns)}.{hint}",
+            f"got shape {(rows, columns)}.{hint if is_certain(columns == width) else ''}"
         )
+
+    check.require(call, rows == width, misfit)
     if bias is not None:
         check.parameter(call, bias)
         check.shape(call, bias, (columns,), f"one value for each column of {weight}")

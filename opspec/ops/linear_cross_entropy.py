@@ -1,10 +1,13 @@
 from opspec import _checks as check
 from opspec._call import Call
 from opspec._contract import Contract
+from opspec._sizes import is_unknown
 from opspec._trees import Array
 from opspec._xp import Namespace
 from opspec.ops import cross_entropy, linear
 from opspec.ops.cross_entropy import Reduction
+
+_TYPICAL_LENGTH = 256
 
 
 def linear_cross_entropy(
@@ -54,9 +57,15 @@ def _logits(xp: Namespace, rows: Array, weight: Array, bias: Array | None) -> Ar
 
 def _chunks(rows: Array, weight: Array) -> list[slice]:
     """Only a few counts of chunks occur, so that one compiled graph serves many sizes."""
-    length, logits = rows.shape[0], rows.shape[0] * weight.shape[1]
-    count = 32 if length >= 64 and logits > 2**22 else 4 if length >= 8 and logits > 2**16 else 1
+    length = rows.shape[0]
+    count = chunk_count(length, weight.shape[1])
     return [slice(length * n // count, length * (n + 1) // count) for n in range(count)]
+
+
+def chunk_count(length: int, classes: int) -> int:
+    length = _TYPICAL_LENGTH if is_unknown(length) else length
+    logits = length * classes
+    return 32 if length >= 64 and logits > 2**22 else 4 if length >= 8 and logits > 2**16 else 1
 
 
 def gradient(

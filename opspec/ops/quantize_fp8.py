@@ -3,6 +3,7 @@ from typing import Literal, TypeAlias
 from opspec import _checks as check
 from opspec._call import ArrayInfo, Call
 from opspec._contract import Contract
+from opspec._sizes import is_certain
 from opspec._trees import Array
 from opspec._xp import FP8_FORMATS, Namespace
 
@@ -27,8 +28,10 @@ def quantize_fp8(
 
     Both results are judged bit for bit. There are no gradients.
     """
-    magnitudes = xp.abs(x)
-    return xp.fp8(x, scale, format), xp.sum(magnitudes) if 0 in x.shape else xp.max(magnitudes)
+    is_empty = any(is_certain(size == 0) for size in x.shape)
+    # A graph may find `x` empty only when it runs, and its maximum is then -inf.
+    amax = xp.sum(x) if is_empty else xp.clip(xp.max(xp.abs(x)), 0.0, None)
+    return xp.fp8(x, scale, format), amax
 
 
 def validate(call: Call) -> None:

@@ -1,6 +1,7 @@
 from opspec import _checks as check
 from opspec._call import Call
 from opspec._contract import Contract, like_input
+from opspec._sizes import same_shape, some
 from opspec._trees import Array
 from opspec._xp import Namespace
 
@@ -44,13 +45,16 @@ def gradient(
 def validate(call: Call) -> None:
     batch, _, length, depth = check.floating(call, "x", "batch, heads, length, depth").shape
     shape = check.parameter(call, "cos").shape
-    if shape[:-1] not in ((length,), (batch, length), (1, length)) or 2 * shape[-1] > depth:
-        check.refuse(
-            call,
+    rows = [same_shape(shape[:-1], form) for form in ((length,), (batch, length), (1, length))]
+    check.require(
+        call,
+        len(shape) > 0 and 2 * shape[-1] <= depth and some(rows),
+        lambda: (
             f"cos must be ({length}, pairs) or ({batch}, {length}, pairs), with at most "
             f"{depth // 2} pairs; got shape {shape}. Give one row for each position, and each "
-            "angle once.",
-        )
+            "angle once."
+        ),
+    )
     check.parameter(call, "sin")
     check.shape(call, "sin", shape, "like cos")
     check.flag(call, "interleaved")

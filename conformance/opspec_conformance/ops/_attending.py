@@ -18,6 +18,7 @@ from opspec_conformance.ops import _scores
 
 AXES = ("the batch", "the heads", "the queries", "the keys")
 PLAIN_OPTIONS = ("causal", "scale", "dropout", "seed", "window", "softcap", "return_lse")
+OPEN_OPTIONS = dict.fromkeys(["mask", "bias", "key_lengths", "segments"], slice(None))
 
 FACTORS = {
     **_scores.FACTORS,

@@ -152,6 +152,7 @@ def first_decay_for_all(a: Arguments) -> Arguments:
 SUITE = Suite(
     space=SPACE,
     build=build,
+    open_axes={"grads": slice(None)},
     invariants=params_follow_masters,
     honest=[ROUNDS_EVERY_STORE, Specimen("fused", forward=fused)],
     faults=[

@@ -208,6 +208,7 @@ def default_scale_from(name: str, power: float, mistake: str) -> Fault:
 SUITE = Suite(
     space=SPACE,
     build=build,
+    open_axes=dict.fromkeys("qkv", slice(0, 3, 2)) | _attending.OPEN_OPTIONS,
     invariants=weights_sum_to_one,
     dropout_mask=dropout_mask,
     honest=[

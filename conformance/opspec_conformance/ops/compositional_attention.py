@@ -239,6 +239,7 @@ MISTAKES = (
 SUITE = Suite(
     space=SPACE,
     build=build,
+    open_axes=dict.fromkeys(["query", "key", "value"], slice(2)) | _attending.OPEN_OPTIONS,
     dropout_mask=dropout_mask,
     honest=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, Specimen("einsum", forward=with_einsum)],
     faults=[

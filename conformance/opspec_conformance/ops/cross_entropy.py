@@ -97,6 +97,7 @@ def from_logsumexp(
 SUITE = Suite(
     space=SPACE,
     build=build,
+    open_axes=dict.fromkeys(["logits", "labels"], slice(None)),
     may_raise=_losses.has_stray_label,
     honest=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, Specimen("logsumexp", forward=from_logsumexp)],
     faults=list(_losses.faults(CONTRACT)),

@@ -123,6 +123,7 @@ def mean_of_chunk_means(xp: Any, labels: Values, reduction: str, **rest: Any) ->
 SUITE = Suite(
     space=SPACE,
     build=build,
+    open_axes={"x": slice(-1), "labels": slice(None)},
     may_raise=_losses.has_stray_label,
     honest=[
         ROUNDS_EVERY_STORE,

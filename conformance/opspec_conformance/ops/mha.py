@@ -183,6 +183,7 @@ def attend_to_self(a: Arguments) -> Arguments:
 SUITE = Suite(
     space=SPACE,
     build=build,
+    open_axes=dict.fromkeys(["x", "context"], slice(2)) | _attending.OPEN_OPTIONS,
     dropout_mask=dropout_mask,
     honest=[
         ROUNDS_EVERY_STORE,

@@ -120,6 +120,7 @@ def rest_zeroed(results: Arguments, a: Arguments) -> Arguments:
 SUITE = Suite(
     space=SPACE,
     build=build,
+    open_axes={"x": slice(0, 3, 2), "cos": slice(-1), "sin": slice(-1)},
     honest=[ROUNDS_EVERY_STORE, Specimen("complex", forward=as_complex)],
     faults=[
         *_faults.general_faults(CONTRACT),

@@ -192,6 +192,7 @@ def scaled_bias(a: Arguments) -> Arguments:
 SUITE = Suite(
     space=SPACE,
     build=build,
+    open_axes=dict.fromkeys(["x", "mask", "bias"], slice(None)),
     invariants=rows_sum_to_one,
     honest=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, Specimen("online", forward=online)],
     faults=[

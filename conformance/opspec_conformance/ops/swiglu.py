@@ -46,6 +46,7 @@ def gradient_without_slope(xp: Any, dy: Values, gate: Values, up: Values) -> Arg
 SUITE = Suite(
     space=_activations.space(CONTRACT),
     build=build,
+    open_axes=dict.fromkeys(["gate", "up"], slice(None)),
     honest=[
         ROUNDS_EVERY_STORE,
         Specimen(

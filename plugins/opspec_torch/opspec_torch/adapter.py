@@ -22,6 +22,7 @@ _DTYPE_NAMES = {
 
 class TorchFramework(Framework):
     name = "torch"
+    compiles_quickly = False  # A trace takes a second, and Inductor several.
 
     def owns(self, value: object) -> bool:
         return isinstance(value, Tensor)
@@ -125,8 +126,33 @@ class TorchFramework(Framework):
     ) -> tuple[Tensor, ...]:
         return autograd.apply(forward, backward, arrays)
 
+    def in_graph(self) -> bool:
+        return modes.is_watched()
+
+    def trace(
+        self, function: Callable[..., tuple[Tensor, ...]], open_axes: Sequence[Sequence[int]]
+    ) -> Callable[..., tuple[Tensor, ...]]:
+        torch.compiler.reset()
+        graph = torch.compile(function, backend="aot_eager")
+
+        def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+            for tensor, axes in zip(tensors, open_axes, strict=True):
+                torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
+            return graph(*tensors)
+
+        return run
+
+    def compile(
+        self, function: Callable[..., tuple[Tensor, ...]]
+    ) -> Callable[..., tuple[Tensor, ...]]:
+        torch.compiler.reset()
+        return torch.compile(function)
+
     def opaque(self, name: str, function: HostFunction, results: Results) -> HostFunction:
         return as_custom_op(name, function, results)
+
+    def mark_written(self, arrays: Sequence[Tensor]) -> None:
+        torch.autograd.graph.increment_version(arrays)
 
     def thread_count(self) -> int:
         return torch.get_num_threads()

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from opspec import Call, Kernel
+from opspec.plugin import FLOAT_DTYPES
 from opspec_torch import modes
-
-FLOAT_DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 
 def native_kernel(
@@ -17,6 +16,7 @@ def native_kernel(
     function: Callable[..., Any],
     declines: Callable[[Call], str | None] | None = None,
     defers: Callable[[Call], str | None] | None = None,
+    name: str = "native",
 ) -> Kernel:
     return Kernel(
         op,
@@ -26,7 +26,7 @@ def native_kernel(
         dtypes=FLOAT_DTYPES,
         declines=declines,
         defers=defers,
-        name="native",
+        name=name,
     )
 
 

@@ -62,7 +62,7 @@ def _groups(weight_decay: float | tuple[float, ...], count: int) -> dict[float, 
 def declines(call: Call) -> str | None:
     if not all(map(_is_contiguous, call.arrays.values())):
         return "the fused step ignores strides"
-    return None
+    return when_traced(call)
 
 
 def _is_contiguous(array: ArrayInfo) -> bool:
@@ -75,4 +75,4 @@ def _is_contiguous(array: ArrayInfo) -> bool:
     return True
 
 
-KERNEL = native_kernel("adamw", adamw, declines, defers=when_traced)
+KERNEL = native_kernel("adamw", adamw, declines)

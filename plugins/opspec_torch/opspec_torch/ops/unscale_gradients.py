@@ -18,7 +18,9 @@ def unscale_gradients(
 
 
 def declines(call: Call) -> str | None:
-    return "it takes the scale's inverse in float32" if call.dtype == "float64" else None
+    return (
+        "it takes the scale's inverse in float32" if call.dtype == "float64" else when_traced(call)
+    )
 
 
-KERNEL = native_kernel("unscale_gradients", unscale_gradients, declines, defers=when_traced)
+KERNEL = native_kernel("unscale_gradients", unscale_gradients, declines)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opspec import Call, Kernel
-from opspec_torch.native import FLOAT_DTYPES
+from opspec_torch.native import native_kernel
 
 
 def stock_kernel(
@@ -13,15 +13,7 @@ def stock_kernel(
     function: Callable[..., Any],
     declines: Callable[[Call], str | None] | None = None,
 ) -> Kernel:
-    return Kernel(
-        op,
-        function,
-        framework="torch",
-        devices=None,
-        dtypes=FLOAT_DTYPES,
-        declines=declines,
-        name=name,
-    )
+    return native_kernel(op, function, declines, name=name)
 
 
 def mixes_dtypes(call: Call, *names: str) -> str | None:

@@ -1,0 +1,132 @@
+"""Arrays whose operators follow the Array API, on a framework whose own do not.
+
+TensorFlow has no `>>` and promotes nothing; Paddle rounds a Python scalar to float32. References
+on such frameworks run on `Operand`s. So does validation, for a size that a graph does not know.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from opspec._framework import Framework
+from opspec._trees import Array, is_array, map_leaves
+
+
+class SizeUnknown(Exception):
+    """Python code has asked for a value that the graph learns only when it runs."""
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "Operand", *others: Any) -> "Operand":
+        operands = [self.array, *map(_unwrapped, others)]
+        function = getattr(self.framework.namespace(), name)
+        return Operand(self.framework, function(*(operands[::-1] if reflected else operands)))
+
+    return method
+
+
+def _both_ways(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return _operator(name), _operator(name, reflected=True)
+
+
+class Operand:
+    def __init__(self, framework: Framework, array: Array) -> None:
+        self.framework = framework
+        self.array = array
+
+    @functools.cached_property
+    def shape(self) -> tuple[Any, ...]:
+        return wrapped(self.framework, self.framework.shape(self.array))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.array.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+    @property
+    def device(self) -> str:
+        return self.framework.describe(self.array).device
+
+    def __getitem__(self, key: Any) -> "Operand":
+        return Operand(self.framework, self.array[unwrapped(key)])
+
+    def __repr__(self) -> str:
+        return "?"  # Only unknown sizes appear in messages.
+
+    def __bool__(self) -> NoReturn:
+        raise SizeUnknown
+
+    def __index__(self) -> NoReturn:
+        raise SizeUnknown
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("subtract")
+    __mul__, __rmul__ = _both_ways("multiply")
+    __truediv__, __rtruediv__ = _both_ways("divide")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
+    __pow__, __rpow__ = _both_ways("pow")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __neg__, __invert__ = _operator("negative"), _operator("logical_not")
+    __rshift__, __matmul__ = _operator("bitwise_right_shift"), _operator("matmul")
+
+
+def wrapped(framework: Framework, tree: Any) -> Any:
+    def wrap(_: str, leaf: Any) -> Any:
+        return Operand(framework, leaf) if is_array(leaf) else leaf
+
+    return map_leaves(wrap, tree, "")
+
+
+def unwrapped(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: unwrapped(item) for name, item in tree.items()}
+    return map_leaves(lambda _, leaf: _unwrapped(leaf), tree, "")
+
+
+def _unwrapped(leaf: Any) -> Any:
+    if isinstance(leaf, slice):
+        return slice(*map(_unwrapped, (leaf.start, leaf.stop, leaf.step)))
+    return leaf.array if isinstance(leaf, Operand) else leaf
+
+
+class OnOperands:
+    """As much of an adapter as a reference reaches, taking and returning `Operand`s."""
+
+    def __init__(self, framework: Framework, names: Iterable[str]) -> None:
+        self._framework = framework
+        members = {name: getattr(framework.namespace(), name) for name in names}
+        self._xp = SimpleNamespace(
+            **{name: self._lifted(m) if callable(m) else m for name, m in members.items()}
+        )
+        self.cast, self.erf = self._lifted(framework.cast), self._lifted(framework.erf)
+        self.stop_gradient = self._lifted(framework.stop_gradient)
+
+    def namespace(self) -> Any:
+        return self._xp
+
+    def shape(self, x: Operand) -> tuple[Any, ...]:
+        return x.shape
+
+    def opaque(self, name: str, function: Any, results: Any) -> Any:
+        return function
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `function`, which works on `Operand`s, with the framework's own arrays."""
+        kwargs = {name: wrapped(self._framework, tree) for name, tree in kwargs.items()}
+        return unwrapped(function(*wrapped(self._framework, args), **kwargs))
+
+    def _lifted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def lifted(*args: Any, **kwargs: Any) -> Any:
+            return wrapped(self._framework, function(*unwrapped(args), **unwrapped(kwargs)))
+
+        return lifted
