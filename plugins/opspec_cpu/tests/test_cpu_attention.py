@@ -158,6 +158,25 @@ def test_options_in_pairs(name):
         check(*arrays(), **OPTIONS[other] | OPTIONS[name])
 
 
+@pytest.mark.parametrize("queries", [1, 9])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_few_queries_with_the_keys_split_among_threads(monkeypatch, name, queries):
+    monkeypatch.setattr(forward, "thread_count", lambda cycles: 12)
+    monkeypatch.setattr(forward, "_SPLIT", 100)
+    options = dict(OPTIONS[name])
+    for option in options.keys() & {"mask", "bias"}:
+        options[option] = np.atleast_2d(options[option])[..., :queries, :]
+    if "segments" in options:
+        options["segments"] = options["segments"][0][:, :queries], options["segments"][1]
+    check(*arrays(queries=queries), **options)
+
+
+def test_a_few_queries_with_huge_scores_get_weights_that_sum_to_one():
+    q, k, v = arrays(heads=2, queries=1, depth=64)
+    got = run(q * 1e8, k, v)
+    np.testing.assert_allclose(got["v"].sum(2), normal(*got["o"].shape, seed=4).sum(2), atol=1e-6)
+
+
 @pytest.mark.parametrize(("rate", "seed"), [(0.1, 0), (0.5, np.array(-7)), (0.9, 2**40), (1.0, 1)])
 def test_dropout_bits_equal_the_references(rate, seed):
     q, k, _ = arrays(keys=100)

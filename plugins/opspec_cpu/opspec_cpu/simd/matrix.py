@@ -11,6 +11,8 @@ from opspec_cpu.simd.vector import Floats, Vector, expose, fma, shuffle, splat
 TILE_ROWS = 6
 TILE_VECTORS = REGISTERS // 8
 
+_LANE_BITS = [1 << power for power in range(LANES.bit_length() - 1)]
+
 
 class Matrix(Value):
     """A pointer, and the floats from one row and from one column to the next. `m[i]` is a row."""
@@ -108,16 +110,34 @@ def multiply(
 
 
 @primitive
+def dot_rows(m: Matrix, x: Floats, length: int) -> Vector:
+    """Return the product of `x` with each of the first `LANES` rows of `m`, one to a lane."""
+    llvm = builder()
+    slots = [cgutils.alloca_once_value(llvm, splat(0.0).llvm) for _ in range(LANES)]
+    with cgutils.for_range_slice(llvm, integer(0), length, integer(LANES)) as (d, _):
+        for i, slot in enumerate(slots):
+            llvm.store(fma(m[i][d], x[d], Vector(llvm.load(slot))).llvm, slot)
+    sums = [Vector(llvm.load(slot)) for slot in slots]
+    for bit in _LANE_BITS:
+        halves = (_exchange(a, b, bit) for a, b in zip(sums[::2], sums[1::2], strict=True))
+        sums = [upper + lower for upper, lower in halves]
+    return sums[0]
+
+
+@primitive
 def transpose_square(target: Matrix, source: Matrix) -> None:
     """Transpose `LANES` by `LANES` floats."""
-    rows = [source[i][0].llvm for i in range(LANES)]
-    for bit in (1 << power for power in range(LANES.bit_length() - 1)):
-        # Swap one bit of the row number with the same bit of the lane number.
-        upper = [LANES + j - bit if j & bit else j for j in range(LANES)]
-        lower = [LANES + j if j & bit else j + bit for j in range(LANES)]
-        rows = [
-            shuffle(rows[i & ~bit], rows[i | bit], lower if i & bit else upper)
-            for i in range(LANES)
-        ]
+    rows = [source[i][0] for i in range(LANES)]
+    for bit in _LANE_BITS:
+        for i in range(LANES):
+            if not i & bit:
+                rows[i], rows[i + bit] = _exchange(rows[i], rows[i + bit], bit)
     for i, row in enumerate(rows):
-        target[i][0] = Vector(row)
+        target[i][0] = row
+
+
+def _exchange(a: Vector, b: Vector, bit: int) -> tuple[Vector, Vector]:
+    """Swap the choice between two rows with one bit of the lane number."""
+    upper = [LANES + j - bit if j & bit else j for j in range(LANES)]
+    lower = [LANES + j if j & bit else j + bit for j in range(LANES)]
+    return Vector(shuffle(a.llvm, b.llvm, upper)), Vector(shuffle(a.llvm, b.llvm, lower))

@@ -191,9 +191,13 @@ def finish_streams() -> None:
 @primitive
 def prefetch(row: Row, start: int) -> None:
     """Ask for the cache line at `start`. This never faults, wherever it points."""
-    _, address, _, step = row.fields()
-    pointer = _bytes_at(builder().add(address, builder().mul(start, step)))
-    call("llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
+    _prefetch(row, start, locality=3)
+
+
+@primitive
+def prefetch_far(row: Row, start: int) -> None:
+    """Like `prefetch`, into the second-level cache, which can wait for many more lines at once."""
+    _prefetch(row, start, locality=2)
 
 
 @primitive
@@ -218,6 +222,12 @@ def _field(array: Any, name: str) -> Any:
     word = builder().load(builder().gep(array, [INT64(View._fields.index(name))]), align=1)
     word.set_metadata("invariant.load", builder().module.add_metadata([]))
     return word
+
+
+def _prefetch(row: Row, start: int, locality: int) -> None:
+    _, address, _, step = row.fields()
+    pointer = _bytes_at(builder().add(address, builder().mul(start, step)))
+    call("llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(locality), INT32(1))
 
 
 def _bytes_at(address: Any) -> Any:

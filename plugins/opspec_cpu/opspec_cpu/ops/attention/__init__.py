@@ -15,6 +15,7 @@ from opspec_cpu.simd.storage import view
 
 # Beyond this, a float32 log-sum-exp has absorbed too much of the log of the sum.
 _LARGE_LSE = 1e3
+_ZERO, _ONE = np.zeros((1, 1, 1), np.float32), np.ones((1, 1, 1), np.float32)
 
 
 def attention(
@@ -22,10 +23,9 @@ def attention(
 ) -> Array | tuple[Array, Array]:
     """Return the attention output, and its log-sum-exp if asked."""
     shape = (*q.shape[:3], v.shape[3])
-    lse = empty(q.shape[:3], np.float32)
-    if lse.size == 0 or k.shape[2] == 0:
+    if 0 in (*shape[:3], k.shape[2]):
+        output, lse = zeros(shape, q.dtype), empty(shape[:3], np.float32)
         lse.fill(-math.inf)
-        output = zeros(shape, q.dtype)
         return (output, lse) if return_lse else output
     output = empty(shape, q.dtype)
     problem = _Problem(q, k, **options)
@@ -33,7 +33,7 @@ def attention(
     if not return_lse:
         return output
     with np.errstate(all="ignore"):
-        return output, np.add(peaks, np.log(totals), out=lse)
+        return output, np.add(peaks, np.log(totals), out=empty(shape[:3], np.float32))
 
 
 def attention_backward(
@@ -53,7 +53,7 @@ def attention_backward(
     if lse.size == 0 or k.shape[2] == 0:
         return {name: zeros(inputs[name].shape, inputs[name].dtype) for name in needs}
     problem = _Problem(q, k, **options)
-    dlse = np.zeros((1, 1, 1), np.float32) if dlse is None else np.asarray(dlse, np.float32)
+    dlse = _ZERO if dlse is None else np.asarray(dlse, np.float32)
     saved = backward.Saved(output, do, *_normalisers(problem, v, lse), dlse)
     return backward.run(problem.scores, inputs, saved, needs)
 
@@ -110,14 +110,17 @@ class _Problem:
 
 def _normalisers(problem: _Problem, v: Array, lse: Array) -> tuple[Array, Array]:
     """Return the shift and the factor that turn each row's scores back into weights."""
+    if np.abs(lse).max() <= _LARGE_LSE:
+        return lse, _ONE
     shifts = np.where(lse == -math.inf, np.float32(0), lse)
     large = np.abs(shifts) > _LARGE_LSE
     if not large.any():
-        return shifts, np.ones((1, 1, 1), np.float32)
+        return shifts, _ONE
 
     # Repeat the forward pass without values, and with no keys for the other rows.
     spans = problem.spans * large[..., None]
     scores = problem.scores._replace(spans=view(spans))
-    peaks, totals = forward.run(scores, v[..., :0], empty((*lse.shape, 0), v.dtype))
+    nothing = empty((*lse.shape, 0), v.dtype)
+    peaks, totals = forward.run(scores, v[..., :0], nothing, as_backward=True)
     with np.errstate(all="ignore"):
         return np.where(large, peaks, shifts), np.where(large, 1 / totals, np.float32(1))

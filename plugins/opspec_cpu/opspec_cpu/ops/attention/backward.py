@@ -5,6 +5,7 @@ also split a head's key blocks, and each sums its own part of the queries' gradi
 share a bias go to one task, or else add to separate parts of its gradient.
 """
 
+import functools
 import math
 from collections.abc import Collection
 from typing import NamedTuple
@@ -12,7 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from opspec_cpu.arrays import Array, empty, sum_parts, zeros
+from opspec_cpu.ops.attention.packing import pack_keys, pack_queries, pack_transposed
 from opspec_cpu.ops.attention.scores import (
+    AHEAD,
     KEYS,
     ROWS,
     STRIDE,
@@ -22,12 +25,9 @@ from opspec_cpu.ops.attention.scores import (
     first_seen,
     last_seen,
     locate,
-    pack_keys,
-    pack_queries,
-    pack_transposed,
 )
 from opspec_cpu.simd.compiler import inline
-from opspec_cpu.simd.copies import add_to_row, read_row, write_row
+from opspec_cpu.simd.copies import add_to_row, write_row
 from opspec_cpu.simd.dropout import dropped
 from opspec_cpu.simd.functions import exp
 from opspec_cpu.simd.matrix import corner, matrix, multiply, transposed
@@ -37,6 +37,8 @@ from opspec_cpu.simd.storage import (
     View,
     address_of,
     float_at,
+    moved,
+    prefetch_far,
     read,
     row_of,
     view,
@@ -79,25 +81,11 @@ def run(
         dbias = view(sums[0, 0, 0, ...], s.keys)
         dbias_parts = view(sums.reshape(*copies, -1))
 
-    sizes = _Layout(
-        keys=KEYS * depth,
-        keys_t=depth * STRIDE,
-        values_t=value_depth * STRIDE,
-        queries=ROWS * depth,
-        do=ROWS * value_depth,
-        weights=ROWS * STRIDE,
-        dscores=ROWS * STRIDE,
-        slopes=STRIDE,
-        dq=s.rows * depth,
-        dk=KEYS * depth,
-        dv=KEYS * value_depth,
-        row_terms=s.rows + LANES,
-    )
-    *starts, scratch = offsets(*sizes)
+    at, scratch = _lay_out(depth, value_depth, s.rows)
     job = _Job(
         scores=s,
         plan=plan,
-        at=_Layout(*starts),
+        at=at,
         v=view(v),
         output=view(saved.output),
         do=view(saved.do),
@@ -167,6 +155,26 @@ class _Layout(NamedTuple):
     row_terms: int
 
 
+@functools.lru_cache
+def _lay_out(depth: int, value_depth: int, rows: int) -> tuple[_Layout, int]:
+    sizes = _Layout(
+        keys=KEYS * depth,
+        keys_t=depth * STRIDE,
+        values_t=value_depth * STRIDE,
+        queries=ROWS * depth,
+        do=ROWS * value_depth,
+        weights=ROWS * STRIDE,
+        dscores=ROWS * STRIDE,
+        slopes=STRIDE,
+        dq=rows * depth,
+        dk=KEYS * depth,
+        dv=KEYS * value_depth,
+        row_terms=rows + LANES,
+    )
+    *starts, total = offsets(*sizes)
+    return _Layout(*starts), total
+
+
 @record
 class _Job(NamedTuple):
     scores: Scores
@@ -188,16 +196,19 @@ class _Job(NamedTuple):
 @inline
 def _find_row_terms(job: _Job, batch: int, kv_head: int, scratch: Floats) -> None:
     """Find what the softmax's gradient subtracts in each row: `sum(do * output) - dlse`."""
-    do, output = scratch + job.at.do, scratch + job.at.dv
-    for row in range(job.scores.rows):
-        head, query = locate(job.scores, kv_head, row)
-        read_row(do, job.do, batch, head, query, 1.0)
-        read_row(output, job.output, batch, head, query, 1.0)
-        total = splat(0.0)
-        for d in range(0, job.do.length, LANES):
-            total = fma(do[d], output[d], total)
-        term = sum_across(total) - float_at(address_of(job.dlse, batch, head, query))
-        scratch[job.at.row_terms + row] = term  # The next row overwrites all but one lane.
+    s, depth = job.scores, padded(job.v.length)
+    do, output = matrix(scratch + job.at.do, depth), matrix(scratch + job.at.dv, depth)
+    for top in range(0, s.rows, ROWS):
+        rows = min(ROWS, s.rows - top)
+        pack_queries(do, job.do, s, batch, kv_head, top, rows, 1.0)
+        pack_queries(output, job.output, s, batch, kv_head, top, rows, 1.0)
+        for i in range(rows):
+            head, query = locate(s, kv_head, top + i)
+            total = splat(0.0)
+            for d in range(0, depth, LANES):
+                total = fma(do[i][d], output[i][d], total)
+            term = sum_across(total) - float_at(address_of(job.dlse, batch, head, query))
+            scratch[job.at.row_terms + top + i] = term  # The next row overwrites all but one lane.
 
 
 @inline
@@ -274,6 +285,9 @@ def _differentiate_block(
             finish_scores(row, slopes, s, batch, head, query, begin, width)
             _differentiate_row(job, row, drow, term, batch, head, query, begin, width)
             if job.dbias.storage:
+                upcoming = moved(row_of(job.dbias, batch, head, query + AHEAD), dbias_part)
+                for j in range(begin, begin + width, LANES):
+                    prefetch_far(upcoming, j)
                 add_to_row(job.dbias, dbias_part, batch, head, query, drow, begin, begin + width)
             if s.softcap:
                 for j in range(0, width, LANES):  # A hidden key's slope may be NaN.

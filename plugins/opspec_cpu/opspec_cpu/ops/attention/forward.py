@@ -1,15 +1,19 @@
 """The forward pass: a running softmax over blocks of keys, which never holds a whole row.
 
 A task is a chunk of the rows of one key head. It packs each block of keys and values once,
-and takes every tile of its rows through that block.
+and takes every tile of its rows through that block. With too few rows and heads for the
+threads, tasks also split the keys.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from opspec_cpu.arrays import Array, empty
+from opspec_cpu.ops.attention.decoding import FEW_ROWS, add_values, multiply_keys
+from opspec_cpu.ops.attention.packing import pack_keys, pack_queries, pack_transposed
 from opspec_cpu.ops.attention.scores import (
     KEYS,
     ROWS,
@@ -20,9 +24,6 @@ from opspec_cpu.ops.attention.scores import (
     first_seen,
     last_seen,
     locate,
-    pack_keys,
-    pack_queries,
-    pack_transposed,
 )
 from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.copies import write_row
@@ -32,7 +33,7 @@ from opspec_cpu.simd.matrix import TILE_ROWS, corner, matrix, multiply
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import View, address_of, float_at, read, row_of, set_float_at, view
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks, offsets, pieces, thread_count
+from opspec_cpu.simd.threads import Tasks, offsets, pieces, share, thread_count
 from opspec_cpu.simd.vector import (
     Floats,
     fill,
@@ -48,36 +49,62 @@ from opspec_cpu.simd.vector import (
 )
 
 _CHUNK = 1024  # Rows enough to repay the packing, whose running sums still fit in cache.
+_SPLIT = 2048  # Keys enough to repay merging their results with those of other keys.
 _PEAK, _TOTAL = 0, LANES  # A row's state: a vector of its running peak, and one of partial totals.
 
 
-def run(s: Scores, v: Array, output: Array) -> tuple[Array, Array]:
-    """Fill `output`. Return each row's largest score, and its sum of `exp(score - largest)`."""
+def run(s: Scores, v: Array, output: Array, *, as_backward: bool = False) -> tuple[Array, Array]:
+    """Fill `output`. Return each row's largest score, and its sum of `exp(score - largest)`.
+
+    `as_backward` asks for the very bits of the backward pass's scores, even for a few rows.
+    """
     depth, value_depth = pad(s.q.length), pad(v.shape[3])
     units = s.batch * s.kv_heads
     threads = thread_count(units * (s.rows + 16) * s.keys * (depth + value_depth + 16) // LANES)
-    # Causal chunks differ in cost, and even out only if each thread gets several.
-    chunks = max(pieces(units, threads), math.ceil(s.rows / _CHUNK))
-    if units < 2 * threads and threads > 1 and s.rows >= 2 * chunks * ROWS:
-        chunks *= 2
-    chunk = math.ceil(s.rows / (chunks * TILE_ROWS)) * TILE_ROWS
-    chunks = math.ceil(s.rows / chunk)
+    splits = min(pieces(units, threads), max(s.keys // _SPLIT, 1)) if s.rows <= 2 * ROWS else 1
+    chunk = _chunk_size(s.rows, units * splits, threads)
+    decoding = s.rows <= FEW_ROWS and not as_backward
+    plan = _Plan(chunk, math.ceil(s.rows / chunk), splits, block_size(s.keys), decoding)
+    at, scratch = _lay_out(depth, value_depth, chunk)
 
-    sizes = _Layout(
-        keys=depth * STRIDE,
-        values=KEYS * value_depth,
-        queries=ROWS * depth,
-        weights=ROWS * STRIDE,
-        slopes=STRIDE,
-        sums=chunk * value_depth,
-        states=chunk * 2 * LANES,
-    )
-    peaks, totals = empty((2, *output.shape[:3], 1), np.float32)
-    *starts, scratch = offsets(*sizes)
-    views = view(v), view(output), view(peaks), view(totals)
-    job = _Job(s, *views, chunk, chunks, block_size(s.keys), _Layout(*starts))
-    _attend.run(job, tasks=units * chunks, threads=threads, scratch=scratch)
+    # The splits lie end to end, as a longer batch.
+    shape = splits * s.batch, *output.shape[1:3]
+    parts = output if splits == 1 else empty((*shape, v.shape[3]), np.float32)
+    peaks, totals = np.empty((*shape, 1), np.float32), np.empty((*shape, 1), np.float32)
+    job = _Job(s, plan, at, view(v), view(parts), view(peaks), view(totals))
+    _attend.run(job, tasks=units * plan.chunks * splits, threads=threads, scratch=scratch)
+    if splits > 1:
+        by_split = (x.reshape(splits, s.batch, *x.shape[1:]) for x in (parts, peaks, totals))
+        with np.errstate(all="ignore"):
+            output[...], peaks, totals = _merge(*by_split)
     return peaks[..., 0], totals[..., 0]
+
+
+def _chunk_size(rows: int, units: int, threads: int) -> int:
+    chunks = max(pieces(units, threads), math.ceil(rows / _CHUNK))
+    # Causal chunks differ in cost, and even out only if each thread gets several.
+    if units < 2 * threads and threads > 1 and rows >= 2 * chunks * ROWS:
+        chunks *= 2
+    return math.ceil(rows / (chunks * TILE_ROWS)) * TILE_ROWS
+
+
+def _merge(outputs: Array, peaks: Array, totals: Array) -> tuple[Array, Array, Array]:
+    """Join attention over separate keys, which lies along the first axis."""
+    peak = peaks.max(0)
+    shares = totals * np.exp(peaks - np.where(peak == -math.inf, 0, peak))
+    total = shares.sum(0)
+    return (outputs * (shares / np.where(total == 0, 1, total))).sum(0), peak, total
+
+
+@record
+class _Plan(NamedTuple):
+    """A task is one of a key head's chunks of rows, and one split of the keys."""
+
+    chunk: int
+    chunks: int
+    splits: int
+    block: int
+    decoding: bool
 
 
 @record
@@ -93,17 +120,30 @@ class _Layout(NamedTuple):
     states: int
 
 
+@functools.lru_cache
+def _lay_out(depth: int, value_depth: int, chunk: int) -> tuple[_Layout, int]:
+    sizes = _Layout(
+        keys=depth * STRIDE,
+        values=KEYS * value_depth,
+        queries=ROWS * depth,
+        weights=ROWS * STRIDE,
+        slopes=STRIDE,
+        sums=chunk * value_depth,
+        states=chunk * 2 * LANES,
+    )
+    *starts, total = offsets(*sizes)
+    return _Layout(*starts), total
+
+
 @record
 class _Job(NamedTuple):
     scores: Scores
+    plan: _Plan
+    at: _Layout
     v: View
     output: View
     peaks: View
     totals: View
-    chunk: int
-    chunks: int
-    block: int
-    at: _Layout
 
 
 @inline
@@ -139,48 +179,58 @@ def _drop(
 
 @Tasks
 def _attend(job: _Job, task: int, scratch: Floats) -> None:
-    s, at = job.scores, job.at
+    s, plan, at = job.scores, job.plan, job.at
     depth, value_depth = padded(s.q.length), padded(job.v.length)
     queries, keys = matrix(scratch + at.queries, depth), matrix(scratch + at.keys, STRIDE)
     weights, states = matrix(scratch + at.weights, STRIDE), matrix(scratch + at.states, 2 * LANES)
     values, sums = matrix(scratch + at.values, value_depth), matrix(scratch + at.sums, value_depth)
 
-    unit = task // job.chunks
-    batch, kv_head = unit // s.kv_heads, unit % s.kv_heads
-    start = (job.chunks - 1 - task % job.chunks) * job.chunk  # The dearest causal chunk first.
-    count = min(job.chunk, s.rows - start)
+    piece, split = task // plan.splits, task % plan.splits
+    unit = piece // plan.chunks
+    kv_head, batch = unit // s.batch, unit % s.batch  # In this order a bias stays in cache.
+    start = (plan.chunks - 1 - piece % plan.chunks) * plan.chunk  # The dearest causal chunk first.
+    count = min(plan.chunk, s.rows - start)
     fill(sums[0], count * value_depth, 0.0)
     for i in range(count):
         states[i][_PEAK], states[i][_TOTAL] = splat(-math.inf), splat(0.0)
 
     reach = last_seen(s, batch, kv_head, start, count, 0, s.keys)
     block = first_seen(s, batch, kv_head, start, count, 0, reach)
+    low, high = share(padded(reach - block) // LANES, split, plan.splits)
+    block, reach = block + low * LANES, min(block + high * LANES, reach)
     while block < reach:
-        block_end = min(block + job.block, reach)
-        pack_transposed(keys, queries, s.k, batch, kv_head, block, block_end)
-        pack_keys(values, job.v, batch, kv_head, block, block_end)
+        block_end = min(block + plan.block, reach)
+        if not plan.decoding:
+            pack_transposed(keys, queries, s.k, batch, kv_head, block, block_end)
+            pack_keys(values, job.v, batch, kv_head, block, block_end)
         for tile in range(0, count, ROWS):
             top, rows = start + tile, min(ROWS, count - tile)
             begin = first_seen(s, batch, kv_head, top, rows, block, block_end)
             if begin == block_end:
                 continue
-            width = padded(last_seen(s, batch, kv_head, top, rows, begin, block_end) - begin)
-            seen_keys, seen_values = (
-                corner(keys, 0, begin - block),
-                corner(values, begin - block, 0),
-            )
+            end = last_seen(s, batch, kv_head, top, rows, begin, block_end)
+            width, skip = padded(end - begin), begin - block
 
             pack_queries(queries, s.q, s, batch, kv_head, top, rows, s.scale)
-            multiply(weights, queries, seen_keys, rows, s.q.length, width, False)
+            if plan.decoding:
+                strip = matrix(scratch + at.keys, depth)
+                multiply_keys(weights, queries, rows, strip, s.k, batch, kv_head, begin, end)
+            else:
+                multiply(weights, queries, corner(keys, 0, skip), rows, s.q.length, width, False)
             for i in range(rows):
                 head, query = locate(s, kv_head, top + i)
                 finish_scores(weights[i], scratch + at.slopes, s, batch, head, query, begin, width)
                 _update_row(weights[i], width, states[tile + i], sums[tile + i], value_depth)
                 if s.row_keys.storage:
                     _drop(weights[i], s, batch, head, query, begin, width)
-            multiply(corner(sums, tile, 0), weights, seen_values, rows, width, value_depth, True)
+            if plan.decoding:
+                add_values(sums, weights, rows, values, job.v, batch, kv_head, begin, end)
+            else:
+                seen = corner(values, skip, 0)
+                multiply(corner(sums, tile, 0), weights, seen, rows, width, value_depth, True)
         block = first_seen(s, batch, kv_head, start, count, block_end, reach)
 
+    batch += split * s.batch
     for i in range(count):
         head, query = locate(s, kv_head, start + i)
         total = sum_across(states[i][_TOTAL])

@@ -10,18 +10,24 @@ import math
 from typing import NamedTuple
 
 from opspec_cpu.simd.compiler import inline, routine
-from opspec_cpu.simd.copies import read_row
 from opspec_cpu.simd.functions import add_mask, tanh
-from opspec_cpu.simd.matrix import TILE_ROWS, TILE_VECTORS, Matrix, corner, transpose_square
+from opspec_cpu.simd.matrix import TILE_ROWS, TILE_VECTORS
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import ABSENT, View, address_of, float_at, integer_at, read, row_of
+from opspec_cpu.simd.storage import (
+    ABSENT,
+    View,
+    address_of,
+    float_at,
+    integer_at,
+    prefetch_far,
+    read,
+    row_of,
+)
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.vector import (
     Floats,
     every,
-    fill,
     first_lanes,
-    padded,
     same_bits,
     splat,
     where,
@@ -30,6 +36,7 @@ from opspec_cpu.simd.vector import (
 ROWS = 4 * TILE_ROWS
 KEYS = 256
 STRIDE = KEYS + 16  # Of a tile's rows. A power of two would crowd them into few cache sets.
+AHEAD = 4  # How many queries ahead a bias, its gradient or a mask is fetched.
 
 
 @record
@@ -128,41 +135,14 @@ def last_seen(
     return found
 
 
-@routine
-def pack_keys(target: Matrix, array: View, batch: int, kv_head: int, begin: int, end: int) -> None:
-    """Copy rows `begin:end` of `k` or `v`, padded with zeros to whole vectors both ways."""
-    for key in range(begin, end):
-        read_row(target[key - begin], array, batch, kv_head, key, 1.0)
-    for i in range(end - begin, padded(end - begin)):
-        fill(target[i], array.length, 0.0)
-
-
-@routine
-def pack_transposed(
-    target: Matrix, strip: Matrix, array: View, batch: int, kv_head: int, begin: int, end: int
+@inline
+def _add_row(
+    scores: Floats, array: View, batch: int, head: int, query: int, begin: int, width: int
 ) -> None:
-    """Copy rows `begin:end` of `k` or `v` into columns, through a `strip` of `LANES` rows."""
-    for key in range(begin, end, LANES):
-        pack_keys(strip, array, batch, kv_head, key, min(key + LANES, end))
-        for d in range(0, array.length, LANES):
-            transpose_square(corner(target, d, key - begin), corner(strip, 0, d))
-
-
-@routine
-def pack_queries(
-    target: Matrix,
-    array: View,
-    s: Scores,
-    batch: int,
-    kv_head: int,
-    top: int,
-    rows: int,
-    scale: float,
-) -> None:
-    """Copy a tile's rows of `q`, or of an array laid out like it, times `scale`."""
-    for i in range(rows):
-        head, query = locate(s, kv_head, top + i)
-        read_row(target[i], array, batch, head, query, scale)
+    row, upcoming = row_of(array, batch, head, query), row_of(array, batch, head, query + AHEAD)
+    for j in range(0, width, LANES):
+        prefetch_far(upcoming, begin + j)
+        scores[j] = add_mask(scores[j], read(row, begin + j))
 
 
 @routine
@@ -187,13 +167,9 @@ def finish_scores(
             capped = tanh(scores[j] * inverse)
             scores[j], slopes[j] = capped * s.softcap, splat(1.0) - capped * capped
     if s.bias.storage:
-        bias = row_of(s.bias, batch, head, query)
-        for j in range(0, width, LANES):
-            scores[j] = add_mask(scores[j], read(bias, begin + j))
+        _add_row(scores, s.bias, batch, head, query, begin, width)
     if s.mask.storage:
-        mask = row_of(s.mask, batch, head, query)
-        for j in range(0, width, LANES):
-            scores[j] = add_mask(scores[j], read(mask, begin + j))
+        _add_row(scores, s.mask, batch, head, query, begin, width)
     if s.key_codes.storage:
         code = splat(float_at(address_of(s.query_codes, batch, 0, query)))
         codes = row_of(s.key_codes, batch, 0, 0)

@@ -1,5 +1,7 @@
 """Reduces the rules that hide keys by their place to one span of keys for each query."""
 
+import functools
+
 import numpy as np
 
 from opspec_cpu.arrays import Array
@@ -14,18 +16,25 @@ def key_spans(
 
     The shape is (batch or 1, 1, queries, 2). A span may be empty or reversed.
     """
+    unbounded = queries + keys
+    left, right = window or (unbounded, unbounded)
+    rule = min(int(left), unbounded), 0 if causal else min(int(right), unbounded)
     if key_lengths is None:
-        lengths = np.array([[keys]], np.int64)
-    else:  # Every length that matters is exact in float64, whatever the integer type.
-        lengths = key_lengths.astype(np.float64).clip(0, keys).astype(np.int64)[:, None]
+        return _shared_spans(queries, keys, causal, *rule)
+    # Every length that matters is exact in float64, whatever the integer type.
+    lengths = key_lengths.astype(np.float64).clip(0, keys).astype(np.int64)
+    return _spans(queries, lengths[:, None], causal, *rule)
+
+
+@functools.lru_cache(8)  # Each layer of a model asks for the same ones, in both passes.
+def _shared_spans(queries: int, keys: int, causal: bool | str, left: int, right: int) -> Array:
+    return _spans(queries, np.array([[keys]], np.int64), causal, left, right)
+
+
+def _spans(queries: int, lengths: Array, causal: bool | str, left: int, right: int) -> Array:
     position = np.arange(queries, dtype=np.int64)
     if causal == "bottom_right":
         position = position + (lengths - queries)
-    unbounded = queries + keys
-    left, right = (min(int(side), unbounded) for side in window or (unbounded, unbounded))
-    if causal:
-        right = 0
-
     spans = np.empty((len(lengths), 1, queries, 2), np.int64)
     begin, end = spans[:, 0, :, 0], spans[:, 0, :, 1]
     begin[...] = np.maximum(position - left, 0)

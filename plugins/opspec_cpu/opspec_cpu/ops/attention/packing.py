@@ -1,0 +1,61 @@
+"""Copies of the caller's rows in scratch memory: float32, dense and padded with zeros.
+
+Each copy also asks for a row that will be wanted soon. In a (batch, length, heads, depth) array
+every row is on another page, where the processor's own prefetching does not follow.
+"""
+
+from opspec_cpu.ops.attention.scores import ROWS, Scores, locate
+from opspec_cpu.simd.compiler import inline, routine
+from opspec_cpu.simd.matrix import Matrix, corner, transpose_square
+from opspec_cpu.simd.storage import Row, View, prefetch_far, read, row_of
+from opspec_cpu.simd.target import LANES
+from opspec_cpu.simd.vector import Floats, fill, padded
+
+_KEYS_AHEAD = 16
+
+
+@inline
+def _copy(target: Floats, row: Row, upcoming: Row, length: int, scale: float) -> None:
+    for d in range(0, length, LANES):
+        prefetch_far(upcoming, d)
+        target[d] = read(row, d) * scale
+
+
+@routine
+def pack_queries(
+    target: Matrix,
+    array: View,
+    s: Scores,
+    batch: int,
+    kv_head: int,
+    top: int,
+    rows: int,
+    scale: float,
+) -> None:
+    """Copy a tile's rows of `q`, or of an array laid out like it, times `scale`."""
+    ahead = max(ROWS // s.group, 1)
+    for i in range(rows):
+        head, query = locate(s, kv_head, top + i)
+        row, upcoming = row_of(array, batch, head, query), row_of(array, batch, head, query + ahead)
+        _copy(target[i], row, upcoming, array.length, scale)
+
+
+@routine
+def pack_keys(target: Matrix, array: View, batch: int, kv_head: int, begin: int, end: int) -> None:
+    """Copy rows `begin:end` of `k` or `v`, padded to whole vectors both ways."""
+    for key in range(begin, end):
+        upcoming = row_of(array, batch, kv_head, key + _KEYS_AHEAD)
+        _copy(target[key - begin], row_of(array, batch, kv_head, key), upcoming, array.length, 1.0)
+    for i in range(end - begin, padded(end - begin)):
+        fill(target[i], array.length, 0.0)
+
+
+@routine
+def pack_transposed(
+    target: Matrix, strip: Matrix, array: View, batch: int, kv_head: int, begin: int, end: int
+) -> None:
+    """Copy rows `begin:end` of `k` or `v` into columns, through a `strip` of `LANES` rows."""
+    for key in range(begin, end, LANES):
+        pack_keys(strip, array, batch, kv_head, key, min(key + LANES, end))
+        for d in range(0, array.length, LANES):
+            transpose_square(corner(target, d, key - begin), corner(strip, 0, d))
