@@ -1,9 +1,30 @@
-"""The Paddle plugin. Importing this loads no Paddle."""
+"""The Paddle plugin: an adapter, and two backends. Importing this loads no Paddle."""
 
-from opspec import Backend
-from opspec.plugin import hookimpl
+import warnings
+
+from opspec import Backend, Framework, Kernel
+from opspec.plugin import FrameworkLoader, hookimpl
+
+
+@hookimpl
+def opspec_frameworks() -> list[FrameworkLoader]:
+    return [FrameworkLoader("paddle", module="paddle", load=_adapter, package="paddlepaddle")]
 
 
 @hookimpl
 def opspec_backends() -> list[Backend]:
-    return []
+    return [Backend("paddle", _kernels, api_version=1, framework="paddle")]
+
+
+def _adapter() -> Framework:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No ccache found")
+        from opspec_paddle.adapter import PaddleFramework
+
+    return PaddleFramework()
+
+
+def _kernels() -> list[Kernel]:
+    from opspec_paddle.backend import kernels
+
+    return kernels()

@@ -1,0 +1,133 @@
+"""Paddle as opspec sees it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+from paddle.pir import Value
+
+from opspec import ArrayInfo, Framework
+from opspec.plugin import ArrayNamespace
+from opspec_paddle import autograd, casts, graphs, memory, primitives
+from opspec_paddle.autograd import Tensors
+
+
+class PaddleFramework(Framework):
+    name = "paddle"
+
+    def __init__(self) -> None:
+        self._namespace = ArrayNamespace(self, primitives)
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, (Tensor, Value))
+
+    def to_numpy(self, array: Tensor) -> NDArray[Any]:
+        return memory.to_numpy(array)
+
+    def from_numpy(self, array: NDArray[Any]) -> Tensor:
+        return memory.from_numpy(array)
+
+    def describe(self, array: Any) -> ArrayInfo:
+        dtype = casts.DTYPE_NAMES[array.dtype]
+        if self.in_graph():
+            shape = tuple(None if size < 0 else size for size in array.shape)
+            return ArrayInfo(shape, dtype, paddle.get_device(), None, not array.stop_gradient)
+        if not array.is_dense():
+            raise TypeError(
+                "opspec takes dense tensors, got a sparse one. Convert it with to_dense()."
+            )
+        is_watched = not array.stop_gradient and paddle.is_grad_enabled()
+        return ArrayInfo(
+            tuple(array.shape), dtype, _device(array), tuple(array.strides), is_watched
+        )
+
+    def peek(self, array: Any) -> NDArray[Any] | None:
+        return None if self.in_graph() else super().peek(array)
+
+    def assign(self, target: Any, values: Any) -> None:
+        with paddle.no_grad():
+            if self.in_graph() or not target.place.is_cpu_place():
+                paddle.assign(values, target)
+            else:  # Paddle's own would give a view new memory, and leave its base as it was.
+                memory.to_numpy(target)[...] = memory.to_numpy(values)
+                self.mark_written([target])
+
+    def namespace(self) -> Any:
+        return self._namespace
+
+    def shape(self, array: Any) -> tuple[Any, ...]:
+        return graphs.sizes(array)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return casts.cast(array, dtype)
+
+    def autocast_dtype(self, device: str) -> str | None:
+        return paddle.get_autocast_dtype() if paddle.is_autocast_enabled() else None
+
+    def plain_arithmetic(self, device: str) -> AbstractContextManager[Any]:
+        return paddle.amp.auto_cast(False) if paddle.is_autocast_enabled() else nullcontext()
+
+    def draw_seed(self, like: Any) -> Any:
+        return paddle.randint(0, 2**31 - 1, ())
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        state = paddle.get_rng_state()
+        paddle.seed(seed)
+        try:
+            yield
+        finally:
+            paddle.set_rng_state(state)
+
+    def vjp(
+        self, function: Callable[..., Tensors], arrays: Tensors, cotangents: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        # Aliases, so that the caller's tensors keep their flags yet show any write to them.
+        leaves = [array.detach() for array in arrays]
+        for leaf in leaves:
+            leaf.stop_gradient = False
+        with paddle.enable_grad():
+            outputs = function(*leaves)
+        pairs = zip(outputs, cotangents, strict=True)
+        used = [(y, dy) for y, dy in pairs if dy is not None and not y.stop_gradient]
+        gradients = [None] * len(leaves)
+        if used:
+            ys, dys = zip(*used, strict=True)
+            gradients = paddle.grad(ys, leaves, dys, allow_unused=True)
+        return tuple(y.detach() for y in outputs), tuple(gradients)
+
+    def stop_gradient(self, array: Any) -> Any:
+        return array if array.stop_gradient else array.detach()
+
+    def custom_gradient(
+        self, forward: autograd.Forward, backward: autograd.Backward, arrays: Tensors
+    ) -> Tensors:
+        return autograd.apply(forward, backward, arrays)
+
+    def in_graph(self) -> bool:
+        return not paddle.in_dynamic_mode()
+
+    def guarded(
+        self, arrays: Mapping[str, Any], checks: Sequence[tuple[Any, str]]
+    ) -> Mapping[str, Any]:
+        return graphs.guarded(arrays, checks)
+
+    def trace(
+        self, function: Callable[..., Tensors], open_axes: Sequence[Sequence[int]]
+    ) -> Callable[..., Tensors]:
+        return graphs.traced(function, open_axes)
+
+    def compile(self, function: Callable[..., Tensors]) -> Callable[..., Tensors]:
+        return graphs.compiled(function)
+
+    def mark_written(self, arrays: Sequence[Tensor]) -> None:
+        for array in arrays:
+            array._bump_inplace_version()
+
+
+def _device(tensor: Tensor) -> str:
+    place = tensor.place
+    return "cpu" if place.is_cpu_place() else str(place).removeprefix("Place(").removesuffix(")")

@@ -1,0 +1,46 @@
+"""Casts that round correctly, which Paddle's do not always do on a CPU."""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor, _C_ops
+
+DTYPE_NAMES = {
+    dtype: name
+    for name, dtype in vars(paddle).items()
+    if isinstance(dtype, paddle.dtype) and name == dtype.name.lower()
+}
+
+_HALF_TO_SINGLE = 2.0**112  # The gap between the smallest normal numbers of the two formats.
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    source = DTYPE_NAMES[x.dtype]
+    if source == dtype:
+        return x
+    if dtype == "float16":
+        return _C_ops.cast(_flushed(cast(x, "float32"), 1 / _HALF_TO_SINGLE), paddle.float16)
+    if dtype == "float8_e4m3fn":
+        return _to_e4m3(cast(x, "float32"))
+    if source == "float16" and not x.stop_gradient:  # Its gradient is cast to float16.
+        return cast(_flushed(_C_ops.cast(x, paddle.float32), _HALF_TO_SINGLE), dtype)
+    return _C_ops.cast(x, getattr(paddle, dtype))
+
+
+def _flushed(x: Tensor, factor: float) -> Tensor:
+    """Paddle turns some tiny numbers into much larger float16 ones. This underflows them first.
+
+    A small `factor` does so to `x`, and a large one to its gradient.
+    """
+    return scaled(scaled(x, factor), 1 / factor)
+
+
+def scaled(x: Tensor, factor: Any) -> Tensor:
+    """`x * factor`. Paddle's own adds a zero, and so loses the sign of one."""
+    return _C_ops.multiply(x, paddle.full((), factor, x.dtype))
+
+
+def _to_e4m3(x: Tensor) -> Tensor:
+    """Paddle turns NaN into 448, and 470 into NaN."""
+    nan = paddle.full((), 470.0, "float32")
+    return _C_ops.cast(paddle.where(paddle.isnan(x), nan, x), paddle.float8_e4m3fn)

@@ -1,0 +1,61 @@
+"""Paddle's static graphs."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import paddle
+from paddle import _C_ops
+from paddle.pir import Value
+from paddle.static import InputSpec
+
+from opspec_paddle.autograd import Tensors
+
+
+def sizes(array: Any) -> tuple[Any, ...]:
+    """The array's shape, with a 0-d value for each size that the graph does not know."""
+    known = tuple(array.shape)
+    if -1 not in known:
+        return known
+    found = paddle.unbind(paddle.shape(array))
+    return tuple(found[axis] if size < 0 else size for axis, size in enumerate(known))
+
+
+def guarded(arrays: Mapping[str, Any], checks: Sequence[tuple[Value, str]]) -> Mapping[str, Any]:
+    """Paddle's `Assert` has no message, and no result for later operations to wait for."""
+    one = paddle.ones((1,), "float32")
+    passed = [
+        _C_ops.accuracy_check(holds.astype("float32").reshape((1,)), one, message, 0.0, 0.0, False)
+        for holds, message in checks
+    ]
+    factor = functools.reduce(paddle.logical_and, passed).astype("int64").reshape(())
+
+    def after_checks(array: Any) -> Any:
+        if -1 not in array.shape:
+            return array
+        return array.reshape([s * factor if isinstance(s, Value) else s for s in sizes(array)])
+
+    return {path: after_checks(array) for path, array in arrays.items()}
+
+
+def traced(
+    function: Callable[..., Tensors], open_axes: Sequence[Sequence[int]]
+) -> Callable[..., Tensors]:
+    @functools.cache
+    def graph(kinds: tuple[Any, ...]) -> Callable[..., Tensors]:
+        specs = [InputSpec(shape, dtype, stop_gradient=stops) for shape, dtype, stops in kinds]
+        return paddle.jit.to_static(function, specs, full_graph=True, backend=None)
+
+    def kind(tensor: paddle.Tensor, axes: Sequence[int]) -> tuple[Any, ...]:
+        shape = tuple(None if axis in axes else size for axis, size in enumerate(tensor.shape))
+        return shape, tensor.dtype, tensor.stop_gradient
+
+    return lambda *tensors: graph(tuple(map(kind, tensors, open_axes)))(*tensors)
+
+
+def compiled(function: Callable[..., Tensors]) -> Callable[..., Tensors]:
+    # The default mode reads the bytecode of the outermost function, whatever its marks.
+    def outermost(*tensors: paddle.Tensor) -> Tensors:
+        return function(*tensors)
+
+    return paddle.jit.to_static(outermost)

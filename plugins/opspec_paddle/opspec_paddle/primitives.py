@@ -1,0 +1,132 @@
+"""Paddle's operations under the Array API's names, for `opspec.plugin.ArrayNamespace`.
+
+Those with a docstring repair a result that Paddle gets wrong on a CPU.
+"""
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, _C_ops
+
+from opspec_paddle.casts import DTYPE_NAMES, cast, scaled
+
+bool, uint8 = paddle.bool, paddle.uint8
+int8, int16, int32, int64 = paddle.int8, paddle.int16, paddle.int32, paddle.int64
+float16, bfloat16 = paddle.float16, paddle.bfloat16
+float32, float64 = paddle.float32, paddle.float64
+
+abs, floor, ceil = paddle.abs, paddle.floor, paddle.ceil
+isfinite, isinf, isnan = paddle.isfinite, paddle.isinf, paddle.isnan
+expm1, log, log1p = paddle.expm1, paddle.log, paddle.log1p
+sin, cos, tanh, erf = paddle.sin, paddle.cos, paddle.tanh, paddle.erf
+add, subtract, multiply, divide = paddle.add, paddle.subtract, paddle.multiply, paddle.divide
+floor_divide, remainder, pow = paddle.floor_divide, paddle.remainder, paddle.pow
+less, less_equal = paddle.less_than, paddle.less_equal
+greater, greater_equal = paddle.greater_than, paddle.greater_equal
+logical_not, logical_and, logical_or = paddle.logical_not, paddle.logical_and, paddle.logical_or
+logical_xor, bitwise_right_shift = paddle.logical_xor, paddle.bitwise_right_shift
+bitwise_and, bitwise_or, bitwise_xor = paddle.bitwise_and, paddle.bitwise_or, paddle.bitwise_xor
+matmul, argmax, concat, any, all = (
+    paddle.matmul,
+    paddle.argmax,
+    paddle.concat,
+    paddle.any,
+    paddle.all,
+)
+
+_UNDERFLOW = {float32: -88.7, float64: -709.7}
+
+
+def negative(x: Tensor) -> Tensor:
+    return scaled(x, -1)
+
+
+def exp(x: Tensor) -> Tensor:
+    """Paddle's never reaches 0, so a hidden key would keep a weight."""
+    x = x if x.dtype in _UNDERFLOW else cast(x, "float32")
+    return multiply(paddle.exp(x), _C_ops.cast(greater(x, _like(x, _UNDERFLOW[x.dtype])), x.dtype))
+
+
+def sqrt(x: Tensor) -> Tensor:
+    """Paddle's gives NaN for infinity."""
+    return where(less(x, _like(x, math.inf)), paddle.sqrt(x), x)
+
+
+def equal(x1: Tensor, x2: Tensor) -> Tensor:
+    """Paddle's has a tolerance."""
+    if x1.dtype not in _UNDERFLOW:
+        return paddle.equal(x1, x2)
+    return logical_and(less_equal(x1, x2), greater_equal(x1, x2))
+
+
+def not_equal(x1: Tensor, x2: Tensor) -> Tensor:
+    return logical_not(equal(x1, x2))
+
+
+def maximum(x1: Tensor, x2: Tensor) -> Tensor:
+    """Paddle's loses a NaN in `x2`."""
+    return where(isnan(x2), x2, paddle.maximum(x1, x2))
+
+
+def minimum(x1: Tensor, x2: Tensor) -> Tensor:
+    return where(isnan(x2), x2, paddle.minimum(x1, x2))
+
+
+def where(condition: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
+    return paddle.where(condition, x1, x2)
+
+
+def sum(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:
+    return paddle.sum(x, axes, keepdim=keepdims)
+
+
+def max(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:
+    return paddle.amax(x, axes, keepdims)
+
+
+def min(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:
+    return paddle.amin(x, axes, keepdims)
+
+
+def asarray(values: Any) -> Tensor:
+    return paddle.to_tensor(values) if isinstance(values, np.ndarray) else paddle.assign(values)
+
+
+def full(shape: Sequence[Any], value: Any, dtype: str) -> Tensor:
+    if dtype == "float16":
+        return cast(full(shape, value, "float32"), dtype)
+    return paddle.full(shape, value, dtype)
+
+
+def _like(x: Tensor, value: float) -> Tensor:
+    return full((), value, DTYPE_NAMES[x.dtype])
+
+
+def arange(start: Any, stop: Any, step: Any, dtype: str) -> Tensor:
+    return paddle.arange(start, stop, step, dtype)
+
+
+def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    return paddle.reshape(x, shape)
+
+
+def permute_dims(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return paddle.transpose(x, axes)
+
+
+def broadcast_to(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    if x.dtype in (float16, bfloat16):
+        return cast(broadcast_to(cast(x, "float32"), shape), DTYPE_NAMES[x.dtype])
+    return paddle.broadcast_to(x, shape)
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return paddle.index_select(x, indices, axis)
+
+
+def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return paddle.take_along_axis(x, indices, axis, broadcast=False)
