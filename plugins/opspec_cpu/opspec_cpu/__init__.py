@@ -1,5 +1,6 @@
 """The `cpu` backend: threaded SIMD kernels on NumPy arrays. Each loads at its first call."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,19 @@ from opspec.plugin import compose_mha, fallback_kernels, hookimpl
 
 __all__ = ["opspec_backends"]
 
-# `opspec_cpu.ops.NAME` defines the functions `NAME` and `NAME_backward`.
-_OPERATORS = ("softmax", "attention")
+# `opspec_cpu.ops.NAME` defines the function `NAME`, and for these also `NAME_backward`.
+_DIFFERENTIABLE = (
+    "attention",
+    "cross_entropy",
+    "dropout",
+    "gelu",
+    "layer_norm",
+    "rms_norm",
+    "rotary",
+    "softmax",
+    "swiglu",
+)
+_OPERATORS = (*_DIFFERENTIABLE, "adamw", "quantize_fp8", "unscale_gradients")
 
 
 @hookimpl
@@ -30,16 +42,17 @@ def _kernels() -> list[Kernel]:
 
 def _simd_kernel(op: str) -> Kernel:
     def on_demand(name: str) -> Callable[..., Any]:
+        load = functools.cache(lambda: importlib.import_module(f"opspec_cpu.ops.{op}"))
+
         def function(*arrays: Any, **options: Any) -> Any:
-            module = importlib.import_module(f"opspec_cpu.ops.{op}")
-            return getattr(module, name)(*arrays, **options)
+            return getattr(load(), name)(*arrays, **options)
 
         return function
 
     return Kernel(
         op,
         on_demand(op),
-        backward=on_demand(f"{op}_backward"),
+        backward=on_demand(f"{op}_backward") if op in _DIFFERENTIABLE else None,
         framework="numpy",
         devices=["cpu"],
         dtypes=["float32", "bfloat16", "float16"],

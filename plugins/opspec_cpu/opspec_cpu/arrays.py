@@ -1,7 +1,8 @@
-"""Allocation of the arrays that kernels write."""
+"""Allocation of the arrays that kernels write, and where arrays lie in memory."""
 
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,14 @@ def data_address(array: Array) -> int:
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
+def memory_order(array: Array) -> list[int]:
+    """Return the axes from the outermost in memory to the innermost."""
+    axes = list(range(array.ndim))
+    if array.flags.c_contiguous or 0 in array.strides:
+        return axes
+    return sorted(axes, key=lambda axis: (array.shape[axis] > 1, -abs(array.strides[axis])))
+
+
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Return an aligned, C-contiguous array. NumPy asks for huge pages for a large one."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -29,6 +38,24 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     alignment = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else _CACHE_LINE
     memory = allocate(-(-size // alignment) * alignment + alignment)
     return np.ndarray(shape, dtype, memory, -data_address(memory) % alignment)
+
+
+def empty_in_order(shape: tuple[int, ...], dtype: DTypeLike, order: Sequence[int]) -> Array:
+    """Return what `empty` does, but with its axes lying in memory in `order`."""
+    array = empty(tuple([shape[axis] for axis in order]), dtype)
+    return array.transpose(sorted(range(len(order)), key=order.__getitem__))
+
+
+def empty_each(shapes: Sequence[tuple[int, ...]], dtype: DTypeLike) -> list[Array]:
+    """Return aligned arrays of `shapes`, for the price of one allocation."""
+    dtype, starts = np.dtype(dtype), [0]
+    for shape in shapes:
+        size = math.prod(shape) * dtype.itemsize
+        starts.append(starts[-1] + -(-size // _CACHE_LINE) * _CACHE_LINE)
+    memory = empty((starts.pop(),), np.uint8)
+    return [
+        np.ndarray(shape, dtype, memory, start) for shape, start in zip(shapes, starts, strict=True)
+    ]
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:

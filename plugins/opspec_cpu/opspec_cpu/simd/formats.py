@@ -16,6 +16,7 @@ from opspec_cpu.simd.vector import (
     Words,
     from_bits,
     lanes_of,
+    smaller,
     splat,
     splat_word,
     to_bits,
@@ -69,6 +70,19 @@ def to_float16(x: Vector) -> Any:
     finite = _choose(size < 2.0**-14, subnormal, normal)
     special = _choose(magnitude > _INFINITY, splat_word(0x7E00), splat_word(0x7C00))
     return _truncate(_choose(size < 2.0**16, finite, special) | (to_bits(x) >> 31) << 15)
+
+
+def to_float8(x: Vector, dropped_bits: Any, smallest_normal: Vector, largest: Vector) -> Words:
+    """Round to an 8-bit format that has `dropped_bits` fewer than float32, and saturate."""
+    size = smaller(largest, from_bits(to_bits(x) & _MAGNITUDE))
+    unit = splat_word(1) << dropped_bits
+    rebiased = to_bits(size) - (to_bits(smallest_normal) - (1 << 23))
+    normal = (rebiased + ((rebiased >> dropped_bits) & 1) + ((unit >> 1) - 1)) >> dropped_bits
+    # The last bit of this number is worth one subnormal step.
+    rounder = to_bits(smallest_normal) + (splat_word(dropped_bits) << 23)
+    subnormal = to_bits(size + from_bits(rounder)) - rounder
+    code = _choose(x == x, _choose(size < smallest_normal, subnormal, normal), splat_word(0x7F))
+    return code | (to_bits(x) >> 31) << 7
 
 
 def _extend(halves: Any) -> Words:

@@ -42,6 +42,14 @@ def tanh(x: Vector) -> Vector:
     return from_bits(to_bits(expm1 / (expm1 + 2.0)) & ~_SIGN | sign)
 
 
+def sigmoid(x: Vector) -> tuple[Vector, Vector]:
+    """Return `1 / (1 + exp(-x))` and its derivative, for use inside primitives."""
+    small = exp(from_bits(to_bits(x) | _SIGN))
+    upper = splat(1.0) / (small + 1.0)
+    lower = small * upper
+    return where(x < 0.0, lower, upper), lower * upper
+
+
 @primitive
 def add_mask(scores: Vector, mask: Vector) -> Vector:
     """Add a mask whose -inf hides even a score that has overflowed."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opspec_cpu.arrays import Array, data_address
-from opspec_cpu.simd.compiler import inline
+from opspec_cpu.simd.compiler import builder, inline, primitive
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import ABSENT, STORAGE, View
 
@@ -24,11 +24,17 @@ class Grid(NamedTuple):
     size2: int
 
 
+@primitive
+def quotient(count: int, divisor: int) -> int:
+    """Return `count // divisor` in one instruction, which needs both to be natural numbers."""
+    return builder().udiv(count, divisor)
+
+
 @inline
 def position(grid: Grid, row: int) -> tuple[int, int, int]:
     """Return the three indices of a row."""
-    outer = row // grid.size2
-    i = outer // grid.size1
+    outer = quotient(row, grid.size2)
+    i = quotient(outer, grid.size1)
     return i, outer - i * grid.size1, row - outer * grid.size2
 
 

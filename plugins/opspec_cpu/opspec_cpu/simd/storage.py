@@ -28,7 +28,7 @@ from opspec_cpu.simd.compiler import (
 )
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.target import AVX512, LANES
-from opspec_cpu.simd.vector import FLOAT, Floats, Vector, lanes_of
+from opspec_cpu.simd.vector import FLOAT, Floats, Vector, Words, lanes_of, splat_word
 
 # The low three bits of a storage code are its size in bytes.
 BOOL, FLOAT16, FLOAT32, BFLOAT16 = 1, 2, 4, 8 + 2
@@ -38,6 +38,7 @@ STORAGE = {
     np.dtype(np.float32): FLOAT32,
     np.dtype(ml_dtypes.bfloat16): BFLOAT16,
     np.dtype(np.uint32): FLOAT32,  # Read as it is: recover it with `to_bits`.
+    np.dtype(np.uint8): BOOL,  # Only for `write_bytes`.
     np.dtype(np.int64): -1,  # Only for `integer_at`.
 }
 _WIDEN: dict[int, tuple[Any, Callable[[Any], Vector]]] = {
@@ -119,6 +120,13 @@ def moved(row: Row, offset: int) -> Row:
 
 
 @primitive
+def part(row: Row, begin: int, end: int) -> Row:
+    """Return `row[begin:end]`."""
+    b, (storage, start, _, step) = builder(), row.fields()
+    return Row.of(storage, b.add(start, b.mul(begin, step)), b.sub(end, begin), step)
+
+
+@primitive
 def read(row: Row, start: int) -> Vector:
     """Return the vector from `start` on, which must lie inside the row.
 
@@ -131,12 +139,9 @@ def read(row: Row, start: int) -> Vector:
         with plain:
             b.store(_load(floats, FLOAT), result)
         with other:
-            place = _Place(row, start)
-            with b.if_then(place.is_staged, likely=False):
-                place.gather()
-            for code in place.cases(BFLOAT16, FLOAT16, BOOL, FLOAT32):
+            for code, pointer in _other_ways(row, start, reading=True):
                 element, widen = _WIDEN[code]
-                b.store(widen(_load(place.vector, element)).llvm, result)
+                b.store(widen(_load(pointer, element)).llvm, result)
     return Vector(b.load(result))
 
 
@@ -149,11 +154,31 @@ def write(row: Row, start: int, value: Vector) -> None:
         with plain:
             _store(value.llvm, floats)
         with other:
-            place = _Place(row, start)
-            for code in place.cases(BFLOAT16, FLOAT16, FLOAT32):
-                _store(_NARROW[code](value), place.vector)
-            with b.if_then(place.is_staged, likely=False):
-                place.scatter()
+            for code, pointer in _other_ways(row, start, reading=False):
+                _store(_NARROW[code](value), pointer)
+
+
+@primitive
+def write_result(row: Row, start: int, value: Vector, past_cache: bool) -> None:
+    """Do what `write` does. Only a row that starts on a cache line may go `past_cache`.
+
+    The task must then end with `finish_streams`.
+    """
+    is_plain, _ = _plain_floats(row, start)
+    with builder().if_else(builder().and_(past_cache, is_plain)) as (streamed, cached):
+        with streamed:
+            stream(row, start, value)
+        with cached:
+            write(row, start, value)
+
+
+@primitive
+def write_bytes(row: Row, start: int, value: Words) -> None:
+    """Store the low byte of each lane that fits, from `start` on."""
+    b, place = builder(), _Place(row, start)
+    _store(b.trunc(value.llvm, lanes_of(INT8)), place.vector)
+    with b.if_then(place.is_staged, likely=False):
+        place.scatter()
 
 
 @primitive
@@ -243,14 +268,48 @@ def _store(value: Any, pointer: Any) -> None:
 
 
 def _plain_floats(row: Row, start: int) -> tuple[Any, Any]:
-    """Return whether a whole, dense float32 vector lies at `start`, and where it would be."""
+    return _dense(row, start, FLOAT)
+
+
+def _dense(row: Row, start: int, element: Any) -> tuple[Any, Any]:
+    """Return whether a whole, dense vector of `element` lies at `start`, and where it would be."""
     b, (storage, address, length, step) = builder(), row.fields()
-    dense = b.and_(
-        b.icmp_signed("==", storage, INT64(FLOAT32)), b.icmp_signed("==", step, INT64(4))
-    )
+    size = INT64(4 if element is FLOAT else 2)
+    dense = b.and_(*(b.icmp_signed("==", x, size) for x in (b.and_(storage, INT64(7)), step)))
     # This limit does not change along the row, which leaves a loop one comparison.
     last = b.select(dense, b.sub(length, INT64(LANES)), INT64(-1))
-    return b.icmp_signed("<=", start, last), b.gep(b.inttoptr(address, Floats.llvm_type), [start])
+    pointer = b.gep(b.inttoptr(address, element.as_pointer()), [start])
+    return b.icmp_signed("<=", start, last), pointer
+
+
+def _other_ways(row: Row, start: int, *, reading: bool) -> Iterator[tuple[int, Any]]:
+    """Yield a storage code and a pointer in each branch that a vector takes unless it is plain."""
+    b, storage = builder(), row.fields()[0]
+    is_dense, halves = _dense(row, start, INT16)
+    with b.if_else(is_dense, likely=True) as (dense, other):
+        with dense:
+            yield from ((code, halves) for code in _cases(storage, BFLOAT16, FLOAT16))
+        with other:
+            place, codes = _Place(row, start), [BFLOAT16, FLOAT16, FLOAT32]
+            if reading:
+                codes.insert(0, BOOL)
+                with b.if_then(place.is_staged, likely=False):
+                    place.gather()
+            yield from ((code, place.vector) for code in _cases(storage, *codes))
+            if not reading:
+                place.scatter()
+
+
+def _cases(value: Any, code: int, *others: int) -> Iterator[int]:
+    """Yield each code that `value` may be, with the builder in the branch that handles it."""
+    if not others:
+        yield code
+        return
+    with builder().if_else(builder().icmp_signed("==", value, INT64(code))) as (then, otherwise):
+        with then:
+            yield code
+        with otherwise:
+            yield from _cases(value, *others)
 
 
 def _opaque(value: Any) -> Any:
@@ -265,8 +324,8 @@ class _Place:
         b = builder()
         # LLVM would give each of the values below a loop counter, and spill the fast path's.
         start = _opaque(start)
-        self.storage, address, length, self.step = row.fields()
-        self.size = b.and_(self.storage, INT64(7))
+        storage, address, length, self.step = row.fields()
+        self.size = b.and_(storage, INT64(7))
         self.pointer = _bytes_at(b.add(address, b.mul(start, self.step)))
         self.buffer = b.bitcast(cgutils.alloca_once(b, Vector.llvm_type), INT8.as_pointer())
         self.count = call("llvm.smin.i64", INT64, b.sub(length, start), INT64(LANES))
@@ -275,26 +334,19 @@ class _Place:
         self.is_staged = b.icmp_signed(">", start, last_direct)
         self.vector = b.select(self.is_staged, self.buffer, self.pointer)
 
-    def cases(self, code: int, *others: int) -> Iterator[int]:
-        """Yield each storage code, with the builder in the branch that handles it."""
-        if not others:
-            yield code
-            return
-        with builder().if_else(self._stores(code)) as (then, otherwise):
-            with then:
-                yield code
-            with otherwise:
-                yield from self.cases(*others)
-
     def gather(self) -> None:
         """Fill the buffer with the elements that lie inside the row, and then zeros."""
         for masked in self._methods():
             if masked:
                 data = call("llvm.masked.load.v64i8.p0", _LINE, *self._masked_line(), _LINE(None))
                 _store(data, self.buffer)
-            else:
-                _store(Vector.llvm_type(None), self.buffer)
-                self._copy(self.buffer, self.size, self.pointer, self.step)
+                continue
+            with builder().if_else(self._repeats_a_float(), likely=True) as (repeated, other):
+                with repeated:
+                    self._repeat()
+                with other:
+                    _store(Vector.llvm_type(None), self.buffer)
+                    self._copy(self.buffer, self.size, self.pointer, self.step)
 
     def scatter(self) -> None:
         """Store the elements of the buffer that lie inside the row."""
@@ -305,8 +357,21 @@ class _Place:
             else:
                 self._copy(self.pointer, self.step, self.buffer, self.size)
 
-    def _stores(self, code: int) -> Any:
-        return builder().icmp_signed("==", self.storage, INT64(code))
+    def _repeats_a_float(self) -> Any:
+        """Whether a whole vector is one broadcast number, as the cotangent of a sum is."""
+        b = builder()
+        is_broadcast = b.icmp_signed("==", self.step, INT64(0))
+        is_whole = b.icmp_signed("==", self.count, INT64(LANES))
+        return b.and_(b.and_(is_broadcast, is_whole), b.icmp_signed(">", self.size, INT64(1)))
+
+    def _repeat(self) -> None:
+        """Fill the buffer with the element's first and last two bytes, which may be the same."""
+        b = builder()
+        first, last = (
+            b.zext(b.load(b.bitcast(half, INT16.as_pointer()), align=1), INT32)
+            for half in (self.pointer, b.gep(self.pointer, [b.sub(self.size, INT64(2))]))
+        )
+        _store(splat_word(b.or_(first, b.shl(last, INT32(16)))).llvm, self.buffer)
 
     def _methods(self) -> Iterator[bool]:
         """Yield whether to use AVX-512's byte masks, which never fault, in each branch."""
@@ -325,29 +390,15 @@ class _Place:
         mask = b.bitcast(bits, ir.VectorType(ir.IntType(1), _LINE.count))
         return b.bitcast(self.pointer, _LINE.as_pointer()), INT32(1), mask
 
-    def _copy(self, *ends: Any) -> None:
-        builder().call(_strided_copy(builder().module), [*ends, self.size, self.count])
-
-
-def _strided_copy(module: Any) -> Any:
-    """Return a function that copies element by element, kept out of line to keep loops small."""
-    pointer = INT8.as_pointer()
-    signature = ir.FunctionType(ir.VoidType(), [pointer, INT64, pointer, INT64, INT64, INT64])
-    function = cgutils.get_or_insert_function(module, signature, "opspec_strided_copy")
-    if not function.is_declaration:
-        return function
-    function.linkage = "linkonce_odr"
-    function.attributes.add("noinline")
-    function.attributes.add("optsize")
-    b = ir.IRBuilder(function.append_basic_block())
-    target, target_step, source, source_step, size, count = function.args
-    for element in (INT32, INT16, INT8):
-        matches = b.icmp_signed("==", size, INT64(element.width // 8))
-        with b.if_then(matches), cgutils.for_range(b, count) as loop:
-            to, origin = (
-                b.bitcast(b.gep(base, [b.mul(loop.index, step)]), element.as_pointer())
-                for base, step in ((target, target_step), (source, source_step))
+    def _copy(self, target: Any, target_step: Any, source: Any, source_step: Any) -> None:
+        """Copy element by element. A call instead would make the loop around spill its vectors."""
+        b = builder()
+        with cgutils.for_range(b, self.count) as loop:
+            index = _opaque(loop.index)  # So that LLVM neither unrolls nor vectorises.
+            ends = (
+                b.gep(target, [b.mul(index, target_step)]),
+                b.gep(source, [b.mul(index, source_step)]),
             )
-            b.store(b.load(origin, align=1), to, align=1)
-    b.ret_void()
-    return function
+            for size in _cases(self.size, 4, 2, 1):
+                to, origin = (b.bitcast(end, ir.IntType(8 * size).as_pointer()) for end in ends)
+                b.store(b.load(origin, align=1), to, align=1)

@@ -221,6 +221,18 @@ def fma(a: Vector, b: Vector, c: Vector) -> Vector:
 
 
 @primitive
+def sqrt(x: Vector) -> Vector:
+    """Return the square root, correctly rounded."""
+    return Vector(call(f"llvm.sqrt.v{LANES}f32", Vector.llvm_type, x.llvm))
+
+
+@primitive
+def magnitude(x: Vector) -> Vector:
+    """Return the absolute value."""
+    return from_bits(to_bits(x) & 0x7FFF_FFFF)
+
+
+@primitive
 def where(flags: Flags, a: Vector, b: Vector) -> Vector:
     """Return `a` in the flagged lanes and `b` in the rest."""
     return Vector(builder().select(flags.llvm, a.llvm, b.llvm))
@@ -230,6 +242,18 @@ def where(flags: Flags, a: Vector, b: Vector) -> Vector:
 def larger(a: Vector, b: Vector) -> Vector:
     """Return the larger value in each lane, or `b` if either is NaN."""
     return where(a > b, a, b)
+
+
+@primitive
+def smaller(a: Vector, b: Vector) -> Vector:
+    """Return the smaller value in each lane, or `b` if either is NaN."""
+    return where(a < b, a, b)
+
+
+@primitive
+def larger_magnitude(peak: Vector, x: Vector) -> Vector:
+    """Return the larger of `peak` and `abs(x)` in each lane, or NaN if either is NaN."""
+    return where(to_bits(peak) > to_bits(magnitude(x)), peak, magnitude(x))
 
 
 @primitive
@@ -267,6 +291,12 @@ def sum_across(x: Vector) -> Vector:
 def max_across(x: Vector) -> Vector:
     """Return the largest of the lanes, none of them NaN, in every lane."""
     return _across(larger, x)
+
+
+@primitive
+def floats_at(address: int) -> Floats:
+    """Return a pointer to float32 values that are padded to whole vectors."""
+    return Floats(builder().inttoptr(address, Floats.llvm_type))
 
 
 @primitive

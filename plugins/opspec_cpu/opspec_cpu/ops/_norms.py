@@ -1,0 +1,197 @@
+"""The kernels of both norms: an RMS norm is a layer norm that takes the mean to be zero.
+
+Each row crosses the memory bus once, for its sums, and is then read again from the cache. The
+backward pass needs sums of its own, so it finds the mean and the variance again at no cost.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from opspec_cpu.arrays import Array, data_address, empty, zeros
+from opspec_cpu.simd.compiler import builder, primitive
+from opspec_cpu.simd.grid import grids, position
+from opspec_cpu.simd.record import record
+from opspec_cpu.simd.storage import View, finish_streams, prefetch, read, row_of, write_result
+from opspec_cpu.simd.target import LANES
+from opspec_cpu.simd.threads import Tasks
+from opspec_cpu.simd.tiling import Tiling, tile, tiled
+from opspec_cpu.simd.vector import (
+    Floats,
+    Vector,
+    every,
+    first_lanes,
+    floats_at,
+    fma,
+    pad,
+    padded,
+    splat,
+    sqrt,
+    sum_across,
+    where,
+)
+
+
+def forward(
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    *,
+    eps: float,
+    centred: bool,
+    offset: float = 0.0,
+) -> Array:
+    """Return the normalised rows of `x`, times `offset + weight`, plus `bias`."""
+    y, width = empty(x.shape, x.dtype), x.shape[-1]
+    affine = _affine(width, weight, offset, bias)
+    for grid, (x_, y_) in grids([x, y], x.shape, range(x.ndim)):
+        tiling = tiled(grid, y_, cycles=0.8, whole_rows=True)
+        tiling.run(_forward, _Forward(tiling, x_, y_, data_address(affine), eps, centred))
+    return y
+
+
+def backward(
+    dy: Array,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    needs: Collection[str],
+    *,
+    eps: float,
+    centred: bool,
+    offset: float = 0.0,
+) -> dict[str, Array]:
+    """Return the gradients named in `needs`."""
+    dx, width = empty(x.shape, x.dtype) if "x" in needs else None, x.shape[-1]
+    gradients = {} if dx is None else {"x": dx}
+    affine, parts = _affine(width, weight, offset, None), []
+    for grid, (dy_, x_, dx_) in grids([dy, x, dx], x.shape, range(x.ndim)):
+        tiling = tiled(grid, x_ if dx is None else dx_, cycles=1.2, whole_rows=True)
+        parts.append(empty((tiling.tasks, 2, pad(width)), np.float32))
+        job = _Backward(
+            tiling, dy_, x_, dx_, data_address(affine), data_address(parts[-1]), eps, centred
+        )
+        tiling.run(_backward, job)
+    with np.errstate(all="ignore"):
+        for index, (name, like) in enumerate([("weight", weight), ("bias", bias)]):
+            if like is not None and name in needs:
+                gradients[name] = empty(like.shape, like.dtype)
+                gradients[name][...] = sum(part[:, index, :width].sum(0) for part in parts)
+    return gradients
+
+
+def _affine(width: int, weight: Array | None, offset: float, bias: Array | None) -> Array:
+    """Return the gain and then the bias, in float32, each padded with zeros to whole vectors."""
+    affine = zeros((2, pad(width)), np.float32)
+    affine[0, :width] = 1 if weight is None else weight
+    if offset != 0:
+        affine[0, :width] += offset
+    if bias is not None:
+        affine[1, :width] = bias
+    return affine
+
+
+@primitive
+def _cancels(mean: Vector, variance: Vector) -> bool:
+    """Whether the mean is too large for `mean(x * x) - mean**2` to keep a variance's digits."""
+    return builder().not_(every(mean * mean * 4.0 < variance))
+
+
+@record
+class _Forward(NamedTuple):
+    tiling: Tiling
+    x: View
+    y: View
+    affine: int
+    eps: float
+    centred: bool
+
+
+@Tasks
+def _forward(job: _Forward, task: int, scratch: Floats) -> None:
+    first, last, _, width = tile(job.tiling, task)
+    gain = floats_at(job.affine)
+    bias = gain + padded(width)
+    for row in range(first, last):
+        a, b, c = position(job.tiling.grid, row)
+        x, y = row_of(job.x, a, b, c), row_of(job.y, a, b, c)
+        total = squares = mean = splat(0.0)
+        for j in range(0, width, LANES):
+            value = read(x, j)
+            total, squares = total + value, fma(value, value, squares)
+        if job.centred:
+            mean = sum_across(total) / width
+        variance = sum_across(squares) / width - mean * mean
+
+        if _cancels(mean, variance):
+            squares = splat(0.0)
+            for j in range(0, width, LANES):
+                value = where(first_lanes(width - j), read(x, j) - mean, splat(0.0))
+                squares = fma(value, value, squares)
+            variance = sum_across(squares) / width
+
+        scale, next_x = splat(1.0) / sqrt(variance + job.eps), row_of(job.x, a, b, c + 1)
+        for j in range(0, width, LANES):
+            prefetch(next_x, j)
+            value = (read(x, j) - mean) * scale * gain[j]
+            if job.centred:
+                value += bias[j]
+            write_result(y, j, value, job.tiling.past_cache)
+    finish_streams()
+
+
+@record
+class _Backward(NamedTuple):
+    tiling: Tiling
+    dy: View
+    x: View
+    dx: View  # It may be absent.
+    affine: int
+    parts: int  # Where each task leaves its share of the gradients of the gain and the bias.
+    eps: float
+    centred: bool
+
+
+@Tasks
+def _backward(job: _Backward, task: int, scratch: Floats) -> None:
+    first, last, _, width = tile(job.tiling, task)
+    gain, dgain = floats_at(job.affine), floats_at(job.parts) + 2 * task * padded(width)
+    dbias = dgain + padded(width)
+    for j in range(0, 2 * padded(width), LANES):
+        dgain[j] = splat(0.0)
+
+    for row in range(first, last):
+        a, b, c = position(job.tiling.grid, row)
+        x, dy, dx = row_of(job.x, a, b, c), row_of(job.dy, a, b, c), row_of(job.dx, a, b, c)
+        total = squares = dtotal = products = mean = dmean = splat(0.0)
+        for j in range(0, width, LANES):
+            value, dnormal = read(x, j), read(dy, j) * gain[j]
+            total, squares = total + value, fma(value, value, squares)
+            dtotal, products = dtotal + dnormal, fma(dnormal, value, products)
+        if job.centred:
+            mean, dmean = sum_across(total) / width, sum_across(dtotal) / width
+        variance = sum_across(squares) / width - mean * mean
+        covariance = sum_across(products) / width - mean * dmean
+
+        if _cancels(mean, variance):
+            squares = products = splat(0.0)
+            for j in range(0, width, LANES):
+                value = where(first_lanes(width - j), read(x, j) - mean, splat(0.0))
+                squares = fma(value, value, squares)
+                products = fma(read(dy, j) * gain[j], value, products)
+            variance, covariance = sum_across(squares) / width, sum_across(products) / width
+
+        scale = splat(1.0) / sqrt(variance + job.eps)
+        next_x, next_dy = row_of(job.x, a, b, c + 1), row_of(job.dy, a, b, c + 1)
+        for j in range(0, width, LANES):
+            prefetch(next_x, j)
+            prefetch(next_dy, j)
+            normal, cotangent = (read(x, j) - mean) * scale, read(dy, j)
+            dgain[j] = fma(cotangent, normal, dgain[j])
+            if job.centred:
+                dbias[j] += cotangent
+            if job.dx.storage:
+                value = cotangent * gain[j] - dmean - normal * (covariance * scale)
+                write_result(dx, j, value * scale, job.tiling.past_cache)
+    finish_streams()

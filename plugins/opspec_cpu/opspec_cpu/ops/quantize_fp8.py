@@ -1,0 +1,72 @@
+"""A scaled cast to fp8, which finds the largest magnitude in the same pass."""
+
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from opspec_cpu.arrays import Array, data_address, zeros
+from opspec_cpu.simd import formats
+from opspec_cpu.simd.compiler import primitive
+from opspec_cpu.simd.grid import position
+from opspec_cpu.simd.record import record
+from opspec_cpu.simd.storage import View, read, row_of, write_bytes
+from opspec_cpu.simd.target import LANES
+from opspec_cpu.simd.threads import Tasks
+from opspec_cpu.simd.tiling import Tiling, element_grids, result_like, tile, tiled
+from opspec_cpu.simd.vector import Floats, Vector, Words, floats_at, larger_magnitude, splat
+
+
+@record
+class _Format(NamedTuple):
+    dropped_bits: int  # Of a float32's fraction.
+    smallest_normal: float
+    largest: float
+
+
+_FORMATS = {
+    "e4m3": (ml_dtypes.float8_e4m3fn, _Format(20, 2.0**-6, 448.0)),
+    "e5m2": (ml_dtypes.float8_e5m2, _Format(21, 2.0**-14, 57344.0)),
+}
+
+
+def quantize_fp8(x: Array, scale: float | Array, *, format: str) -> tuple[Array, Array]:
+    """Return `x * scale` in fp8, and the largest magnitude in `x`."""
+    dtype, limits = _FORMATS[format]
+    codes, amax = result_like(x, np.uint8), zeros((), np.float32)
+    for grid, (x_, codes_) in element_grids([x, codes], x):
+        tiling = tiled(grid, codes_, cycles=0.8)
+        peaks = np.empty((tiling.tasks, LANES), np.float32)
+        tiling.run(_kernel, _Job(tiling, x_, codes_, data_address(peaks), float(scale), limits))
+        amax[...] = peaks.max(initial=float(amax))
+    return codes.view(dtype), amax
+
+
+@primitive
+def _encode(x: Vector, dropped_bits: int, smallest_normal: float, largest: float) -> Words:
+    return formats.to_float8(x, dropped_bits, splat(smallest_normal), splat(largest))
+
+
+@record
+class _Job(NamedTuple):
+    tiling: Tiling
+    x: View
+    codes: View
+    peaks: int  # The address of one vector for each task.
+    scale: float
+    format: _Format
+
+
+@Tasks
+def _kernel(job: _Job, task: int, scratch: Floats) -> None:
+    first, last, begin, end = tile(job.tiling, task)
+    peak, to = splat(0.0), job.format
+    for row in range(first, last):
+        a, b, c = position(job.tiling.grid, row)
+        xs, codes = row_of(job.x, a, b, c), row_of(job.codes, a, b, c)
+        for j in range(begin, end, LANES):
+            x = read(xs, j)
+            peak = larger_magnitude(peak, x)
+            code = _encode(x * job.scale, to.dropped_bits, to.smallest_normal, to.largest)
+            write_bytes(codes, j, code)
+    floats_at(job.peaks)[task * LANES] = peak

@@ -1,0 +1,84 @@
+"""Shares the rows of a grid out among tasks, and cuts them where they are too few."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import DTypeLike
+
+from opspec_cpu.arrays import Array, empty_in_order, memory_order
+from opspec_cpu.simd.compiler import inline
+from opspec_cpu.simd.grid import Grid, grids, quotient
+from opspec_cpu.simd.record import record
+from opspec_cpu.simd.storage import View
+from opspec_cpu.simd.threads import Tasks, thread_count
+
+CUT = 64  # Rows are cut at multiples of this, so that no two tasks write to one cache line.
+PAST_CACHE = 1 << 22  # Elements of a result that no cache would still hold when it is read.
+_TASKS_PER_THREAD = 4  # So that a thread which starts late does not hold the others up.
+
+
+@record
+class Tiling(NamedTuple):
+    """Each task takes one of the `cuts` pieces of each row in one of the `bands`."""
+
+    grid: Grid
+    length: int
+    bands: int
+    cuts: int
+    threads: int
+    past_cache: bool
+
+    @property
+    def tasks(self) -> int:
+        return self.bands * self.cuts
+
+    def run(self, kernel: Tasks[Any], job: tuple[Any, ...], scratch: int = 0) -> None:
+        kernel.run(job, tasks=self.tasks, threads=self.threads, scratch=scratch)
+
+
+def task_count(threads: int) -> int:
+    """Return how many equal tasks to give `threads`."""
+    return 1 if threads == 1 else _TASKS_PER_THREAD * threads
+
+
+def tiled(grid: Grid, result: View, cycles: float, *, whole_rows: bool = False) -> Tiling:
+    """Plan the writing of `result`, at a cost of about `cycles` an element."""
+    size = grid.rows * result.length
+    threads = thread_count(int(size * cycles) + 30 * grid.rows)
+    tasks = task_count(threads)
+    bands = min(grid.rows, tasks)
+    cuts = 1 if whole_rows else -(-tasks // bands)
+    on_lines = (result.address | result.stride0 | result.stride1 | result.stride2) % 64 == 0
+    return Tiling(grid, result.length, bands, cuts, threads, on_lines and size >= PAST_CACHE)
+
+
+@inline
+def tile(tiling: Tiling, task: int) -> tuple[int, int, int, int]:
+    """Return a task's range of rows, and then its range of columns."""
+    band = quotient(task, tiling.cuts)
+    width = quotient(tiling.length + tiling.cuts * CUT - 1, tiling.cuts * CUT) * CUT
+    begin = (task - band * tiling.cuts) * width
+    end = begin + width if begin + width < tiling.length else tiling.length
+    rows, bands = tiling.grid.rows, tiling.bands
+    return quotient(rows * band, bands), quotient(rows * (band + 1), bands), begin, end
+
+
+def result_like(x: Array, dtype: DTypeLike | None = None) -> Array:
+    """Return an array whose axes lie in memory as those of `x` do, so one walk suits both."""
+    return empty_in_order(x.shape, dtype or x.dtype, memory_order(x))
+
+
+def element_grids(arrays: Sequence[Array | None], like: Array) -> list[tuple[Grid, list[View]]]:
+    """Cover arrays of one shape in the memory order of `like`, with rows as long as can be."""
+    present = [array for array in arrays if array is not None]
+    if all(array.flags.c_contiguous or not any(array.strides) for array in present):
+        flat = [None if array is None else array.reshape(-1) for array in arrays]
+        return list(grids(flat, (like.size,), [0]))
+    order = memory_order(like)
+    length = like.shape[order[-1]]
+    while len(order) > 1 and all(
+        array.strides[order[-2]] == length * array.strides[order[-1]] for array in present
+    ):
+        length *= like.shape[order.pop(-2)]
+    shape = tuple(length if axis == order[-1] else size for axis, size in enumerate(like.shape))
+    return list(grids(arrays, shape, order))
