@@ -1,6 +1,5 @@
 """The vector layer's conversions and functions, against NumPy, and its care for array bounds."""
 
-import ctypes
 import mmap
 import sys
 from typing import NamedTuple
@@ -91,23 +90,9 @@ def test_special_values():
     np.testing.assert_array_equal(apply(TANH, -x), [1, 1, 1, 0, np.nan])
 
 
-def fenced(array, at_end):
-    """Return a read-only copy that touches a page which cannot be read."""
-    page = mmap.PAGESIZE
-    size = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, memory, page + (size - array.nbytes) * at_end)
-    copy[...] = array
-    for offset, length, access in ((0, size + 2 * page, 0), (page, size, mmap.PROT_READ)):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(length), access) == 0
-    return copy
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16, np.float16])
 @pytest.mark.parametrize("at_end", [False, True])
-def test_kernels_stay_inside_their_inputs_and_never_write_to_them(dtype, at_end):
+def test_kernels_stay_inside_their_inputs_and_never_write_to_them(dtype, at_end, fenced):
     values = np.random.default_rng(0).standard_normal((1, 2, 19, 19))
     x, mask = fenced(values.astype(dtype), at_end), fenced(values > -1, at_end)
     for axis in (2, 3):

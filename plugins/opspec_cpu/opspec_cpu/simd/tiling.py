@@ -1,20 +1,21 @@
 """Shares the rows of a grid out among tasks, and cuts them where they are too few."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import DTypeLike
 
-from opspec_cpu.arrays import Array, empty_in_order, memory_order
+from opspec_cpu.arrays import Array, data_address, empty, empty_in_order, memory_order
 from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.grid import Grid, grids, quotient
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import View
+from opspec_cpu.simd.storage import ABSENT, STORAGE, View
 from opspec_cpu.simd.threads import Tasks, thread_count
 
 CUT = 64  # Rows are cut at multiples of this, so that no two tasks write to one cache line.
 PAST_CACHE = 1 << 22  # Elements of a result that no cache would still hold when it is read.
 _TASKS_PER_THREAD = 4  # So that a thread which starts late does not hold the others up.
+_ONE_ROW = Grid(1, 1, 1)
 
 
 @record
@@ -65,20 +66,24 @@ def tile(tiling: Tiling, task: int) -> tuple[int, int, int, int]:
 
 def result_like(x: Array, dtype: DTypeLike | None = None) -> Array:
     """Return an array whose axes lie in memory as those of `x` do, so one walk suits both."""
+    if x.flags.c_contiguous:
+        return empty(x.shape, dtype or x.dtype)
     return empty_in_order(x.shape, dtype or x.dtype, memory_order(x))
 
 
-def element_grids(arrays: Sequence[Array | None], like: Array) -> list[tuple[Grid, list[View]]]:
+def element_grids(arrays: Sequence[Array | None], like: Array) -> Iterable[tuple[Grid, list[View]]]:
     """Cover arrays of one shape in the memory order of `like`, with rows as long as can be."""
     present = [array for array in arrays if array is not None]
-    if all(array.flags.c_contiguous or not any(array.strides) for array in present):
-        flat = [None if array is None else array.reshape(-1) for array in arrays]
-        return list(grids(flat, (like.size,), [0]))
-    order = memory_order(like)
-    length = like.shape[order[-1]]
-    while len(order) > 1 and all(
-        array.strides[order[-2]] == length * array.strides[order[-1]] for array in present
-    ):
-        length *= like.shape[order.pop(-2)]
-    shape = tuple(length if axis == order[-1] else size for axis, size in enumerate(like.shape))
-    return list(grids(arrays, shape, order))
+    if like.size == 0:
+        return []
+    if all(array.flags.c_contiguous for array in present):
+        return [(_ONE_ROW, [ABSENT if array is None else _flat(array) for array in arrays])]
+    *order, along = (axis for axis in memory_order(like) if like.shape[axis] > 1)
+    shape = list(like.shape)
+    while order and all(x.strides[order[-1]] == shape[along] * x.strides[along] for x in present):
+        shape[along] *= shape[order.pop()]
+    return grids(arrays, tuple(shape), [*order, along])
+
+
+def _flat(array: Array) -> View:
+    return View(STORAGE[array.dtype], data_address(array), array.size, 0, 0, 0, array.itemsize)

@@ -1,0 +1,103 @@
+"""What the suite cannot see of the memory-bound kernels: bits, layouts, threads and bounds."""
+
+import importlib
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import opspec
+from opspec_cpu.simd import threads, tiling
+
+LOSS = {"ignore_index": -100, "label_smoothing": 0.1, "reduction": "none"}
+ADAMW = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1, "skip": None}
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(0).standard_normal(shape).astype(dtype)
+
+
+def kernel(op, suffix=""):
+    return getattr(importlib.import_module(f"opspec_cpu.ops.{op}"), op + suffix)
+
+
+def run_all(x, place=np.asarray):
+    """Return what each kernel gives for a 4-d `x`, with every input put through `place`."""
+    width, table = x.shape[-1], place(x[0, 0, :, : x.shape[-1] // 4])
+    vector, labels = place(x[0, 0, 0]), place(np.full(x.shape[:-1], width - 1))
+    x, results = place(x), []
+    for op, others, options, needs in [
+        ("gelu", [], {"approximate": False}, ["x"]),
+        ("swiglu", [x], {}, ["gate", "up"]),
+        ("dropout", [], {"rate": 0.3, "seed": 5}, ["x"]),
+        ("layer_norm", [vector, vector], {"eps": 1e-5}, ["x"]),
+        ("rotary", [table, table], {"interleaved": False}, ["x"]),
+        ("rotary", [table, table], {"interleaved": True}, ["x"]),
+        ("cross_entropy", [labels], LOSS, ["logits"]),
+    ]:
+        y = place(kernel(op)(x, *others, **options))
+        gradients = kernel(op, "_backward")(y, y, x, *others, needs=needs, **options)
+        results += [y, *gradients.values()]
+    grads = [x, vector, table]
+    state = [[np.ones(grad.shape, np.float32) for grad in grads] for _ in range(3)]
+    kernel("adamw")(state[0], grads, *state[1:], np.array(0), master_params=None, **ADAMW)
+    unscaled, _ = kernel("unscale_gradients")(grads, 3.0)
+    return [*results, *state[0], *unscaled, *kernel("quantize_fp8")(x, 2.0, format="e4m3")]
+
+
+def assert_same_bits(got, expected):
+    for a, b in zip(got, expected, strict=True):
+        assert (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 4160), (2, 3, 5, 64), (1, 1, 3, 1001), (3, 1, 7, 100)])
+def test_threads_and_streamed_stores_change_no_bit(shape, monkeypatch):
+    x = normal(*shape)
+    expected = run_all(x)
+    monkeypatch.setattr(threads, "_POOL_SIZE", 3)
+    monkeypatch.setattr(threads, "_CYCLES_PER_THREAD", 1)
+    monkeypatch.setattr(tiling, "PAST_CACHE", 0)
+    assert_same_bits(run_all(x), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+@pytest.mark.parametrize("at_end", [False, True])
+def test_row_kernels_stay_inside_their_inputs_and_never_write_to_them(dtype, at_end, fenced):
+    for width in (19, 75):
+        x = normal(1, 2, 3, width, dtype=dtype)
+        assert_same_bits(run_all(x, lambda array: fenced(array, at_end)), run_all(x))
+
+
+def scrambled(random, shape):
+    """Return an array whose axes are permuted, and some of them sliced, flipped or broadcast."""
+    order, steps = random.permutation(len(shape)), random.choice([1, 1, 1, 2, -1, 0], len(shape))
+    memory = normal(*(shape[axis] * abs(steps[axis]) or 1 for axis in order))
+    array = memory.transpose(np.argsort(order))[tuple(np.s_[:: step or 1] for step in steps)]
+    return np.broadcast_to(array, shape)
+
+
+def test_any_layout_gives_the_bits_of_a_contiguous_one():
+    random, swiglu = np.random.default_rng(0), opspec.get("swiglu", backend="cpu")
+    for _ in range(300):
+        shape = tuple(random.choice([1, 1, 2, 3, 17], random.integers(1, 5)).tolist())
+        gate, up = scrambled(random, shape), scrambled(random, shape)
+        assert_same_bits([swiglu(gate, up)], [swiglu(gate.copy(), up.copy())])
+
+
+def test_a_channels_last_input_gives_a_channels_last_result():
+    x = normal(2, 5, 6, 3).transpose(0, 3, 1, 2)
+    assert opspec.get("gelu", backend="cpu")(x).strides == x.strides
+
+
+@pytest.mark.parametrize("seed", [0, 7, 2**63 + 11])
+@pytest.mark.parametrize("x", [normal(), normal(1000), normal(3, 2, 3, 2, 2, 21).T.copy().T])
+def test_dropout_draws_the_references_bits(x, seed):
+    ours, reference = (opspec.get("dropout", backend=name) for name in ("cpu", "reference"))
+    np.testing.assert_array_equal(ours(x, rate=0.5, seed=seed), reference(x, rate=0.5, seed=seed))
+
+
+def test_unscaled_gradients_are_aligned_and_apart():
+    grads = [normal(size) for size in (1, 0, 17, 3)]
+    unscaled, _ = opspec.get("unscale_gradients", backend="cpu")(grads, 2.0)
+    assert all(array.ctypes.data % 64 == 0 for array in unscaled)
+    assert_same_bits(unscaled, [grad / 2 for grad in grads])
