@@ -1,6 +1,6 @@
 """Paddle as opspec sees it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -31,18 +31,16 @@ class PaddleFramework(Framework):
         return memory.from_numpy(array)
 
     def describe(self, array: Any) -> ArrayInfo:
-        dtype = casts.DTYPE_NAMES[array.dtype]
+        dtype, device = casts.DTYPE_NAMES[array.dtype], memory.device_of(array)
         if self.in_graph():
             shape = tuple(None if size < 0 else size for size in array.shape)
-            return ArrayInfo(shape, dtype, paddle.get_device(), None, not array.stop_gradient)
+            return ArrayInfo(shape, dtype, device, None, not array.stop_gradient)
         if not array.is_dense():
             raise TypeError(
                 "opspec takes dense tensors, got a sparse one. Convert it with to_dense()."
             )
         is_watched = not array.stop_gradient and paddle.is_grad_enabled()
-        return ArrayInfo(
-            tuple(array.shape), dtype, _device(array), tuple(array.strides), is_watched
-        )
+        return ArrayInfo(tuple(array.shape), dtype, device, tuple(array.strides), is_watched)
 
     def peek(self, array: Any) -> NDArray[Any] | None:
         return None if self.in_graph() else super().peek(array)
@@ -54,6 +52,9 @@ class PaddleFramework(Framework):
             else:  # Paddle's own would give a view new memory, and leave its base as it was.
                 memory.to_numpy(target)[...] = memory.to_numpy(values)
                 self.mark_written([target])
+
+    def identity(self, array: Any) -> Hashable:
+        return graphs.identity(array) if isinstance(array, Value) else id(array)
 
     def namespace(self) -> Any:
         return self._namespace
@@ -126,8 +127,3 @@ class PaddleFramework(Framework):
     def mark_written(self, arrays: Sequence[Tensor]) -> None:
         for array in arrays:
             array._bump_inplace_version()
-
-
-def _device(tensor: Tensor) -> str:
-    place = tensor.place
-    return "cpu" if place.is_cpu_place() else str(place).removeprefix("Place(").removesuffix(")")

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import paddle
 from paddle import Tensor
+from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
 Tensors: TypeAlias = tuple[Tensor, ...]
 Forward: TypeAlias = Callable[[Tensors], Tensors]
@@ -13,7 +14,28 @@ Backward: TypeAlias = Callable[..., tuple[Tensor | None, ...]]
 
 def apply(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors:
     """Return `forward(tensors)`, with `backward` as its gradient."""
-    return tuple(_Eager.apply(forward, backward, *tensors))
+    if paddle.in_dynamic_mode():
+        return tuple(_Eager.apply(forward, backward, *tensors))
+    return _in_graph(forward, backward, tensors)
+
+
+def _in_graph(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors:
+    ctx, count = StaticPyLayerContext(), len(tensors)
+    wanted = [not tensor.stop_gradient for tensor in tensors]
+
+    def run(*inputs: Tensor) -> Tensors:
+        outputs = forward(inputs)
+        ctx.save_for_backward(*inputs, *outputs)
+        return outputs
+
+    def gradients(*cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensor()
+        return backward(saved[:count], saved[count:], cotangents, wanted, False)
+
+    outputs = paddle.utils.flatten(paddle.static.nn.static_pylayer(run, list(tensors), gradients))
+    for output in outputs:  # Paddle would ask `forward`, which need not be differentiable.
+        output.stop_gradient = False
+    return tuple(outputs)
 
 
 class _Eager(paddle.autograd.PyLayer):

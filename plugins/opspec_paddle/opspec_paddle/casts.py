@@ -5,13 +5,15 @@ from typing import Any
 import paddle
 from paddle import Tensor, _C_ops
 
+from opspec_paddle.memory import device_of
+
 DTYPE_NAMES = {
     dtype: name
     for name, dtype in vars(paddle).items()
     if isinstance(dtype, paddle.dtype) and name == dtype.name.lower()
 }
 
-_HALF_TO_SINGLE = 2.0**112  # The gap between the smallest normal numbers of the two formats.
+_FLUSH = 2.0**90  # Below 2**-60 all underflows, and above 2**-36 nothing is rounded.
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
@@ -19,16 +21,16 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     if source == dtype:
         return x
     if dtype == "float16":
-        return _C_ops.cast(_flushed(cast(x, "float32"), 1 / _HALF_TO_SINGLE), paddle.float16)
-    if dtype == "float8_e4m3fn":
+        return _C_ops.cast(_flushed(cast(x, "float32"), 1 / _FLUSH), paddle.float16)
+    if dtype == "float8_e4m3fn" and device_of(x) == "cpu":
         return _to_e4m3(cast(x, "float32"))
     if source == "float16" and not x.stop_gradient:  # Its gradient is cast to float16.
-        return cast(_flushed(_C_ops.cast(x, paddle.float32), _HALF_TO_SINGLE), dtype)
+        return cast(_flushed(_C_ops.cast(x, paddle.float32), _FLUSH), dtype)
     return _C_ops.cast(x, getattr(paddle, dtype))
 
 
 def _flushed(x: Tensor, factor: float) -> Tensor:
-    """Paddle turns some tiny numbers into much larger float16 ones. This underflows them first.
+    """Paddle turns numbers near 2**-80 into float16 ones near 2**-20. This underflows them first.
 
     A small `factor` does so to `x`, and a large one to its gradient.
     """
@@ -43,4 +45,4 @@ def scaled(x: Tensor, factor: Any) -> Tensor:
 def _to_e4m3(x: Tensor) -> Tensor:
     """Paddle turns NaN into 448, and 470 into NaN."""
     nan = paddle.full((), 470.0, "float32")
-    return _C_ops.cast(paddle.where(paddle.isnan(x), nan, x), paddle.float8_e4m3fn)
+    return _C_ops.cast(_C_ops.masked_fill(x, paddle.isnan(x), nan), paddle.float8_e4m3fn)

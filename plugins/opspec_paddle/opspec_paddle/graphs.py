@@ -1,15 +1,19 @@
 """Paddle's static graphs."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import paddle
 from paddle import _C_ops
+from paddle.jit.sot.infer_meta import VariableCreator
 from paddle.pir import Value
 from paddle.static import InputSpec
 
 from opspec_paddle.autograd import Tensors
+
+_SERIAL = itertools.count()
 
 
 def sizes(array: Any) -> tuple[Any, ...]:
@@ -19,6 +23,12 @@ def sizes(array: Any) -> tuple[Any, ...]:
         return known
     found = paddle.unbind(paddle.shape(array))
     return tuple(found[axis] if size < 0 else size for axis, size in enumerate(known))
+
+
+def identity(value: Value) -> Hashable:
+    # In the default mode, a dry run that infers shapes has one value for all tensors of a kind.
+    is_dry_run = paddle.static.default_main_program() is VariableCreator().main_program
+    return object() if is_dry_run else value.id
 
 
 def guarded(arrays: Mapping[str, Any], checks: Sequence[tuple[Value, str]]) -> Mapping[str, Any]:
@@ -43,19 +53,27 @@ def traced(
 ) -> Callable[..., Tensors]:
     @functools.cache
     def graph(kinds: tuple[Any, ...]) -> Callable[..., Tensors]:
-        specs = [InputSpec(shape, dtype, stop_gradient=stops) for shape, dtype, stops in kinds]
-        return paddle.jit.to_static(function, specs, full_graph=True, backend=None)
+        specs = [InputSpec(list(shape), dtype, None, stops) for shape, dtype, stops in kinds]
+        return paddle.jit.to_static(_of_one_list(function), [specs], full_graph=True)
 
     def kind(tensor: paddle.Tensor, axes: Sequence[int]) -> tuple[Any, ...]:
         shape = tuple(None if axis in axes else size for axis, size in enumerate(tensor.shape))
         return shape, tensor.dtype, tensor.stop_gradient
 
-    return lambda *tensors: graph(tuple(map(kind, tensors, open_axes)))(*tensors)
+    return lambda *tensors: graph(tuple(map(kind, tensors, open_axes)))(list(tensors))
 
 
 def compiled(function: Callable[..., Tensors]) -> Callable[..., Tensors]:
-    # The default mode reads the bytecode of the outermost function, whatever its marks.
-    def outermost(*tensors: paddle.Tensor) -> Tensors:
+    graph = paddle.jit.to_static(_of_one_list(function))
+    return lambda *tensors: graph(list(tensors))
+
+
+def _of_one_list(function: Callable[..., Tensors]) -> Callable[[list[Any]], Tensors]:
+    """`to_static` refuses `*args`, and reads the outermost function whatever its marks."""
+
+    def outermost(tensors: list[Any]) -> Tensors:
         return function(*tensors)
 
-    return paddle.jit.to_static(outermost)
+    # Graphs are cached by code object, without a check on which function the code calls.
+    outermost.__code__ = outermost.__code__.replace(co_name=f"outermost_{next(_SERIAL)}")
+    return outermost

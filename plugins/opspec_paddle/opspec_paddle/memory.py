@@ -18,6 +18,14 @@ _PADDLE_EXTENSIONS = {extension: dtype for dtype, extension in _EXTENSIONS.items
 _INTEGERS = {1: paddle.int8, 2: paddle.int16}
 
 
+def device_of(array: Any) -> str:
+    """Such as "cpu" or "gpu:1". A graph's values go to the current device."""
+    if not paddle.in_dynamic_mode():
+        return paddle.get_device()
+    place = array.place
+    return "cpu" if place.is_cpu_place() else str(place).removeprefix("Place(").removesuffix(")")
+
+
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
     """A view of a CPU tensor, or a copy of any other. `Tensor.numpy` would always copy."""
     extension = _EXTENSIONS.get(tensor.dtype)

@@ -4,6 +4,8 @@ Those with a docstring repair a result that Paddle gets wrong on a CPU.
 """
 
 import builtins
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +15,7 @@ import paddle
 from paddle import Tensor, _C_ops
 
 from opspec_paddle.casts import DTYPE_NAMES, cast, scaled
+from opspec_paddle.graphs import sizes
 
 bool, uint8 = paddle.bool, paddle.uint8
 int8, int16, int32, int64 = paddle.int8, paddle.int16, paddle.int32, paddle.int64
@@ -48,6 +51,8 @@ def negative(x: Tensor) -> Tensor:
 def exp(x: Tensor) -> Tensor:
     """Paddle's never reaches 0, so a hidden key would keep a weight."""
     x = x if x.dtype in _UNDERFLOW else cast(x, "float32")
+    if x.dtype == float32 and not paddle.in_dynamic_mode():  # Faster, but has one derivative only.
+        return _C_ops.thresholded_relu(paddle.exp(x), math.exp(_UNDERFLOW[float32]), 0.0)
     return multiply(paddle.exp(x), _C_ops.cast(greater(x, _like(x, _UNDERFLOW[x.dtype])), x.dtype))
 
 
@@ -77,7 +82,28 @@ def minimum(x1: Tensor, x2: Tensor) -> Tensor:
 
 
 def where(condition: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
-    return paddle.where(condition, x1, x2)
+    """In a graph, Paddle's broadcasts by adding zeros, which is slow and loses the sign of one."""
+    if x1.ndim == 0 and x1.stop_gradient and x2.ndim >= condition.ndim:
+        return _C_ops.masked_fill(x2, condition, x1)
+    if x2.ndim == 0 and x2.stop_gradient and x1.ndim >= condition.ndim:
+        return _C_ops.masked_fill(x1, logical_not(condition), x2)
+    return _C_ops.where(*_broadcast(condition, x1, x2))
+
+
+def _broadcast(*arrays: Tensor) -> Sequence[Tensor]:
+    shapes = {tuple(x.shape) for x in arrays}
+    if len(shapes) == 1 and -1 not in shapes.pop():
+        return arrays
+    columns = itertools.zip_longest(*(reversed(sizes(x)) for x in arrays), fillvalue=1)
+    shape = [functools.reduce(_broadcast_size, column) for column in columns][::-1]
+    return [paddle.expand(x, shape) for x in arrays]
+
+
+def _broadcast_size(a: Any, b: Any) -> Any:
+    for one, other in ((a, b), (b, a)):
+        if isinstance(one, int):
+            return other if one == 1 else one
+    return _C_ops.where(a == 1, b, a)
 
 
 def sum(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:
