@@ -131,6 +131,24 @@ def test_hidden_rows_and_nan(width):
     assert not np.isnan(y[1:3]).any()
 
 
+@pytest.mark.parametrize("width", [64, 150])
+def test_neighbouring_rows_do_not_mix(width):
+    x, mask = normal(60, width), np.where(normal(60, width, seed=2) > -1, 0, -np.inf).astype("f4")
+    mask[3::7], x[mask < 0] = -np.inf, 3e38
+    clean = check(x, mask=mask, scale=2.0)["y"]
+    x[5::7, 9], mask[5::7, 9] = np.nan, 0
+    clean[5::7] = np.nan
+    np.testing.assert_array_equal(softmax(x, mask=mask, bias=None, scale=2.0, axis=-1), clean)
+
+
+@pytest.mark.parametrize("width", [64, 77])
+@pytest.mark.parametrize("last", [1, None])
+def test_strided_inputs_with_results_past_the_cache(width, last, monkeypatch):
+    monkeypatch.setattr(module.rows, "_PAST_CACHE", 0)
+    x, dy = (np.asfortranarray(normal(3, 20, width, seed=seed)) for seed in (2, 3))
+    check(x, dy=dy, bias=normal(20, last or width), mask=normal(width) > -1)
+
+
 def test_needs_no_memory_beyond_its_outputs():
     x = normal(1, 32, 4, 128, 512)
     options = {"mask": normal(1, 32, 1, 1, 512), "bias": normal(1, 1, 4, 128, 512)}

@@ -1,27 +1,9 @@
-"""Whole rows, moved between the caller's arrays and scratch memory."""
+"""Whole rows, moved from scratch memory to the caller's arrays."""
 
-from opspec_cpu.simd.compiler import inline, routine
-from opspec_cpu.simd.storage import (
-    Row,
-    View,
-    first_streamable,
-    moved,
-    read,
-    row_of,
-    stream,
-    write,
-    write_lanes,
-)
+from opspec_cpu.simd.compiler import routine
+from opspec_cpu.simd.storage import View, moved, read, row_of, write
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.vector import Floats, Vector, splat, sum_across
-
-
-@routine
-def read_row(target: Floats, array: View, i: int, j: int, k: int, scale: float) -> None:
-    """Copy `array[i, j, k, :] * scale` to scratch memory, padded with zeros to whole vectors."""
-    row = row_of(array, i, j, k)
-    for start in range(0, array.length, LANES):
-        target[start] = read(row, start) * scale
+from opspec_cpu.simd.vector import Floats, splat, sum_across
 
 
 @routine
@@ -29,27 +11,6 @@ def write_row(array: View, i: int, j: int, k: int, source: Floats, scale: float)
     """Set `array[i, j, k, :]` to `source * scale`."""
     row = row_of(array, i, j, k)
     for start in range(0, array.length, LANES):
-        write(row, start, source[start] * scale)
-
-
-@inline
-def stream_row(row: Row, length: int, source: Floats, scale: Vector, past_cache: bool) -> None:
-    """Set `row` to `source * scale`. `source` is read up to a vector past the row's end.
-
-    An output too large for the cache is best written `past_cache`, which saves reading it first.
-    The task must then end with `finish_streams`.
-    """
-    begin = first_streamable(row) if past_cache else length
-    end = length - (length - begin) % 16  # Whole lines.
-    if begin == length:
-        for start in range(0, length, LANES):
-            write(row, start, source[start] * scale)
-        return
-    for start in range(0, begin, LANES):
-        write_lanes(row, start, min(begin - start, LANES), source[start] * scale)
-    for start in range(begin, end, LANES):
-        stream(row, start, source[start] * scale)
-    for start in range(end, length, LANES):
         write(row, start, source[start] * scale)
 
 

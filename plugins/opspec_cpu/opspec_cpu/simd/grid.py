@@ -74,9 +74,12 @@ def _fit(
         axes.append((size, steps))
 
     (size0, steps0), (size1, steps1), (size2, steps2) = axes[-3:]
+    length = shape[along]
     views = [
-        ABSENT if layout is None else View(STORAGE[layout[0]], 0, shape[along], *inner, own[along])
-        for layout, own, *inner in zip(layouts, strides, steps0, steps1, steps2, strict=True)
+        View(STORAGE[layout[0]], 0, length, steps0[n], steps1[n], steps2[n], strides[n][along])
+        if layout
+        else ABSENT
+        for n, layout in enumerate(layouts)
     ]
     outer = [
         [[index * step for step in steps] for index in range(size)]

@@ -5,7 +5,6 @@ and stride are tested at run time, once a vector, by branches that always go the
 That costs little beside the memory traffic, and one compilation serves every input.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -127,6 +126,12 @@ def part(row: Row, begin: int, end: int) -> Row:
 
 
 @primitive
+def floats_of(row: Row) -> Floats:
+    """Return a pointer to a row that is known to be dense float32. Nothing guards its end."""
+    return Floats(builder().inttoptr(row.fields()[1], Floats.llvm_type))
+
+
+@primitive
 def read(row: Row, start: int) -> Vector:
     """Return the vector from `start` on, which must lie inside the row.
 
@@ -191,12 +196,9 @@ def write_lanes(row: Row, start: int, count: int, value: Vector) -> None:
 
 @primitive
 def first_streamable(row: Row) -> int:
-    """Return the first index of a dense float32 row that starts a cache line, or its length."""
-    b, (storage, address, length, step) = builder(), row.fields()
-    conditions = ((storage, FLOAT32), (step, 4), (b.and_(address, INT64(3)), 0))
-    suits = functools.reduce(b.and_, (b.icmp_signed("==", x, INT64(n)) for x, n in conditions))
-    before_line = b.lshr(b.and_(b.neg(address), INT64(63)), INT64(2))
-    return b.select(suits, call("llvm.smin.i64", INT64, before_line, length), length)
+    """Return the first index of a dense, aligned float32 row that starts a cache line."""
+    b, address = builder(), row.fields()[1]
+    return b.lshr(b.and_(b.neg(address), INT64(63)), INT64(2))
 
 
 @primitive

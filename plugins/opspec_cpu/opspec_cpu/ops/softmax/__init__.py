@@ -7,6 +7,7 @@ import numpy as np
 
 from opspec_cpu.arrays import Array, empty, sum_parts, zeros
 from opspec_cpu.ops.softmax import columns, rows
+from opspec_cpu.ops.softmax.plan import Sharing
 from opspec_cpu.simd.grid import grids
 from opspec_cpu.simd.storage import ABSENT
 from opspec_cpu.simd.threads import thread_count
@@ -24,7 +25,7 @@ def softmax(x: Array, *, mask: Array | None, bias: Array | None, scale: float, a
         if columns.suit(grid, y_):
             columns.forward(grid, x_, mask_, bias_, y_, scale, threads)
         else:
-            sharing = rows.Sharing(min(bias_rows, grid.rows))
+            sharing = Sharing(min(bias_rows, grid.rows))
             rows.forward(grid, x_, mask_, bias_, y_, sharing, scale, threads)
     return y
 
@@ -50,7 +51,7 @@ def softmax_backward(
         if columns.suit(grid, dx_):
             columns.backward(grid, dy_, y_, dx_, scale, threads)
         else:
-            rows.backward(grid, dy_, y_, dx_, ABSENT, rows.Sharing(grid.rows), scale, threads)
+            rows.backward(grid, dy_, y_, dx_, ABSENT, Sharing(grid.rows), scale, threads)
     return gradients
 
 
@@ -72,7 +73,7 @@ def _backward_with_bias(
     dbias = zeros((parts, *bias.shape), bias.dtype if bias.size == y.size else np.float32)
     arrays = [dy, y, dx, dbias[0, ...]]
     for grid, (dy_, y_, dx_, dbias_) in grids(arrays, y.shape, order):
-        sharing = rows.Sharing(min(bias_rows, grid.rows), parts, dbias.strides[0])
+        sharing = Sharing(min(bias_rows, grid.rows), parts, dbias.strides[0])
         rows.backward(grid, dy_, y_, dx_, dbias_, sharing, scale, threads)
     return sum_parts(dbias, bias.dtype)
 

@@ -1,76 +1,55 @@
 """Softmax with the lanes along its axis.
 
-Each row crosses the memory bus once. Its other passes run over scratch memory, in cache.
+Each row crosses the memory bus once. A task works on several rows at a time, each at another of
+its passes. Where all arrays are plain, that is dense float32, the passes share one loop, so that
+reading, arithmetic and writing overlap. What that loop leaves of a row goes through general ones.
 """
 
 import math
 from typing import NamedTuple
 
+from opspec_cpu.ops.softmax.plan import START, Plan, Sharing, advance, make_plan, row_count
 from opspec_cpu.simd.compiler import inline
-from opspec_cpu.simd.copies import add_to_row, stream_row
 from opspec_cpu.simd.functions import add_mask, exp, reciprocal_or_zero, shift_for
 from opspec_cpu.simd.grid import Grid, position
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import View, finish_streams, prefetch, read, row_of
+from opspec_cpu.simd.storage import (
+    FLOAT32,
+    Row,
+    View,
+    finish_streams,
+    first_streamable,
+    floats_of,
+    moved,
+    prefetch,
+    prefetch_far,
+    read,
+    row_of,
+    stream,
+    write,
+    write_lanes,
+    write_result,
+)
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks, pieces, share
+from opspec_cpu.simd.threads import Tasks
 from opspec_cpu.simd.vector import (
     Floats,
+    Vector,
     first_lanes,
     fma,
     larger,
     max_across,
     pad,
+    padded,
     splat,
     sum_across,
     where,
 )
 
 _PAST_CACHE = 1 << 23  # Elements of an output that no cache would still hold when it is read.
-_SLICE = 1 << 16  # Elements of a bias, or of its gradient, that stay in a core's own cache.
-
-
-@record
-class Sharing(NamedTuple):
-    """How the rows of a grid share the rows of a bias."""
-
-    rows: int  # Row `r` of the grid uses row `r % rows` of the bias.
-    parts: int = 1  # The repeats are shared out among this many copies of its gradient,
-    part_stride: int = 0  # which lie this many bytes apart.
-
-
-@record
-class _Plan(NamedTuple):
-    """A task takes one slice of the bias's rows through one part of their repeats."""
-
-    grid: Grid
-    sharing: Sharing
-    slices: int
-    past_cache: int
-
-
-def _plan(grid: Grid, sharing: Sharing, width: int, threads: int) -> _Plan:
-    shares = pieces(sharing.parts, threads)
-    # Without repeats there is nothing to keep in cache, and a few slices even out the load.
-    cuts = 1 + sharing.rows * width // (shares * _SLICE) if sharing.rows < grid.rows else 4
-    return _Plan(grid, sharing, min(sharing.rows, shares * cuts), grid.rows * width >= _PAST_CACHE)
-
-
-@inline
-def _turns(plan: _Plan, task: int) -> int:
-    first, end = share(plan.grid.rows // plan.sharing.rows, task // plan.slices, plan.sharing.parts)
-    return end - first
-
-
-@inline
-def _rows(plan: _Plan, task: int, turn: int) -> tuple[int, int]:
-    """Return the range of the grid's rows that a task takes in one of its turns."""
-    sharing, piece = plan.sharing, task % plan.slices
-    first, last = share(plan.grid.rows // sharing.rows, task // plan.slices, sharing.parts)
-    # Neighbouring slices start on different repeats. In step, they would fault in the same pages.
-    repeat = first + (turn + (last - first) // 2 * piece) % (last - first)
-    begin, end = share(sharing.rows, piece, plan.slices)
-    return repeat * sharing.rows + begin, repeat * sharing.rows + end
+_AHEAD = 1024  # How many elements ahead memory is fetched. Past a row's end lies the next row.
+_LINE = 16  # Floats in a cache line.
+_GROUP = 4 * LANES  # Enough vectors to hide the latency of `exp`, and a whole number of lines.
 
 
 def forward(
@@ -84,8 +63,9 @@ def forward(
     threads: int,
 ) -> None:
     """Fill `y`."""
-    job = _Forward(_plan(grid, sharing, y.length, threads), x, mask, bias, y, scale)
-    _forward.run(job, tasks=job.plan.slices, threads=threads, scratch=pad(y.length) + LANES)
+    plan = make_plan(grid, sharing, y.length, threads)
+    job = _Forward(plan, x, mask, bias, y, scale, _are_plain(x, mask, bias, y), _streams(grid, y))
+    _forward.run(job, tasks=plan.slices, threads=threads, scratch=2 * pad(y.length) + LANES)
 
 
 def backward(
@@ -99,94 +79,176 @@ def backward(
     threads: int,
 ) -> None:
     """Fill `dx` and add to `dbias`. Either may be absent."""
-    job = _Backward(_plan(grid, sharing, y.length, threads), dy, y, dx, dbias, scale)
-    tasks = job.plan.slices * sharing.parts
-    _backward.run(job, tasks=tasks, threads=threads, scratch=pad(y.length) + LANES)
+    plan = make_plan(grid, sharing, y.length, threads)
+    job = _Backward(plan, dy, y, dx, dbias, scale, _are_plain(dy, y, dx, dbias), _streams(grid, dx))
+    _backward.run(job, tasks=plan.slices * sharing.parts, threads=threads)
+
+
+def _are_plain(*arrays: View) -> bool:
+    return all(x.storage == FLOAT32 and x.step == 4 for x in arrays if x.storage)
+
+
+def _streams(grid: Grid, output: View) -> bool:
+    is_large = output.length >= _GROUP and grid.rows * output.length >= _PAST_CACHE
+    return is_large and _are_plain(output)
+
+
+@inline
+def _whole_lines(row: Row, width: int, past_cache: bool) -> tuple[int, int]:
+    """Return the range of a row that is written past the cache."""
+    if not past_cache:
+        return 0, 0
+    begin = first_streamable(row)
+    return begin, begin + ((width - begin) & -_LINE)
+
+
+@inline
+def _put(row: Row, start: int, value: Vector, past_cache: bool) -> None:
+    """Store a whole vector in a plain row."""
+    if past_cache:
+        stream(row, start, value)
+    else:
+        floats_of(row)[start] = value
 
 
 @record
 class _Forward(NamedTuple):
-    plan: _Plan
+    plan: Plan
     x: View
     mask: View
     bias: View
     y: View
     scale: float
+    plain: bool
+    past_cache: bool
+
+
+@inline
+def _score(
+    job: _Forward, x: Row, mask: Row, bias: Row, scale: Vector, j: int, plain: bool
+) -> Vector:
+    score = (floats_of(x)[j] if plain else read(x, j)) * scale
+    if job.bias.storage:
+        score += floats_of(bias)[j] if plain else read(bias, j)
+    if job.mask.storage:
+        score = add_mask(score, floats_of(mask)[j] if plain else read(mask, j))
+    if not plain and job.y.length - j < LANES:
+        score = where(first_lanes(job.y.length - j), score, splat(-math.inf))
+    return score
 
 
 @Tasks
-def _forward(job: _Forward, task: int, scores: Floats) -> None:
-    width = job.y.length
-    for turn in range(_turns(job.plan, task)):
-        begin, end = _rows(job.plan, task, turn)
-        for row in range(begin, end):
-            a, b, c = position(job.plan.grid, row)
-            x, y = row_of(job.x, a, b, c), row_of(job.y, a, b, c)
-            mask, bias = row_of(job.mask, a, b, c), row_of(job.bias, a, b, c)
+def _forward(job: _Forward, task: int, weights: Floats) -> None:
+    """Each step scores one row, weighs the row before, and writes the row before that."""
+    plan, width, scale = job.plan, job.y.length, splat(job.scale)
+    count, cursor = row_count(plan, task), START
+    scores = weights + (padded(width) + LANES if count > 1 else 0)
+    shift = norm = splat(0.0)
+    y = next_y = row_of(job.y, 0, 0, 0)
+    for step in range(count + 2):
+        cursor = advance(plan, task, cursor) if step < count else cursor
+        a, b, c = position(plan.grid, cursor[1])
+        x, mask, bias = row_of(job.x, a, b, c), row_of(job.mask, a, b, c), row_of(job.bias, a, b, c)
+        peak, total = splat(-math.inf), splat(0.0)
 
-            prefetch(y, width - 1)  # The one line that a streamed row may share with the next.
-            peak = splat(-math.inf)
-            for j in range(0, width, LANES):
-                score = read(x, j) * job.scale
-                if job.bias.storage:
-                    score += read(bias, j)
-                if job.mask.storage:
-                    score = add_mask(score, read(mask, j))
-                if width - j < LANES:
-                    score = where(first_lanes(width - j), score, splat(-math.inf))
-                scores[j] = score
-                peak = larger(score, peak)  # This skips a NaN, but the total will not.
+        prefetch(next_y, width - 1)  # The one line that a streamed row may share with the next.
+        begin, end = _whole_lines(y, width, job.past_cache and step > 1)
+        for j in range(0, begin, LANES):
+            write_lanes(y, j, min(begin - j, LANES), weights[j] * norm)
 
-            # The memory bus would idle through this pass, so it fetches the next row.
-            next_x, next_bias = row_of(job.x, a, b, c + 1), row_of(job.bias, a, b, c + 1)
-            shift, total = shift_for(max_across(peak)), splat(0.0)
-            for j in range(0, width, LANES):
-                prefetch(next_x, j)
-                if job.bias.storage:
-                    prefetch(next_bias, j)
+        done = (width - begin) & -_GROUP if job.plain and 1 < step < count else 0
+        for j in range(0, done, _GROUP):
+            for i in range(0, _GROUP, LANES):
+                _put(y, begin + j + i, weights[begin + j + i] * norm, job.past_cache)
+            for i in range(0, _GROUP, LANES):
+                weight = exp(scores[j + i] - shift)
+                weights[j + i], total = weight, total + weight
+            for i in range(0, _GROUP, LANES):
+                prefetch_far(x, j + i + _AHEAD)
+                score = _score(job, x, mask, bias, scale, j + i, True)
+                scores[j + i], peak = score, larger(score, peak)
+
+        if step > 1:
+            for j in range(begin + done, width, LANES):
+                write_result(y, j, weights[j] * norm, j < end)
+        if 0 < step <= count:
+            for j in range(done, width, LANES):
+                prefetch_far(x, j + _AHEAD)
                 weight = exp(scores[j] - shift)
-                scores[j] = weight
-                total += weight
+                weights[j], total = weight, total + weight
+        if step < count:
+            for j in range(done, width, LANES):
+                score = _score(job, x, mask, bias, scale, j, False)
+                scores[j], peak = score, larger(score, peak)  # It skips a NaN; the total will not.
 
-            norm = reciprocal_or_zero(sum_across(total))
-            stream_row(y, width, scores, norm, job.plan.past_cache != 0)
+        shift, norm = shift_for(max_across(peak)), reciprocal_or_zero(sum_across(total))
+        y, next_y = next_y, row_of(job.y, a, b, c)
     finish_streams()
 
 
 @record
 class _Backward(NamedTuple):
-    plan: _Plan
+    plan: Plan
     dy: View
     y: View
     dx: View
     dbias: View
     scale: float
+    plain: bool
+    past_cache: bool
+
+
+@inline
+def _add_to_dbias(job: _Backward, dbias: Row, j: int, gradient: Vector) -> None:
+    if job.dbias.step:
+        write(dbias, j, read(dbias, j) + gradient)
+    elif job.dbias.storage:  # One element serves the whole row.
+        write(dbias, 0, read(dbias, 0) + sum_across(gradient))
 
 
 @Tasks
-def _backward(job: _Backward, task: int, gradients: Floats) -> None:
-    width, part = job.y.length, task // job.plan.slices
-    for turn in range(_turns(job.plan, task)):
-        begin, end = _rows(job.plan, task, turn)
-        for row in range(begin, end):
-            a, b, c = position(job.plan.grid, row)
-            y, dy, dx = row_of(job.y, a, b, c), row_of(job.dy, a, b, c), row_of(job.dx, a, b, c)
+def _backward(job: _Backward, task: int, _: Floats) -> None:
+    """Each step finds one row's mean of `dy`, and the gradients of the row before."""
+    plan, width, scale = job.plan, job.y.length, splat(job.scale)
+    offset = task // plan.slices * plan.sharing.part_stride
+    count, cursor = row_count(plan, task), START
+    mean = zero = splat(0.0)
+    a = b = c = 0
+    for step in range(count + 1):
+        y, dy, dx = row_of(job.y, a, b, c), row_of(job.dy, a, b, c), row_of(job.dx, a, b, c)
+        dbias = moved(row_of(job.dbias, a, b, c), offset)
+        cursor = advance(plan, task, cursor) if step < count else cursor
+        a, b, c = position(plan.grid, cursor[1])
+        next_y, next_dy, total = row_of(job.y, a, b, c), row_of(job.dy, a, b, c), zero
 
-            prefetch(dx, width - 1)
-            total = splat(0.0)
-            for j in range(0, width, LANES):
-                total = fma(read(y, j), read(dy, j), total)
+        prefetch(row_of(job.dx, a, b, c), width - 1)
+        begin, end = _whole_lines(dx, width, job.past_cache and step > 0)
+        for j in range(0, begin, LANES):
+            gradient = read(y, j) * (read(dy, j) - mean)
+            write_lanes(dx, j, min(begin - j, LANES), gradient * scale)
+            _add_to_dbias(job, dbias, j, where(first_lanes(begin - j), gradient, zero))
 
-            mean = sum_across(total)
-            next_y, next_dy = row_of(job.y, a, b, c + 1), row_of(job.dy, a, b, c + 1)
-            for j in range(0, width, LANES):
-                prefetch(next_y, j)
-                prefetch(next_dy, j)
-                gradients[j] = read(y, j) * (read(dy, j) - mean)
-
+        done = (width - begin) & -_LINE if job.plain and 0 < step < count else 0
+        for j in range(0, done, LANES):
+            gradient = floats_of(y)[begin + j] * (floats_of(dy)[begin + j] - mean)
             if job.dx.storage:
-                stream_row(dx, width, gradients, splat(job.scale), job.plan.past_cache != 0)
+                _put(dx, begin + j, gradient * scale, job.past_cache)
             if job.dbias.storage:
-                offset = part * job.plan.sharing.part_stride
-                add_to_row(job.dbias, offset, a, b, c, gradients, 0, width)
+                floats_of(dbias)[begin + j] += gradient
+            prefetch_far(next_y, j + _AHEAD)
+            prefetch_far(next_dy, j + _AHEAD)
+            total = fma(floats_of(next_y)[j], floats_of(next_dy)[j], total)
+
+        if step > 0:
+            for j in range(begin + done, width, LANES):
+                gradient = read(y, j) * (read(dy, j) - mean)
+                if job.dx.storage:
+                    write_result(dx, j, gradient * scale, j < end)
+                _add_to_dbias(job, dbias, j, gradient)
+        if step < count:
+            for j in range(done, width, LANES):
+                prefetch_far(next_y, j + _AHEAD)
+                prefetch_far(next_dy, j + _AHEAD)
+                total = fma(read(next_y, j), read(next_dy, j), total)
+        mean = sum_across(total)
     finish_streams()
