@@ -38,7 +38,8 @@ def validated(
         contract.validate(call)
     except SizeUnknown:
         raise size_needed(call) from None
-    _check_one_device(call)
+    if not framework.mixes_devices:
+        _check_one_device(call)
     if contract.in_place:
         _check_writable(contract, framework, arguments, call)
     arguments = resolved(contract, framework, arguments, call)

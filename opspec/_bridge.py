@@ -58,6 +58,10 @@ def bridge(source: BoundKernel, framework: Framework) -> Kernel:
     def declines(call: Call) -> str | None:
         if not runs_in_graphs and framework.in_graph():
             return "it reads memory, which a graph's arrays do not have"
+        if framework.mixes_devices:
+            for path, info in call.arrays.items():
+                if info.device != "cpu" and path != "seed":
+                    return f"{path} is on {info.device}"
         return source.kernel.declines(call) if source.kernel.declines else None
 
     @shares_reference_bits

@@ -24,6 +24,8 @@ class Framework(ABC):
     name: str
     compiles_quickly = True
     """If false, the suite's default level traces one case of each operator, and compiles none."""
+    mixes_devices = False
+    """If true, its operations fetch arrays from other devices, so a call need not be on one."""
 
     @abstractmethod
     def owns(self, value: object) -> bool:

@@ -45,7 +45,8 @@ class ArrayNamespace:
             `TypeError` lists any that are missing. Each function has the standard's name, and
             gets all its arguments by position: arrays of one dtype, dtypes by name, and axes
             counted from the front. A reduction gets `(x, axes, keepdims)`, with at least one
-            axis. There is no `device`, and `arange` gets `(start, stop, step, dtype)`.
+            axis. There is no `device`, and `arange` gets `(start, stop, step, dtype)`. If there
+            is a `scalar(value, dtype)`, it makes the operand for a Python number, and may reuse it.
     """
 
     e, inf, nan, newaxis, pi = math.e, math.inf, math.nan, None, math.pi
@@ -56,6 +57,7 @@ class ArrayNamespace:
             raise TypeError(f"The primitives of {framework.name} lack: {', '.join(missing)}.")
         self._framework, self._primitives = framework, primitives
         self._names: Mapping[Any, str] = {getattr(primitives, name): name for name in _DTYPES}
+        self._scalar = getattr(primitives, "scalar", functools.partial(primitives.full, ()))
         for dtype, name in self._names.items():
             setattr(self, name, dtype)
         for name in _ELEMENTWISE:
@@ -85,19 +87,21 @@ class ArrayNamespace:
     def _name(self, dtype: Any) -> str:
         return dtype if isinstance(dtype, str) else self._names.get(dtype) or _unlisted(dtype)
 
-    def _together(self, operands: Sequence[Any]) -> tuple[list[Array], str]:
-        """`operands` as arrays of one dtype that has arithmetic, and the dtype that they have."""
-        operands = [self._framework.resolve(x) if is_array(x) else x for x in operands]
-        names = [self._name(x.dtype) for x in operands if is_array(x)]
-        dtype = _promoted(*names) if names else "bool"
-        for scalar in (x for x in operands if not is_array(x)):
-            if dtype not in FLOAT_DTYPES and (dtype == "bool" or isinstance(scalar, float)):
-                dtype = _default_dtype(scalar)
-        wide, cast, full = wide_dtype(dtype), self._framework.cast, self._primitives.full
-        return [cast(x, wide) if is_array(x) else full((), x, wide) for x in operands], dtype
-
     def _compute(self, function: Callable[..., Array], *operands: Any) -> Array:
-        arrays, dtype = self._together(operands)
+        """Call `function` on `operands` as arrays of one dtype that has arithmetic."""
+        arrays, kinds = list(operands), list[str | type]()
+        for index, operand in enumerate(operands):
+            if isinstance(operand, (int, float)):
+                kinds.append(type(operand))
+            else:
+                arrays[index] = self._framework.resolve(operand)
+                kinds.append(self._name(arrays[index].dtype))
+        dtype = _common_dtype(*kinds)
+        wide = wide_dtype(dtype)
+        for index, kind in enumerate(kinds):
+            if kind != wide:
+                convert = self._framework.cast if isinstance(kind, str) else self._scalar
+                arrays[index] = convert(arrays[index], wide)
         result = function(*arrays)
         is_widened = dtype in HALF_DTYPES and self._name(result.dtype) == "float32"
         return self._framework.cast(result, dtype) if is_widened else result
@@ -248,7 +252,10 @@ class ArrayNamespace:
     # Rearranging
 
     def reshape(self, x: Array, /, shape: Shape) -> Array:
-        return self._primitives.reshape(self._framework.resolve(x), _sizes(shape))
+        x, sizes = self._framework.resolve(x), _sizes(shape)
+        if all(type(size) is int for size in sizes) and sizes == tuple(x.shape):
+            return x
+        return self._primitives.reshape(x, sizes)
 
     def broadcast_to(self, x: Array, /, shape: Shape) -> Array:
         return self._primitives.broadcast_to(self._framework.resolve(x), _sizes(shape))
@@ -310,6 +317,17 @@ def _promoted(*names: str) -> str:
     if not floats:
         return np.result_type(*names).name
     return floats.pop() if len(floats) == 1 else "float64" if "float64" in floats else "float32"
+
+
+@functools.cache
+def _common_dtype(*kinds: str | type) -> str:
+    """Of arrays, given by the names of their dtypes, and Python numbers, given by their types."""
+    names = [kind for kind in kinds if isinstance(kind, str)]
+    dtype = _promoted(*names) if names else "bool"
+    for number in (kind for kind in kinds if isinstance(kind, type)):
+        if dtype not in FLOAT_DTYPES and (dtype == "bool" or issubclass(number, float)):
+            dtype = _default_dtype(number())
+    return dtype
 
 
 def _default_dtype(scalar: Any) -> str:

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import numpy as np
+
 from opspec._framework import Framework
-from opspec._trees import Array, is_array, map_leaves
+from opspec._trees import Array, is_array
 
 
 class SizeUnknown(Exception):
@@ -19,7 +21,7 @@ class SizeUnknown(Exception):
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: "Operand", *others: Any) -> "Operand":
-        operands = [self.array, *map(_unwrapped, others)]
+        operands = [self.array, *map(unwrapped, others)]
         function = getattr(self.framework.namespace(), name)
         return Operand(self.framework, function(*(operands[::-1] if reflected else operands)))
 
@@ -52,7 +54,11 @@ class Operand:
         return self.framework.describe(self.array).device
 
     def __getitem__(self, key: Any) -> "Operand":
-        return Operand(self.framework, self.array[unwrapped(key)])
+        key = unwrapped(key)
+        shape = _shape_if_all_taken(self.shape, key if isinstance(key, tuple) else (key,))
+        if shape is None:
+            return Operand(self.framework, self.array[key])
+        return Operand(self.framework, self.framework.namespace().reshape(self.array, shape))
 
     def __repr__(self) -> str:
         return "?"  # Only unknown sizes appear in messages.
@@ -80,23 +86,42 @@ class Operand:
     __rshift__, __matmul__ = _operator("bitwise_right_shift"), _operator("matmul")
 
 
-def wrapped(framework: Framework, tree: Any) -> Any:
-    def wrap(_: str, leaf: Any) -> Any:
-        return Operand(framework, leaf) if is_array(leaf) else leaf
+def _shape_if_all_taken(shape: tuple[Any, ...], key: tuple[Any, ...]) -> tuple[int, ...] | None:
+    """The shape of `x[key]` if a reshape gives it, which costs far less, as does its gradient."""
+    parts = [part for part in key if part is not None and part is not ...]
+    if not all(type(size) is int for size in shape) or not all(map(_is_plain_index, parts)):
+        return None
+    whole = np.broadcast_to(False, shape)
+    taken = whole[key]
+    return taken.shape if taken.size == whole.size else None
 
-    return map_leaves(wrap, tree, "")
+
+def _is_plain_index(part: Any) -> bool:
+    if isinstance(part, slice):
+        return part.step is None and not is_array(part.start) and not is_array(part.stop)
+    return type(part) is int
+
+
+def wrapped(framework: Framework, tree: Any) -> Any:
+    if isinstance(tree, (tuple, list)):
+        return _like(tree, [wrapped(framework, item) for item in tree])
+    return Operand(framework, tree) if is_array(tree) else tree
 
 
 def unwrapped(tree: Any) -> Any:
+    if type(tree) is Operand:
+        return tree.array
+    if isinstance(tree, (tuple, list)):
+        return _like(tree, [unwrapped(item) for item in tree])
     if isinstance(tree, dict):
         return {name: unwrapped(item) for name, item in tree.items()}
-    return map_leaves(lambda _, leaf: _unwrapped(leaf), tree, "")
+    if isinstance(tree, slice):
+        return slice(*unwrapped((tree.start, tree.stop, tree.step)))
+    return tree
 
 
-def _unwrapped(leaf: Any) -> Any:
-    if isinstance(leaf, slice):
-        return slice(*map(_unwrapped, (leaf.start, leaf.stop, leaf.step)))
-    return leaf.array if isinstance(leaf, Operand) else leaf
+def _like(tree: Any, items: list[Any]) -> Any:
+    return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
 
 
 class OnOperands:
