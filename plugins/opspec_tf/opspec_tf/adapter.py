@@ -1,32 +1,37 @@
 """TensorFlow as opspec sees it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import keras
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow import Tensor
-from tensorflow.python.eager import record
 
 from opspec import ArrayInfo, Framework
 from opspec.plugin import ArrayNamespace
-from opspec_tf import memory, primitives
+from opspec_tf import autograd, guards, memory, primitives, seeds, variables
+from opspec_tf.autograd import Tensors
 
-Tensors: TypeAlias = tuple[Tensor, ...]
-
-_VARIABLES = (tf.Variable, keras.Variable)
+_REFUSED = {
+    keras.KerasTensor: "Call it in the `call` of a layer, or in a keras.layers.Lambda.",
+    tf.SparseTensor: "Convert it with tf.sparse.to_dense.",
+    tf.RaggedTensor: "Pad it with its to_tensor method.",
+}
+_OWNED = (Tensor, tf.Variable, keras.Variable, tf.IndexedSlices, *_REFUSED)
 
 
 class TensorFlowFramework(Framework):
     name = "tf"
+    mixes_devices = True
 
     def __init__(self) -> None:
         self._namespace = ArrayNamespace(self, primitives)
 
     def owns(self, value: object) -> bool:
-        return isinstance(value, (Tensor, tf.IndexedSlices, *_VARIABLES))
+        return isinstance(value, _OWNED)
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return memory.to_numpy(self.resolve(array))
@@ -35,88 +40,77 @@ class TensorFlowFramework(Framework):
         return memory.from_numpy(array)
 
     def describe(self, array: Any) -> ArrayInfo:
-        shape, dtype = tf.TensorShape(array.shape), tf.as_dtype(array.dtype)
+        if type(array) in _REFUSED:
+            got, remedy = type(array).__name__, _REFUSED[type(array)]
+            raise TypeError(f"opspec takes dense tensors and variables, got a {got}. {remedy}")
+        shape, dtype = array.shape, _dtype_name(array.dtype)
         if shape.rank is None:
             raise ValueError("opspec needs each tensor's rank. Declare it with tf.ensure_shape.")
-        is_watched = dtype.is_floating and (
-            self.in_graph() or record.should_record_backprop([self.resolve(array)])
-        )
-        return ArrayInfo(tuple(shape), dtype.name, "cpu", None, is_watched)
+        needs_gradient = "float" in dtype and autograd.may_be_differentiated(array)
+        return ArrayInfo(tuple(shape), dtype, self._device(array), None, needs_gradient)
+
+    def _device(self, array: Any) -> str:
+        """A tensor that a graph has not placed yet will go to an accelerator, if there is one."""
+        place = getattr(variables.underlying(array), "device", None)
+        return _device_name(place or "") or self.devices()[-1]
 
     def peek(self, array: Any) -> NDArray[Any] | None:
         return None if self.in_graph() else super().peek(array)
 
     def resolve(self, array: Any) -> Tensor:
-        return array if isinstance(array, Tensor) else tf.convert_to_tensor(array)
+        return array if isinstance(array, Tensor) else autograd.dense(array)
 
     def variable(self, array: Tensor) -> tf.Variable:
-        return tf.Variable(array)
+        with tf.device(array.device):
+            return tf.Variable(array)
 
     def assign(self, target: Any, values: Tensor) -> None:
-        target.assign(values)
+        variables.assign(target, values)
 
     def is_writable(self, array: Any) -> bool:
-        return isinstance(array, _VARIABLES)
+        return variables.is_variable(array)
+
+    def identity(self, array: Any) -> int:
+        return id(variables.underlying(array))
+
+    def devices(self) -> Sequence[str]:
+        return ("cpu", "gpu") if tf.config.get_visible_devices("GPU") else ("cpu",)
+
+    def to_device(self, array: Tensor, device: str) -> Tensor:
+        if self.in_graph() or self._device(array) in (device, f"{device}:0"):
+            return array
+        with tf.device(device.upper()):
+            return tf.identity(array)
 
     def namespace(self) -> Any:
         return self._namespace
 
     def shape(self, array: Any) -> tuple[Any, ...]:
-        known = tuple(array.shape)
-        if None not in known:
-            return known
-        sizes = tf.unstack(tf.shape(array, tf.int64))
-        return tuple(sizes[axis] if size is None else size for axis, size in enumerate(known))
+        return primitives.sizes(array)
 
     def cast(self, array: Tensor, dtype: str) -> Tensor:
-        return array if array.dtype == dtype else tf.cast(array, dtype)
+        if _dtype_name(array.dtype) == dtype:
+            return array
+        return tf.raw_ops.Cast(x=array, DstT=getattr(tf, dtype, dtype))
 
     def draw_seed(self, like: Tensor) -> Tensor:
-        return tf.random.uniform((), maxval=2**62, dtype=tf.int64)
+        return seeds.draw()
 
-    @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        tf.random.set_seed(seed)
-        try:
-            yield
-        finally:
-            tf.random.set_seed(None)
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        return seeds.seeded(seed)
 
     def vjp(
         self, function: Callable[..., Tensors], arrays: Tensors, cotangents: Tensors
     ) -> tuple[Tensors, Tensors]:
-        with tf.GradientTape() as tape:
-            tape.watch(arrays)
-            outputs = function(*arrays)
-        used = [(y, dy) for y, dy in zip(outputs, cotangents, strict=True) if dy is not None]
-        ys, dys = zip(*used, strict=True)
-        gradients = tape.gradient(ys, arrays, dys)
-        return outputs, tuple(None if g is None else self.resolve(g) for g in gradients)
+        return autograd.vjp(function, arrays, cotangents)
 
     def stop_gradient(self, array: Tensor) -> Tensor:
-        return tf.stop_gradient(array)
+        return tf.stop_gradient(array) if autograd.may_be_differentiated(array) else array
 
     def custom_gradient(
-        self,
-        forward: Callable[[Tensors], Tensors],
-        backward: Callable[..., Tensors],
-        arrays: Tensors,
+        self, forward: autograd.Forward, backward: autograd.Backward, arrays: Tensors
     ) -> Tensors:
-        wanted = [self.describe(array).needs_gradient for array in arrays]
-
-        @tf.custom_gradient
-        def function(*inputs: Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
-            outputs = forward(inputs)
-
-            def gradients(*cotangents: Any) -> Tensors:
-                dense = tuple(None if dy is None else self.resolve(dy) for dy in cotangents)
-                watched = [tensor for tensor in (*inputs, *dense) if tensor is not None]
-                again = not self.in_graph() and record.should_record_backprop(watched)
-                return backward(inputs, outputs, dense, wanted, again)
-
-            return outputs, gradients
-
-        return tuple(function(*arrays))
+        return autograd.apply(forward, backward, arrays)
 
     def in_graph(self) -> bool:
         return not tf.executing_eagerly()
@@ -124,8 +118,7 @@ class TensorFlowFramework(Framework):
     def guarded(
         self, arrays: Mapping[str, Any], checks: Sequence[tuple[Tensor, str]]
     ) -> Mapping[str, Any]:
-        with tf.control_dependencies([tf.Assert(holds, [message]) for holds, message in checks]):
-            return {p: tf.identity(x) if isinstance(x, Tensor) else x for p, x in arrays.items()}
+        return guards.guarded(arrays, checks)
 
     def trace(
         self, function: Callable[..., Tensors], open_axes: Sequence[Sequence[int]]
@@ -140,3 +133,19 @@ class TensorFlowFramework(Framework):
 
     def compile(self, function: Callable[..., Tensors]) -> Callable[..., Tensors]:
         return tf.function(function, jit_compile=True)
+
+    def thread_count(self) -> int | None:
+        return tf.config.threading.get_intra_op_parallelism_threads() or None  # 0 is every core.
+
+
+@functools.cache
+def _dtype_name(dtype: tf.DType | str) -> str:
+    return tf.as_dtype(dtype).name
+
+
+@functools.cache
+def _device_name(place: str) -> str | None:
+    """Every logical CPU is "cpu"; any other device is like "gpu:1"."""
+    spec = tf.DeviceSpec.from_string(place)
+    kind = spec.device_type and spec.device_type.lower()
+    return kind if kind in (None, "cpu") else f"{kind}:{spec.device_index or 0}"

@@ -11,7 +11,7 @@ _ALIGNMENT = 64  # With less, the next operation aborts the process.
 
 def to_numpy(tensor: tf.Tensor) -> NDArray[Any]:
     """A view of a CPU tensor, or a copy of any other. `Tensor.numpy` would always copy."""
-    return np.asarray(tensor)
+    return np.asarray(tensor if tensor.shape.rank else tensor.numpy())
 
 
 def from_numpy(array: NDArray[Any]) -> tf.Tensor:

@@ -1,8 +1,16 @@
-"""TensorFlow's operations under the Array API's names, for `opspec.plugin.ArrayNamespace`."""
+"""TensorFlow's operations under the Array API's names, for `opspec.plugin.ArrayNamespace`.
 
-from collections.abc import Sequence
+An eager call of a raw operation costs less than half as much as one of its usual wrapper.
+"""
+
+import builtins
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
@@ -10,47 +18,131 @@ bool, uint8 = tf.bool, tf.uint8
 int8, int16, int32, int64 = tf.int8, tf.int16, tf.int32, tf.int64
 float16, bfloat16, float32, float64 = tf.float16, tf.bfloat16, tf.float32, tf.float64
 
-abs, negative, floor, ceil = tf.abs, tf.negative, tf.floor, tf.math.ceil
-isfinite, isinf, isnan = tf.math.is_finite, tf.math.is_inf, tf.math.is_nan
-exp, expm1, log, log1p, sqrt = tf.exp, tf.math.expm1, tf.math.log, tf.math.log1p, tf.sqrt
-sin, cos, tanh, erf = tf.sin, tf.cos, tf.tanh, tf.math.erf
-add, subtract, multiply, divide, pow = tf.add, tf.subtract, tf.multiply, tf.truediv, tf.pow
-floor_divide, remainder = tf.math.floordiv, tf.math.floormod
-maximum, minimum, equal, not_equal = tf.maximum, tf.minimum, tf.equal, tf.not_equal
-less, less_equal, greater, greater_equal = tf.less, tf.less_equal, tf.greater, tf.greater_equal
-logical_not, logical_and, logical_or = tf.logical_not, tf.logical_and, tf.logical_or
-logical_xor, bitwise_right_shift = tf.math.logical_xor, tf.bitwise.right_shift
-bitwise_and, bitwise_or = tf.bitwise.bitwise_and, tf.bitwise.bitwise_or
-bitwise_xor = tf.bitwise.bitwise_xor
-sum, max, min, any, all = tf.reduce_sum, tf.reduce_max, tf.reduce_min, tf.reduce_any, tf.reduce_all
-asarray, where, argmax = tf.convert_to_tensor, tf.where, tf.argmax
-permute_dims, concat = tf.transpose, tf.concat
+
+def _raw(names: str) -> list[Callable[..., Tensor]]:
+    """Without the decorator that forbids positional arguments."""
+    return [inspect.unwrap(getattr(tf.raw_ops, name)) for name in names.split()]
+
+
+abs, negative, floor, ceil, isfinite, isinf, isnan = _raw("Abs Neg Floor Ceil IsFinite IsInf IsNan")
+exp, expm1, log, log1p, sqrt = _raw("Exp Expm1 Log Log1p Sqrt")
+sin, cos, tanh, erf = _raw("Sin Cos Tanh Erf")
+add, subtract, multiply, pow = _raw("AddV2 Sub Mul Pow")
+floor_divide, remainder, equal, not_equal = _raw("FloorDiv FloorMod Equal NotEqual")
+less, less_equal, greater, greater_equal = _raw("Less LessEqual Greater GreaterEqual")
+logical_not, logical_and, logical_or = _raw("LogicalNot LogicalAnd LogicalOr")
+bitwise_and, bitwise_or, bitwise_xor = _raw("BitwiseAnd BitwiseOr BitwiseXor")
+logical_xor, bitwise_right_shift, where = _raw("NotEqual RightShift SelectV2")
+asarray, argmax = tf.convert_to_tensor, tf.argmax
+
+
+def divide(x1: Tensor, x2: Tensor) -> Tensor:
+    return tf.raw_ops.RealDiv(x=x1, y=x2) if x1.dtype.is_floating else tf.truediv(x1, x2)
+
+
+def _reduction(operation: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, axes, keepdims: operation(x, _integers(axes), keepdims)
+
+
+sum, any, all, _max, _min = map(_reduction, _raw("Sum Any All Max Min"))
+
+
+def _loses_nan(x: Tensor) -> builtins.bool:
+    """XLA's maxima and minima do."""
+    is_traced = not tf.executing_eagerly() and x.dtype.is_floating
+    return is_traced and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def _extremum(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def function(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:
+        found = reduce(x, axes, keepdims)
+        return where(any(isnan(x), axes, keepdims), math.nan, found) if _loses_nan(x) else found
+
+    return function
+
+
+def _either(choose: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def function(x1: Tensor, x2: Tensor) -> Tensor:
+        found = choose(x1, x2)
+        return where(isnan(x1) | isnan(x2), math.nan, found) if _loses_nan(x1) else found
+
+    return function
+
+
+max, min = _extremum(_max), _extremum(_min)
+maximum, minimum = map(_either, _raw("Maximum Minimum"))
+
+
+def scalar(value: Any, dtype: str) -> Tensor:
+    is_negative_zero = value == 0 and math.copysign(1, value) < 0  # As a key, it would be 0.
+    is_kept = tf.executing_eagerly() and not is_negative_zero
+    return _kept_constant(value, dtype) if is_kept else _constant(value, dtype)
+
+
+def _constant(value: Any, dtype: str) -> Tensor:
+    with np.errstate(over="ignore"):
+        return tf.constant(np.asarray(value, tf.as_dtype(dtype).as_numpy_dtype))
+
+
+_kept_constant = functools.lru_cache(1024)(_constant)
+
+
+def _integers(values: Sequence[Any]) -> Tensor:
+    """Sizes or axes. Converting them would cost more than most operations that take them."""
+    if tf.executing_eagerly() and builtins.all(type(value) is int for value in values):
+        return _kept_constant(tuple(values), "int64")
+    return tf.convert_to_tensor(list(values), tf.int64)
 
 
 def full(shape: Sequence[Any], value: Any, dtype: str) -> Tensor:
-    if dtype in ("float32", "float64", "int32", "int64", "bool"):
-        scalar = tf.constant(type(tf.as_dtype(dtype).as_numpy_dtype(0).item())(value), dtype)
-    else:
-        scalar = tf.cast(value, dtype)
-    return tf.fill(_sizes(shape), scalar) if shape else scalar
+    filling = tf.cast(value, dtype) if isinstance(value, Tensor) else _constant(value, dtype)
+    return tf.fill(_integers(shape), filling) if shape else filling
 
 
 def arange(start: Any, stop: Any, step: Any, dtype: str) -> Tensor:
-    return tf.range(start, stop, step, dtype=dtype)
+    def limit(value: Any) -> Tensor:
+        return tf.cast(value, dtype) if isinstance(value, Tensor) else scalar(value, dtype)
+
+    return tf.raw_ops.Range(start=limit(start), limit=limit(stop), delta=limit(step))
 
 
 def matmul(x1: Tensor, x2: Tensor) -> Tensor:
     if x1.shape.rank == 1:
         return matmul(x1[None, :], x2)[..., 0, :] if x2.shape.rank > 1 else tf.tensordot(x1, x2, 1)
-    return tf.linalg.matvec(x1, x2) if x2.shape.rank == 1 else tf.matmul(x1, x2)
+    if x2.shape.rank == 1:
+        return tf.linalg.matvec(x1, x2)
+    if x2.shape.rank > 2:
+        return tf.raw_ops.BatchMatMulV2(x=x1, y=x2)
+    if x1.shape.rank == 2:
+        return tf.raw_ops.MatMul(a=x1, b=x2)
+    # One product: the gradient of a batched one would hold a copy of `x2` for each item.
+    (*leading, width), columns = sizes(x1), sizes(x2)[1]
+    return reshape(matmul(reshape(x1, (math.prod(leading), width)), x2), (*leading, columns))
+
+
+def sizes(x: Tensor) -> tuple[Any, ...]:
+    """Integers, and a 0-d tensor for each size that the graph does not know."""
+    known = tuple(x.shape)
+    if None not in known:
+        return known
+    found = tf.unstack(tf.shape(x, tf.int64))
+    return tuple(found[axis] if size is None else size for axis, size in enumerate(known))
 
 
 def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
-    return tf.reshape(x, _sizes(shape))
+    return tf.raw_ops.Reshape(tensor=x, shape=_integers(shape))
 
 
 def broadcast_to(x: Tensor, shape: Sequence[Any]) -> Tensor:
-    return tf.broadcast_to(x, _sizes(shape))
+    return tf.raw_ops.BroadcastTo(input=x, shape=_integers(shape))
+
+
+def permute_dims(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return tf.raw_ops.Transpose(x=x, perm=_integers(axes))
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return tf.concat(parts, scalar(axis, "int32"))
 
 
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -59,12 +151,12 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     last = x.shape.rank - 1
-    if axis == last:
-        return tf.gather(x, indices, batch_dims=last)
-    order = [{axis: last, last: axis}.get(other, other) for other in range(last + 1)]
-    taken = take_along_axis(tf.transpose(x, order), tf.transpose(indices, order), last)
-    return tf.transpose(taken, order)
-
-
-def _sizes(shape: Sequence[Any]) -> Tensor:
-    return tf.convert_to_tensor(list(shape), tf.int64)
+    if axis != last:
+        order = [{axis: last, last: axis}.get(other, other) for other in range(last + 1)]
+        taken = take_along_axis(permute_dims(x, order), permute_dims(indices, order), last)
+        return permute_dims(taken, order)
+    # By flat places, whose gradient is one scatter. That of a batched gather transposes it twice.
+    *leading, width = sizes(x)
+    starts = arange(0, math.prod(leading), 1, "int64") * width
+    places = add(reshape(starts, (*leading, 1)), indices)
+    return tf.gather_nd(reshape(x, (-1,)), reshape(places, (*sizes(places), 1)))

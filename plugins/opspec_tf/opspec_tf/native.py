@@ -1,0 +1,24 @@
+"""What the kernels made of TensorFlow's own operations share."""
+
+from collections.abc import Callable
+from functools import partial
+
+import tensorflow as tf
+from tensorflow import Tensor
+
+from opspec import Kernel
+from opspec.plugin import FLOAT_DTYPES
+
+native_kernel: Callable[..., Kernel] = partial(
+    Kernel, framework="tf", devices=None, dtypes=FLOAT_DTYPES, name="native"
+)
+
+
+def as_dtype(tensor: Tensor, dtype: tf.DType) -> Tensor:
+    """`tf.cast`, without its microseconds when there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tf.raw_ops.Cast(x=tensor, DstT=dtype)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """`tensor` in at least float32."""
+    return as_dtype(tensor, tf.float32) if tensor.dtype.size == 2 else tensor

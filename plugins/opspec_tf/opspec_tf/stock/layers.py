@@ -1,0 +1,74 @@
+"""Linear maps, norms, activations, dropout and the casts to fp8."""
+
+import keras
+import tensorflow as tf
+from tensorflow import Tensor
+
+from opspec import Call
+from opspec_tf.native import native_kernel
+from opspec_tf.stock.binding import call_layer
+
+_FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    config = {"units": weight.shape[1], "use_bias": bias is not None}
+    return call_layer(keras.layers.Dense, config, _given(weight, bias), x)
+
+
+def declines_linear(call: Call) -> str | None:
+    if call["x"].ndim < 2 or call["weight"].shape[1] == 0:
+        return "it takes a batch, and gives at least one unit"
+    return None
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float) -> Tensor:
+    config = {"epsilon": eps, "scale": weight is not None, "center": bias is not None}
+    return call_layer(keras.layers.LayerNormalization, config, _given(weight, bias), x)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, *, eps: float) -> Tensor:
+    if weight is None:
+        return keras.ops.rms_normalization(x, epsilon=eps)
+    return call_layer(keras.layers.RMSNormalization, {"epsilon": eps}, [weight], x)
+
+
+def _given(*weights: Tensor | None) -> list[Tensor]:
+    return [weight for weight in weights if weight is not None]
+
+
+def gelu(x: Tensor, *, approximate: bool) -> Tensor:
+    return keras.ops.gelu(x, approximate=approximate)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return keras.ops.silu(gate) * up
+
+
+def dropout(x: Tensor, *, rate: float, seed: int | Tensor | None) -> Tensor:
+    if seed is None:
+        return tf.nn.dropout(x, rate)
+    bits = tf.cast(
+        seed if isinstance(seed, Tensor) else tf.constant(seed % 2**64, "uint64"), "int64"
+    )
+    return tf.nn.experimental.stateless_dropout(x, rate, tf.stack([bits, 0]))
+
+
+def declines_dropout(call: Call) -> str | None:
+    return "it takes a rate below 1" if call["rate"] == 1 else None
+
+
+def quantize_fp8(x: Tensor, scale: float | Tensor, *, format: str) -> tuple[Tensor, Tensor]:
+    wide = tf.cast(x, tf.float32)
+    return tf.cast(wide * scale, _FP8_DTYPES[format]), tf.reduce_max(tf.abs(wide))
+
+
+KERNELS = [
+    native_kernel("linear", linear, declines=declines_linear, name="dense"),
+    native_kernel("layer_norm", layer_norm, name="layer"),
+    native_kernel("rms_norm", rms_norm, name="layer"),
+    native_kernel("gelu", gelu, name="gelu"),
+    native_kernel("swiglu", swiglu, name="silu"),
+    native_kernel("dropout", dropout, declines=declines_dropout, name="dropout"),
+    native_kernel("quantize_fp8", quantize_fp8, name="cast"),
+]
