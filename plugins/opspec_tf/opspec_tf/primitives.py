@@ -41,7 +41,7 @@ def divide(x1: Tensor, x2: Tensor) -> Tensor:
 
 
 def _reduction(operation: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, axes, keepdims: operation(x, _integers(axes), keepdims)
+    return lambda x, axes, keepdims: operation(x, _integers(axes, "int32"), keepdims)
 
 
 sum, any, all, _max, _min = map(_reduction, _raw("Sum Any All Max Min"))
@@ -87,11 +87,11 @@ def _constant(value: Any, dtype: str) -> Tensor:
 _kept_constant = functools.lru_cache(1024)(_constant)
 
 
-def _integers(values: Sequence[Any]) -> Tensor:
+def _integers(values: Sequence[Any], dtype: str = "int64") -> Tensor:
     """Sizes or axes. Converting them would cost more than most operations that take them."""
     if tf.executing_eagerly() and builtins.all(type(value) is int for value in values):
-        return _kept_constant(tuple(values), "int64")
-    return tf.convert_to_tensor(list(values), tf.int64)
+        return _kept_constant(tuple(values), dtype)
+    return tf.convert_to_tensor(list(values), dtype)
 
 
 def full(shape: Sequence[Any], value: Any, dtype: str) -> Tensor:
@@ -138,7 +138,7 @@ def broadcast_to(x: Tensor, shape: Sequence[Any]) -> Tensor:
 
 
 def permute_dims(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return tf.raw_ops.Transpose(x=x, perm=_integers(axes))
+    return tf.raw_ops.Transpose(x=x, perm=_integers(axes, "int32"))
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
