@@ -8,6 +8,7 @@ from opspec._dispatch import explain
 from opspec._framework import Framework
 from opspec._kernel import Backend, Kernel
 from opspec._registry import namespace
+from opspec._training.recipes import DelayedScaling, LossScaling, fp8_autocast
 from opspec._weights import CompositionalWeights, MhaWeights
 
 if TYPE_CHECKING:
@@ -21,10 +22,13 @@ __all__ = [
     "Call",
     "CompositionalWeights",
     "Contract",
+    "DelayedScaling",
     "Framework",
     "Kernel",
+    "LossScaling",
     "MhaWeights",
     "explain",
+    "fp8_autocast",
     "get",
     "namespace",
 ]

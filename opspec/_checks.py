@@ -173,6 +173,22 @@ def word(call: Call, name: str, choices: tuple[str, ...]) -> str:
     return call[name]
 
 
+def causal(call: Call) -> bool | str:
+    value = call["causal"]
+    if not isinstance(value, bool) and value not in ("top_left", "bottom_right"):
+        choices = 'False, True, "top_left" or "bottom_right"'
+        refuse(call, f"causal must be {choices}, got {describe(value)}.")
+    return value
+
+
+def loss_scale_rule(call: Call) -> None:
+    number(call, "growth_factor", 1)
+    number(call, "backoff_factor", 1e-30, 1)
+    integer(call, "growth_interval", 1, 2**31 - 1)
+    integer(call, "backoff_interval", 1, 2**31 - 1)
+    number(call, "min_scale", 0)
+
+
 def sequence(call: Call, name: str, length: int | None = None, each: str = "") -> int:
     """A list or tuple: of `length` items, one for `each`, or else of at least one."""
     value = call[name]

@@ -9,16 +9,26 @@ from opspec._hooks import FrameworkLoader, hookimpl
 from opspec._namespace import ArrayNamespace
 from opspec._registry import Unavailable
 from opspec._threads import thread_limit
+from opspec._training.compositional import CompositionalPlan
+from opspec._training.multi_head import MultiHeadPlan
+from opspec._training.optimizer import step_adamw
+from opspec._training.plan import LinearPlan
+from opspec._training.registry import LayerRegistry
 
 __all__ = [
     "FLOAT_DTYPES",
     "ArrayNamespace",
+    "CompositionalPlan",
     "FrameworkLoader",
+    "LayerRegistry",
+    "LinearPlan",
+    "MultiHeadPlan",
     "Unavailable",
     "bridged_kernels",
     "compose_mha",
     "fallback_kernels",
     "framework_kernels",
     "hookimpl",
+    "step_adamw",
     "thread_limit",
 ]

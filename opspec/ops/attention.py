@@ -244,11 +244,7 @@ def validate_options(call: Call, batch: int, heads: int, length: int, keys: int)
 
 
 def _validate_causal(call: Call, length: int, keys: int) -> None:
-    causal = call["causal"]
-    if not isinstance(causal, bool) and causal not in ("top_left", "bottom_right"):
-        choices = 'False, True, "top_left" or "bottom_right"'
-        check.refuse(call, f"causal must be {choices}, got {check.describe(causal)}.")
-    if causal is True:
+    if check.causal(call) is True:
         check.require(
             call,
             same_size(length, keys),

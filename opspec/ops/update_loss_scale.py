@@ -49,11 +49,7 @@ def validate(call: Call) -> None:
     check.counter(call, "good_steps")
     check.counter(call, "bad_steps")
     check.scalar(call, "found_inf", ("bool",))
-    check.number(call, "growth_factor", 1)
-    check.number(call, "backoff_factor", 1e-30, 1)
-    check.integer(call, "growth_interval", 1, 2**31 - 1)
-    check.integer(call, "backoff_interval", 1, 2**31 - 1)
-    check.number(call, "min_scale", 0)
+    check.loss_scale_rule(call)
 
 
 def results(call: Call) -> dict[str, ArrayInfo]:

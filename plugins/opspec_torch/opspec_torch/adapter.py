@@ -61,6 +61,12 @@ class TorchFramework(Framework):
     def to_device(self, array: Tensor, device: str) -> Tensor:
         return memory.to_device(array, device)
 
+    def replica_max(self, array: Tensor, group: Any) -> Tensor:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            array = array.clone()
+            torch.distributed.all_reduce(array, torch.distributed.ReduceOp.MAX, group)
+        return array
+
     def namespace(self) -> Any:
         return NAMESPACE
 

@@ -1,0 +1,1 @@
+"""What the layers and optimisers of every framework share."""

@@ -1,0 +1,50 @@
+"""One step of AdamW over several groups of parameters, with dynamic loss scaling."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from opspec import _registry
+from opspec._arguments import prepare
+from opspec._dispatch import get
+from opspec._tracing import unconverted
+from opspec._training.recipes import LossScaling
+from opspec._trees import Array
+
+
+@unconverted
+def step_adamw(
+    groups: Sequence[Mapping[str, Any]],
+    scaling: LossScaling | None = None,
+    state: Sequence[Array] = (),
+) -> None:
+    """Update every group, or none.
+
+    Args:
+        groups: For each, the arguments of the operator `adamw`, by name.
+        scaling: If given, the gradients are those of a scaled loss. An overflow in any of them
+            skips the whole step.
+        state: With `scaling`: the scale, and the counts of good and bad steps, as for
+            `update_loss_scale`. They are updated in place.
+    """
+    for group in groups[1:]:  # The first is validated before it writes, like any call.
+        prepare(_registry.contract("adamw"), (), group)
+    if scaling is None or not groups:
+        for group in groups:
+            get("adamw")(**group)
+        return
+
+    framework = _registry.framework_of("AdamW", {"the loss scale": state[0]})
+    xp, scale = framework.namespace(), framework.resolve(state[0])
+
+    def beside(array: Array, other: Array) -> Array:
+        return framework.to_device(array, framework.describe(other).device)
+
+    unscaled = [get("unscale_gradients")(g["grads"], beside(scale, g["step"])) for g in groups]
+    found_inf = xp.any(xp.stack([beside(found, scale) for _, found in unscaled]))
+    for group, (grads, _) in zip(groups, unscaled, strict=True):
+        get("adamw")(**{**group, "grads": grads}, skip=beside(found_inf, group["step"]))
+    rule = {name: value for name, value in asdict(scaling).items() if name != "initial_scale"}
+    updated = get("update_loss_scale")(*state, found_inf, **rule)
+    for target, values in zip(state, updated, strict=True):
+        framework.assign(target, values)
