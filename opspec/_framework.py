@@ -85,6 +85,10 @@ class Framework(ABC):
     def to_device(self, array: Array, device: str) -> Array:
         return array
 
+    def synchronize(self, device: str) -> None:
+        """Wait for the work queued on this kind of device, and raise any error that it met."""
+        return
+
     def replica_max(self, array: Array, group: Any) -> Array:
         """The elementwise maximum over the replicas in `group`, or over all if that is `None`."""
         return array

@@ -61,6 +61,9 @@ class TorchFramework(Framework):
     def to_device(self, array: Tensor, device: str) -> Tensor:
         return memory.to_device(array, device)
 
+    def synchronize(self, device: str) -> None:
+        torch.get_device_module(device).synchronize()
+
     def replica_max(self, array: Tensor, group: Any) -> Tensor:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             array = array.clone()
