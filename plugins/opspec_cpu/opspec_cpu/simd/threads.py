@@ -28,6 +28,7 @@ Job = TypeVar("Job", bound=tuple[Any, ...])
 
 _POOL_SIZE: int = numba.config.NUMBA_NUM_THREADS
 _CYCLES_PER_THREAD = 50_000  # Less work than this does not repay waking a thread.
+_TURNS = 64  # The most times that a thread comes for tasks, on average.
 _LINE = 16  # Floats in a cache line.
 
 
@@ -86,9 +87,9 @@ class Tasks(Generic[Job]):
 
 
 @primitive
-def _take_task(counter: int) -> int:
+def _take_tasks(counter: int, count: int) -> int:
     pointer = builder().inttoptr(counter, INT64.as_pointer())
-    return builder().atomic_rmw("add", pointer, INT64(1), "monotonic")
+    return builder().atomic_rmw("add", pointer, count, "monotonic")
 
 
 @primitive
@@ -107,11 +108,14 @@ def _work_alone(body: int, job: int, counter: int, tasks: int, scratch: int) -> 
 def _work_together(
     body: int, job: int, counter: int, tasks: int, scratch: int, stride: int, threads: int
 ) -> None:
+    # Taken singly, many small tasks would fight over the counter and their neighbours' lines.
+    count = 1 + tasks // (_TURNS * threads)
     for thread in numba.prange(threads):
-        task = _take_task(counter)
-        while task < tasks:
-            _run_task(body, job, task, scratch + numba.int64(thread) * stride)
-            task = _take_task(counter)
+        first = _take_tasks(counter, count)
+        while first < tasks:
+            for task in range(first, min(first + count, tasks)):
+                _run_task(body, job, task, scratch + numba.int64(thread) * stride)
+            first = _take_tasks(counter, count)
 
 
 @functools.cache

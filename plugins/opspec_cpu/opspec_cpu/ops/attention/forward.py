@@ -187,7 +187,10 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
 
     piece, split = task // plan.splits, task % plan.splits
     unit = piece // plan.chunks
-    kv_head, batch = unit // s.batch, unit % s.batch  # In this order a bias stays in cache.
+    if s.bias.storage and not s.bias.stride0:  # In this order a head's bias stays in cache.
+        kv_head, batch = unit // s.batch, unit % s.batch
+    else:
+        batch, kv_head = unit // s.kv_heads, unit % s.kv_heads
     start = (plan.chunks - 1 - piece % plan.chunks) * plan.chunk  # The dearest causal chunk first.
     count = min(plan.chunk, s.rows - start)
     fill(sums[0], count * value_depth, 0.0)
