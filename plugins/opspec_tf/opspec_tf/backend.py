@@ -2,7 +2,11 @@
 
 from opspec import Kernel
 from opspec.plugin import framework_kernels
+from opspec_tf.ops import adamw, attention, gelu, norms, softmax, swiglu
+
+# Only where a graph of the reference would be slower than TensorFlow's own operator.
+_NATIVE = (adamw, attention, gelu, norms, softmax, swiglu)
 
 
 def kernels() -> list[Kernel]:
-    return framework_kernels("tf", [])
+    return framework_kernels("tf", [kernel for module in _NATIVE for kernel in module.KERNELS])

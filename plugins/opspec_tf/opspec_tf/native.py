@@ -8,6 +8,7 @@ from tensorflow import Tensor
 
 from opspec import Kernel
 from opspec.plugin import FLOAT_DTYPES
+from opspec_tf import primitives
 
 native_kernel: Callable[..., Kernel] = partial(
     Kernel, framework="tf", devices=None, dtypes=FLOAT_DTYPES, name="native"
@@ -22,3 +23,8 @@ def as_dtype(tensor: Tensor, dtype: tf.DType) -> Tensor:
 def widened(tensor: Tensor) -> Tensor:
     """`tensor` in at least float32."""
     return as_dtype(tensor, tf.float32) if tensor.dtype.size == 2 else tensor
+
+
+def number(value: float, like: Tensor) -> Tensor:
+    """`value` in the dtype of `like`. An operator would take 40 µs to convert it."""
+    return primitives.scalar(value, like.dtype.name)

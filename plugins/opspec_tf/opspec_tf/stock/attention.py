@@ -19,7 +19,7 @@ def softmax(
         scores = keras.ops.add(scores, bias)
     if mask is not None and mask.dtype != tf.bool:
         scores, mask = keras.ops.add(scores, mask), None
-    return tf.cast(keras.layers.Softmax(axis, dtype=scores.dtype.name)(scores, mask), x.dtype)
+    return tf.cast(keras.layers.Softmax(axis, dtype=scores.dtype.name)(scores, mask=mask), x.dtype)
 
 
 def attention(

@@ -11,7 +11,7 @@ from opspec_tf.stock.binding import call_layer
 _FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     config = {"units": weight.shape[1], "use_bias": bias is not None}
     return call_layer(keras.layers.Dense, config, _given(weight, bias), x)
 
@@ -22,12 +22,14 @@ def declines_linear(call: Call) -> str | None:
     return None
 
 
-def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float) -> Tensor:
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float
+) -> Tensor:
     config = {"epsilon": eps, "scale": weight is not None, "center": bias is not None}
     return call_layer(keras.layers.LayerNormalization, config, _given(weight, bias), x)
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, *, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float) -> Tensor:
     if weight is None:
         return keras.ops.rms_normalization(x, epsilon=eps)
     return call_layer(keras.layers.RMSNormalization, {"epsilon": eps}, [weight], x)

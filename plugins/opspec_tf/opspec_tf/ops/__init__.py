@@ -1,0 +1,1 @@
+"""The kernels named `native`, by operator."""
