@@ -41,15 +41,24 @@ def validated(
     if not framework.mixes_devices:
         _check_one_device(call)
     if contract.in_place:
-        _check_writable(contract, framework, arguments, call)
+        _check_dense(contract, call)
+    check_arrays(contract, framework, arguments, call)
     arguments = resolved(contract, framework, arguments, call)
     if call._postponed:
         arguments = with_arrays(arguments, framework.guarded(arrays_of(arguments), call._postponed))
+    return arguments, call
+
+
+def check_arrays(
+    contract: Contract, framework: Framework, arguments: Arguments, call: Call
+) -> None:
+    """The checks that a `Call` does not settle."""
+    if contract.in_place:
+        _check_writable(contract, framework, arguments, call)
     for name, rule in contract.value_rules.items():
         values = framework.peek(arguments[name])
         if values is not None:
             rule(call, values)
-    return arguments, call
 
 
 def resolved(
@@ -92,27 +101,34 @@ def _autocast(
     return map_arrays(convert, arguments)
 
 
+def _check_dense(contract: Contract, call: Call) -> None:
+    for path, info in arrays_of(contract.results(call)).items():
+        steps = zip(info.shape, info.strides or (), strict=False)
+        if any(size > 1 and stride == 0 for size, stride in steps) and info.size > 0:
+            raise ValueError(
+                f"{call.op}: {path} is updated in place, but it is a broadcast. Pass a copy."
+            )
+
+
 def _check_writable(
     contract: Contract, framework: Framework, arguments: Arguments, call: Call
 ) -> None:
     """Refuse before the first write, so that no update is left half done."""
-    arrays = arrays_of(arguments)
     seen: dict[Hashable, str] = {}
-    for path, info in arrays_of(contract.results(call)).items():
-        steps = zip(info.shape, info.strides or (), strict=False)
-        is_broadcast = info.size > 0 and any(size > 1 and stride == 0 for size, stride in steps)
-        if is_broadcast or not framework.is_writable(arrays[path]):
+    for path, array in arrays_of(
+        {name: arguments[name] for name in contract.results(call)}
+    ).items():
+        if not framework.is_writable(array):
             raise ValueError(
-                f"{call.op}: {path} is updated in place, but it is "
-                f"{'a broadcast' if is_broadcast else 'read-only'}. Pass a copy, or a variable."
+                f"{call.op}: {path} is updated in place, but it is read-only. "
+                "Pass a copy, or a variable."
             )
-        identity = framework.identity(arrays[path])
-        if identity in seen:
+        first = seen.setdefault(framework.identity(array), path)
+        if first != path:
             raise ValueError(
-                f"{call.op}: {path} and {seen[identity]} are one array, but each is "
+                f"{call.op}: {path} and {first} are one array, but each is "
                 "updated in place. List a shared parameter once, and give each its own state."
             )
-        seen[identity] = path
 
 
 def _check_one_device(call: Call) -> None:

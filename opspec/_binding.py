@@ -93,12 +93,25 @@ class Binding:
         return value is None if self.defaults[name] is None else value == self.defaults[name]
 
     def __call__(self, arguments: Mapping[str, Any], *leading: Any) -> Any:
-        omitted = [n for n in arguments if arguments[n] is None and n in self.keeps_default]
-        return self.function(
-            *leading,
-            *[arguments[name] for name in self.positional],
-            **{own: arguments[name] for name, own in self.keywords.items() if name not in omitted},
-        )
+        return self.for_calls_like(arguments)(arguments, *leading)
+
+    def for_calls_like(self, example: Mapping[str, Any]) -> Callable[..., Any]:
+        """`__call__` for arguments that are `None` in the same places as `example`."""
+        function, positional = self.function, self.positional
+        keywords = [
+            (own, name)
+            for name, own in self.keywords.items()
+            if example[name] is not None or name not in self.keeps_default
+        ]
+
+        def call(arguments: Mapping[str, Any], *leading: Any) -> Any:
+            return function(
+                *leading,
+                *[arguments[name] for name in positional],
+                **{own: arguments[name] for own, name in keywords},
+            )
+
+        return call
 
 
 def parameters_of(function: Callable[..., Any], arrays: int) -> list[Parameter]:

@@ -1,6 +1,6 @@
 """A kernel joined to its contract and its framework: the form in which it is run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opspec._binding import Binding
@@ -47,9 +47,18 @@ class BoundKernel:
         """Run a call that the kernel accepts. Passing its `call` saves describing it again."""
         if self.joins_autograd:
             call = call or describe(self.contract.name, self.framework, arguments)
-            if any(self.contract.has_gradient(path) for path in call.needs_gradient):
+            if self._is_differentiated(call):
                 return run_with_gradient(self, arguments, call)
         return self.forward(arguments)
+
+    def runner(self, call: Call) -> Callable[[Arguments], Any]:
+        """`run` for many calls like `call`, with all that they share worked out now."""
+        if self.joins_autograd and self._is_differentiated(call):
+            return lambda arguments: run_with_gradient(self, arguments, call)
+        return self.forward.for_calls_like(call.arguments)
+
+    def _is_differentiated(self, call: Call) -> bool:
+        return any(self.contract.has_gradient(path) for path in call.needs_gradient)
 
     def for_backward(self, arguments: Arguments) -> Arguments:
         """The arguments for a forward pass that the kernel's own `backward` will follow."""

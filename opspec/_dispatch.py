@@ -12,7 +12,8 @@ from opspec._bound import BoundKernel
 from opspec._call import Call
 from opspec._kernel import Precision, check_precision
 from opspec._operands import SizeUnknown
-from opspec._tracing import runs_while_tracing, unconverted
+from opspec._shortcuts import Shortcuts
+from opspec._tracing import runs_eagerly, runs_while_tracing, unconverted
 
 
 @unconverted
@@ -43,14 +44,18 @@ def _check_request(name: str, backend: str | None, precision: str) -> None:
 
 @functools.cache
 def _operator(name: str, backend: str | None, precision: Precision) -> Callable[..., Any]:
-    contract = _registry.contract(name)
+    contract, shortcuts = _registry.contract(name), Shortcuts()
 
     @unconverted
     def operator(*args: Any, **kwargs: Any) -> Any:
+        if runs_eagerly() and (shortcut := shortcuts.find(args, kwargs)):
+            return shortcut(args, kwargs)
         framework, arguments, call = prepare(contract, args, kwargs)
         chosen, reasons = _choose(call, framework.name, backend, precision)
         if chosen is None:
             raise NotImplementedError(str(Explanation(name, framework.name, None, reasons)))
+        if runs_eagerly():
+            shortcuts.add(args, kwargs, chosen, call)
         try:
             with framework.plain_arithmetic(call.device):
                 return chosen.run(arguments, call)

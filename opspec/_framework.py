@@ -55,6 +55,23 @@ class Framework(ABC):
         """The array's values if they can be read at no cost: on the CPU, and outside any graph."""
         return self.to_numpy(array) if self.describe(array).device == "cpu" else None
 
+    # Repeated calls
+
+    plain_types: tuple[type, ...] = ()
+    """The exact types that `fingerprint` takes. `resolve` must return such arrays as they are."""
+
+    def fingerprint(self, array: Array) -> Hashable:
+        """A cheap value that two arrays share only if `describe` cannot tell them apart."""
+        return self.describe(array)
+
+    def modes(self) -> Hashable:
+        """All else that `describe` and the kernels' rules read, such as a gradient mode.
+
+        A call whose arrays, options and modes are those of an earlier one goes straight to the
+        same kernel. `None` prevents that, as is needed in a graph and under autocast.
+        """
+        return None
+
     # Variables
 
     def resolve(self, array: Array) -> Array:

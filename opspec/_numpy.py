@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -24,6 +25,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 class NumpyFramework(Framework):
     name = "numpy"
+    plain_types = (np.ndarray,)
 
     def owns(self, value: object) -> bool:
         # These two subclasses change what the operators of a reference mean.
@@ -40,6 +42,12 @@ class NumpyFramework(Framework):
     def describe(self, array: NDArray[Any]) -> ArrayInfo:
         strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
         return ArrayInfo(array.shape, _dtype_name(array.dtype), "cpu", strides)
+
+    def fingerprint(self, array: NDArray[Any]) -> Hashable:
+        return array.shape, array.strides, array.dtype
+
+    def modes(self) -> Hashable:
+        return ()
 
     def namespace(self) -> Any:
         return array_api_compat.numpy

@@ -25,6 +25,14 @@ def unconverted(function: _F) -> _F:
     return function
 
 
+def runs_eagerly() -> bool:
+    """False where `torch.compile` reads this call, and true wherever it is run."""
+    return True
+
+
+runs_eagerly._torchdynamo_inline = lambda: False  # type: ignore[attr-defined]
+
+
 class _Results:
     """Attributes, because the tracer reads each afresh but remembers a dict as it first saw it."""
 

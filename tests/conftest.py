@@ -18,9 +18,10 @@ def run_python(tmp_path):
             info.mkdir(exist_ok=True)
             (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
             (info / "entry_points.txt").write_text(f"[opspec]\n{name} = plugin_{name}\n")
+        paths = filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])
         done = subprocess.run(
             [sys.executable, "-c", textwrap.dedent(script)],
-            env=os.environ | {"PYTHONPATH": str(tmp_path)} | environment,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment,
             capture_output=True,
             text=True,
             timeout=300,

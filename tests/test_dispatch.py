@@ -137,3 +137,28 @@ def test_from_packed_splits_both_layouts(heads):
     assert weights.key_bias.tolist() == {1: [4, 5, 6, 7], 2: [2, 3, 8, 9]}[heads]
     assert weights.value[1].tolist() == {1: [20, 21, 22, 23], 2: [16, 17, 22, 23]}[heads]
     assert np.shares_memory(weights.query, packed) == (heads == 1)
+
+
+def test_a_repeated_call_uses_its_own_values_and_is_still_checked():
+    softmax, cross_entropy = (opspec.get(n, backend="reference") for n in ("softmax", "cross_entropy"))
+    for x in np.arange(12.0).reshape(3, 2, 2) ** 2:
+        for axis in (0, 1):
+            powers = np.exp(x)
+            np.testing.assert_allclose(softmax(x, axis=axis), powers / powers.sum(axis, keepdims=True))
+    with pytest.raises(TypeError, match="axis must be an integer, got True"):
+        softmax(x, axis=True)
+    cross_entropy(x, np.array([0, 1]))
+    with pytest.raises(ValueError, match="got 2"):
+        cross_entropy(x, np.array([0, 2]))
+
+
+def test_a_repeated_update_still_refuses_shared_and_read_only_arrays():
+    adamw, step = opspec.get("adamw", backend="reference"), np.array(0)
+    p, g, m, v = np.ones((4, 3), np.float32)
+    adamw([p], [g], [m], [v], step)
+    with pytest.raises(ValueError, match="are one array"):
+        adamw([p], [g], [m], [m], step)
+    v.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        adamw([p], [g], [m], [v], step)
+    assert step == 1

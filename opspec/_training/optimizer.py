@@ -4,12 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
+from opspec import _checks as check
 from opspec import _registry
 from opspec._arguments import prepare
+from opspec._call import Call
 from opspec._dispatch import get
 from opspec._tracing import unconverted
 from opspec._training.recipes import LossScaling
-from opspec._trees import Array
+from opspec._trees import Array, is_array
 
 
 @unconverted
@@ -27,6 +31,7 @@ def step_adamw(
         state: With `scaling`: the scale, and the counts of good and bad steps, as for
             `update_loss_scale`. They are updated in place.
     """
+    groups = [{**group, "lr": _as_array(group)} for group in groups]
     for group in groups[1:]:  # The first is validated before it writes, like any call.
         prepare(_registry.contract("adamw"), (), group)
     if scaling is None or not groups:
@@ -48,3 +53,14 @@ def step_adamw(
     updated = get("update_loss_scale")(*state, found_inf, **rule)
     for target, values in zip(state, updated, strict=True):
         framework.assign(target, values)
+
+
+def _as_array(group: Mapping[str, Any]) -> Array:
+    """A scheduler changes the rate at each step. As a number, it would make each call a new one."""
+    if is_array(group["lr"]) and not isinstance(group["lr"], np.generic):
+        return group["lr"]
+    lr = check.number(Call("adamw", {"lr": float(group["lr"])}), "lr", 0)
+    like = group["exp_avgs"][0]
+    framework = _registry.framework_of("adamw", {"exp_avgs.0": like})
+    xp, info = framework.namespace(), framework.describe(like)
+    return xp.full((), lr, dtype=getattr(xp, info.dtype), device=info.device)

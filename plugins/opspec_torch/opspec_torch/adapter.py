@@ -1,6 +1,6 @@
 """PyTorch as opspec sees it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -22,6 +22,7 @@ _DTYPE_NAMES = {
 
 class TorchFramework(Framework):
     name = "torch"
+    plain_types = (Tensor, torch.nn.Parameter)
     compiles_quickly = False  # A trace takes a second, and Inductor several.
 
     def owns(self, value: object) -> bool:
@@ -53,6 +54,19 @@ class TorchFramework(Framework):
         if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
             return None
         return memory.to_numpy(array) if type(array) is Tensor and array.is_cpu else None
+
+    def fingerprint(self, array: Tensor) -> Hashable:
+        return (
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.device,
+            array.requires_grad,
+            array.layout,
+        )
+
+    def modes(self) -> Hashable:
+        return modes.plain_eager()
 
     def devices(self) -> Sequence[str]:
         accelerator = torch.accelerator.current_accelerator(check_available=True)

@@ -51,6 +51,13 @@ def is_watched() -> bool:
     )
 
 
+def plain_eager() -> tuple[bool, int] | None:
+    """The gradient mode and the thread count, unless something else may affect a call."""
+    if torch._C._is_any_autocast_enabled() or is_watched() or in_forward_mode() or is_exporting():
+        return None
+    return torch.is_grad_enabled(), torch.get_num_threads()
+
+
 def all_hold_memory(trees: Iterable[Any]) -> bool:
     """Whether each tensor is what it seems, and not a fake, a batch or a subclass's wrapper."""
     for tree in trees:

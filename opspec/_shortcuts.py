@@ -1,0 +1,91 @@
+"""Lets an eager call skip validation and dispatch, if one just like it has been through them."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeAlias
+
+from opspec._arguments import check_arrays
+from opspec._bound import BoundKernel
+from opspec._call import Call
+from opspec._framework import Framework
+from opspec._trees import Arguments
+
+Shortcut: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+
+_MOST_KEPT = 256  # For each operator. Ever-changing sizes or seeds must not fill the memory.
+_CONSTANTS = frozenset([type(None), bool, int, float, str])
+_fingerprints: dict[type, Callable[[Any], Hashable]] = {}
+
+
+class Shortcuts:
+    """One operator's earlier calls, by everything that validation and dispatch could see."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Framework, dict[Hashable, Shortcut]]] = {}
+
+    def find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Shortcut | None:
+        known = self._known.get(_key(args, kwargs))
+        return None if known is None else known[1].get(known[0].modes())
+
+    def add(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], chosen: BoundKernel, call: Call
+    ) -> None:
+        framework = chosen.framework
+        modes = framework.modes()
+        if modes is None:
+            return
+        _fingerprints.update(dict.fromkeys(framework.plain_types, framework.fingerprint))
+        key = _key(args, kwargs)
+        if key is None:
+            return
+        if len(self._known) >= _MOST_KEPT:
+            self._known.clear()
+        shortcuts = self._known.setdefault(key, (framework, {}))[1]
+        shortcuts[modes] = _shortcut(chosen, call, chosen.contract.bind(args, kwargs))
+
+
+def _key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    try:
+        backends = os.environ.get("OPSPEC_BACKENDS")
+        return (backends, *kwargs, *_traits(args), *_traits(kwargs.values()))
+    except Exception:  # An array of another type, or one that validation will refuse.
+        return None
+
+
+def _traits(values: Iterable[Any]) -> list[Hashable]:
+    traits: list[Hashable] = []
+    for value in values:
+        kind = type(value)
+        if kind in _fingerprints:
+            traits.append(_fingerprints[kind](value))
+        elif kind in _CONSTANTS:
+            traits.append((kind, value))
+        elif isinstance(value, (tuple, list)):
+            traits.append((kind, *_traits(value)))
+        else:
+            raise TypeError
+    return traits
+
+
+def _shortcut(chosen: BoundKernel, call: Call, first: Arguments) -> Shortcut:
+    contract, framework, device = chosen.contract, chosen.framework, call.device
+    names, template = contract.positional, dict(call.arguments)
+    lists = [name for name, value in first.items() if isinstance(value, list)]
+    checks_arrays = contract.in_place or bool(contract.value_rules)
+    needs_context = not isinstance(framework.plain_arithmetic(device), nullcontext)
+    run = chosen.runner(call)
+
+    def shortcut(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        arguments = {**template, **kwargs}
+        arguments.update(zip(names, args, strict=False))
+        for name in lists:
+            arguments[name] = tuple(arguments[name])
+        if checks_arrays:
+            check_arrays(contract, framework, arguments, call)
+        if not needs_context:
+            return run(arguments)
+        with framework.plain_arithmetic(device):
+            return run(arguments)
+
+    return shortcut
