@@ -29,7 +29,9 @@ def block(x: Any, weights: Mapping[str, Any]) -> Any:
     xp = opspec.namespace(x)
     batch, length, width = x.shape
     depth = width // HEADS
-    frequencies = xp.asarray([10000 ** (-pair / depth) for pair in range(0, depth, 2)], dtype=x.dtype)
+    frequencies = xp.asarray(
+        [10000 ** (-pair / depth) for pair in range(0, depth, 2)], dtype=x.dtype
+    )
     angles = xp.expand_dims(xp.arange(length, dtype=x.dtype), axis=1) * frequencies
     cos, sin = xp.cos(angles), xp.sin(angles)
 
@@ -51,7 +53,9 @@ def on_torch(arrays: Arrays, cotangent: NDArray[np.float32]) -> Arrays:
     leaves = {name: torch.tensor(array, requires_grad=True) for name, array in arrays.items()}
     y = block(leaves["x"], leaves)
     gradients = torch.autograd.grad(y, list(leaves.values()), torch.tensor(cotangent))
-    return {"y": y.detach().numpy()} | {n: g.numpy() for n, g in zip(leaves, gradients, strict=True)}
+    return {"y": y.detach().numpy()} | {
+        n: g.numpy() for n, g in zip(leaves, gradients, strict=True)
+    }
 
 
 def on_tensorflow(arrays: Arrays, cotangent: NDArray[np.float32]) -> Arrays:
@@ -103,7 +107,9 @@ def main(frameworks: list[str]) -> None:
     for name in frameworks:
         found = RUNS[name](arrays, cotangent)
         expected = found | expected
-        errors = {key: abs(found[key] - want).max() / abs(want).max() for key, want in expected.items()}
+        errors = {
+            key: abs(found[key] - want).max() / abs(want).max() for key, want in expected.items()
+        }
         output, gradients = errors.pop("y"), np.max(list(errors.values()))
         print(f"{name:<10}  output within {output:.1e}, gradients within {gradients:.1e}")
         if not (output < TOLERANCE and gradients < TOLERANCE):

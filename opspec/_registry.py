@@ -1,6 +1,7 @@
 """What is installed. Each part loads when first needed, and a plugin's failure stops no other."""
 
 import importlib
+import importlib.util
 import os
 import sys
 import threading
@@ -142,8 +143,8 @@ def framework(name: str) -> Framework:
 def _load_adapter(loader: "FrameworkLoader") -> Framework:
     try:
         return loader.load()
-    except ModuleNotFoundError as error:
-        if error.name != loader.module:
+    except ModuleNotFoundError:
+        if importlib.util.find_spec(loader.module) is not None:
             raise
         package = loader.package or loader.module
         raise Unavailable(

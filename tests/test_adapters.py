@@ -20,7 +20,18 @@ def adapter(request):
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
 @pytest.mark.parametrize(
     "dtype",
-    ["bool", "uint8", "int32", "int64", "float16", "float32", "float64", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2],
+    [
+        "bool",
+        "uint8",
+        "int32",
+        "int64",
+        "float16",
+        "float32",
+        "float64",
+        ml_dtypes.bfloat16,
+        ml_dtypes.float8_e4m3fn,
+        ml_dtypes.float8_e5m2,
+    ],
 )
 def test_arrays_cross_unchanged(adapter, shape, dtype):
     values = RNG.uniform(0, 9, shape[::-1]).astype(dtype).T
@@ -38,8 +49,13 @@ def test_the_namespace_has_all_that_references_use(adapter):
 
 
 GLUE = {
-    "arithmetic": lambda xp, x, y, i: xp.divide(xp.subtract(xp.multiply(x, y), xp.square(y)), xp.add(xp.abs(x), 1.5)),
-    "functions": lambda xp, x, y, i: xp.stack([f(xp.abs(x)) for f in (xp.exp, xp.log1p, xp.sqrt, xp.sin, xp.cos, xp.tanh, xp.floor)], axis=-1),
+    "arithmetic": lambda xp, x, y, i: xp.divide(
+        xp.subtract(xp.multiply(x, y), xp.square(y)), xp.add(xp.abs(x), 1.5)
+    ),
+    "functions": lambda xp, x, y, i: xp.stack(
+        [f(xp.abs(x)) for f in (xp.exp, xp.log1p, xp.sqrt, xp.sin, xp.cos, xp.tanh, xp.floor)],
+        axis=-1,
+    ),
     "compare": lambda xp, x, y, i: xp.logical_or(xp.less(x, y), xp.greater_equal(x, 0.5)),
     "where": lambda xp, x, y, i: xp.where(xp.greater(x, 0), xp.maximum(x, y), -np.inf),
     "clip": lambda xp, x, y, i: xp.clip(xp.where(xp.greater(x, 1), np.nan, x), -0.5, 0.5),
@@ -58,7 +74,9 @@ GLUE = {
     "gather": lambda xp, x, y, i: xp.take_along_axis(x, i, axis=-1),
     "triangles": lambda xp, x, y, i: xp.subtract(xp.tril(x), xp.triu(xp.ones_like(y), k=1)),
     "integers": lambda xp, x, y, i: xp.remainder(xp.floor_divide(xp.multiply(i, 7), 3), 5),
-    "make": lambda xp, x, y, i: xp.add(xp.full((3,), 0.1, dtype=x.dtype), xp.astype(xp.arange(1, 7, 2), x.dtype)),
+    "make": lambda xp, x, y, i: xp.add(
+        xp.full((3,), 0.1, dtype=x.dtype), xp.astype(xp.arange(1, 7, 2), x.dtype)
+    ),
     "exact": lambda xp, x, y, i: xp.multiply(xp.asarray([1.0], dtype=xp.float64), 1 + 2.0**-40),
 }
 

@@ -140,11 +140,15 @@ def test_from_packed_splits_both_layouts(heads):
 
 
 def test_a_repeated_call_uses_its_own_values_and_is_still_checked():
-    softmax, cross_entropy = (opspec.get(n, backend="reference") for n in ("softmax", "cross_entropy"))
+    softmax, cross_entropy = (
+        opspec.get(n, backend="reference") for n in ("softmax", "cross_entropy")
+    )
     for x in np.arange(12.0).reshape(3, 2, 2) ** 2:
         for axis in (0, 1):
             powers = np.exp(x)
-            np.testing.assert_allclose(softmax(x, axis=axis), powers / powers.sum(axis, keepdims=True))
+            np.testing.assert_allclose(
+                softmax(x, axis=axis), powers / powers.sum(axis, keepdims=True)
+            )
     with pytest.raises(TypeError, match="axis must be an integer, got True"):
         softmax(x, axis=True)
     cross_entropy(x, np.array([0, 1]))
