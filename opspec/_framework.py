@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opspec._call import ArrayInfo
 from opspec._trees import Arguments, Array
+
+if TYPE_CHECKING:
+    from opspec._engine import Engine
 
 Arrays: TypeAlias = tuple[Array, ...]
 
@@ -202,6 +205,12 @@ class Framework(ABC):
     def compile(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
         """`function` through the framework's compiler, for the suite."""
         raise NotImplementedError(f"The {self.name} adapter has no compiler.")
+
+    # Training
+
+    def engine(self) -> "Engine":
+        """An `opspec.plugin.Engine`. Provides the suite's scenarios."""
+        raise NotImplementedError(f"The {self.name} adapter has no training engine.")
 
     # The bridge to NumPy kernels
 

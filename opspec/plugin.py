@@ -4,6 +4,7 @@ from opspec._assembly import framework_kernels
 from opspec._bridge import bridged_kernels
 from opspec._call import FLOAT_DTYPES
 from opspec._compose import compose_mha
+from opspec._engine import Engine, Trainer, Training
 from opspec._fallback import fallback_kernels
 from opspec._hooks import FrameworkLoader, hookimpl
 from opspec._namespace import ArrayNamespace
@@ -19,10 +20,13 @@ __all__ = [
     "FLOAT_DTYPES",
     "ArrayNamespace",
     "CompositionalPlan",
+    "Engine",
     "FrameworkLoader",
     "LayerRegistry",
     "LinearPlan",
     "MultiHeadPlan",
+    "Trainer",
+    "Training",
     "Unavailable",
     "bridged_kernels",
     "compose_mha",

@@ -20,6 +20,7 @@ from opspec_conformance import _runner, _tables, _text
 from opspec_conformance._expectations import as_expect_file
 from opspec_conformance._selection import Selection
 from opspec_conformance._suite import NoCases
+from opspec_conformance.scenarios import _driver
 
 app = typer.Typer(
     help="Test kernels against the contracts of their operators.",
@@ -75,6 +76,10 @@ def conform(
     case: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Only this case. Repeatable.")
     ] = None,
+    scenario: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME|all", help="Compare whole runs, and no cases. Repeatable."),
+    ] = None,
     level: Annotated[
         str, typer.Option(metavar="quick|standard|full", help="How many cases.")
     ] = "standard",
@@ -104,15 +109,28 @@ def conform(
     """
     with _usage():
         selection = Selection(
-            backends or [], op or [], dtype or [], device, case or [], level, seed, expect
+            backends or [],
+            op or [],
+            dtype or [],
+            device,
+            case or [],
+            level,
+            seed,
+            expect,
+            scenario or [],
         )
         for flag, path in {"--json": json, "--write-expect": write_expect}.items():
             if path is not None:
                 _check_writable(flag, path)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with _progress_bar() as progress:
-        workers = jobs or min(len(case or range(8)), 8, _cores())
-        report = _runner.conform(selection, workers, timeout, progress)
+        if selection.variants is None:
+            workers = jobs or min(len(case or range(8)), 8, _cores())
+            report, is_reporter = _runner.conform(selection, workers, timeout, progress), True
+        else:
+            report, is_reporter = _driver.conform(selection, timeout, progress)
+    if not is_reporter:
+        return  # A launcher would end rank 0 before its report, if another rank failed first.
     if json is not None:
         _write_whole(json, report.to_json())
     if write_expect is not None:
@@ -130,8 +148,8 @@ def conform(
 
 @app.command("list")
 def list_() -> None:
-    """List the operators and the installed backends."""
-    Console().print(_tables.operators(), "", _tables.backends(), sep="\n")
+    """List the operators, the scenarios and the installed backends."""
+    Console().print(_tables.operators(), "", _tables.scenarios(), "", _tables.backends(), sep="\n")
 
 
 @app.command()

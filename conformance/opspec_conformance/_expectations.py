@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from opspec_conformance import scenarios
 from opspec_conformance._case import Case
 from opspec_conformance._findings import Finding
 from opspec_conformance._results import GRADIENTS_DECLINED, Result
@@ -102,7 +103,8 @@ def _parse(number: int, words: list[str]) -> _Entry:
             f"expected [failed|declined] [BACKEND[/KERNEL]] CASE, got {' '.join(words)!r}."
         )
     kernel = rest[0] if rest else "*"
-    case = case if "*" in case else Case.parse(case).id
+    if "*" not in case:
+        case = (scenarios.parse if scenarios.is_variant(case) else Case.parse)(case).id
     return _Entry(number, outcome, kernel if "/" in kernel else f"{kernel}/*", case)
 
 

@@ -26,6 +26,8 @@ class Finding:
     ratio: float | None = None
     """How many times its pass mark the error is."""
     worst: Element | None = None
+    step: int | None = None
+    """In a scenario, the step at which two runs diverge."""
 
 
 class Misbehaved(Exception):

@@ -5,7 +5,7 @@ import math
 import platform
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
@@ -39,6 +39,7 @@ class Report:
         untested: Sequence[str] = (),
         errors: Sequence[str] = (),
         advice: str = "",
+        scenarios: Mapping[str, int] | None = None,
     ) -> None:
         self.results = tuple(results)
         partial = Counter((r.op, r.backend, r.kernel, r.note) for r in results if r.is_partial)
@@ -49,7 +50,7 @@ class Report:
                 for (op, b, k, note), n in partial.items()
             ),
         )
-        self._advice = advice
+        self._advice, self._scenarios = advice, scenarios or {}
         self.errors = tuple(errors)
         self._find_causes, self._replay, self._settings = causes, replay, settings
 
@@ -95,7 +96,7 @@ class Report:
         return f"{self.summary()}\n\n{self.details()}".strip()
 
     def to_json(self) -> str:
-        ops = sorted({result.op for result in self.results})
+        ops = sorted({result.op for result in self.results} - set(self._scenarios))
         document = {
             "format": FORMAT,
             "ok": self.ok,
@@ -104,6 +105,7 @@ class Report:
             "versions": {
                 "rules": _rules.VERSION,
                 "contracts": {op: _registry.contract(op).version for op in ops},
+                **({"scenarios": self._scenarios} if self._scenarios else {}),
             },
             "errors": self.errors,
             "untested": self.untested,

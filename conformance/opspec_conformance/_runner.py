@@ -33,9 +33,13 @@ class Progress(Protocol):
     def __call__(self, doing: str, done: int, total: int | None) -> None: ...
 
 
-def conform(selection: Selection, jobs: int, timeout: float, progress: Progress) -> Report:
+def share_the_cores() -> None:
     for name, value in _WORKER_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def conform(selection: Selection, jobs: int, timeout: float, progress: Progress) -> Report:
+    share_the_cores()
     with tempfile.TemporaryDirectory(prefix="opspec-") as logs, ExitStack() as stack:
         lanes = [stack.enter_context(closing(Lane(Path(logs, str(n))))) for n in range(jobs)]
         return asyncio.run(_Run(selection, lanes, timeout, progress).report())
@@ -96,7 +100,7 @@ class _Run:
         return Report(
             results,
             causes=lambda: causes,
-            replay=_replay_command,
+            replay=replay_command,
             settings={"level": self.selection.level, "seed": self.selection.seed},
             untested=self.untested,
             errors=self.errors,
@@ -183,6 +187,6 @@ class _Run:
                 self.causes[subject] = found
 
 
-def _replay_command(result: Result) -> str:
+def replay_command(result: Result) -> str:
     device = [] if result.device == "cpu" else ["--device", result.device]
     return shlex.join(["opspec", "conform", result.backend, *device, "--case", result.case])

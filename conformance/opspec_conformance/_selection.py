@@ -5,6 +5,7 @@ from pathlib import Path
 
 from opspec import _registry
 from opspec._names import nearest
+from opspec_conformance import scenarios
 from opspec_conformance._case import Case, check_dtype
 from opspec_conformance._expectations import Expectations
 from opspec_conformance._generation import LEVELS, generate, in_graphs
@@ -27,6 +28,7 @@ class Selection:
         level: str,
         seed: int,
         expect: Path | None,
+        scenario_names: Sequence[str] = (),
     ) -> None:
         known, broken = _registry.backends(), _registry.failures()
         for name in backends:
@@ -48,6 +50,15 @@ class Selection:
         self.level, self.seed = level, seed
         self.expectations = Expectations(expect) if expect else None
         self._ops, self._dtypes, self._device = ops, list(dict.fromkeys(dtypes)), device
+        self.variants = None
+        """What is run in place of cases, if scenarios are asked for."""
+        if scenario_names or any(map(scenarios.is_variant, case_ids)):
+            if ops or device not in (None, "cpu"):
+                flag = f"--op {ops[0]}" if ops else f"--device {device}"
+                raise ValueError(f"Scenarios run whole models on the CPU. Leave out {flag}.")
+            chosen = scenarios.select(scenario_names, case_ids, level, seed)
+            self.variants = [v for v in chosen if v.dtype in (dtypes or [v.dtype])]
+            case_ids = ()
         self._named = list({case.id: case for case in map(Case.parse, case_ids)}.values())
         for case in self._named:
             case.build()  # The contract may refuse an option that the id spells out.

@@ -13,6 +13,7 @@ from opspec_conformance._case import as_text
 from opspec_conformance._results import Result
 from opspec_conformance._suite import suite_for
 from opspec_conformance._text import printable
+from opspec_conformance.scenarios import SCENARIOS
 
 
 def _table(*columns: str) -> Table:
@@ -32,7 +33,10 @@ def outcomes(results: Sequence[Result]) -> Table:
     rows = defaultdict(list)
     for result in results:
         rows[result.subject].append(result)
-    table = _table("operator", "backend, kernel")
+    is_scenario = results[0].op in SCENARIOS
+    table = _table(
+        *("scenario", "backend, way") if is_scenario else ("operator", "backend, kernel")
+    )
     table.columns[0].no_wrap = True
     for column in (*dtypes, "declined"):
         table.add_column(column, justify="right")
@@ -90,6 +94,13 @@ def operators() -> Table:
     table = _table("operator", "")
     for name, contract in _registry.contracts().items():
         table.add_row(_plain(name, "bold"), _plain(contract.doc.partition("\n")[0]))
+    return table
+
+
+def scenarios() -> Table:
+    table = _table("scenario", "")
+    for name, scenario in SCENARIOS.items():
+        table.add_row(_plain(name, "bold"), _plain(scenario.summary))
     return table
 
 

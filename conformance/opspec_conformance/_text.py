@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from opspec_conformance._causes import Cause
-from opspec_conformance._findings import Element
+from opspec_conformance._findings import Element, Finding
 from opspec_conformance._results import Result
 
 _MOST_FINDINGS = 3
@@ -51,16 +51,18 @@ def evidence(result: Result) -> Iterator[str]:
     shown = [
         f for n, f in enumerate(result.findings) if n < _MOST_FINDINGS or f.rule == "invariant"
     ]
-    for finding in shown:
-        yield paragraph(
-            f"{finding.output}: {finding.message}" if finding.output else finding.message, 4
-        )
-        if finding.worst:
-            yield from (paragraph(line, 6) for line in _worst(finding.worst))
+    for found in shown:
+        yield from finding(found)
     if rest := [f.output or f.rule for f in result.findings if f not in shown]:
         yield paragraph(f"Also wrong: {', '.join(rest)}", 4)
     if result.printed:
         yield textwrap.indent(printable(result.printed), "    | ")
+
+
+def finding(found: Finding) -> Iterator[str]:
+    yield paragraph(f"{found.output}: {found.message}" if found.output else found.message, 4)
+    if found.worst:
+        yield from (paragraph(line, 6) for line in _worst(found.worst))
 
 
 def _worst(worst: Element) -> Iterator[str]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from opspec import ArrayInfo, Framework
+from opspec.plugin import Engine
 from opspec_torch import autograd, memory, modes
 from opspec_torch.custom_ops import HostFunction, Results, as_custom_op
 from opspec_torch.namespace import NAMESPACE
@@ -170,6 +171,11 @@ class TorchFramework(Framework):
     ) -> Callable[..., tuple[Tensor, ...]]:
         torch.compiler.reset()
         return torch.compile(function)
+
+    def engine(self) -> Engine:
+        from opspec_torch.engine import TorchEngine
+
+        return TorchEngine()
 
     def opaque(self, name: str, function: HostFunction, results: Results) -> HostFunction:
         return as_custom_op(name, function, results)

@@ -1,0 +1,93 @@
+"""A fused AdamW step must equal the framework's own steps, a tensor at a time.
+
+The model, the data and the losses' tolerance are those of Paddle's test of its `fuse_adamw` pass.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from opspec import LossScaling
+from opspec._engine import Training
+from opspec_conformance._runs import Run, Tensors
+from opspec_conformance.scenarios import _invariants, _models
+from opspec_conformance.scenarios._scenario import (
+    Check,
+    Rig,
+    Scenario,
+    Variant,
+    agree,
+    only,
+    require,
+)
+from opspec_conformance.scenarios._script import WatchUpdate, stepwise
+
+_STEPS, _RATE, _OVERFLOW_STEP = 5, 1e-3, 3
+_EVIDENCE = ("adamw_calls", "update_operators")
+
+
+def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
+    rng, is_mixed = variant.generator(), variant.dtype != "float32"
+    layers, weights = _models.perceptron(rng, (30, 50, 50, 50, 20), None)
+    scaling = LossScaling(initial_scale=128 if is_mixed else 2.0**15, growth_interval=1000)
+    if variant["overflow"]:
+        scaling = replace(scaling, growth_interval=2)
+    training = Training(
+        layers=layers,
+        weights={name: w.astype(variant.dtype).astype(np.float32) for name, w in weights.items()},
+        metrics={"loss": _models.weighted_output},
+        optimizer="adamw",
+        optimizer_options={"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01},
+        dtype=variant.dtype,
+        parameter_dtype=variant.dtype,
+        loss_scaling=scaling if is_mixed or variant["overflow"] else None,
+        mode="program" if variant["fusion"] == "pass" else "eager",
+    )
+    batches = [
+        (_models.uniform(rng, 10, 30).astype(variant.dtype), np.ones((10, 20), np.float32))
+        for _ in range(_STEPS + 1)
+    ]
+    if variant["overflow"]:
+        batches[_OVERFLOW_STEP - 1][1][-1, -1] = 1e7 if is_mixed else 1e37
+    script = [*stepwise(batches[:-1], _RATE), WatchUpdate(batches[-1], _RATE)]
+    fused = rig.run(replace(training, optimizer="fused_adamw"), script)
+    unfused = rig.run(training, script)
+
+    yield from _equal_steps(training, fused, unfused, variant["overflow"])
+    yield from _fusion(training, fused[_STEPS + 1], unfused[_STEPS + 1])
+    yield _invariants.learns("the fused run", training, fused)
+    if variant["overflow"]:
+        yield from _invariants.skips("the fused run", training, fused, _OVERFLOW_STEP)
+
+
+def _equal_steps(training: Training, fused: Run, unfused: Run, overflows: bool) -> Iterator[Check]:
+    runs = [only(run, "*", without=_EVIDENCE) for run in (fused, unfused)]
+    yield agree("fused against unfused", *runs, atol={"loss": 1e-6, "*": 0}, rms=1e-5)
+
+
+def _fusion(training: Training, fused: Tensors, unfused: Tensors) -> Iterator[Check]:
+    count = len(training.weights)
+    if training.mode == "program":
+        found = [int(side["update_operators"]) for side in (unfused, fused)]
+        problem = f"the pass turns {found[0]} updates into {found[1]}, expected {count} into 1"
+        yield require(found == [count, 1], problem)
+        return
+    calls = fused["adamw_calls"].tolist()
+    problem = f"expected one call of adamw, on {count} tensors; got calls on {calls}"
+    yield require(calls == [count], problem)
+    yield require(not unfused["adamw_calls"].size, "the unfused run calls opspec's adamw too")
+
+
+SCENARIO = Scenario(
+    "fused-adamw",
+    "The fused AdamW, against the framework's own, a tensor at a time.",
+    [
+        {"dtype": dtype, "fusion": fusion, "overflow": overflow}
+        for fusion, dtype, overflow in product(
+            ("optimizer", "pass"), ("float32", "float16"), (False, True)
+        )
+    ],
+    checks,
+)
