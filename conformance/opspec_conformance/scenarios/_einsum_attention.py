@@ -16,7 +16,7 @@ class _Quantizer:
 
     def __init__(self, recipe: DelayedScaling, dtype: Any) -> None:
         self._recipe, self._dtype = recipe, dtype
-        self._largest = np.float32(ml_dtypes.finfo(dtype).max)
+        self._largest = np.float32(57344 if dtype == ml_dtypes.float8_e5m2 else 448)
         self._pending: list[float] = []
         self._history: deque[float] = deque(maxlen=recipe.history)
         self.scale = np.float32(1)

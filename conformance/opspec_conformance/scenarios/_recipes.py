@@ -65,7 +65,8 @@ def alike(training: Training, who: str, run: Run, other: str, expected: Run) -> 
         # Where a rounding to fp8 falls the other way, that element moves by up to a quarter.
         amaxes = ("*fp8_scale", "*fp8_history")
         yield agree(what, only(run, *amaxes), only(expected, *amaxes), rtol=0.05)
-        yield agree(what, *(only(r, "*", without=amaxes) for r in (run, expected)), rms=2e-3)
+        ours, theirs = (only(each, "*", without=amaxes) for each in (run, expected))
+        yield agree(what, ours, theirs, rms=2e-3)
         yield from _invariants.rescales(who, run)
     else:
         yield agree(what, run, expected, rtol=1e-5, atol={"*.exp_avg_sq": 1e-10, "*": 1e-6})

@@ -39,7 +39,8 @@ def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
     config |= {"dropout": variant["dropout"], "selection_width": variant["selection_width"]}
     weights = _models.lively_weights(rng, [config])
 
-    calls, orders = [], {}
+    calls: list[Call] = []
+    orders = {}
     for length in (_LENGTH, _LENGTH // 2):
         x, order = _models.uniform(rng, _BATCH, length, _WIDTH), rng.permutation(length)
         orders[len(calls) + 1], shuffled = order, x[:, order]
@@ -75,11 +76,9 @@ def _reference(inputs: Values, weights: Values, options: dict[str, Any]) -> NDAr
     }
     for shared in ("key", "value"):
         maps |= {shared: maps["query"], f"{shared}_bias": maps["query_bias"]}
-    return opspec.get("compositional_attention", backend="reference")(
-        *(x.astype(np.float64) for x in inputs.values()),
-        opspec.CompositionalWeights(**maps),
-        **options,
-    )
+    query, key, value = (x.astype(np.float64) for x in inputs.values())
+    reference = opspec.get("compositional_attention", backend="reference")
+    return reference(query, key, value, opspec.CompositionalWeights(**maps), **options)
 
 
 SCENARIO = Scenario(

@@ -22,7 +22,7 @@ from opspec_conformance.scenarios._scenario import (
     only,
     require,
 )
-from opspec_conformance.scenarios._script import WatchUpdate, stepwise
+from opspec_conformance.scenarios._script import Script, WatchUpdate, stepwise
 
 _STEPS, _RATE, _OVERFLOW_STEP = 5, 1e-3, 3
 _EVIDENCE = ("adamw_calls", "update_operators")
@@ -51,7 +51,7 @@ def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
     ]
     if variant["overflow"]:
         batches[_OVERFLOW_STEP - 1][1][-1, -1] = 1e7 if is_mixed else 1e37
-    script = [*stepwise(batches[:-1], _RATE), WatchUpdate(batches[-1], _RATE)]
+    script: Script = [*stepwise(batches[:-1], _RATE), WatchUpdate(batches[-1], _RATE)]
     fused = rig.run(replace(training, optimizer="fused_adamw"), script)
     unfused = rig.run(training, script)
 
@@ -63,8 +63,24 @@ def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
 
 
 def _equal_steps(training: Training, fused: Run, unfused: Run, overflows: bool) -> Iterator[Check]:
-    runs = [only(run, "*", without=_EVIDENCE) for run in (fused, unfused)]
-    yield agree("fused against unfused", *runs, atol={"loss": 1e-6, "*": 0}, rms=1e-5)
+    """Tightly, until master weights that agree round to different 16-bit neighbours."""
+    what, is_mixed, have_parted = "fused against unfused", training.dtype != "float32", False
+    fused, unfused = (only(run, "*", without=_EVIDENCE) for run in (fused, unfused))
+    for step in fused:
+        ours, theirs = (run_of({step: run[step]}) for run in (fused, unfused))
+        if have_parted:
+            check = agree(what, ours, theirs, {"loss": 1e-4, "*": 0}, rms=1e-2)
+        else:
+            # The loss that overflows is one output times a huge number.
+            loss = 1e-3 if overflows and step == _OVERFLOW_STEP else 1e-6
+            rounded = dict.fromkeys(training.weights, 2.0**-10 if is_mixed else 0)
+            rtol, atol = {"loss": loss, **rounded, "*": 0}, {"loss": loss, "*": 0}
+            check = agree(what, ours, theirs, rtol=rtol, atol=atol, rms={"loss": 0, "*": 1e-5})
+        yield check
+        if check.finding:
+            return
+        differ = (fused[step][name] != unfused[step][name] for name in training.weights)
+        have_parted |= is_mixed and any(elements.any() for elements in differ)
 
 
 def _fusion(training: Training, fused: Tensors, unfused: Tensors) -> Iterator[Check]:

@@ -40,7 +40,9 @@ class TorchEngine(Engine):
         address = "127.0.0.1", ports[0]
         # Without a socket to take over, the store would listen on every interface.
         listener = socket.create_server(address).detach() if rank == 0 else None
-        store = distributed.TCPStore(*address, len(ports), rank == 0, master_listen_fd=listener)
+        store = distributed.TCPStore(  # type: ignore[attr-defined]
+            *address, len(ports), rank == 0, master_listen_fd=listener
+        )
         distributed.init_process_group("gloo", store=store, rank=rank, world_size=len(ports))
 
     def gather(self, data: bytes) -> Sequence[bytes]:
