@@ -22,7 +22,7 @@ from opspec_conformance.ops import _rows, _scores
 
 EDGE_VALUES = (
     *("high", "low", "equal", "zeros", "sparse", "tiny", "spike", "rising", "falling"),
-    *("extreme", "-inf", "nan", "hidden_high"),
+    *("extreme", "-inf", "nan", "hidden_high", "sunk"),
 )
 FUSED = {"rank": 5, "rows": 512, "width": 512, "repeats": 512, "values": "standard"}
 FUSED |= {"mask": "float", "mask_shape": "outer", "hides": "nothing"}
@@ -76,6 +76,7 @@ SPACE = Space(
         {"values": "-inf", "width": 700},
         {"values": "-inf", "mask": "bool"},
         {"values": "hidden_high", "mask": "inf"},
+        {"values": "sunk", "mask": "bool"},
         {"values": "rising", "width": 1100},
         {"rows": 16, "width": 16, "mask": "bool", "mask_shape": "matrix", "axis": -2},
         {"rank": 2, "rows": 16, "width": 16, "bias": "normal", "bias_shape": "vector", "axis": 0},
@@ -118,6 +119,8 @@ def build(c: Choice, draw: Draw) -> Arguments:
             x = x + (1e4 if kind == "high" else -1e4)
         case "equal":
             x = np.full(shape, min(1e8, largest / 2))
+        case "sunk":  # Below the finite numbers that kernels put in a hidden score's place.
+            x = np.full(shape, max(-2e9, -largest * 0.6))
         case "sparse":
             x = draw.sparse(x)
         case "spike":

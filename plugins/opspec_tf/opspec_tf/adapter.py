@@ -79,7 +79,7 @@ class TensorFlowFramework(Framework):
     def to_device(self, array: Tensor, device: str) -> Tensor:
         if self.in_graph() or self._device(array) in (device, f"{device}:0"):
             return array
-        with tf.device(device.upper()):
+        with tf.device(f"/device:{device.upper()}"):
             return tf.identity(array)
 
     def namespace(self) -> Any:
