@@ -12,7 +12,7 @@ from opspec._registry import Unavailable
 from opspec._threads import thread_limit
 from opspec._training.compositional import CompositionalPlan
 from opspec._training.multi_head import MultiHeadPlan
-from opspec._training.optimizer import step_adamw
+from opspec._training.optimizer import check_adamw, step_adamw
 from opspec._training.plan import LinearPlan
 from opspec._training.registry import LayerRegistry
 
@@ -29,6 +29,7 @@ __all__ = [
     "Training",
     "Unavailable",
     "bridged_kernels",
+    "check_adamw",
     "compose_mha",
     "fallback_kernels",
     "framework_kernels",

@@ -45,7 +45,7 @@ def linear_in_fp8(
 ) -> Array:
     xp = framework.namespace()
     # A copy, because the state is overwritten before this call's gradients are taken.
-    scale = xp.astype(state.scale, xp.float32, copy=True)
+    scale = xp.astype(framework.resolve(state.scale), xp.float32, copy=True)
     scales = {"x_scale": scale[0], "weight_scale": scale[1], "gradient_scale": scale[2]}
     y = get("fp8_linear")(x, weight, bias, format=context.recipe.format, **scales)
     if not training or not framework.describe(y).needs_gradient:

@@ -82,6 +82,9 @@ class TensorFlowFramework(Framework):
         with tf.device(f"/device:{device.upper()}"):
             return tf.identity(array)
 
+    def replica_max(self, array: Tensor, group: Any) -> Tensor:
+        return variables.replica_max(array, group)
+
     def namespace(self) -> Any:
         return self._namespace
 

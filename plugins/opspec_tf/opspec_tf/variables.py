@@ -21,3 +21,12 @@ def assign(variable: Any, values: tf.Tensor) -> None:
         tf.raw_ops.AssignVariableOp(resource=underlying(variable).handle, value=values)
     else:
         variable.assign(values)
+
+
+def replica_max(values: tf.Tensor, group: Any) -> tf.Tensor:
+    if group is not None:
+        raise ValueError(f"TensorFlow has no groups of replicas, got group={group!r}. Omit it.")
+    context = tf.distribute.get_replica_context()
+    if context is None or context.num_replicas_in_sync == 1:
+        return values
+    return tf.reduce_max(context.all_gather(values[tf.newaxis], axis=0), axis=0)

@@ -1,0 +1,272 @@
+"""opspec's fused AdamW as a Keras optimiser."""
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+from tensorflow import Tensor
+
+import opspec
+from opspec.plugin import check_adamw, step_adamw
+from opspec_tf.autograd import dense
+from opspec_tf.native import widened
+
+__all__ = ["AdamW"]
+
+_HALVES = ("bfloat16", "float16")
+
+
+@dataclass
+class _Group:
+    """Some variables, and the hyperparameters in which they differ from the others."""
+
+    options: dict[str, float]
+    names: list[str]
+    paths: list[str]
+    """These stand for `keys` in a config."""
+    keys: set[Any] | None = field(default=None, compare=False)
+
+    def holds(self, variable: Any, key: Any) -> bool:
+        is_listed = _path(variable) in self.paths if self.keys is None else key in self.keys
+        return is_listed or any(re.search(name, variable.name) for name in self.names)
+
+    def config(self) -> dict[str, Any]:
+        return {"options": dict(self.options), "names": self.names[:], "paths": self.paths[:]}
+
+
+@keras.saving.register_keras_serializable("opspec")
+class AdamW(keras.optimizers.Optimizer):
+    """AdamW, in one call of the operator `adamw` for each group and dtype.
+
+    It takes the other options of every Keras optimiser. Its defaults and its `epsilon` are those
+    of PyTorch and Paddle: `epsilon` is added after the bias correction.
+
+    Args:
+        master_weights: Update float32 copies of 16-bit variables, so that small steps add up.
+        loss_scaling: Take the gradients from `scale_loss(loss)`, and skip a step that overflows.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-3,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        weight_decay: float | None = 0.01,
+        *,
+        master_weights: bool = True,
+        loss_scaling: opspec.LossScaling | None = None,
+        **options: Any,
+    ) -> None:
+        rate = 0.0 if callable(learning_rate) else learning_rate
+        check_adamw(loss_scaling, learning_rate=rate, weight_decay=weight_decay or 0.0)
+        check_adamw(beta_1=beta_1, beta_2=beta_2, epsilon=epsilon)
+        if loss_scaling is not None and options.get("loss_scale_factor") is not None:
+            raise ValueError("AdamW: got both loss_scaling and loss_scale_factor. Keep one.")
+        learning_rate = learning_rate if callable(learning_rate) else float(learning_rate)
+        super().__init__(learning_rate, weight_decay, **options)
+        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+        self.master_weights, self.loss_scaling = master_weights, loss_scaling
+        self._groups: list[_Group] = []
+        self._undecayed: _Group | None = None
+        self._overrides: list[dict[str, float]] | None = None
+        self._has_scaled = False
+        self._scaling_state: list[keras.Variable] = []
+        if loss_scaling is not None:
+            start = keras.initializers.Constant(loss_scaling.initial_scale)
+            self._scaling_state = [
+                self.add_variable((), start, "float32", name="loss_scale"),
+                self.add_variable((), dtype="int64", name="good_steps"),
+                self.add_variable((), dtype="int64", name="bad_steps"),
+            ]
+
+    def __bool__(self) -> bool:
+        """False only to `Model.compile`, which would add a second loss scale around this one.
+
+        Its `auto_scale_loss=False` is not enough, because a saved model forgets it.
+        """
+        is_compile = "auto_scale_loss" in sys._getframe(1).f_code.co_varnames
+        return self.loss_scaling is None or not is_compile
+
+    # Groups
+
+    def add_group(
+        self,
+        var_list: Sequence[Any] | None = None,
+        var_names: Sequence[str] | None = None,
+        **options: float,
+    ) -> None:
+        """Give some variables, chosen as for `exclude_from_weight_decay`, options of their own.
+
+        These are `learning_rate_factor`, `beta_1`, `beta_2`, `epsilon` and `weight_decay`.
+        Where groups overlap, the later one wins.
+        """
+        known = ("learning_rate_factor", "beta_1", "beta_2", "epsilon", "weight_decay")
+        if unknown := [name for name in options if name not in known]:
+            raise TypeError(f"AdamW: a group takes {', '.join(known)}; got {unknown[0]}.")
+        check_adamw(None, **options)
+        self._groups.append(self._group(var_list, var_names, options))
+
+    def exclude_from_weight_decay(
+        self, var_list: Sequence[Any] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
+        """Never decay these variables, nor those whose name has a match for one of `var_names`."""
+        self._undecayed = self._group(var_list, var_names, {"weight_decay": 0.0})
+
+    def _group(self, var_list: Any, var_names: Any, options: dict[str, float]) -> _Group:
+        if self.built:
+            raise ValueError("AdamW: it is already built. Choose variables before the first step.")
+        if isinstance(var_names, str):
+            raise TypeError(f"AdamW: var_names must be a list, got {var_names!r}.")
+        listed = list(var_list or ())
+        keys = set(map(self._var_key, listed))
+        return _Group(options, list(var_names or ()), list(map(_path, listed)), keys)
+
+    def _overrides_for(self, variables: Sequence[Any]) -> list[dict[str, float]]:
+        overrides: list[dict[str, float]] = [{} for _ in variables]
+        for group in filter(None, (*self._groups, self._undecayed)):
+            pairs = zip(variables, overrides, strict=True)
+            members = [own for v, own in pairs if group.holds(v, self._var_key(v))]
+            if not members and (group.paths or group is not self._undecayed):
+                raise ValueError(
+                    f"AdamW: the group of {[*group.paths, *group.names]} has none of the "
+                    f"variables, which are named {sorted({v.name for v in variables})}."
+                )
+            for own in members:
+                own.update(group.options)
+        return overrides
+
+    # State
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if self.built:
+            return
+        if self._overrides is None or len(self._overrides) != len(variables):
+            self._overrides = self._overrides_for(variables)
+        super().build(variables)
+        self._slots = [self._add_slots(variable) for variable in variables]
+        kinds = [
+            (tf.as_dtype(variable.dtype).name, *sorted(own.items()))
+            for variable, own in zip(variables, self._overrides, strict=True)
+        ]
+        calls = list(dict.fromkeys(kinds))
+        self._call_of = [calls.index(kind) for kind in kinds]
+        self._steps = [self.add_variable((), dtype="int64", name="step") for _ in calls]
+
+    def _add_slots(self, variable: Any) -> dict[str, keras.Variable]:
+        is_half = variable.dtype in _HALVES
+        dtype = "float32" if is_half else variable.dtype
+
+        def add(name: str, start: Any) -> keras.Variable:
+            name = f"{re.sub('[/:]', '_', _path(variable))}_{name}"
+            return self.add_variable(tuple(variable.shape), start, dtype, name=name)
+
+        slots = {"exp_avgs": add("exp_avg", "zeros"), "exp_avg_sqs": add("exp_avg_sq", "zeros")}
+        if is_half and self.master_weights:
+            slots["master_params"] = add("master_param", lambda *_, **__: widened(dense(variable)))
+        return slots
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            **{name: getattr(self, name) for name in ("beta_1", "beta_2", "epsilon")},
+            "master_weights": self.master_weights,
+            "loss_scaling": self.loss_scaling and asdict(self.loss_scaling),
+            "groups": [group.config() for group in self._groups],
+            "undecayed": self._undecayed and self._undecayed.config(),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        config = dict(config)
+        groups, undecayed = config.pop("groups"), config.pop("undecayed")
+        scaling = config["loss_scaling"] and opspec.LossScaling(**config["loss_scaling"])
+        made = super().from_config({**config, "loss_scaling": scaling}, custom_objects)
+        made._groups = [_Group(**group) for group in groups]
+        made._undecayed = undecayed and _Group(**undecayed)
+        return made
+
+    # The step
+
+    @property
+    def loss_scale(self) -> Tensor:
+        """What the gradients are now multiplied by, as a 0-d tensor."""
+        if self.loss_scaling is None:
+            return tf.constant(self.loss_scale_factor or 1, tf.float32)
+        return dense(self._scaling_state[0])
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """The loss to differentiate. `fit` calls this."""
+        self._has_scaled = True
+        loss = widened(dense(loss))
+        return loss * tf.cast(self.loss_scale, loss.dtype)
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        if self.loss_scaling is not None and not self._has_scaled:
+            raise RuntimeError(
+                "With loss_scaling, the gradients must be those of the scaled loss. Differentiate "
+                "optimizer.scale_loss(loss), and do not wrap the optimiser in another."
+            )
+        super().apply(list(map(dense, grads)), trainable_variables)
+
+    def _apply_weight_decay(self, variables: Sequence[Any]) -> None:
+        """The operator does."""
+
+    def _clip_gradients(self, grads: list[Tensor]) -> list[Tensor]:
+        """They are clipped later, once they are summed over the replicas and unscaled."""
+        return grads
+
+    def _clipped(self, grads: list[Tensor]) -> list[Tensor]:
+        return super()._clip_gradients(list(map(widened, grads)))
+
+    def _backend_update_step(
+        self, grads: Sequence[Tensor], trainable_variables: Sequence[Any], learning_rate: Any
+    ) -> None:
+        """Each replica takes the same step on its own copies of the variables."""
+        pairs = list(zip(grads, trainable_variables, strict=True))
+        members = defaultdict(list)
+        for grad, variable in self._all_reduce_sum_gradients(pairs):
+            index = self._get_variable_index(variable)
+            members[self._call_of[index]].append((index, variable, grad))
+        calls = [self._arguments(*zip(*m, strict=True), learning_rate) for m in members.values()]
+        clips = self.clipnorm or self.global_clipnorm or self.clipvalue
+        clip = self._clipped if clips else None
+        step_adamw(calls, self.loss_scaling, list(self._scaling_state), clip=clip)
+
+    def _arguments(self, *given: Any) -> dict[str, Any]:
+        indices, params, grads, rate = given
+        assert self._overrides is not None
+        own, slots = self._overrides[indices[0]], [self._slots[index] for index in indices]
+        lists = {name: [slot[name] for slot in slots] for name in slots[0]}
+        for param, master in zip(params, lists.get("master_params", ()), strict=False):
+            _follow(master, param)
+
+        def option(name: str) -> float:
+            return own.get(name, getattr(self, name) or 0.0)
+
+        rate = tf.cast(dense(rate), slots[0]["exp_avgs"].dtype)
+        return {
+            "params": params,
+            "grads": grads,
+            **lists,
+            "step": self._steps[self._call_of[indices[0]]],
+            "lr": rate * own.get("learning_rate_factor", 1.0),
+            "betas": (option("beta_1"), option("beta_2")),
+            "eps": option("epsilon"),
+            "weight_decay": option("weight_decay"),
+        }
+
+
+def _follow(master: keras.Variable, param: Any) -> None:
+    """Take over what has been written to a variable since, by a constraint or `set_weights`."""
+    kept, now = dense(master), dense(param)
+    master.assign(tf.where(tf.cast(kept, now.dtype) == now, kept, widened(now)))
+
+
+def _path(variable: Any) -> str:
+    return getattr(variable, "path", variable.name)
