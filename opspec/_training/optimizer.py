@@ -17,7 +17,6 @@ from opspec._tracing import unconverted
 from opspec._training.recipes import LossScaling
 from opspec._trees import Array, is_array
 
-
 Clip = Callable[[list[Array]], Sequence[Array]]
 
 

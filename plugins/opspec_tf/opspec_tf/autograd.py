@@ -11,6 +11,8 @@ from tensorflow import Tensor
 from tensorflow.python.eager import record
 from tensorflow.python.ops.gradients_util import PossibleTapeGradientTypes
 
+from opspec_tf.variables import after_writes
+
 Tensors: TypeAlias = tuple[Tensor, ...]
 Forward: TypeAlias = Callable[[Tensors], Tensors]
 Backward: TypeAlias = Callable[..., Tensors]
@@ -61,7 +63,8 @@ def _in_graph(
         outputs = forward(inputs)
 
         def gradients(*cotangents: Any) -> Tensors:
-            return backward(inputs, outputs, tuple(map(dense, cotangents)), wanted, False)
+            with after_writes():  # It may update a state, as fp8 layers do.
+                return backward(inputs, outputs, tuple(map(dense, cotangents)), wanted, False)
 
         return outputs, gradients
 

@@ -18,7 +18,8 @@ def from_numpy(array: NDArray[Any]) -> tf.Tensor:
     """A view of `array`, or a copy unless it is dense and aligned."""
     array = np.asarray(array)
     is_dense = array.flags.c_contiguous and array.flags.writeable and array.size > 0
-    if not is_dense or array.ctypes.data % _ALIGNMENT or array.dtype.kind == "b":
+    # Neither DLPack nor `bitcast` gives booleans or fp8.
+    if not is_dense or array.ctypes.data % _ALIGNMENT or array.itemsize == 1:
         return tf.convert_to_tensor(array)
     if array.dtype.isbuiltin == 1:
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
