@@ -150,6 +150,9 @@ class _Driver:
             rule = "error" if mishap.status == "failed" else mishap.status
             findings = (Finding(rule, str(mishap)),)
             return result(status=mishap.status, findings=findings, printed=mishap.printed)
+        except Exception as error:  # Such as a tensor that the engine has left out.
+            finding = Finding("error", f"it could not be judged: {error!r}")
+            return result(status="failed", findings=(finding,))
         self._losses[subject] = 0
         found = tuple(check.finding for check in checks if check.finding)
         share = max(check.share for check in checks)

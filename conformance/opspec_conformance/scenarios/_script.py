@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from opspec._bound import BoundKernel
 from opspec._engine import Batch, Trainer, Values
+from opspec._shortcuts import Shortcuts
 from opspec_conformance._runs import Run
 
 
@@ -81,7 +82,10 @@ class Player:
         return [run for runs in self._gather(self._runs) for run in runs]
 
     def _watch(self, batch: Batch, rate: float) -> None:
-        with patch.object(BoundKernel, "run", autospec=True, side_effect=BoundKernel.run) as spy:
+        with (
+            patch.object(Shortcuts, "find", return_value=None),  # They would pass the spy by.
+            patch.object(BoundKernel, "run", autospec=True, side_effect=BoundKernel.run) as spy,
+        ):
             self._epoch([batch], [rate])
         calls = [call.args for call in spy.call_args_list if call.args[0].kernel.op == "adamw"]
         self._record(self._step, {"adamw_calls": np.array([len(c[1]["params"]) for c in calls])})

@@ -21,6 +21,7 @@ from opspec_conformance.scenarios._scenario import (
     agree,
     only,
     require,
+    run_of,
 )
 from opspec_conformance.scenarios._script import Script, WatchUpdate, stepwise
 
