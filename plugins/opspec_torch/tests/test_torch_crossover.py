@@ -1,0 +1,40 @@
+"""Which calls of softmax and attention stay with PyTorch's own operators."""
+
+import pytest
+import torch
+
+import opspec
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "trained", "kernel"),
+    [
+        ((64, 512), -1, None, "native"),
+        ((4096, 8), -1, None, "simd"),
+        ((256, 512), -1, None, "simd"),
+        ((256, 512), -1, "x", "native"),
+        ((1024, 512), 1, "x", "simd"),
+        ((2**18, 2), -1, "x", "native"),
+        ((1024, 512), 0, "x", "simd"),
+        ((1024, 512), 0, "bias", "native"),
+        ((1024, 512), 1, "bias", "simd"),
+    ],
+)
+def test_softmax(shape, axis, trained, kernel):
+    x = torch.empty(shape, requires_grad=trained == "x")
+    bias = torch.empty(shape[1], requires_grad=True) if trained == "bias" else None
+    assert opspec.explain("softmax", x, bias=bias, axis=axis).chosen == f"torch/{kernel}"
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "dtype", "dropout", "kernel"),
+    [
+        (16, torch.float32, 0.0, "native"),
+        (4, torch.float32, 0.0, "simd"),
+        (16, torch.bfloat16, 0.0, "simd"),
+        (16, torch.float32, 0.1, "simd"),
+    ],
+)
+def test_decoding(kv_heads, dtype, dropout, kernel):
+    q, k = torch.empty(1, 16, 1, 128, dtype=dtype), torch.empty(1, kv_heads, 1024, 128, dtype=dtype)
+    assert opspec.explain("attention", q, k, k, dropout=dropout).chosen == f"torch/{kernel}"
