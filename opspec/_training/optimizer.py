@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-
-
 from opspec import _checks as check
 from opspec import _registry
 from opspec._arguments import prepare
