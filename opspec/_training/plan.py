@@ -37,6 +37,11 @@ class LayerPlan(ABC):
         check_keys(cls.title, options, (field.name for field in fields(cls)))
         return cls(**options)
 
+    def summary(self) -> str:
+        """The options that are not at their defaults, for a layer's `repr`."""
+        options = vars(self).items()
+        return ", ".join(f"{k}={v!r}" for k, v in options if v != getattr(type(self), k, ...))
+
     @abstractmethod
     def parameters(self) -> dict[str, Parameter]:
         """What is trained, by name."""

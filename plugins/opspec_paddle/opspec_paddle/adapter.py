@@ -56,6 +56,12 @@ class PaddleFramework(Framework):
     def identity(self, array: Any) -> Hashable:
         return graphs.identity(array) if isinstance(array, Value) else id(array)
 
+    def replica_max(self, array: Any, group: Any) -> Any:
+        if paddle.distributed.is_initialized():
+            array = array.clone()
+            paddle.distributed.all_reduce(array, paddle.distributed.ReduceOp.MAX, group)
+        return array
+
     def namespace(self) -> Any:
         return self._namespace
 

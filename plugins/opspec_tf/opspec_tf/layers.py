@@ -1,6 +1,7 @@
 """opspec's layers as Keras layers. docs/training.md lists their options."""
 
-from dataclasses import fields
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import keras
@@ -37,7 +38,7 @@ _HABITS = {
 class _Layer(keras.layers.Layer):
     """Its widths are options, so it has its weights at once."""
 
-    def __init__(self, make_plan: Any, **options: Any) -> None:
+    def __init__(self, make_plan: Callable[..., Any], **options: Any) -> None:
         super().__init__(**{name: options.pop(name) for name in _BASE_OPTIONS if name in options})
         self._habits = {name: kind.get(options.pop(name, None)) for name, kind in _HABITS.items()}
         self.plan = make_plan(**options)
@@ -73,12 +74,11 @@ class _Layer(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         habits = {k: _HABITS[k].serialize(v) for k, v in self._habits.items() if v is not None}
-        options = {field.name: getattr(self.plan, field.name) for field in fields(self.plan)}
-        return {**super().get_config(), **options, **habits}
+        return {**super().get_config(), **vars(self.plan), **habits}
 
 
 class _Attention(_Layer):
-    def __init__(self, make_plan: Any, seed: int | None, **options: Any) -> None:
+    def __init__(self, make_plan: Callable[..., Any], seed: int | None, **options: Any) -> None:
         super().__init__(make_plan, **options)
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed) if self.plan.dropout else None
@@ -215,9 +215,7 @@ class CompositionalAttention(_Attention):
         seed: int | None = None,
         **options: Any,
     ) -> None:
-        def make_plan(**options: Any) -> CompositionalPlan:
-            return CompositionalPlan.around(in_projection, **options)
-
+        make_plan = partial(CompositionalPlan.around, in_projection)
         super().__init__(make_plan, seed, width=width, heads=heads, **options)
         self.in_projection = in_projection
 

@@ -50,8 +50,7 @@ class _Layer(nn.Module, Generic[_Plan]):
             self.get_buffer(name).copy_(torch.from_numpy(values))
 
     def extra_repr(self) -> str:
-        options = vars(self.plan).items()
-        return ", ".join(f"{k}={v!r}" for k, v in options if v != getattr(type(self.plan), k, ...))
+        return self.plan.summary()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The fp8 state follows the module to a device, but `half()` must not round it."""

@@ -1,0 +1,133 @@
+"""opspec's layers as Paddle layers. docs/training.md lists their options."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import paddle
+from paddle import ParamAttr, Tensor, nn
+
+from opspec import MhaWeights
+from opspec.plugin import CompositionalPlan, LayerRegistry, LinearPlan, MultiHeadPlan
+from opspec_paddle import memory
+
+__all__ = [
+    "CompositionalAttention",
+    "Linear",
+    "MultiHeadAttention",
+    "build_attention",
+    "register_attention",
+]
+
+_REGISTRY = LayerRegistry()
+register_attention, build_attention = _REGISTRY.register, _REGISTRY.build
+
+_HABITS = ("weight_attr", "bias_attr", "dtype")
+
+
+class _Layer(nn.Layer):
+    def __init__(self, make_plan: Callable[..., Any], **options: Any) -> None:
+        weight_attr, bias_attr, dtype = (options.pop(name, None) for name in _HABITS)
+        super().__init__(dtype=dtype or paddle.get_default_dtype())
+        if bias_attr is False and options.setdefault("use_bias", False):
+            raise ValueError("Got bias_attr=False and use_bias=True. Keep one.")
+        self.plan = make_plan(**options)
+        for name, (shape, kind, bound) in self.plan.parameters().items():
+            attr, start = weight_attr if kind == "weight" else bias_attr, None
+            if name.startswith("norm_"):
+                attr = nn.initializer.Constant(float(kind == "gain"))
+            elif bound is not None:
+                start = nn.initializer.Uniform(-bound, bound)
+            attr = _attr_for(name, attr, is_shared=not isinstance(self.plan, LinearPlan))
+            made = self.create_parameter(list(shape), attr, self._dtype, kind == "bias", start)
+            setattr(self, name, made)
+        for name, values in self.plan.state().items():
+            if paddle.in_dynamic_mode():
+                self.register_buffer(name, paddle.to_tensor(values))
+            else:
+                start, dtype = values.flat[0].item(), values.dtype.name
+                made = paddle.static.create_global_var(list(values.shape), start, dtype, True)
+                setattr(self, name, made)
+
+    def extra_repr(self) -> str:
+        return self.plan.summary()
+
+    def _apply(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
+        """The fp8 state follows the layer to a device, but `to(dtype=)` must not round it."""
+        state = self._buffers
+        self._buffers = type(state)()
+        try:
+            super()._apply(func, *args, **kwargs)
+        finally:
+            self._buffers = state
+        for name, buffer in state.items():
+            state[name] = buffer.to(self.parameters()[0].place)
+
+
+def _attr_for(name: str, given: Any, is_shared: bool) -> ParamAttr:
+    """Parameters that share a `ParamAttr` cannot share its name."""
+    attr = copy.copy(ParamAttr._to_attr(given))
+    if is_shared and attr.name is not None:
+        attr.name = f"{attr.name}.{name}"
+    return attr
+
+
+class Linear(_Layer):
+    """`x @ weight + bias`, in fp8 under `opspec.fp8_autocast`. `weight` is (width, out_width)."""
+
+    def __init__(self, width: int, out_width: int, **options: Any) -> None:
+        super().__init__(LinearPlan.of, width=width, out_width=out_width, **options)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.plan.forward(self, self.training, x)
+
+
+@register_attention("multi_head")
+class MultiHeadAttention(_Layer):
+    """Self or cross attention, with the options of `opspec.plugin.MultiHeadPlan`."""
+
+    def __init__(self, width: int, heads: int, **options: Any) -> None:
+        super().__init__(MultiHeadPlan.of, width=width, heads=heads, **options)
+
+    def forward(self, x: Tensor, context: Tensor | None = None, **options: Any) -> Any:
+        """Takes `attention_mask`, `padding_mask` and the options of `attention`. True keeps."""
+        return self.plan.forward(self, self.training, x, context, **options)
+
+    @classmethod
+    def from_layer(cls, layer: nn.MultiHeadAttention, **options: Any) -> Self:
+        """A layer with a copy of the weights of Paddle's, and its dropout and mode."""
+        if not isinstance(layer, nn.MultiHeadAttention):
+            raise TypeError(f"layer must be a paddle.nn.MultiHeadAttention, got {type(layer)}.")
+        maps = (layer.q_proj, layer.k_proj, layer.v_proj, layer.out_proj)
+        tensors = [getattr(linear, part) for part in ("weight", "bias") for linear in maps]
+        weights = MhaWeights(*(None if t is None else memory.to_numpy(t) for t in tensors))
+        own = {name: options.pop(name) for name in _HABITS if name in options}
+        options = {"dropout": layer.dropout, **options}
+        plan, values = MultiHeadPlan.holding(weights, layer.num_heads, **options)
+        made = cls(**vars(plan), **{"dtype": weights.output.dtype.name, **own})
+        for name, value in values.items():
+            parameter = getattr(made, name)
+            parameter.set_value(memory.from_numpy(value).astype(parameter.dtype))
+        return made if layer.training else made.eval()
+
+
+@register_attention("compositional")
+class CompositionalAttention(_Layer):
+    """Compositional attention, with the options of `opspec.plugin.CompositionalPlan`.
+
+    `in_projection` is a layer that replaces the maps of the query, the key and the value.
+    """
+
+    def __init__(
+        self, width: int, heads: int, *, in_projection: nn.Layer | None = None, **options: Any
+    ) -> None:
+        make_plan = partial(CompositionalPlan.around, in_projection)
+        super().__init__(make_plan, width=width, heads=heads, **options)
+        self.in_projection = in_projection
+
+    def forward(
+        self, query: Tensor, key: Tensor | None = None, value: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        """Takes `attention_mask`, `padding_mask` and `seed`. True keeps."""
+        return self.plan.forward(self, self.training, query, key, value, **options)
