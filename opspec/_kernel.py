@@ -85,6 +85,7 @@ class Backend:
         api_version: The version of the plugin API that it was written for.
         framework: If given, dispatch loads the kernels only for this framework's arrays.
         audit: If true, it runs only when named.
+        note: What its users should know, such as where it has never run. `opspec list` prints it.
     """
 
     name: str
@@ -93,3 +94,4 @@ class Backend:
     api_version: int
     framework: str | None = None
     audit: bool = False
+    note: str = ""

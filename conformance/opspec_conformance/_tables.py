@@ -77,14 +77,16 @@ def _cell(results: Sequence[Result]) -> Text:
 def backends() -> Table:
     table = _table("backend", "arrays", "kernels")
     for name in dict.fromkeys([*_registry.backends(), *_registry.failures()]):
-        kernels = _registry.kernels(name) if name in _registry.backends() else ()
-        if not kernels and name in _registry.failures():
-            table.add_row(_plain(name, "bold"), "", _plain(_registry.explain_failure(name), "red"))
-            continue
+        backend = _registry.backends().get(name)
+        kernels = _registry.kernels(name) if backend else ()
         ops = defaultdict(list)
         for bound in kernels:
             ops[bound.kernel.name].append(bound.kernel.op)
         lines = [_kernel_name(name, k) + _plain(f": {', '.join(sorted(ops[k]))}") for k in ops]
+        if not kernels and name in _registry.failures():
+            lines.append(_plain(_registry.explain_failure(name), "red"))
+        if backend and backend.note:
+            lines.append(_plain(backend.note, "yellow"))
         frameworks = ", ".join(sorted({bound.kernel.framework for bound in kernels}))
         table.add_row(_plain(name, "bold"), _plain(frameworks), Text("\n").join(lines))
     return table
