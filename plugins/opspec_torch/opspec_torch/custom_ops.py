@@ -89,7 +89,7 @@ def _flatten(arguments: dict[str, Any]) -> tuple[str, list[Tensor], list[int], l
     return _name_layout(layout), tensors, integers, reals
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@modes.constant_when_traced
 def _name_layout(layout: tuple[tuple[str, Any], ...]) -> str:
     name = repr(layout)
     _layouts[name] = layout
