@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from opspec import _registry
+from opspec import _products, _registry
 from opspec._arguments import prepare, size_needed
 from opspec._bound import BoundKernel
 from opspec._call import Call
@@ -54,8 +54,11 @@ def _operator(name: str, backend: str | None, precision: Precision) -> Callable[
         chosen, reasons = _choose(call, framework.name, backend, precision)
         if chosen is None:
             raise NotImplementedError(str(Explanation(name, framework.name, None, reasons)))
+        exact = precision == "strict" and _products.multiplies_in_float32(contract, call)
+        if exact:
+            _products.warn_once(framework.name, call.device, 1)
         if runs_eagerly():
-            shortcuts.add(args, kwargs, chosen, call)
+            shortcuts.add(args, kwargs, chosen, call, exact)
         try:
             with framework.plain_arithmetic(call.device):
                 return chosen.run(arguments, call)
@@ -126,11 +129,14 @@ class Explanation:
     chosen: str | None
     passed_over: dict[str, str]
     """Each other kernel, with the reason."""
+    caveat: str | None = None
+    """Why the result may miss `strict` all the same."""
 
     def __str__(self) -> str:
         reasons = [f"  {label}: {reason}" for label, reason in self.passed_over.items()]
         if self.chosen is not None:
-            return "\n".join([f"{self.op} on {self.framework} runs {self.chosen}", *reasons])
+            lines = [f"{self.op} on {self.framework} runs {self.chosen}", *reasons, self.caveat]
+            return "\n".join(filter(None, lines))
         problem = f"{self.op}: no kernel accepts this call on {self.framework} arrays."
         remedy = "Allow other backends (`backend=`, OPSPEC_BACKENDS); `opspec list` shows them."
         return "\n".join([problem, *reasons, remedy])
@@ -154,4 +160,7 @@ def explain(
         for other in _candidates(name, framework.name, backend)
         if other is not chosen
     }
-    return Explanation(name, framework.name, chosen.label if chosen else None, passed_over)
+    caveat = None
+    if precision == "strict" and _products.multiplies_in_float32(_registry.contract(name), call):
+        caveat = _products.caveat(framework.name, call.device)
+    return Explanation(name, framework.name, chosen.label if chosen else None, passed_over, caveat)

@@ -109,6 +109,28 @@ class Framework(ABC):
         """Wait for the work queued on this kind of device, and raise any error that it met."""
         return
 
+    def device_name(self, device: str) -> str:
+        """The model of this kind of accelerator, for reports."""
+        return device
+
+    def device_processes(self, device: str) -> int:
+        """How many of the suite's workers can share this kind of accelerator.
+
+        Each of them asks, so this must not take hold of the device.
+        """
+        return 1
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
+
+    def rounds_products(self, device: str) -> str | None:
+        """If a setting lets float32 matrix products run in TF32, how to turn it off: "call ..."."""
+        return None
+
+    def exact_products(self) -> AbstractContextManager[Any]:
+        """A context with every such setting off, in which the suite runs `strict` kernels."""
+        return nullcontext()
+
     def replica_max(self, array: Array, group: Any) -> Array:
         """The elementwise maximum over the replicas in `group`, or over all if that is `None`."""
         return array

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeAlias
 
+from opspec import _products
 from opspec._arguments import check_arrays
 from opspec._bound import BoundKernel
 from opspec._call import Call
@@ -29,8 +30,14 @@ class Shortcuts:
         return None if known is None else known[1].get(known[0].modes())
 
     def add(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], chosen: BoundKernel, call: Call
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        chosen: BoundKernel,
+        call: Call,
+        exact: bool,
     ) -> None:
+        """`exact` says that the caller expects float32 matrix products that are not rounded."""
         framework = chosen.framework
         modes = framework.modes()
         if modes is None:
@@ -42,7 +49,7 @@ class Shortcuts:
         if len(self._known) >= _MOST_KEPT:
             self._known.clear()
         shortcuts = self._known.setdefault(key, (framework, {}))[1]
-        shortcuts[modes] = _shortcut(chosen, call, chosen.contract.bind(args, kwargs))
+        shortcuts[modes] = _shortcut(chosen, call, chosen.contract.bind(args, kwargs), exact)
 
 
 def _key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
@@ -68,7 +75,7 @@ def _traits(values: Iterable[Any]) -> list[Hashable]:
     return traits
 
 
-def _shortcut(chosen: BoundKernel, call: Call, first: Arguments) -> Shortcut:
+def _shortcut(chosen: BoundKernel, call: Call, first: Arguments, exact: bool) -> Shortcut:
     contract, framework, device = chosen.contract, chosen.framework, call.device
     names, template = contract.positional, dict(call.arguments)
     lists = [name for name, value in first.items() if isinstance(value, list)]
@@ -77,6 +84,8 @@ def _shortcut(chosen: BoundKernel, call: Call, first: Arguments) -> Shortcut:
     run = chosen.runner(call)
 
     def shortcut(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if exact and framework.rounds_products(device):
+            _products.warn_once(framework.name, device, 2)
         arguments = {**template, **kwargs}
         arguments.update(zip(names, args, strict=False))
         for name in lists:

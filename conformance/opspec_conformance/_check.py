@@ -15,7 +15,8 @@ from opspec._kernel import Precision
 from opspec._trees import arrays_of, map_arrays
 from opspec_conformance import _text
 from opspec_conformance._case import Case, check_dtype
-from opspec_conformance._causes import diagnose
+from opspec_conformance._causes import diagnose, find_causes
+from opspec_conformance._devices import late_error
 from opspec_conformance._execution import has_gradients
 from opspec_conformance._generation import generate
 from opspec_conformance._inputs import Inputs
@@ -24,6 +25,7 @@ from opspec_conformance._pins import pins_for
 from opspec_conformance._precision import FORMATS, TESTED_DTYPES
 from opspec_conformance._report import Report
 from opspec_conformance._results import Result
+from opspec_conformance._suite import suite_for
 
 LARGEST_INPUT = 2**26
 
@@ -86,15 +88,35 @@ def check(
         raise ValueError(
             f"No case has all of {fixed | dict(sizes or {})}. Check that they go together."
         )
-    results = [judge(bound, trial_of(case.id), device) for case in chosen]
+    devices = {} if device == "cpu" else {device: adapter.device_name(device)}
+    results = list(_judged(bound, chosen, device))
+    untested = list(_untested(bound, results, fixed, sizes or {}))
+    is_spoilt = late_error(adapter, device) is not None
+    if len(results) < len(chosen):
+        untested.append(
+            f"{len(chosen) - len(results)} cases: after {results[-1].case}, this process cannot "
+            f"use {device}. `opspec conform` replaces the process, and goes on."
+        )
     return Report(
         results,
-        causes=lambda: diagnose(bound, results),
+        causes=lambda: find_causes(results) if is_spoilt else diagnose(bound, results),
         replay=lambda result: f'the same call of check, with cases=["{result.case}"]',
         settings={"level": level, "seed": seed},
         advice=_narrowing(contract),
-        untested=list(_untested(bound, results, fixed, sizes or {})),
+        untested=untested,
+        devices=devices,
     )
+
+
+def _judged(kernel: BoundKernel, cases: Sequence[Case], device: str) -> Iterator[Result]:
+    """The results, for as long as the device works."""
+    may_raise = suite_for(kernel.contract).may_raise
+    if may_raise and device != "cpu":  # A kernel may answer these by asserting, so they go last.
+        cases = sorted(cases, key=lambda case: may_raise(trial_of(case.id).inputs))
+    for case in cases:
+        yield judge(kernel, trial_of(case.id), device)
+        if late_error(kernel.framework, device) is not None:
+            return
 
 
 def assert_conforms(

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from opspec._bound import BoundKernel
 from opspec._contract import name_results, pack_results
 from opspec._sizes import describe
 from opspec._trees import Arguments, Array, arrays_of, map_arrays, with_arrays
+from opspec_conformance._devices import settle
 from opspec_conformance._findings import Finding, Misbehaved
 from opspec_conformance._graphs import Declined, Graphs
 from opspec_conformance._inputs import Inputs, gradient_name
@@ -79,7 +80,10 @@ class Execution:
     def run(self, needs: tuple[str, ...] = ()) -> dict[str, Values]:
         """The results, and the gradients of the arrays at `needs`."""
         gradients: Mapping[str, Array]
-        with _blamed_on_kernel(), self.kernel.framework.plain_arithmetic(self.device):
+        framework = self.kernel.framework
+        is_strict = self.kernel.kernel.precision == "strict"
+        products = framework.exact_products() if is_strict else nullcontext()
+        with _blamed_on_kernel(), framework.plain_arithmetic(self.device), products:
             if self.inputs.calls == "refilled":
                 self._call_before_refilling()
             if not needs:
@@ -88,6 +92,7 @@ class Execution:
                 results, gradients = self._with_backward(needs)
             else:
                 results, gradients = self._with_autograd(needs)
+            settle(framework, self.device)
             outputs = results | {gradient_name(path): gradients[path] for path in needs}
             return {name: self._read(name, array) for name, array in outputs.items()}
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 VALUE_RULES = ("element", "special", "rms", "gain", "bits", "invariant")
 UNJUDGED_RULES = ("error", "new decline", "gone")
 """Failures that say nothing of the kernel's answer."""
+DEVICE_ERROR, OUT_OF_MEMORY = "device error", "out of memory"
+LOSSES = (DEVICE_ERROR, OUT_OF_MEMORY)
+"""They count as crashes: there is no answer, and the process is not to be trusted again."""
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from opspec._bound import BoundKernel
 from opspec._dropout import drops, with_seed
 from opspec._trees import Arguments
 from opspec_conformance._case import Case
+from opspec_conformance._devices import watched
 from opspec_conformance._dropout import Mask, judge_mask
 from opspec_conformance._execution import Execution, has_gradients
-from opspec_conformance._findings import Finding, Misbehaved
+from opspec_conformance._findings import DEVICE_ERROR, LOSSES, Finding, Misbehaved
 from opspec_conformance._graphs import Declined, Graphs
 from opspec_conformance._inputs import Inputs
 from opspec_conformance._layouts import same_bits
@@ -74,6 +75,8 @@ class Verdict:
 
     @property
     def status(self) -> Status:
+        if any(finding.rule in LOSSES for finding in self.findings):
+            return "crashed"
         return "failed" if self.findings else "declined" if self.declined else "passed"
 
 
@@ -104,14 +107,22 @@ def examine(
     """Judge `kernel` by its own precision class, or by `precision`, and keep what it returned."""
     examination = _Examination(kernel, trial, device, precision or kernel.kernel.precision)
     try:
-        examination.run(only_once)
+        with watched(kernel.framework, device):
+            examination.run(only_once)
     except Declined as reason:
         return Verdict(declined=True, note=str(reason))
     except Misbehaved as problem:
         may_raise = examination.suite.may_raise
-        if not (problem.finding.rule == "raised" and may_raise and may_raise(trial.inputs)):
+        if not (_is_refusal(problem.finding) and may_raise and may_raise(trial.inputs)):
             examination.verdict.findings.append(problem.finding)
     return examination.verdict
+
+
+def _is_refusal(finding: Finding) -> bool:
+    """A kernel on a device refuses its inputs by asserting. Any other error there is a fault."""
+    return finding.rule == "raised" or (
+        finding.rule == DEVICE_ERROR and "assert" in finding.message
+    )
 
 
 class _Examination:

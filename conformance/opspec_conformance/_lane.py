@@ -29,12 +29,17 @@ class Lane:
         log.touch()
         self._log = log
         self._surveys: dict[str, _worker.Survey] = {}
-        context: Any = multiprocessing.get_context("spawn")  # Frameworks do not survive a fork.
-        self._pool = ProcessPool(1, initializer=_worker.start, initargs=[str(log)], context=context)
+        self._pool = _pool(log)
 
     def close(self) -> None:
         self._pool.stop()  # type: ignore[no-untyped-call]
         self._pool.join()
+
+    def restart(self) -> None:
+        """End the worker, which frees its device. The next call starts another."""
+        self.close()
+        self._surveys.clear()
+        self._pool = _pool(self._log)
 
     async def load(self, backend: str) -> _worker.Survey:
         """Import a backend ahead of its cases, so that their time limit need not allow for it."""
@@ -64,6 +69,11 @@ class Lane:
             return "\n".join(text.splitlines()[-_MOST_LINES:])
         frames = [line.strip() for line in stack.splitlines() if line.startswith("  File")]
         return "\n".join([*before.splitlines()[-_MOST_LINES:], *frames[:2]])
+
+
+def _pool(log: Path) -> ProcessPool:
+    context: Any = multiprocessing.get_context("spawn")  # Frameworks do not survive a fork.
+    return ProcessPool(1, initializer=_worker.start, initargs=[str(log)], context=context)
 
 
 def _death(code: int) -> str:

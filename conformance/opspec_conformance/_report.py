@@ -36,11 +36,13 @@ class Report:
         causes: Callable[[], Sequence[Cause]],
         replay: Callable[[Result], str],
         settings: dict[str, Any],
+        devices: dict[str, str] | None = None,
         untested: Sequence[str] = (),
         errors: Sequence[str] = (),
         advice: str = "",
         scenarios: Mapping[str, int] | None = None,
     ) -> None:
+        self._devices = devices or {}
         self.results = tuple(results)
         partial = Counter((r.op, r.backend, r.kernel, r.note) for r in results if r.is_partial)
         self.untested = (
@@ -101,7 +103,7 @@ class Report:
             "format": FORMAT,
             "ok": self.ok,
             "settings": self._settings,
-            "environment": _environment(),
+            "environment": _environment() | {"devices": self._devices},
             "versions": {
                 "rules": _rules.VERSION,
                 "contracts": {op: _registry.contract(op).version for op in ops},

@@ -35,6 +35,11 @@ class Result:
         return self.status in ("failed", "crashed", "timeout")
 
     @property
+    def rules(self) -> set[str]:
+        """The checks that failed."""
+        return {finding.rule for finding in self.findings}
+
+    @property
     def is_partial(self) -> bool:
         """Whether it passed, but with its gradients declined or its values not judged."""
         return self.status == "passed" and self.note is not None

@@ -16,7 +16,7 @@ from opspec import _registry
 from opspec_conformance import _worker
 from opspec_conformance._case import Case
 from opspec_conformance._causes import Cause, can_be_diagnosed, find_causes
-from opspec_conformance._findings import Finding
+from opspec_conformance._findings import LOSSES, OUT_OF_MEMORY, Finding
 from opspec_conformance._lane import Lane, WorkerLost
 from opspec_conformance._report import Report
 from opspec_conformance._results import Result, Status
@@ -25,7 +25,13 @@ from opspec_conformance._worker import Abilities, Subject
 
 # Several workers share the cores. The kernels keep their threads, but must not spin.
 _WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+# Nor may the first to start take all of a GPU's memory.
+_WORKER_ENVIRONMENT |= {
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
 _DIAGNOSIS_TIMEOUT = 300.0
+_DEVICE_TIMEOUT = 60.0
 _ORDINARY_COST = 2**20
 
 
@@ -75,17 +81,20 @@ class _Run:
         self.causes: dict[Subject, list[Cause]] = {}
         self.errors: list[str] = list(selection.errors)
         self.untested: list[str] = []
+        self.devices: set[str] = set()
         self.done = self.total = 0
 
     async def report(self) -> Report:
         self.progress("Loading backends", 0, None)
         await asyncio.gather(*(self._survey(lane) for lane in self.lanes))
+        self._check_device()
+        names = await self._name_accelerators()
         plan = self._plan()
         self.total = sum(len(subjects) for _, subjects in plan)
-        await self._spread(self._run_case, [task for task in plan if not task[0].is_huge])
-        for case, subjects in plan:
-            if case.is_huge:  # One at a time, for the memory.
-                await self._run_case(self.lanes[0], case, subjects)
+        for width, sharing in self._by_width().items():
+            tasks = [(c, [s for s in on if s in sharing]) for c, on in plan if not c.is_huge]
+            await self._spread(self._run_case, tasks, width)
+        await self._run_alone(plan)
         results = [self.results[s][case.id] for s in self.subjects for case, on in plan if s in on]
         if self.selection.expectations:
             results = self.selection.expectations.applied(results)
@@ -95,7 +104,8 @@ class _Run:
         failing = [
             (s, found) for s, found in by_subject.items() if any(r.is_failure for r in found)
         ]
-        await self._spread(self._diagnose, failing)
+        for width, sharing in self._by_width().items():
+            await self._spread(self._diagnose, [f for f in failing if f[0] in sharing], width)
         causes = [cause for subject, _ in failing for cause in self.causes[subject]]
         return Report(
             results,
@@ -104,6 +114,7 @@ class _Run:
             settings={"level": self.selection.level, "seed": self.selection.seed},
             untested=self.untested,
             errors=self.errors,
+            devices=names,
         )
 
     async def _survey(self, lane: Lane) -> None:
@@ -116,12 +127,41 @@ class _Run:
                 continue
             chosen = {s: d for s, d in survey.subjects.items() if self.selection.includes(s)}
             self.subjects |= chosen
+            self.devices.update(survey.devices)
             if survey.problem and (survey.is_broken or self.selection.names_backends):
                 self.errors.append(survey.problem)
             elif survey.problem or not chosen:
                 self.untested.append(
                     survey.problem or f"{backend} has no kernel for this selection."
                 )
+
+    def _check_device(self) -> None:
+        """Only workers load frameworks, so only they could say which devices there are."""
+        device, kinds = self.selection.device, ", ".join(sorted(self.devices))
+        if self.devices and device is not None and device not in self.devices:
+            self.untested.clear()
+            self.errors.append(
+                f"--device {device}: the backends ({', '.join(self.selection.backends)}) find no "
+                f"such kind of device on this machine. Choose from: {kinds}."
+            )
+
+    async def _name_accelerators(self) -> dict[str, str]:
+        names = {}
+        for device, subject in {s.device: s for s in self.subjects if s.device != "cpu"}.items():
+            names[device] = device
+            with suppress(Exception):  # If it cannot even start, its cases will say why.
+                await self.lanes[0].load(subject.backend)
+                names[device] = await self.lanes[0].call(
+                    _DEVICE_TIMEOUT, _worker.device_name, subject
+                )
+        return names
+
+    def _by_width(self) -> dict[int, set[Subject]]:
+        """The kernels by how many workers can run them at once."""
+        widths = defaultdict(set)
+        for subject, abilities in self.subjects.items():
+            widths[min(abilities.processes or len(self.lanes), len(self.lanes))].add(subject)
+        return widths
 
     def _plan(self) -> list[tuple[Case, list[Subject]]]:
         """Each case goes to one worker with all its kernels, which share its pass marks."""
@@ -133,14 +173,30 @@ class _Run:
                 plan.append((case, suited))
         return plan
 
-    async def _spread(self, work: Callable[..., Awaitable[None]], tasks: Iterable[Any]) -> None:
+    async def _spread(
+        self, work: Callable[..., Awaitable[None]], tasks: Iterable[Any], width: int
+    ) -> None:
         queue = iter(tasks)
 
         async def drain(lane: Lane) -> None:
             for task in queue:
                 await work(lane, *task)
 
-        await asyncio.gather(*map(drain, self.lanes))
+        await asyncio.gather(*map(drain, self.lanes[:width]))
+
+    async def _run_alone(self, plan: list[tuple[Case, list[Subject]]]) -> None:
+        """Run huge cases, and once more those that lacked memory, with no other worker alive."""
+        alone = [task for task in plan if task[0].is_huge]
+        cases = {case.id: case for case, _ in plan}
+        for subject, results in self.results.items():
+            if any(OUT_OF_MEMORY in result.rules for result in results.values()):
+                del self.health[subject]
+                again = [r for r in results.values() if r.rules & {OUT_OF_MEMORY, "not run"}]
+                alone += [(cases[result.case], [subject]) for result in again]
+                self.total += len(again)
+        for lane in self.lanes if alone else ():
+            lane.restart()
+        await self._spread(self._run_case, alone, 1)
 
     async def _run_case(self, lane: Lane, case: Case, subjects: list[Subject]) -> None:
         for subject in subjects:
@@ -175,8 +231,23 @@ class _Run:
             result = unjudged("failed", "error", f"it could not be judged: {error!r}")
         else:
             health.slowest = max(health.slowest, time.monotonic() - started)
-            health.losses *= result.status == "declined"
-        return replace(result, printed=lane.printed()) if result.is_failure else result
+            if result.status == "crashed":
+                health.losses, health.last_loss = health.losses + 1, result.status
+            else:
+                health.losses *= result.status == "declined"
+        result = replace(result, printed=lane.printed()) if result.is_failure else result
+        if result.rules & set(LOSSES):
+            lane.restart()
+        elif result.status in ("passed", "failed"):  # It may pass by asserting on a bad label.
+            await self._replace_if_spoilt(lane, subject)
+        return result
+
+    async def _replace_if_spoilt(self, lane: Lane, subject: Subject) -> None:
+        if subject.device != "cpu":
+            with suppress(Exception):
+                if await lane.call(_DEVICE_TIMEOUT, _worker.device_works, subject):
+                    return
+            lane.restart()
 
     async def _diagnose(self, lane: Lane, subject: Subject, results: list[Result]) -> None:
         self.progress(f"Diagnosing {subject.op}", self.done, self.total)
@@ -185,6 +256,7 @@ class _Run:
             with suppress(Exception):  # The failures stand, without a name.
                 found = await lane.call(_DIAGNOSIS_TIMEOUT, _worker.investigate, subject, results)
                 self.causes[subject] = found
+            await self._replace_if_spoilt(lane, subject)
 
 
 def replay_command(result: Result) -> str:

@@ -49,7 +49,7 @@ class Selection:
         ]
         self.level, self.seed = level, seed
         self.expectations = Expectations(expect) if expect else None
-        self._ops, self._dtypes, self._device = ops, list(dict.fromkeys(dtypes)), device
+        self._ops, self._dtypes, self.device = ops, list(dict.fromkeys(dtypes)), device
         self.variants = None
         """What is run in place of cases, if scenarios are asked for."""
         if scenario_names or any(map(scenarios.is_variant, case_ids)):
@@ -67,7 +67,7 @@ class Selection:
         return (
             (not self._ops or subject.op in self._ops)
             and (not self._named or any(case.op == subject.op for case in self._named))
-            and self._device in (None, subject.device)
+            and self.device in (None, subject.device)
         )
 
     def suits(self, case: Case, abilities: Abilities) -> bool:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from opspec import _registry
 from opspec._bound import BoundKernel
 from opspec_conformance._causes import Cause, diagnose
+from opspec_conformance._devices import late_error
 from opspec_conformance._graphs import graph_kinds
 from opspec_conformance._judge import judge, trial_of
 from opspec_conformance._results import Result
@@ -31,6 +32,8 @@ class Abilities(NamedTuple):
     graphs: Sequence[str]
     """The kinds of graph that its framework has."""
     compiles_quickly: bool
+    processes: int | None = None
+    """How many workers can share its device, if that is an accelerator."""
 
 
 class Survey(NamedTuple):
@@ -39,6 +42,8 @@ class Survey(NamedTuple):
     subjects: dict[Subject, Abilities]
     problem: str | None = None
     is_broken: bool = False
+    devices: Sequence[str] = ()
+    """The kinds that its frameworks have."""
 
 
 def start(log: str) -> None:
@@ -66,12 +71,16 @@ def survey(backend: str) -> Survey:
     return Survey(
         {
             Subject(bound.kernel.op, backend, bound.kernel.name, device): Abilities(
-                bound.kernel.dtypes, graph_kinds(bound.framework), bound.framework.compiles_quickly
+                bound.kernel.dtypes,
+                graph_kinds(bound.framework),
+                bound.framework.compiles_quickly,
+                None if device == "cpu" else bound.framework.device_processes(device),
             )
             for bound in kernels
             for device in bound.framework.devices()
             if bound.kernel.devices is None or device in bound.kernel.devices
-        }
+        },
+        devices=sorted({device for bound in kernels for device in bound.framework.devices()}),
     )
 
 
@@ -84,6 +93,14 @@ def run(subject: Subject, case_id: str) -> Result:
 
 def investigate(subject: Subject, results: Sequence[Result]) -> list[Cause]:
     return diagnose(_kernel(subject), results)
+
+
+def device_name(subject: Subject) -> str:
+    return _kernel(subject).framework.device_name(subject.device)
+
+
+def device_works(subject: Subject) -> bool:
+    return late_error(_kernel(subject).framework, subject.device) is None
 
 
 def _kernel(subject: Subject) -> BoundKernel:

@@ -34,7 +34,8 @@ class Installation:
 
     def __init__(self, folder):
         self.folder = folder
-        self.environment = os.environ | {"PYTHONPATH": str(folder), "COLUMNS": "80"}
+        path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        self.environment = os.environ | {"PYTHONPATH": path, "COLUMNS": "80"}
 
     def add(self, name, body):
         """Install a plugin whose `body` defines `kernels`."""

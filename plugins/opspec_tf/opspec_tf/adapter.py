@@ -1,8 +1,8 @@
 """TensorFlow as opspec sees it."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -84,6 +84,30 @@ class TensorFlowFramework(Framework):
 
     def replica_max(self, array: Tensor, group: Any) -> Tensor:
         return variables.replica_max(array, group)
+
+    def synchronize(self, device: str) -> None:
+        tf.test.experimental.sync_devices()
+
+    def device_name(self, device: str) -> str:
+        first = tf.config.get_visible_devices(device.upper())[0]
+        return tf.config.experimental.get_device_details(first).get("device_name", device)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError | tf.errors.ResourceExhaustedError)
+
+    def rounds_products(self, device: str) -> str | None:
+        if device == "gpu" and tf.config.experimental.tensor_float_32_execution_enabled():
+            return "call tf.config.experimental.enable_tensor_float_32_execution(False)"
+        return None
+
+    @contextmanager
+    def exact_products(self) -> Iterator[None]:
+        before = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(before)
 
     def namespace(self) -> Any:
         return self._namespace

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opspec import ArrayInfo, Framework
 from opspec.plugin import Engine
-from opspec_torch import autograd, memory, modes
+from opspec_torch import autograd, memory, modes, products
 from opspec_torch.custom_ops import HostFunction, Results, as_custom_op
 from opspec_torch.namespace import NAMESPACE
 
@@ -19,6 +19,9 @@ _DTYPE_NAMES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 }
+# Only some allocators raise `OutOfMemoryError`. These are the words of the others.
+_NO_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "Allocation failed")
+_WORKER_MEMORY = 4 * 2**30  # A context, its libraries, and the largest case that is not huge.
 
 
 class TorchFramework(Framework):
@@ -78,6 +81,26 @@ class TorchFramework(Framework):
 
     def synchronize(self, device: str) -> None:
         torch.get_device_module(device).synchronize()
+
+    def device_name(self, device: str) -> str:
+        module = torch.get_device_module(device)
+        return module.get_device_name() if hasattr(module, "get_device_name") else device
+
+    def device_processes(self, device: str) -> int:
+        if device != "cuda":  # A Gaudi, for one, belongs to the first process that uses it.
+            return 1
+        return max(torch.cuda.get_device_properties(0).total_memory // _WORKER_MEMORY, 1)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return True
+        return isinstance(error, RuntimeError) and any(s in str(error) for s in _NO_MEMORY)
+
+    def rounds_products(self, device: str) -> str | None:
+        return products.rounding(device)
+
+    def exact_products(self) -> AbstractContextManager[Any]:
+        return products.exact()
 
     def replica_max(self, array: Tensor, group: Any) -> Tensor:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
