@@ -13,7 +13,10 @@ def opspec_frameworks() -> list[FrameworkLoader]:
 
 @hookimpl
 def opspec_backends() -> list[Backend]:
-    return [Backend("paddle", _kernels, api_version=1, framework="paddle")]
+    return [
+        Backend("paddle", _kernels, api_version=1, framework="paddle"),
+        Backend("paddle-stock", _stock_kernels, api_version=1, framework="paddle", audit=True),
+    ]
 
 
 def _adapter() -> Framework:
@@ -26,5 +29,11 @@ def _adapter() -> Framework:
 
 def _kernels() -> list[Kernel]:
     from opspec_paddle.backend import kernels
+
+    return kernels()
+
+
+def _stock_kernels() -> list[Kernel]:
+    from opspec_paddle.stock import kernels
 
     return kernels()

@@ -46,12 +46,7 @@ class PaddleFramework(Framework):
         return None if self.in_graph() else super().peek(array)
 
     def assign(self, target: Any, values: Any) -> None:
-        with paddle.no_grad():
-            if self.in_graph() or not target.place.is_cpu_place():
-                paddle.assign(values, target)
-            else:  # Paddle's own would give a view new memory, and leave its base as it was.
-                memory.to_numpy(target)[...] = memory.to_numpy(values)
-                self.mark_written([target])
+        memory.overwrite(target, values)
 
     def identity(self, array: Any) -> Hashable:
         return graphs.identity(array) if isinstance(array, Value) else id(array)

@@ -46,3 +46,14 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
     if extension is None:
         return paddle.from_dlpack(array)
     return paddle.from_dlpack(array.view(f"i{array.itemsize}")).view(extension)
+
+
+def overwrite(target: Any, values: Any) -> None:
+    """Write `values` to the memory of `target`, unseen by autograd."""
+    if paddle.in_dynamic_mode() and target.place.is_cpu_place():
+        # `paddle.assign` would give a view new memory, and leave its base as it was.
+        to_numpy(target)[...] = to_numpy(values)
+        target._bump_inplace_version()
+    else:
+        with paddle.no_grad():
+            paddle.assign(values, target)

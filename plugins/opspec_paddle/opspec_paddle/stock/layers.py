@@ -1,0 +1,71 @@
+"""Linear maps, norms, activations, dropout, cross entropy and the casts to fp8."""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.incubate.nn.functional import fused_rms_norm
+from paddle.nn import functional
+
+from opspec import Call
+from opspec.plugin import FLOAT_DTYPES
+from opspec_paddle.stock.binding import stock_kernel
+
+_FP8 = {"e4m3": paddle.float8_e4m3fn, "e5m2": paddle.float8_e5m2}
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return functional.linear(x, weight, bias)
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float
+) -> Tensor:
+    return functional.layer_norm(x, x.shape[-1], weight, bias, eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float) -> Tensor:
+    weight = paddle.ones(x.shape[-1:], x.dtype) if weight is None else weight
+    return fused_rms_norm(x, weight, None, eps, begin_norm_axis=-1)[0]
+
+
+def declines_rms_norm(call: Call) -> str | None:
+    return "it has no gradient on a CPU" if call.needs_gradient and call.device == "cpu" else None
+
+
+def gelu(x: Tensor, *, approximate: bool) -> Tensor:
+    return functional.gelu(x, approximate)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.swiglu(gate, up)
+
+
+def dropout(x: Tensor, *, rate: float) -> Tensor:
+    return functional.dropout(x, rate)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, **options: Any) -> Tensor:
+    return functional.cross_entropy(logits, labels.astype("int64"), **options)
+
+
+def quantize_fp8(x: Tensor, scale: float | Tensor, *, format: str) -> tuple[Tensor, Tensor]:
+    x = x.astype("float32")
+    scaled = x * paddle.to_tensor(scale, "float32")
+    return scaled.astype(_FP8[format]), x.abs().max()
+
+
+def declines_fp8(call: Call) -> str | None:
+    return "an empty tensor has no maximum" if call["x"].size == 0 else None
+
+
+KERNELS = [
+    stock_kernel("linear", "linear", linear),
+    stock_kernel("layer_norm", "layer_norm", layer_norm),
+    stock_kernel("rms_norm", "fused", rms_norm, declines_rms_norm, dtypes=("float32",)),
+    stock_kernel("gelu", "gelu", gelu),
+    stock_kernel("swiglu", "swiglu", swiglu),
+    stock_kernel("dropout", "dropout", dropout, dtypes=FLOAT_DTYPES),
+    stock_kernel("cross_entropy", "cross_entropy", cross_entropy),
+    stock_kernel("quantize_fp8", "cast", quantize_fp8, declines_fp8, dtypes=FLOAT_DTYPES),
+]
