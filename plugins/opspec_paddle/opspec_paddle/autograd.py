@@ -7,6 +7,8 @@ import paddle
 from paddle import Tensor
 from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
+from opspec_paddle.casts import constant
+
 Tensors: TypeAlias = tuple[Tensor, ...]
 Forward: TypeAlias = Callable[[Tensors], Tensors]
 Backward: TypeAlias = Callable[..., tuple[Tensor | None, ...]]
@@ -14,9 +16,11 @@ Backward: TypeAlias = Callable[..., tuple[Tensor | None, ...]]
 
 def apply(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors:
     """Return `forward(tensors)`, with `backward` as its gradient."""
-    if paddle.in_dynamic_mode():
-        return tuple(_Eager.apply(forward, backward, *tensors))
-    return _in_graph(forward, backward, tensors)
+    if not paddle.in_dynamic_mode():
+        return _in_graph(forward, backward, tensors)
+    watched = [tensor for tensor in tensors if not tensor.stop_gradient]
+    anchor = watched[0] if len(watched) == 1 else _Anchor.apply(*watched)
+    return tuple(_Eager.apply(forward, backward, [anchor, *tensors]))
 
 
 def _in_graph(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors:
@@ -38,9 +42,28 @@ def _in_graph(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors
     return tuple(outputs)
 
 
+class _Anchor(paddle.autograd.PyLayer):
+    """A tensor that depends on all of `tensors`, and passes no gradient to any.
+
+    `paddle.grad` raises if a `PyLayer` returns a gradient that was not asked for, yet does not say
+    which were. Of a list it checks only the first, so this goes first.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.count = len(tensors)
+        ctx.set_materialize_grads(False)
+        return constant(0.0, paddle.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[None, ...]:
+        return (None,) * ctx.count
+
+
 class _Eager(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, forward: Forward, backward: Backward, *tensors: Tensor) -> Tensors:
+    def forward(ctx: Any, forward: Forward, backward: Backward, anchored: list[Tensor]) -> Tensors:
+        tensors = tuple(anchored[1:])
         outputs = forward(tensors)
         ctx.run_backward = backward
         ctx.wanted = [not tensor.stop_gradient for tensor in tensors]
@@ -50,7 +73,7 @@ class _Eager(paddle.autograd.PyLayer):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[list[Tensor | None]]:
         saved, count = ctx.saved_tensor(), len(ctx.wanted)
         # Paddle makes this check for its own operators, but not for a `PyLayer`.
         if any(t.inplace_version > was for t, was in zip(saved, ctx.versions, strict=True)):
@@ -59,4 +82,5 @@ class _Eager(paddle.autograd.PyLayer):
                 "gradient was taken. Change a clone, or change it after the backward pass."
             )
         again = paddle.is_grad_enabled()
-        return ctx.run_backward(saved[:count], saved[count:], cotangents, ctx.wanted, again)
+        gradients = ctx.run_backward(saved[:count], saved[count:], cotangents, ctx.wanted, again)
+        return ([None, *gradients],)

@@ -1,7 +1,5 @@
 """Casts that round correctly, which Paddle's do not always do on a CPU."""
 
-from typing import Any
-
 import paddle
 from paddle import Tensor, _C_ops
 
@@ -37,12 +35,17 @@ def _flushed(x: Tensor, factor: float) -> Tensor:
     return scaled(scaled(x, factor), 1 / factor)
 
 
-def scaled(x: Tensor, factor: Any) -> Tensor:
+def constant(value: float, dtype: paddle.dtype) -> Tensor:
+    """A 0-d tensor, in a third of the time that `paddle.full` takes."""
+    return _C_ops.full((), value, dtype, paddle.framework._current_expected_place())
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
     """`x * factor`. Paddle's own adds a zero, and so loses the sign of one."""
-    return _C_ops.multiply(x, paddle.full((), factor, x.dtype))
+    return _C_ops.multiply(x, constant(factor, x.dtype))
 
 
 def _to_e4m3(x: Tensor) -> Tensor:
     """Paddle turns NaN into 448, and 470 into NaN."""
-    nan = paddle.full((), 470.0, "float32")
+    nan = constant(470.0, x.dtype)
     return _C_ops.cast(_C_ops.masked_fill(x, paddle.isnan(x), nan), paddle.float8_e4m3fn)

@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, _C_ops
 
-from opspec_paddle.casts import DTYPE_NAMES, cast, scaled
+from opspec_paddle.casts import DTYPE_NAMES, cast, constant, scaled
 from opspec_paddle.graphs import sizes
 
 bool, uint8 = paddle.bool, paddle.uint8
@@ -53,12 +53,14 @@ def exp(x: Tensor) -> Tensor:
     x = x if x.dtype in _UNDERFLOW else cast(x, "float32")
     if x.dtype == float32 and not paddle.in_dynamic_mode():  # Faster, but has one derivative only.
         return _C_ops.thresholded_relu(paddle.exp(x), math.exp(_UNDERFLOW[float32]), 0.0)
-    return multiply(paddle.exp(x), _C_ops.cast(greater(x, _like(x, _UNDERFLOW[x.dtype])), x.dtype))
+    return multiply(
+        paddle.exp(x), _C_ops.cast(greater(x, constant(_UNDERFLOW[x.dtype], x.dtype)), x.dtype)
+    )
 
 
 def sqrt(x: Tensor) -> Tensor:
     """Paddle's gives NaN for infinity."""
-    return where(less(x, _like(x, math.inf)), paddle.sqrt(x), x)
+    return where(less(x, constant(math.inf, x.dtype)), paddle.sqrt(x), x)
 
 
 def equal(x1: Tensor, x2: Tensor) -> Tensor:
@@ -128,8 +130,8 @@ def full(shape: Sequence[Any], value: Any, dtype: str) -> Tensor:
     return paddle.full(shape, value, dtype)
 
 
-def _like(x: Tensor, value: float) -> Tensor:
-    return full((), value, DTYPE_NAMES[x.dtype])
+def scalar(value: float, dtype: str) -> Tensor:
+    return constant(value, getattr(paddle, dtype))
 
 
 def arange(start: Any, stop: Any, step: Any, dtype: str) -> Tensor:

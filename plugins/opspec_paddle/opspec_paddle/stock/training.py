@@ -31,7 +31,9 @@ def adamw(
         float(lr), *map(float, (*betas, eps)), parameters, float(weight_decay)
     )
     state = {}
-    for parameter, grad, first, second in zip(parameters, grads, exp_avgs, exp_avg_sqs, strict=True):
+    for parameter, grad, first, second in zip(
+        parameters, grads, exp_avgs, exp_avg_sqs, strict=True
+    ):
         parameter.grad = grad
         # In place of a count, Paddle keeps each beta to the power of the coming step.
         powers = [paddle.full([1], beta ** (int(step) + 1), parameter.dtype) for beta in betas]
