@@ -20,7 +20,16 @@ def prepare(
     """Bind the arguments, find their framework, apply autocast and validate."""
     arguments = map_arrays(_python_scalar, contract.bind(args, kwargs))
     framework = _registry.framework_of(contract.name, arrays_of(arguments))
-    return framework, *validated(contract, framework, arguments)
+    return framework, *validated(contract, framework, _renamed(contract, framework, arguments))
+
+
+def _renamed(contract: Contract, framework: Framework, arguments: Arguments) -> Arguments:
+    """Paddle's `to_static` passes a named tuple on as a plain one."""
+    for name, kind in contract._named_tuples.items():
+        given = arguments[name]
+        if type(given) is tuple and len(given) == len(kind._fields) and framework.in_graph():
+            arguments = {**arguments, name: kind(*given)}
+    return arguments
 
 
 def validated(

@@ -67,6 +67,9 @@ class Contract:
         self.parameters = tuple(p.name for p in parameters)
         self.positional = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._named_tuples = {
+            p.name: p.annotation for p in parameters if hasattr(p.annotation, "_fields")
+        }
 
     def __repr__(self) -> str:
         return f"<Contract {self.name}, version {self.version}>"

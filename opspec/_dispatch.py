@@ -13,7 +13,8 @@ from opspec._call import Call
 from opspec._kernel import Precision, check_precision
 from opspec._operands import SizeUnknown
 from opspec._shortcuts import Shortcuts
-from opspec._tracing import runs_eagerly, runs_while_tracing, unconverted
+from opspec._tracing import frame_fallback, runs_eagerly, runs_while_tracing, unconverted
+from opspec._trees import Arguments
 
 
 @unconverted
@@ -26,6 +27,7 @@ def get(
         backend: Use only this backend's kernels.
         precision: "relaxed" also admits kernels that may round any intermediate value.
     """
+    frame_fallback()(recursive=True)
     return _checked_operator(name, backend, precision)
 
 
@@ -48,6 +50,7 @@ def _operator(name: str, backend: str | None, precision: Precision) -> Callable[
 
     @unconverted
     def operator(*args: Any, **kwargs: Any) -> Any:
+        frame_fallback()(recursive=True)
         if runs_eagerly() and (shortcut := shortcuts.find(args, kwargs)):
             return shortcut(args, kwargs)
         framework, arguments, call = prepare(contract, args, kwargs)
@@ -59,11 +62,7 @@ def _operator(name: str, backend: str | None, precision: Precision) -> Callable[
             _products.warn_once(framework.name, call.device, 1)
         if runs_eagerly():
             shortcuts.add(args, kwargs, chosen, call, exact)
-        try:
-            with framework.plain_arithmetic(call.device):
-                return chosen.run(arguments, call)
-        except SizeUnknown:
-            raise size_needed(call) from None
+        return _run(chosen, arguments, call)
 
     # Its own code object gives it its own name in tracebacks, and its own cache in compilers.
     operator.__code__ = operator.__code__.replace(co_name=name)
@@ -71,6 +70,14 @@ def _operator(name: str, backend: str | None, precision: Precision) -> Callable[
     operator.__doc__ = contract.doc
     operator.__signature__ = contract.signature  # type: ignore[attr-defined]
     return operator
+
+
+def _run(chosen: BoundKernel, arguments: Arguments, call: Call) -> Any:
+    try:
+        with chosen.framework.plain_arithmetic(call.device):
+            return chosen.run(arguments, call)
+    except SizeUnknown:
+        raise size_needed(call) from None
 
 
 def _choose(
@@ -152,6 +159,7 @@ def explain(
     **kwargs: Any,
 ) -> Explanation:
     """Say which kernel `get(name)` would run for these arguments, and why no other."""
+    frame_fallback()(recursive=True)
     _check_request(name, backend, precision)
     framework, _, call = prepare(_registry.contract(name), args, kwargs)
     chosen, reasons = _choose(call, framework.name, backend, precision)

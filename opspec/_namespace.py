@@ -66,6 +66,8 @@ class ArrayNamespace:
             setattr(self, name, self._reduction(name))
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # As tracers and `copy` ask, perhaps before `__init__`.
+            raise AttributeError(name)
         raise AttributeError(
             f"opspec's namespace for {self._framework.name} has no {name!r}. It holds the common "
             "part of the Array API: use the framework's own function for the rest."

@@ -14,7 +14,7 @@ from opspec._contract import Contract
 from opspec._framework import Framework
 from opspec._kernel import Backend, Kernel
 from opspec._names import nearest
-from opspec._tracing import runs_while_tracing, unconverted
+from opspec._tracing import frame_fallback, runs_while_tracing, unconverted
 from opspec._trees import Array
 
 if TYPE_CHECKING:
@@ -237,4 +237,5 @@ def framework_of(op: str, arrays: Mapping[str, Array]) -> Framework:
 @unconverted
 def namespace(array: Array) -> Any:
     """Return the Array-API namespace for `array`, for the glue between operators."""
+    frame_fallback()(recursive=True)
     return framework_of("namespace", {"its argument": array}).namespace()

@@ -1,5 +1,6 @@
 """Marks that lead the frameworks' tracers through opspec, set without importing any of them."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -23,6 +24,24 @@ def unconverted(function: _F) -> _F:
     """
     vars(function).update(autograph_info__=None, ___jit_transform_options___=_NoTransform())
     return function
+
+
+@unconverted
+def frame_fallback() -> Callable[..., None]:
+    """What an entry point calls, as `frame_fallback()(recursive=True)`, before anything else.
+
+    Once Paddle's `to_static` has given up on a function, it reads the bytecode of everything that
+    the function calls, whatever its marks. Where it reads that call, it stops and runs the rest.
+    It does not read a function that has a `try` or a `with`, so an entry point must have none.
+    """
+    return getattr(sys.modules.get("paddle.jit.sot.psdb"), "fallback", _do_nothing)
+
+
+def _do_nothing(recursive: bool) -> None:
+    return
+
+
+frame_fallback._torchdynamo_inline = lambda: _do_nothing  # type: ignore[attr-defined]
 
 
 def runs_eagerly() -> bool:

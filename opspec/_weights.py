@@ -4,7 +4,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 from opspec._registry import framework_of
-from opspec._tracing import unconverted
+from opspec._tracing import frame_fallback, unconverted
 from opspec._trees import Array
 
 
@@ -37,6 +37,7 @@ class MhaWeights(NamedTuple):
         they are [query | key | value] for each head in turn, as in Megatron and Transformer
         Engine, give the number of heads as `interleaved_heads`.
         """
+        frame_fallback()(recursive=True)
         query, key, value = _unpack("qkv", qkv, interleaved_heads)
         biases = (
             (None,) * 3 if qkv_bias is None else _unpack("qkv_bias", qkv_bias, interleaved_heads)
