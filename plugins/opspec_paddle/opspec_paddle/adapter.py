@@ -1,5 +1,7 @@
 """Paddle as opspec sees it."""
 
+import inspect
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
+from paddle.base.framework import EagerParamBase
 from paddle.pir import Value
 
 from opspec import ArrayInfo, Framework
@@ -17,8 +20,10 @@ from opspec_paddle.autograd import Tensors
 
 class PaddleFramework(Framework):
     name = "paddle"
+    plain_types = (Tensor, EagerParamBase)
 
     def __init__(self) -> None:
+        graphs.leave_unread(inspect.getfile(ArrayNamespace), os.path.dirname(__file__) + os.sep)
         self._namespace = ArrayNamespace(self, primitives)
 
     def owns(self, value: object) -> bool:
@@ -41,6 +46,20 @@ class PaddleFramework(Framework):
             )
         is_watched = not array.stop_gradient and paddle.is_grad_enabled()
         return ArrayInfo(tuple(array.shape), dtype, device, tuple(array.strides), is_watched)
+
+    def fingerprint(self, array: Tensor) -> Hashable:
+        place = memory.device_of(array)
+        return (
+            *array.shape,
+            *array.strides,
+            array.dtype,
+            place,
+            array.stop_gradient,
+            array.is_dense(),
+        )
+
+    def modes(self) -> Hashable:
+        return None if self.in_graph() or paddle.is_autocast_enabled() else paddle.is_grad_enabled()
 
     def peek(self, array: Any) -> NDArray[Any] | None:
         return None if self.in_graph() else super().peek(array)

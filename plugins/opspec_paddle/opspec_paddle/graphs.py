@@ -16,6 +16,11 @@ from opspec_paddle.autograd import Tensors
 _SERIAL = itertools.count()
 
 
+def leave_unread(*paths: str) -> None:
+    """Where the default mode has given up on a function, have it just run the code under `paths`."""
+    paddle.framework.core.eval_frame_skip_file_prefix(paths)
+
+
 def sizes(array: Any) -> tuple[Any, ...]:
     """The array's shape, with a 0-d value for each size that the graph does not know."""
     known = tuple(array.shape)

@@ -64,7 +64,7 @@ def test_changing_a_saved_result_is_an_error():
     y = softmax(leaf(2, 5))
     loss = y.sum()
     y.detach().scale_(2.0)
-    with pytest.raises(RuntimeError, match="changed in place"):
+    with pytest.raises(OSError, match="changed in place"):
         loss.backward()
 
 

@@ -73,7 +73,7 @@ def test_the_default_mode_makes_one_graph_from_a_cold_process():
         x.stop_gradient = False
         with strict_mode_guard(True):
             y = layer(x, weights)
-        assert "run_program" in y.grad_fn.name().lower().replace("runp", "run_p"), y.grad_fn.name()
+        assert y.grad_fn.name() == "Dy2StGradNode", y.grad_fn.name()
         assert paddle.allclose(y, opspec.get("mha")(x, weights, heads=2, causal=True), atol=1e-4)
     """)
 
@@ -87,10 +87,13 @@ def test_a_call_works_where_the_default_mode_gives_up_on_a_function():
         @paddle.jit.to_static
         def function(x):
             paddle.jit.sot.psdb.fallback()
-            return softmax(x)
+            xp = opspec.namespace(x)
+            return xp.add(softmax(x), 1)
 
         for _ in range(2):
-            assert function(paddle.zeros([1, 4])).tolist() == [[0.25] * 4]
+            assert function(paddle.zeros([1, 4])).tolist() == [[1.25] * 4]
+        read = paddle.jit.sot.opcode_translator.executor.executor_cache.OpcodeExecutorCache().cache
+        assert len(read) < 8, [code.co_name for code in read]
     """)
 
 
