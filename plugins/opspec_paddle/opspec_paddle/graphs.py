@@ -17,7 +17,7 @@ _SERIAL = itertools.count()
 
 
 def leave_unread(*paths: str) -> None:
-    """Where the default mode has given up on a function, have it just run the code under `paths`."""
+    """Once the default mode has given up on a caller, have it just run the code under `paths`."""
     paddle.framework.core.eval_frame_skip_file_prefix(paths)
 
 
