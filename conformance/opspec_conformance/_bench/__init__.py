@@ -1,0 +1,1 @@
+"""`opspec bench`: kernels timed beside their framework's own."""

@@ -1,0 +1,134 @@
+"""Which backends are timed on which workloads, and the worker processes that do it."""
+
+import asyncio
+import math
+import os
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from opspec import _registry
+from opspec._names import nearest
+from opspec_conformance._bench import contest
+from opspec_conformance._bench.contest import Request, Timing
+from opspec_conformance._bench.summary import Limits, Summary
+from opspec_conformance._bench.workloads import WORKLOADS, Workload
+from opspec_conformance._case import check_dtype
+from opspec_conformance._lane import Lane
+from opspec_conformance._runner import Progress
+from opspec_conformance._terminal import cores
+
+_TIMEOUT = 900.0
+_LARGEST_SIZE = 2**24
+
+
+@dataclass(frozen=True)
+class Programme:
+    """Raises `ValueError` for a name that matches nothing. It loads no kernel."""
+
+    backends: Sequence[str] = ()
+    works: Sequence[str] = ()
+    ops: Sequence[str] = ()
+    sizes: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+    device: str = "cpu"
+    rounds: int | None = None
+    compiles: bool = True
+
+    def __post_init__(self) -> None:
+        for name in self.backends:
+            if name not in _registry.backends():
+                _registry.require_backend_name(name)
+        for work in self.works:
+            if work not in WORKLOADS:
+                raise ValueError(nearest("workload", work, WORKLOADS))
+        for op in self.ops:
+            if op not in (timed := {workload.op for workload in WORKLOADS.values()}):
+                raise ValueError(nearest("operator with a workload:", op, timed))
+        for dtype in self.dtypes:
+            check_dtype(dtype)
+        self.workloads()
+
+    def workloads(self) -> list[Workload]:
+        chosen = [
+            workload
+            for name, workload in WORKLOADS.items()
+            if name in self.works or workload.op in self.ops or not (self.works or self.ops)
+        ]
+        known = {name for workload in chosen for name in workload.sizes}
+        sizes = {}
+        for text in self.sizes:
+            name, _, value = text.partition("=")
+            if name not in known:
+                raise ValueError(f"--size {text}: {nearest('size', name, known)}")
+            if not (value.isdecimal() and 0 < int(value) <= _LARGEST_SIZE):
+                raise ValueError(f"--size {text}: give a number from 1 to {_LARGEST_SIZE}, as in {name}=512.")
+            sizes[name] = int(value)
+        return [workload.resized(sizes) for workload in chosen]
+
+
+def bench(programme: Programme, progress: Progress, deadline: float = math.inf) -> Summary:
+    """No workload starts after `deadline`, a time of `time.monotonic`."""
+    # NumPy asks for huge pages. Without them, PyTorch would lose on page faults alone.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    with tempfile.TemporaryDirectory(prefix="opspec-") as logs, closing(Lane(Path(logs, "log"))) as lane:
+        return asyncio.run(_Bench(programme, lane, progress, deadline).summary())
+
+
+class _Bench:
+    def __init__(self, programme: Programme, lane: Lane, progress: Progress, deadline: float) -> None:
+        self.programme, self.lane, self.progress, self.deadline = programme, lane, progress, deadline
+        self.errors: list[str] = []
+        self.limits: dict[tuple[str, str], Limits] = {}
+
+    async def summary(self) -> Summary:
+        self.progress("Loading backends", 0, None)
+        programme, timings = self.programme, []
+        requests = [
+            Request(backend, w.name, dict(w.sizes), dtype, programme.device, programme.rounds, programme.compiles)
+            for backend, ops in (await self._survey()).items()
+            for dtype in programme.dtypes or ["float32"]
+            for w in programme.workloads()
+            if w.op in ops
+        ]
+        for done, request in enumerate(requests):
+            self.progress(f"{request.backend} {request.work}", done, len(requests))
+            timings.append(await self._time(request))
+        return Summary(timings, list(self.limits.values()), self.errors)
+
+    async def _survey(self) -> Mapping[str, set[str]]:
+        known, named, found = _registry.backends(), self.programme.backends, {}
+        for name in named or [n for n in known if not known[n].audit and n != "reference"]:
+            survey = await self.lane.survey(name)
+            found[name] = {s.op for s in survey.subjects if s.device == self.programme.device}
+            if named and not found[name]:
+                self.errors.append(survey.problem or f"{name} has no kernel on {self.programme.device}.")
+        return found
+
+    async def _time(self, request: Request) -> Timing:
+        if time.monotonic() > self.deadline:
+            return Timing.untimed(request, "declined", "the time allowed for the run was over")
+        if request.device == "cpu":  # Memory that an earlier workload freed would be reused unseen.
+            self.lane.restart()
+        try:
+            timing = await self.lane.call(_TIMEOUT, contest.contest, request)
+            return await self._with_share(timing) if timing.status == "timed" else timing
+        except Exception as error:
+            self.lane.restart()
+            return Timing.untimed(request, "failed", f"{type(error).__name__}: {error}")
+
+    async def _with_share(self, timing: Timing) -> Timing:
+        assert timing.milliseconds and timing.bytes_moved is not None
+        key = (timing.backend, timing.dtype)
+        if key not in self.limits:
+            where = (timing.backend, timing.device, timing.dtype)
+            self.limits[key] = Limits(*where, *await self.lane.call(_TIMEOUT, contest.limits, *where, cores()))
+        limits = self.limits[key]
+        if timing.operations:
+            least = timing.operations / limits.operations_a_second
+        else:
+            least = timing.bytes_moved / limits.bytes_a_second
+        return replace(timing, share=1e3 * least / timing.milliseconds)

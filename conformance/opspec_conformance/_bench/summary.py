@@ -1,0 +1,117 @@
+"""The timings of a run, as a table, JSON and a plot."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from opspec_conformance import _files, _tables
+from opspec_conformance._bench.contest import Timing
+from opspec_conformance._report import environment
+from opspec_conformance._text import paragraph, printable
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Limits:
+    """As measured in this run: a large copy, and a large matrix product."""
+
+    backend: str
+    device: str
+    dtype: str
+    bytes_a_second: float
+    operations_a_second: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    timings: Sequence[Timing]
+    limits: Sequence[Limits]
+    errors: Sequence[str]
+
+    @property
+    def ran(self) -> bool:
+        return any(timing.status != "declined" for timing in self.timings)
+
+    @property
+    def ok(self) -> bool:
+        return self.ran and not self.errors and all(t.status != "failed" for t in self.timings)
+
+    def to_json(self) -> str:
+        timings = [asdict(t) | {"ratio": t.ratio and t.ratio._asdict()} for t in self.timings]
+        document = {
+            "format": FORMAT,
+            "ok": self.ok,
+            "environment": environment(),
+            "errors": self.errors,
+            "limits": [asdict(limits) for limits in self.limits],
+            "results": timings,
+        }
+        return json.dumps(document, indent=1) + "\n"
+
+    def to_svg(self) -> str:
+        """A bar for each ratio, from 1 on a logarithmic axis, with its quartiles."""
+        rated = [(timing, timing.ratio) for timing in self.timings if timing.ratio]
+        lowest = math.floor(math.log2(min([0.5, *(ratio.low for _, ratio in rated)])))
+        highest = math.ceil(math.log2(max([2, *(ratio.high for _, ratio in rated)])))
+
+        def place(ratio: float) -> float:
+            return round(480 * (math.log2(ratio) - lowest) / (highest - lowest), 1)
+
+        return _files.render(
+            "bench.svg",
+            rows=[(printable(f"{t.work}, {t.dtype}, {t.backend}/{t.kernel}"), r) for t, r in rated],
+            ticks=[2.0**power for power in range(lowest, highest + 1)],
+            place=place,
+        )
+
+    def parts(self) -> Iterator[RenderableType]:
+        """For a terminal."""
+        for limits in self.limits:
+            yield Text(
+                paragraph(
+                    f"{limits.backend} on {limits.device}, {limits.dtype}. Measured limits: "
+                    f"{limits.bytes_a_second / 1e9:.0f} GB/s, {limits.operations_a_second / 1e9:.0f} GFLOP/s."
+                ),
+                "bold",
+            )
+            yield self._table(limits)
+        for t in self.timings:
+            if t.note:
+                what = {"timed": "Note on", "declined": "Not timed:", "failed": "FAILED"}[t.status]
+                yield Text(paragraph(f"{what} {t.work}, {t.backend}, {t.dtype}: {t.note}"))
+        yield from (Text(paragraph(f"Error: {error}")) for error in self.errors)
+        legend = (
+            "The ratio is the peer's time over the kernel's, with its quartiles; * marks a compiled "
+            "peer. Memory is the peak of the kernel and of the peer."
+        )
+        yield Text(paragraph(legend), "dim") if self.limits else Text("Nothing was timed.", "bold red")
+
+    def _table(self, limits: Limits) -> RenderableType:
+        table = _tables.table("work", "kernel")
+        for column in ("ms", "peer", "ratio", "spread", "MiB", "limit"):
+            table.add_column(column, justify="right", no_wrap=True)
+        for t in self.timings:
+            if t.milliseconds is None or (t.backend, t.dtype) != (limits.backend, limits.dtype):
+                continue
+            peer = min(t.peers, key=t.peers.__getitem__, default=None)
+            cells = (
+                t.work,
+                str(t.kernel),
+                _figure(t.milliseconds),
+                _figure(t.peers[peer]) + "*" * peer.endswith("compiled") if peer else "-",
+                f"{t.ratio.median:.2f}" if t.ratio else "-",
+                f"{t.ratio.low:.1f}-{t.ratio.high:.1f}" if t.ratio else "-",
+                "/".join("-" if n is None else f"{n / 2**20:.0f}" for n in (t.peak_bytes, t.peer_peak_bytes)),
+                f"{t.share:.0%}",
+            )
+            table.add_row(*map(_tables.plain, cells))
+        return table
+
+
+def _figure(milliseconds: float) -> str:
+    return f"{milliseconds:.3g}" if milliseconds < 100 else f"{milliseconds:.0f}"
