@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
-.PHONY: conform test lint signatures
+.PHONY: browser conform test lint signatures
 
 conform: .venv/installed  ## Judge every installed backend. ARGS="--level quick" passes options on.
 	$(BIN)/opspec conform $(ARGS)
 
-test: lint
+test: lint browser
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 	$(BIN)/opspec conform
 
@@ -16,6 +16,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+browser:  ## The tests open the HTML report in Chromium.
+	command -v chromium >/dev/null || (apt-get -qq update && apt-get -qq install chromium >/dev/null)
 
 signatures: .venv/installed-dev  ## Type `opspec.get` anew, after a contract's signature changes.
 	$(BIN)/python scripts/write_signatures.py

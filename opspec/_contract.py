@@ -28,6 +28,7 @@ class Contract:
             operator refuses. They run only in eager calls on the CPU.
         autocast: The parameters that a framework's autocast lowers to 16 bits.
         saves: Options that make a kernel return what its `backward` needs.
+        cases: The name of the module whose `CASES` the conformance suite runs.
         version: Rises when the operator's meaning is corrected.
     """
 
@@ -44,6 +45,7 @@ class Contract:
         value_rules: Mapping[str, Callable[[Call, Any], None]] | None = None,
         autocast: Sequence[str] = (),
         saves: Mapping[str, Any] | None = None,
+        cases: str | None = None,
         version: int = 1,
     ) -> None:
         self.name = reference.__name__
@@ -58,6 +60,7 @@ class Contract:
         self.value_rules = dict(value_rules or {})
         self.autocast = tuple(autocast)
         self.saves = dict(saves or {})
+        self.cases = cases
         self.version = version
 
         signature = inspect.signature(reference)

@@ -54,7 +54,7 @@ def _operator(name: str, backend: str | None, precision: Precision) -> Callable[
         if runs_eagerly() and (shortcut := shortcuts.find(args, kwargs)):
             return shortcut(args, kwargs)
         framework, arguments, call = prepare(contract, args, kwargs)
-        chosen, reasons = _choose(call, framework.name, backend, precision)
+        chosen, reasons = choose(call, framework.name, backend, precision)
         if chosen is None:
             raise NotImplementedError(str(Explanation(name, framework.name, None, reasons)))
         exact = precision == "strict" and _products.multiplies_in_float32(contract, call)
@@ -80,7 +80,7 @@ def _run(chosen: BoundKernel, arguments: Arguments, call: Call) -> Any:
         raise size_needed(call) from None
 
 
-def _choose(
+def choose(
     call: Call, framework: str, backend: str | None, precision: Precision
 ) -> tuple[BoundKernel | None, dict[str, str]]:
     """The kernel to run, and why each that ranks above it was passed over."""
@@ -162,7 +162,7 @@ def explain(
     frame_fallback()(recursive=True)
     _check_request(name, backend, precision)
     framework, _, call = prepare(_registry.contract(name), args, kwargs)
-    chosen, reasons = _choose(call, framework.name, backend, precision)
+    chosen, reasons = choose(call, framework.name, backend, precision)
     passed_over = {
         other.label: reasons.get(other.label) or other.declines(call) or "it ranks lower"
         for other in _candidates(name, framework.name, backend)

@@ -120,6 +120,11 @@ class Framework(ABC):
         """
         return 1
 
+    def peak_memory(self, step: Callable[[], object], device: str) -> int | None:
+        """Run `step`, and return the most bytes that it held on an accelerator, if known."""
+        step()
+        return None
+
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)
 

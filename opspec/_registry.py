@@ -123,6 +123,10 @@ def backends() -> Mapping[str, Backend]:
     return _discover().backends
 
 
+def loaders() -> Mapping[str, "FrameworkLoader"]:
+    return _discover().loaders
+
+
 def failures() -> Mapping[str, BaseException]:
     """Why each plugin or backend that has been tried so far could not be loaded."""
     return _discover().failures

@@ -8,6 +8,7 @@ from opspec_conformance._case import Case
 from opspec_conformance._diagnosis import Detective
 from opspec_conformance._findings import UNJUDGED_RULES
 from opspec_conformance._grouping import Group, Grouper
+from opspec_conformance._heat import HeatMap, heat_map
 from opspec_conformance._results import Result
 from opspec_conformance._specimens import Fault
 
@@ -31,6 +32,17 @@ class Cause:
     suggestion: Suggestion | None = None
     within_relaxed: bool = False
     """Whether these cases pass in the `relaxed` class."""
+    heat: HeatMap | None = None
+    """Of the smallest case."""
+
+
+def causes_by_failure(causes: Sequence[Cause]) -> dict[tuple[tuple[str, ...], str], int]:
+    """The index of each failure's cause, by the failure's subject and case."""
+    return {
+        (cause.smallest.subject, case): index
+        for index, cause in enumerate(causes)
+        for case in cause.cases
+    }
 
 
 def find_causes(results: Sequence[Result]) -> list[Cause]:
@@ -62,7 +74,12 @@ def diagnose(kernel: BoundKernel, results: Sequence[Result]) -> list[Cause]:
     else:
         found += map(_cause, grouper.split(unnamed))
     causes += [replace(c, within_relaxed=detective.within_relaxed(c.cases)) for c in found]
-    return _largest_first(causes)
+    return _largest_first(
+        [
+            replace(c, heat=heat_map(kernel, c.smallest)) if can_be_diagnosed(c.smallest) else c
+            for c in causes
+        ]
+    )
 
 
 def _attributions(

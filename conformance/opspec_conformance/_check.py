@@ -21,7 +21,7 @@ from opspec_conformance._execution import has_gradients
 from opspec_conformance._generation import generate
 from opspec_conformance._inputs import Inputs
 from opspec_conformance._judge import Trial, judge, trial_of
-from opspec_conformance._pins import pins_for
+from opspec_conformance._pins import left_out, pins_for
 from opspec_conformance._precision import FORMATS, TESTED_DTYPES
 from opspec_conformance._report import Report
 from opspec_conformance._results import Result
@@ -240,10 +240,7 @@ def _untested(
     sizes: Mapping[str, Any],
 ) -> Iterator[str]:
     contract = kernel.contract
-    if lacking := [name for name in contract.parameters if name not in kernel.forward.takes]:
-        yield f"{', '.join(lacking)}: the function has no such parameter."
-    if needed := [n for n in kernel.forward.needs_value if contract.defaults.get(n, ...) is None]:
-        yield f"calls without {', '.join(needed)}: the parameter has no default."
+    yield from left_out(kernel)
     if given := [f"{name}={value!r}" for name, value in {**fixed, **sizes}.items()]:
         yield f"other values than {', '.join(given)}."
     failures = [result for result in results if result.is_failure]

@@ -1,25 +1,28 @@
 """The `opspec` command."""
 
+import asyncio
 import logging
-import os
-import signal
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from opspec import _registry
-from opspec_conformance import _runner, _tables, _text
+from opspec_conformance import _files, _runner, _scaffold, _tables, _text
+from opspec_conformance._bench import command as _bench
+from opspec_conformance._bench import driver
 from opspec_conformance._expectations import as_expect_file
+from opspec_conformance._lane import Lane, lanes
+from opspec_conformance._report import Report
 from opspec_conformance._selection import Selection
 from opspec_conformance._suite import NoCases
+from opspec_conformance._terminal import FAILED, WRONG_USAGE, cores, long_run, usage
+from opspec_conformance._worker import Survey
 from opspec_conformance.scenarios import _driver
 
 app = typer.Typer(
@@ -29,8 +32,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-FAILED, WRONG_USAGE = 1, 2
 
 
 def _print_version(asked: bool) -> None:
@@ -49,20 +50,13 @@ def main(
     logging.getLogger("opspec").disabled = True  # Each command reports broken plugins itself.
 
 
-@contextmanager
-def _usage() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        typer.echo(_text.paragraph(f"Error: {error}"), err=True)
-        raise typer.Exit(WRONG_USAGE) from None
-
-
 @app.command()
 def conform(
     backends: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[BACKEND]...", help="By default, all that are installed."),
+        typer.Argument(
+            metavar="[BACKEND | FILE.py:NAME]...", help="By default, all installed backends."
+        ),
     ] = None,
     op: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this operator. Repeatable.")
@@ -79,6 +73,10 @@ def conform(
     scenario: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME|all", help="Compare whole runs, and no cases. Repeatable."),
+    ] = None,
+    framework: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="For FILE.py:NAME. By default, the one it imports."),
     ] = None,
     level: Annotated[
         str, typer.Option(metavar="quick|standard|full", help="How many cases.")
@@ -102,12 +100,16 @@ def conform(
     json: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the report here.")
     ] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="The same, for CI.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The same, as one page.")
+    ] = None,
 ) -> None:
     """Judge backends' kernels.
 
     Exits with 0 if all conform, 1 if something does not, and 2 for wrong usage or if nothing ran.
     """
-    with _usage():
+    with usage():
         selection = Selection(
             backends or [],
             op or [],
@@ -118,44 +120,119 @@ def conform(
             seed,
             expect,
             scenario or [],
+            framework,
         )
-        for flag, path in {"--json": json, "--write-expect": write_expect}.items():
-            if path is not None:
-                _check_writable(flag, path)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    with _progress_bar() as progress:
+        files = {"json": json, "junit": junit, "html": html, "write-expect": write_expect}
+        _files.check_writable({f"--{flag}": path for flag, path in files.items()})
+    with long_run() as progress:
         if selection.variants is None:
-            workers = jobs or min(len(case or range(8)), 8, _cores())
-            report, is_reporter = _runner.conform(selection, workers, timeout, progress), True
+            workers = jobs or min(len(case or range(8)), _default_jobs())
+            found, is_reporter = _runner.conform(selection, workers, timeout, progress), True
         else:
-            report, is_reporter = _driver.conform(selection, timeout, progress)
-    if not is_reporter:
-        return  # A launcher would end rank 0 before its report, if another rank failed first.
-    if json is not None:
-        _write_whole(json, report.to_json())
-    if write_expect is not None:
-        _write_whole(write_expect, as_expect_file(report.results))
+            found, is_reporter = _driver.conform(selection, timeout, progress)
+    if is_reporter:  # A launcher would end rank 0 before its report, if another rank failed first.
+        raise typer.Exit(_deliver(found, files))
+
+
+def _default_jobs() -> int:
+    return min(8, cores())
+
+
+def _deliver(found: Report, files: Mapping[str, Path | None]) -> int:
+    """Write and print the report, and return the exit status."""
+    formats = {
+        "json": found.to_json,
+        "junit": found.to_junit,
+        "html": found.to_html,
+        "write-expect": lambda: as_expect_file(found.results),
+    }
+    for name, path in files.items():
+        if path is not None:
+            _files.write_whole(path, formats[name]())
     console = Console()
-    if details := report.details():
+    if details := found.details():
         typer.echo(details + "\n")
-    if report.results:
-        console.print(_tables.outcomes(report.results), "")
-    console.print(
-        report.summary(), style="bold green" if report.ok else "bold red", highlight=False
+    if found.results:
+        console.print(_tables.outcomes(found.results), "")
+    console.print(found.summary(), style="bold green" if found.ok else "bold red", highlight=False)
+    return 0 if found.ok else FAILED if found.ran else WRONG_USAGE
+
+
+app.command()(_bench.bench)
+
+
+@app.command()
+def report(
+    device: Annotated[str, typer.Argument(metavar="DEVICE", help="A kind, such as cuda.")],
+    backend: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this backend. Repeatable.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="By default, opspec-report-DEVICE.")
+    ] = None,
+    minutes: Annotated[
+        float, typer.Option(min=0, metavar="N", help="No benchmark starts later than this.")
+    ] = 7,
+) -> None:
+    """Judge and time every kernel on a device, and write all the reports to a folder."""
+    deadline, folder = time.monotonic() + 60 * minutes, out or Path(f"opspec-report-{device}")
+    files = {name: folder / f"conformance.{name}" for name in ("json", "html")}
+    with usage():
+        selection = Selection(backend or [], (), (), device, (), "standard", 0, None)
+        _files.make_folder("--out", folder)
+        _files.check_writable({f"--out ({name})": path for name, path in files.items()})
+    with long_run() as progress:
+        found = _runner.conform(selection, _default_jobs(), 60, progress)
+    status = _deliver(found, files)
+    if found.ran:
+        tested = [
+            name for name in selection.backends if any(r.backend == name for r in found.results)
+        ]
+        dtypes = ["float32"] if device == "cpu" else ["bfloat16", "float32"]
+        with long_run() as progress:
+            summary = driver.bench(
+                driver.Programme(tested, dtypes=dtypes, device=device), progress, deadline
+            )
+        is_wrong = _bench.deliver(summary, folder / "bench.json", folder / "bench.svg") == FAILED
+        status = FAILED if is_wrong else status
+    typer.echo(f"The reports are in {_text.printable(str(folder))}.")
+    raise typer.Exit(status)
+
+
+@app.command()
+def new(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="What to call the backend.")],
+    framework: Annotated[
+        str, typer.Option(metavar="numpy|torch|tf|paddle", help="Whose arrays its kernels take.")
+    ] = "numpy",
+) -> None:
+    """Start a plugin in ./opspec-NAME."""
+    with usage():
+        folder = _scaffold.create(name, framework, Path())
+    typer.echo(
+        f'Wrote {folder}. Next:\n\n  pip install -e "./{folder}[test]"\n  opspec conform {name}'
     )
-    raise typer.Exit(0 if report.ok else FAILED if report.ran else WRONG_USAGE)
 
 
 @app.command("list")
 def list_() -> None:
-    """List the operators, the scenarios and the installed backends."""
-    Console().print(_tables.operators(), "", _tables.scenarios(), "", _tables.backends(), sep="\n")
+    """List the operators, scenarios, workloads and installed backends."""
+
+    async def survey(lane: Lane) -> dict[str, Survey]:
+        names = dict.fromkeys([*_registry.backends(), *_registry.failures()])
+        return {name: await lane.survey(name) for name in names}
+
+    with lanes(1) as (lane,):  # A worker keeps the frameworks' noise, and any crash, to itself.
+        backends = _tables.backends(asyncio.run(survey(lane)))
+    for table in (_tables.operators(), _tables.scenarios(), _tables.workloads()):
+        Console().print(table, "")
+    Console().print(backends)
 
 
 @app.command()
 def show(op: Annotated[str, typer.Argument(metavar="OP")]) -> None:
     """Print an operator's contract, and the factors of its cases."""
-    with _usage():
+    with usage():
         contract = _registry.contract(op)
     bare = [p.replace(annotation=p.empty) for p in contract.signature.parameters.values()]
     signature = contract.signature.replace(
@@ -164,53 +241,3 @@ def show(op: Annotated[str, typer.Argument(metavar="OP")]) -> None:
     typer.echo(f"{_text.paragraph(f'{op}{signature}')}\n\n{_text.printable(contract.doc)}\n")
     with suppress(NoCases):
         Console().print(_tables.factors(contract))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@contextmanager
-def _progress_bar() -> Iterator[_runner.Progress]:
-    console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description:<24}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-    )
-    with Progress(
-        *columns,
-        TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda doing, done, total: bar.update(
-            task, description=doing, completed=done, total=total
-        )
-
-
-def _check_writable(flag: str, path: Path) -> None:
-    if path.is_dir():
-        raise ValueError(f"{flag} {path} is a directory. Name a file.")
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ValueError(
-            f"{flag} {path} cannot be written: {error.strerror}. Choose another folder."
-        ) from None
-
-
-def _write_whole(path: Path, text: str) -> None:
-    """Leave the old file or the new one, never part of it."""
-    if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
-        path.write_text(text, encoding="utf-8")
-        return
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -22,6 +22,15 @@ def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(template).render(values)
 
 
+def make_folder(flag: str, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(
+            f"{flag} {folder} cannot be made: {error.strerror}. Choose another."
+        ) from None
+
+
 def check_writable(paths: Mapping[str, Path | None]) -> None:
     """Refuse, before a long run, the paths of these flags that could not be written after it."""
     taken: dict[Path, str] = {}

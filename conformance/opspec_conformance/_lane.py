@@ -3,13 +3,16 @@
 import asyncio
 import multiprocessing
 import signal
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pebble import ProcessExpired, ProcessPool
 
 from opspec_conformance import _worker
+from opspec_conformance._functions import Hints
 from opspec_conformance._results import Status
 
 _T = TypeVar("_T")
@@ -25,11 +28,11 @@ class WorkerLost(Exception):
 
 
 class Lane:
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: Path, hints: Hints | None = None) -> None:
         log.touch()
-        self._log = log
+        self._log, self._hints = log, hints or Hints()
         self._surveys: dict[str, _worker.Survey] = {}
-        self._pool = _pool(log)
+        self._pool = _pool(log, self._hints)
 
     def close(self) -> None:
         self._pool.stop()  # type: ignore[no-untyped-call]
@@ -39,13 +42,25 @@ class Lane:
         """End the worker, which frees its device. The next call starts another."""
         self.close()
         self._surveys.clear()
-        self._pool = _pool(self._log)
+        self._pool = _pool(self._log, self._hints)
 
     async def load(self, backend: str) -> _worker.Survey:
         """Import a backend ahead of its cases, so that their time limit need not allow for it."""
         if backend not in self._surveys:
             self._surveys[backend] = await self.call(_LOAD_TIMEOUT, _worker.survey, backend)
         return self._surveys[backend]
+
+    async def survey(self, backend: str) -> _worker.Survey:
+        """`load`, with any failure as the survey's problem."""
+        try:
+            return await self.load(backend)
+        except Exception as error:  # The worker was lost, or the adapter or the user's file raised.
+            cause = (
+                str(error)
+                if isinstance(error, WorkerLost | ValueError)
+                else f"{type(error).__name__}: {error}"
+            )
+            return _worker.Survey({}, f"{backend} failed to load: {cause}", is_broken=True)
 
     async def call(self, timeout: float, function: Callable[..., _T], *args: Any) -> _T:
         with self._log.open("r+b") as log:
@@ -71,9 +86,15 @@ class Lane:
         return "\n".join([*before.splitlines()[-_MOST_LINES:], *frames[:2]])
 
 
-def _pool(log: Path) -> ProcessPool:
+@contextmanager
+def lanes(count: int, hints: Hints | None = None) -> Iterator[list[Lane]]:
+    with tempfile.TemporaryDirectory(prefix="opspec-") as logs, ExitStack() as stack:
+        yield [stack.enter_context(closing(Lane(Path(logs, str(n)), hints))) for n in range(count)]
+
+
+def _pool(log: Path, hints: Hints) -> ProcessPool:
     context: Any = multiprocessing.get_context("spawn")  # Frameworks do not survive a fork.
-    return ProcessPool(1, initializer=_worker.start, initargs=[str(log)], context=context)
+    return ProcessPool(1, initializer=_worker.start, initargs=[str(log), hints], context=context)
 
 
 def _death(code: int) -> str:

@@ -1,6 +1,6 @@
 """From what a function takes, and what its author fixes, to the values that factors may have."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,15 @@ def pins_for(
         if factor.follows in sizes and factor.follows != "heads":
             pins.setdefault(name, [SAME])
     return {name: pins[name] for name in factors if name in pins}
+
+
+def left_out(kernel: BoundKernel) -> Iterator[str]:
+    """What the function's parameters cannot express."""
+    contract = kernel.contract
+    if lacking := [name for name in contract.parameters if name not in kernel.forward.takes]:
+        yield f"{', '.join(lacking)}: the function has no such parameter."
+    if needed := [n for n in kernel.forward.needs_value if contract.defaults.get(n, ...) is None]:
+        yield f"calls without {', '.join(needed)}: the parameter has no default."
 
 
 def _plain(value: Any) -> Any:

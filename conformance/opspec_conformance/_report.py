@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import Any
 
 from opspec import _registry
-from opspec_conformance import _rules, _text
+from opspec_conformance import _html, _junit, _rules, _text
 from opspec_conformance._causes import Cause
 from opspec_conformance._results import Result
 
@@ -103,7 +103,7 @@ class Report:
             "format": FORMAT,
             "ok": self.ok,
             "settings": self._settings,
-            "environment": _environment() | {"devices": self._devices},
+            "environment": environment() | {"devices": self._devices},
             "versions": {
                 "rules": _rules.VERSION,
                 "contracts": {op: _registry.contract(op).version for op in ops},
@@ -116,6 +116,21 @@ class Report:
         }
         return json.dumps(_spelled_out(document), indent=1, allow_nan=False) + "\n"
 
+    def to_junit(self) -> str:
+        return _junit.to_junit(self.results, self.causes, self.errors, self._replay)
+
+    def to_html(self) -> str:
+        """One page that needs nothing else."""
+        heading = {
+            "summary": self.summary(),
+            "ok": self.ok,
+            "settings": self._settings | self._devices,
+            "environment": environment(),
+            "errors": self.errors,
+            "untested": self.untested,
+        }
+        return _html.to_html(self.results, self.causes, self._replay, heading)
+
 
 def _spelled_out(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become "nan", "inf" and "-inf"."""
@@ -126,7 +141,7 @@ def _spelled_out(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _environment() -> dict[str, Any]:
+def environment() -> dict[str, Any]:
     plugins = [entry.dist for entry in metadata.entry_points(group="opspec") if entry.dist]
     required = [
         re.split(r"[^\w.-]", line)[0] for plugin in plugins for line in plugin.requires or ()

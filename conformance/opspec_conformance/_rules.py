@@ -58,14 +58,18 @@ def compare(got: Values, expected: Expected) -> Comparison:
     return Comparison(share, None)
 
 
-def compare_bits(got: Values, expected: Values, name: str) -> Finding | None:
+def wrong_bits(got: Values, expected: Values) -> Values:
     """For discrete results. Any NaN matches any other."""
     a, b = got.astype(np.float64), expected.astype(np.float64)
-    wrong = ((got != expected) | (np.signbit(a) != np.signbit(b))) & ~(np.isnan(a) & np.isnan(b))
+    return ((got != expected) | (np.signbit(a) != np.signbit(b))) & ~(np.isnan(a) & np.isnan(b))
+
+
+def compare_bits(got: Values, expected: Values, name: str) -> Finding | None:
+    wrong = wrong_bits(got, expected)
     if not wrong.any():
         return None
     at = np.unravel_index(np.argmax(wrong), got.shape)
-    first = Element(tuple(map(int, at)), float(a[at]), float(b[at]), 0.0)
+    first = Element(tuple(map(int, at)), float(got[at]), float(expected[at]), 0.0)
     return Finding("bits", f"{wrong.sum()} of {got.size} elements differ", name, None, first)
 
 

@@ -3,21 +3,18 @@
 import asyncio
 import os
 import shlex
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Protocol
 
-from opspec import _registry
 from opspec_conformance import _worker
 from opspec_conformance._case import Case
 from opspec_conformance._causes import Cause, can_be_diagnosed, find_causes
 from opspec_conformance._findings import LOSSES, OUT_OF_MEMORY, Finding
-from opspec_conformance._lane import Lane, WorkerLost
+from opspec_conformance._lane import Lane, WorkerLost, lanes
 from opspec_conformance._report import Report
 from opspec_conformance._results import Result, Status
 from opspec_conformance._selection import Selection
@@ -39,16 +36,21 @@ class Progress(Protocol):
     def __call__(self, doing: str, done: int, total: int | None) -> None: ...
 
 
-def share_the_cores() -> None:
-    for name, value in _WORKER_ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+@contextmanager
+def sharing_the_cores() -> Iterator[None]:
+    """For the workers that start meanwhile. A benchmark that follows gets the whole machine."""
+    added = {name: value for name, value in _WORKER_ENVIRONMENT.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 def conform(selection: Selection, jobs: int, timeout: float, progress: Progress) -> Report:
-    share_the_cores()
-    with tempfile.TemporaryDirectory(prefix="opspec-") as logs, ExitStack() as stack:
-        lanes = [stack.enter_context(closing(Lane(Path(logs, str(n))))) for n in range(jobs)]
-        return asyncio.run(_Run(selection, lanes, timeout, progress).report())
+    with sharing_the_cores(), lanes(jobs, selection.hints) as workers:
+        return asyncio.run(_Run(selection, workers, timeout, progress).report())
 
 
 @dataclass
@@ -89,7 +91,7 @@ class _Run:
         await asyncio.gather(*(self._survey(lane) for lane in self.lanes))
         self._check_device()
         names = await self._name_accelerators()
-        plan = self._plan()
+        plan = self.selection.plan(self.subjects, self.untested)
         self.total = sum(len(subjects) for _, subjects in plan)
         for width, sharing in self._by_width().items():
             tasks = [(c, [s for s in on if s in sharing]) for c, on in plan if not c.is_huge]
@@ -110,7 +112,7 @@ class _Run:
         return Report(
             results,
             causes=lambda: causes,
-            replay=replay_command,
+            replay=lambda result: replay_command(result, self.selection.hints.framework),
             settings={"level": self.selection.level, "seed": self.selection.seed},
             untested=self.untested,
             errors=self.errors,
@@ -119,15 +121,13 @@ class _Run:
 
     async def _survey(self, lane: Lane) -> None:
         for backend in self.selection.backends:
-            try:
-                survey = await lane.load(backend)
-            except Exception as error:  # The worker was lost, or the adapter raised.
-                survey = _worker.Survey({}, f"{backend} failed to load: {error}", is_broken=True)
+            survey = await lane.survey(backend)
             if lane is not self.lanes[0]:
                 continue
             chosen = {s: d for s, d in survey.subjects.items() if self.selection.includes(s)}
             self.subjects |= chosen
             self.devices.update(survey.devices)
+            self.untested += survey.untested
             if survey.problem and (survey.is_broken or self.selection.names_backends):
                 self.errors.append(survey.problem)
             elif survey.problem or not chosen:
@@ -162,16 +162,6 @@ class _Run:
         for subject, abilities in self.subjects.items():
             widths[min(abilities.processes or len(self.lanes), len(self.lanes))].add(subject)
         return widths
-
-    def _plan(self) -> list[tuple[Case, list[Subject]]]:
-        """Each case goes to one worker with all its kernels, which share its pass marks."""
-        plan = []
-        for op in _registry.contracts():
-            subjects = {s: abilities for s, abilities in self.subjects.items() if s.op == op}
-            for case in self.selection.cases(op, self.untested) if subjects else ():
-                suited = [s for s in subjects if self.selection.suits(case, subjects[s])]
-                plan.append((case, suited))
-        return plan
 
     async def _spread(
         self, work: Callable[..., Awaitable[None]], tasks: Iterable[Any], width: int
@@ -259,6 +249,7 @@ class _Run:
             await self._replace_if_spoilt(lane, subject)
 
 
-def replay_command(result: Result) -> str:
+def replay_command(result: Result, framework: str | None = None) -> str:
     device = [] if result.device == "cpu" else ["--device", result.device]
-    return shlex.join(["opspec", "conform", result.backend, *device, "--case", result.case])
+    flags = device + (["--framework", framework] if framework else [])
+    return shlex.join(["opspec", "conform", result.backend, *flags, "--case", result.case])

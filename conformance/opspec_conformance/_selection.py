@@ -1,6 +1,7 @@
 """What `opspec conform` has been asked to run."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from opspec import _registry
@@ -8,11 +9,17 @@ from opspec._names import nearest
 from opspec_conformance import scenarios
 from opspec_conformance._case import Case, check_dtype
 from opspec_conformance._expectations import Expectations
-from opspec_conformance._generation import LEVELS, generate, in_graphs
+from opspec_conformance._functions import Hints, check_source, names_a_file
+from opspec_conformance._generation import LEVELS, Pins, generate, in_graphs
 from opspec_conformance._precision import TESTED_DTYPES
 from opspec_conformance._space import GRAPH_CALLS
 from opspec_conformance._suite import NoCases
 from opspec_conformance._worker import Abilities, Subject
+
+
+def check_backend(name: str) -> None:
+    if name not in _registry.backends() and name not in _registry.failures():
+        raise ValueError(nearest("backend", name, _registry.backends()))
 
 
 class Selection:
@@ -29,11 +36,18 @@ class Selection:
         seed: int,
         expect: Path | None,
         scenario_names: Sequence[str] = (),
+        framework: str | None = None,
     ) -> None:
         known, broken = _registry.backends(), _registry.failures()
+        files = [name for name in backends if names_a_file(name)]
         for name in backends:
-            if name not in known and name not in broken:
-                raise ValueError(nearest("backend", name, known))
+            (check_source if name in files else check_backend)(name)
+        if framework is not None and not files:
+            raise ValueError(f"--framework {framework} is for FILE.py:NAME. Leave it out.")
+        if framework is not None and framework not in _registry.loaders():
+            raise ValueError(nearest("framework", framework, _registry.loaders()))
+        if files and scenario_names:
+            raise ValueError(f"Scenarios run a backend, and {files[0]} is one kernel.")
         for op in ops:
             _registry.contract(op)
         for dtype in dtypes:
@@ -43,9 +57,9 @@ class Selection:
 
         self.names_backends = bool(backends)
         wanted = backends or [*(name for name in known if not known[name].audit), *broken]
-        self.backends = [name for name in dict.fromkeys(wanted) if name in known]
+        self.backends = [name for name in dict.fromkeys(wanted) if name in (*known, *files)]
         self.errors = [
-            _registry.explain_failure(n) for n in dict.fromkeys(wanted) if n not in known
+            _registry.explain_failure(n) for n in dict.fromkeys(wanted) if n not in self.backends
         ]
         self.level, self.seed = level, seed
         self.expectations = Expectations(expect) if expect else None
@@ -62,6 +76,7 @@ class Selection:
         self._named = list({case.id: case for case in map(Case.parse, case_ids)}.values())
         for case in self._named:
             case.build()  # The contract may refuse an option that the id spells out.
+        self.hints = Hints(tuple(dict.fromkeys(ops or [c.op for c in self._named])), framework)
 
     def includes(self, subject: Subject) -> bool:
         return (
@@ -70,7 +85,22 @@ class Selection:
             and self.device in (None, subject.device)
         )
 
-    def suits(self, case: Case, abilities: Abilities) -> bool:
+    def plan(
+        self, subjects: Mapping[Subject, Abilities], untested: list[str]
+    ) -> list[tuple[Case, list[Subject]]]:
+        """Each case with all the kernels that run it, and so can share its pass marks."""
+        plan: dict[str, tuple[Case, list[Subject]]] = {}
+        for op in _registry.contracts():
+            sharing = defaultdict(list)
+            for subject in (s for s in subjects if s.op == op):
+                sharing[repr(subjects[subject].pins)].append(subject)
+            for group in sharing.values():
+                for case in self._cases(op, subjects[group[0]].pins, untested):
+                    suited = [s for s in group if self._suits(case, subjects[s])]
+                    plan.setdefault(case.id, (case, []))[1].extend(suited)
+        return list(plan.values())
+
+    def _suits(self, case: Case, abilities: Abilities) -> bool:
         calls = case.choice["calls"]
         if case.dtype not in abilities.dtypes or calls not in GRAPH_CALLS:
             return case.dtype in abilities.dtypes
@@ -79,12 +109,12 @@ class Selection:
         is_first = case.dtype == (self._dtypes or TESTED_DTYPES)[0]
         return is_first and calls == "traced" and calls in abilities.graphs
 
-    def cases(self, op: str, untested: list[str]) -> list[Case]:
+    def _cases(self, op: str, pins: Pins | None, untested: list[str]) -> list[Case]:
         if self._named:
             return [c for c in self._named if c.op == op and c.dtype in (self._dtypes or [c.dtype])]
         contract, dtypes = _registry.contract(op), self._dtypes or TESTED_DTYPES
         try:
-            eager = [generate(contract, dtype, self.level, self.seed) for dtype in dtypes]
+            eager = [generate(contract, dtype, self.level, self.seed, pins) for dtype in dtypes]
         except NoCases as missing:
             untested.append(str(missing))
             return []

@@ -48,10 +48,10 @@ class NoCases(ValueError):
 
 @functools.cache
 def suite_for(contract: Contract) -> Suite:
-    module = f"opspec_conformance.ops.{contract.name}"
-    try:
-        return importlib.import_module(module).SUITE
-    except ModuleNotFoundError as error:
-        if error.name != module:
-            raise
-        raise NoCases(f"The operator {contract.name} has no conformance cases.") from None
+    if contract.cases is not None:
+        from opspec_conformance._outside import as_suite  # It imports this module.
+
+        return as_suite(importlib.import_module(contract.cases).CASES, contract)
+    if not contract.reference.__module__.startswith("opspec.ops."):
+        raise NoCases(f"The operator {contract.name} has no cases. Give its contract `cases`.")
+    return importlib.import_module(f"opspec_conformance.ops.{contract.name}").SUITE

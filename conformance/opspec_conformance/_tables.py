@@ -1,7 +1,7 @@
 """The tables of the command line. Every cell is `Text`, so that no name is read as markup."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich import box
 from rich.table import Table
@@ -9,21 +9,23 @@ from rich.text import Text
 
 from opspec import Contract, _registry
 from opspec._fallback import FALLBACK
+from opspec_conformance._bench.workloads import WORKLOADS
 from opspec_conformance._case import as_text
 from opspec_conformance._results import Result
 from opspec_conformance._suite import suite_for
 from opspec_conformance._text import printable
+from opspec_conformance._worker import Survey
 from opspec_conformance.scenarios import SCENARIOS
 
 
-def _table(*columns: str) -> Table:
+def new_table(*columns: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for column in columns:
         table.add_column(column, overflow="fold")
     return table
 
 
-def _plain(text: str, style: str = "") -> Text:
+def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
@@ -34,7 +36,7 @@ def outcomes(results: Sequence[Result]) -> Table:
     for result in results:
         rows[result.subject].append(result)
     is_scenario = results[0].op in SCENARIOS
-    table = _table(
+    table = new_table(
         *("scenario", "backend, way") if is_scenario else ("operator", "backend, kernel")
     )
     table.columns[0].no_wrap = True
@@ -45,73 +47,85 @@ def outcomes(results: Sequence[Result]) -> Table:
         found = rows[op, backend, kernel, device]
         declined = sum(result.status == "declined" for result in found)
         table.add_row(
-            _plain(op if op != previous else "", "bold"),
+            plain(op if op != previous else "", "bold"),
             _subject_name(backend, kernel, device),
             *(_cell([result for result in found if result.dtype == dtype]) for dtype in dtypes),
-            _plain(str(declined or ""), "dim"),
+            plain(str(declined or ""), "dim"),
         )
         previous = op
     return table
 
 
 def _subject_name(backend: str, kernel: str, device: str) -> Text:
-    name = _plain(backend if device == "cpu" else f"{backend} ({device})")
-    return name if kernel == backend else name + " " + _kernel_name(backend, kernel)
+    name = plain(backend if device == "cpu" else f"{backend} ({device})")
+    return (
+        name
+        if kernel == backend.rpartition(".py:")[2]
+        else name + " " + _kernel_name(backend, kernel)
+    )
 
 
 def _kernel_name(backend: str, kernel: str) -> Text:
     is_fallback = kernel == FALLBACK and backend != "reference"
-    return _plain("(fallback)", "dim") if is_fallback else _plain(kernel)
+    return plain("(fallback)", "dim") if is_fallback else plain(kernel)
 
 
 def _cell(results: Sequence[Result]) -> Text:
     counts = Counter(result.status for result in results)
     failed, ran = sum(r.is_failure for r in results), len(results) - counts["declined"]
     if failed:
-        return _plain(f"{failed}/{ran} FAIL", "bold red")
+        return plain(f"{failed}/{ran} FAIL", "bold red")
     if counts["expected"]:
-        return _plain(f"{counts['expected']}/{ran} known", "yellow")
-    return _plain(f"{ran} ok", "green") if ran else _plain("-", "dim")
+        return plain(f"{counts['expected']}/{ran} known", "yellow")
+    return plain(f"{ran} ok", "green") if ran else plain("-", "dim")
 
 
-def backends() -> Table:
-    table = _table("backend", "arrays", "kernels")
-    for name in dict.fromkeys([*_registry.backends(), *_registry.failures()]):
-        backend = _registry.backends().get(name)
-        kernels = _registry.kernels(name) if backend else ()
+def backends(surveys: Mapping[str, Survey]) -> Table:
+    table = new_table("backend", "arrays", "kernels")
+    for name, survey in surveys.items():
         ops = defaultdict(list)
-        for bound in kernels:
-            ops[bound.kernel.name].append(bound.kernel.op)
-        lines = [_kernel_name(name, k) + _plain(f": {', '.join(sorted(ops[k]))}") for k in ops]
-        if not kernels and name in _registry.failures():
-            lines.append(_plain(_registry.explain_failure(name), "red"))
-        if backend and backend.note:
-            lines.append(_plain(backend.note, "yellow"))
-        frameworks = ", ".join(sorted({bound.kernel.framework for bound in kernels}))
-        table.add_row(_plain(name, "bold"), _plain(frameworks), Text("\n").join(lines))
+        for _, kernel, op in survey.kernels:
+            ops[kernel].append(op)
+        lines = [_kernel_name(name, k) + plain(f": {_listed(ops[k])}") for k in ops]
+        if survey.problem:
+            lines.append(plain(survey.problem, "red"))
+        if name in _registry.backends() and (note := _registry.backends()[name].note):
+            lines.append(plain(note, "yellow"))
+        frameworks = ", ".join(sorted({framework for framework, _, _ in survey.kernels}))
+        table.add_row(plain(name, "bold"), plain(frameworks), Text("\n").join(lines))
+    return table
+
+
+def _listed(ops: Sequence[str]) -> str:
+    return "every operator" if set(ops) == set(_registry.contracts()) else ", ".join(sorted(ops))
+
+
+def workloads() -> Table:
+    table = new_table("workload", "sizes")
+    for name, workload in WORKLOADS.items():
+        sizes = " ".join(f"{size}={value}" for size, value in workload.sizes.items())
+        table.add_row(plain(name, "bold"), plain(sizes))
     return table
 
 
 def operators() -> Table:
-    table = _table("operator", "")
+    table = new_table("operator", "")
     for name, contract in _registry.contracts().items():
-        table.add_row(_plain(name, "bold"), _plain(contract.doc.partition("\n")[0]))
+        table.add_row(plain(name, "bold"), plain(contract.doc.partition("\n")[0]))
     return table
 
 
 def scenarios() -> Table:
-    table = _table("scenario", "")
+    table = new_table("scenario", "")
     for name, scenario in SCENARIOS.items():
-        table.add_row(_plain(name, "bold"), _plain(scenario.summary))
+        table.add_row(plain(name, "bold"), plain(scenario.summary))
     return table
 
 
 def factors(contract: Contract) -> Table:
-    table = _table("factor", "values in cases, the baseline first")
+    table = new_table("factor", "values in cases, the baseline first")
     for name, factor in suite_for(contract).space.factors.items():
         if name != "repeats":
             label = f"{name} (size)" if factor.is_size else name
-            table.add_row(
-                _plain(label), _plain(" ".join(dict.fromkeys(map(as_text, factor.values))))
-            )
+            table.add_row(plain(label), plain(" ".join(dict.fromkeys(map(as_text, factor.values)))))
     return table

@@ -33,7 +33,11 @@ def long_run() -> Iterator[_runner.Progress]:
     """Show a progress bar on a terminal, and let SIGTERM unwind, so that workers are ended."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     console = Console(stderr=True)
-    columns = (TextColumn("{task.description:<24}", markup=False), BarColumn(), MofNCompleteColumn())
+    columns = (
+        TextColumn("{task.description:<24}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+    )
     with Progress(
         *columns,
         TimeElapsedColumn(),

@@ -28,22 +28,31 @@ def paragraph(text: str, indent: int = 0) -> str:
 
 
 def cause(found: Cause, replay: str) -> str:
-    result, count = found.smallest, len(found.cases)
-    where = "" if result.device == "cpu" else f" on {result.device}"
-    title = f"{result.status.upper()} {result.op}, {result.backend}/{result.kernel}{where}"
-    lines = [printable(f"{title}: {count} case{'s' * (count != 1)}")]
-    if suggestion := found.suggestion:
-        what = "Differing convention" if suggestion.is_convention else "Likely mistake"
-        lines.append(paragraph(f"{what} ({suggestion.fault}): {suggestion.mistake}", 2))
-    if found.within_relaxed:
-        advice = (
-            'These cases miss strict but meet relaxed. If that is meant, say precision="relaxed".'
-        )
-        lines.append(paragraph(advice, 2))
-    if found.shared:
-        lines.append(paragraph(f"Fails: {found.shared}", 2))
+    result = found.smallest
+    lines = [title(found), *(paragraph(line, 2) for line in diagnosis(found))]
     lines += [f"  Smallest: {result.case}", *evidence(result), f"  Replay: {printable(replay)}"]
     return "\n".join(lines)
+
+
+def title(found: Cause) -> str:
+    result, count = found.smallest, len(found.cases)
+    where = "" if result.device == "cpu" else f" on {result.device}"
+    is_named = result.backend.endswith(f".py:{result.kernel}")
+    label = result.backend if is_named else f"{result.backend}/{result.kernel}"
+    what = f"{result.status.upper()} {result.op}, {label}{where}"
+    return printable(f"{what}: {count} case{'s' * (count != 1)}")
+
+
+def diagnosis(found: Cause) -> list[str]:
+    return [*mistake(found), *([f"Fails: {found.shared}"] if found.shared else [])]
+
+
+def mistake(found: Cause) -> Iterator[str]:
+    if suggestion := found.suggestion:
+        what = "Differing convention" if suggestion.is_convention else "Likely mistake"
+        yield f"{what} ({suggestion.fault}): {suggestion.mistake}"
+    if found.within_relaxed:
+        yield 'These cases miss strict but meet relaxed. If that is meant, say precision="relaxed".'
 
 
 def evidence(result: Result) -> Iterator[str]:

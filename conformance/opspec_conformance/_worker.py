@@ -13,8 +13,12 @@ from opspec import _registry
 from opspec._bound import BoundKernel
 from opspec_conformance._causes import Cause, diagnose
 from opspec_conformance._devices import late_error
+from opspec_conformance._execution import has_gradients
+from opspec_conformance._functions import Hints, kernels_in, names_a_file
+from opspec_conformance._generation import Pins
 from opspec_conformance._graphs import graph_kinds
 from opspec_conformance._judge import judge, trial_of
+from opspec_conformance._pins import left_out, pins_for
 from opspec_conformance._results import Result
 
 
@@ -34,6 +38,8 @@ class Abilities(NamedTuple):
     compiles_quickly: bool
     processes: int | None = None
     """How many workers can share its device, if that is an accelerator."""
+    pins: Pins | None = None
+    """For a function in a file: its cases are those that its parameters can express."""
 
 
 class Survey(NamedTuple):
@@ -44,10 +50,18 @@ class Survey(NamedTuple):
     is_broken: bool = False
     devices: Sequence[str] = ()
     """The kinds that its frameworks have."""
+    kernels: Sequence[tuple[str, str, str]] = ()
+    """The framework, name and operator of each, whether or not this machine has its device."""
+    untested: Sequence[str] = ()
 
 
-def start(log: str) -> None:
+_hints = Hints()
+
+
+def start(log: str, hints: Hints) -> None:
     """Send all output to `log`, and die with the parent, however it ends."""
+    global _hints
+    _hints = hints
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
@@ -64,45 +78,66 @@ def _follow_parent() -> None:
 
 
 def survey(backend: str) -> Survey:
-    kernels = _registry.kernels(backend)
+    is_known = names_a_file(backend) or backend in _registry.backends()
+    kernels = _kernels(backend) if is_known else ()
     if not kernels and backend in _registry.failures():
         is_broken = not isinstance(_registry.failures()[backend], _registry.Unavailable)
         return Survey({}, _registry.explain_failure(backend), is_broken)
     return Survey(
         {
-            Subject(bound.kernel.op, backend, bound.kernel.name, device): Abilities(
-                bound.kernel.dtypes,
-                graph_kinds(bound.framework),
-                bound.framework.compiles_quickly,
-                None if device == "cpu" else bound.framework.device_processes(device),
-            )
+            Subject(bound.kernel.op, backend, bound.kernel.name, device): _abilities(bound, device)
             for bound in kernels
             for device in bound.framework.devices()
             if bound.kernel.devices is None or device in bound.kernel.devices
         },
         devices=sorted({device for bound in kernels for device in bound.framework.devices()}),
+        kernels=[(b.kernel.framework, b.kernel.name, b.kernel.op) for b in kernels],
+        untested=[what for bound in kernels if names_a_file(backend) for what in _untested(bound)],
     )
+
+
+def _abilities(bound: BoundKernel, device: str) -> Abilities:
+    framework, is_loose = bound.framework, names_a_file(bound.backend)
+    return Abilities(
+        bound.kernel.dtypes,
+        () if is_loose else graph_kinds(framework),  # Only dispatch would put it in a graph.
+        framework.compiles_quickly,
+        None if device == "cpu" else framework.device_processes(device),
+        pins_for(bound, {}, {}, gradients=True) if is_loose else None,
+    )
+
+
+def _untested(bound: BoundKernel) -> list[str]:
+    lacks_gradients = bound.contract.gradient and not has_gradients(bound)
+    return [
+        *left_out(bound),
+        *["gradients: there is no autograd, and no `backward`."] * bool(lacks_gradients),
+    ]
+
+
+def _kernels(backend: str) -> Sequence[BoundKernel]:
+    return kernels_in(backend, _hints) if names_a_file(backend) else _registry.kernels(backend)
 
 
 def run(subject: Subject, case_id: str) -> Result:
     try:
-        return judge(_kernel(subject), trial_of(case_id), subject.device)
+        return judge(kernel_of(subject), trial_of(case_id), subject.device)
     finally:
         sys.stdout.flush()
 
 
 def investigate(subject: Subject, results: Sequence[Result]) -> list[Cause]:
-    return diagnose(_kernel(subject), results)
+    return diagnose(kernel_of(subject), results)
 
 
 def device_name(subject: Subject) -> str:
-    return _kernel(subject).framework.device_name(subject.device)
+    return kernel_of(subject).framework.device_name(subject.device)
 
 
 def device_works(subject: Subject) -> bool:
-    return late_error(_kernel(subject).framework, subject.device) is None
+    return late_error(kernel_of(subject).framework, subject.device) is None
 
 
-def _kernel(subject: Subject) -> BoundKernel:
-    kernels = _registry.kernels(subject.backend)
+def kernel_of(subject: Subject) -> BoundKernel:
+    kernels = _kernels(subject.backend)
     return next(b for b in kernels if (b.kernel.op, b.kernel.name) == (subject.op, subject.kernel))

@@ -14,7 +14,7 @@ from opspec._contract import name_results, pack_results
 from opspec._fallback import FALLBACK
 from opspec._framework import Arrays
 from opspec._tracing import unconverted
-from opspec._trees import Arguments, Array, arrays_of, map_arrays, root, with_arrays
+from opspec._trees import Array, arrays_of, map_arrays, root, with_arrays
 from opspec_conformance._bench.workloads import Data, Workload
 from opspec_conformance._inputs import Inputs, gradient_name, numpy_call
 
@@ -61,7 +61,9 @@ class Problem:
         @unconverted
         def forward(*arrays: Array) -> Arrays:
             returned = function(**with_arrays(template, dict(zip(paths, arrays, strict=True))))
-            return () if returned is None else tuple(arrays_of(name_results(names, returned)).values())
+            return (
+                () if returned is None else tuple(arrays_of(name_results(names, returned)).values())
+            )
 
         run = self.framework.compile(forward) if compiled else forward
         arrays, results = arrays_of(self.arguments), list(arrays_of(inputs.results))
@@ -70,7 +72,10 @@ class Problem:
             return run(*(arrays | dict(zip(inputs.needs, needed, strict=True))).values())
 
         def with_gradients() -> Mapping[str, Array]:
-            needed, cotangents = tuple(map(arrays.get, inputs.needs)), tuple(self.cotangents.values())
+            needed, cotangents = (
+                tuple(map(arrays.get, inputs.needs)),
+                tuple(self.cotangents.values()),
+            )
             outputs, gradients = self.framework.vjp(of_needed, needed, cotangents)
             return dict(zip(inputs.outputs, (*outputs, *gradients), strict=True))
 
@@ -80,8 +85,12 @@ class Problem:
         if inputs.needs:
             return Step(self, with_gradients, lambda outputs: outputs)
         if compiled:
-            return Step(self, lambda: run(*arrays.values()), lambda y: dict(zip(results, y, strict=False)))
-        return Step(self, directly, lambda y: {} if y is None else arrays_of(name_results(names, y)))
+            return Step(
+                self, lambda: run(*arrays.values()), lambda y: dict(zip(results, y, strict=False))
+            )
+        return Step(
+            self, directly, lambda y: {} if y is None else arrays_of(name_results(names, y))
+        )
 
     def on_kernel(self, kernel: BoundKernel, compiled: bool = False) -> "Step":
         if self.inputs.needs and not self.framework.provides("vjp"):
@@ -143,7 +152,3 @@ def _aligned_copy(values: Any) -> Any:
     copy = np.ndarray(values.shape, values.dtype, memory, -memory.ctypes.data % 64, values.strides)
     copy[...] = values
     return copy
-
-
-def as_arguments(inputs: Inputs, changes: Arguments) -> Inputs:
-    return replace(inputs, arguments=inputs.arguments | changes)

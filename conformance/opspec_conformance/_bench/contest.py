@@ -15,6 +15,7 @@ from opspec import _registry
 from opspec._bound import BoundKernel
 from opspec._dispatch import choose
 from opspec._dropout import drops
+from opspec._trees import arrays_of
 from opspec_conformance import _text
 from opspec_conformance._bench import machine
 from opspec_conformance._bench.contenders import Problem, Step, inputs_of, peers_of
@@ -65,8 +66,12 @@ class Timing:
     """Of the machine's matrix-product rate if `operations` are given, or else of its copy rate."""
 
     @classmethod
-    def untimed(cls, request: Request, status: Literal["declined", "failed"], note: str) -> "Timing":
-        fields = {name: getattr(request, name) for name in ("work", "backend", "sizes", "dtype", "device")}
+    def untimed(
+        cls, request: Request, status: Literal["declined", "failed"], note: str
+    ) -> "Timing":
+        fields = {
+            name: getattr(request, name) for name in ("work", "backend", "sizes", "dtype", "device")
+        }
         return cls(**fields, op=WORKLOADS[request.work].op, status=status, note=note)
 
 
@@ -139,13 +144,15 @@ class _Contest:
         if result.is_failure:
             raise _Wrong(" ".join(" ".join(_text.evidence(result)).split()))
         if result.status == "declined":
-            self.notes.append(f"It declines a small copy, so no pass mark was applied: {result.note}.")
+            self.notes.append(
+                f"It declines a small copy, so no pass mark was applied: {result.note}."
+            )
 
     def _peers(self) -> tuple[dict[str, Step], dict[str, int | None]]:
         """The fastest of the framework's kernels, eagerly and compiled."""
         changes = self.workload.for_peers(SimpleNamespace(**self.workload.sizes))
         inputs = replace(self.inputs, arguments=self.inputs.arguments | changes)
-        self.peers_problem = problem = Problem(inputs, self.framework, self.request.device)
+        problem = Problem(inputs, self.framework, self.request.device)
         kernels = {kernel.label: kernel for kernel in peers_of(self.kernel, problem.call())}
         steps = {label: problem.on_kernel(kernel) for label, kernel in kernels.items()}
         peaks = {label: self._peak(step) for label, step in steps.items()}
@@ -177,12 +184,14 @@ class _Contest:
             ours = Problem(self.inputs, self.framework, self.request.device)
             kernel = next(k for k in peers_of(self.kernel, ours.call()) if k.label == label)
             peer = Problem(self.inputs, self.framework, self.request.device).on_kernel(kernel)
-        expected, limit = peer.outputs(), FORMATS[self.request.dtype].unit ** 0.5
+        expected, limit = peer.outputs(), FORMATS[self.request.dtype].roundoff ** 0.5
         for name, got in self._ours(ours).outputs().items():
             want = expected[name].astype(np.float32)
             distance = np.linalg.norm(got.astype(np.float32) - want) / (np.linalg.norm(want) or 1)
             if not distance <= max(limit, 1e-3):
-                raise _Wrong(f"at full size, {name} differs from that of {label} by {distance:.1%}.")
+                raise _Wrong(
+                    f"at full size, {name} differs from that of {label} by {distance:.1%}."
+                )
 
     def _time(self, steps: dict[str, Step]) -> dict[str, list[float]]:
         seconds = [_seconds(step) for step in steps.values()]
@@ -202,7 +211,7 @@ def _seconds(step: Callable[[], None]) -> float:
 
 def _least_traffic(inputs: Inputs) -> int:
     """Each pass reads its arrays once and writes its results once."""
-    read = sum(array.nbytes for array in opspec._trees.arrays_of(inputs.arguments).values())
+    read = sum(array.nbytes for array in arrays_of(inputs.arguments).values())
     written = sum(info.size * np.dtype(info.dtype).itemsize for info in inputs.outputs.values())
     cotangents = sum(array.nbytes for array in inputs.cotangents.values())
     return read + written + (read + cotangents if inputs.needs else 0)
@@ -211,4 +220,6 @@ def _least_traffic(inputs: Inputs) -> int:
 def limits(backend: str, device: str, dtype: str, threads: int) -> tuple[float, float]:
     """The machine's copy rate and matrix-product rate."""
     framework = _registry.kernels(backend)[0].framework
-    return machine.copy_rate(framework, device, threads), machine.product_rate(framework, device, dtype)
+    return machine.copy_rate(framework, device, threads), machine.product_rate(
+        framework, device, dtype
+    )

@@ -3,12 +3,9 @@
 import asyncio
 import math
 import os
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from opspec import _registry
 from opspec._names import nearest
@@ -17,8 +14,9 @@ from opspec_conformance._bench.contest import Request, Timing
 from opspec_conformance._bench.summary import Limits, Summary
 from opspec_conformance._bench.workloads import WORKLOADS, Workload
 from opspec_conformance._case import check_dtype
-from opspec_conformance._lane import Lane
+from opspec_conformance._lane import Lane, lanes
 from opspec_conformance._runner import Progress
+from opspec_conformance._selection import check_backend
 from opspec_conformance._terminal import cores
 
 _TIMEOUT = 900.0
@@ -40,14 +38,15 @@ class Programme:
 
     def __post_init__(self) -> None:
         for name in self.backends:
-            if name not in _registry.backends():
-                _registry.require_backend_name(name)
+            check_backend(name)
         for work in self.works:
             if work not in WORKLOADS:
                 raise ValueError(nearest("workload", work, WORKLOADS))
         for op in self.ops:
             if op not in (timed := {workload.op for workload in WORKLOADS.values()}):
-                raise ValueError(nearest("operator with a workload:", op, timed))
+                raise ValueError(
+                    f"--op {op} has no workload. Choose from: {', '.join(sorted(timed))}."
+                )
         for dtype in self.dtypes:
             check_dtype(dtype)
         self.workloads()
@@ -65,7 +64,9 @@ class Programme:
             if name not in known:
                 raise ValueError(f"--size {text}: {nearest('size', name, known)}")
             if not (value.isdecimal() and 0 < int(value) <= _LARGEST_SIZE):
-                raise ValueError(f"--size {text}: give a number from 1 to {_LARGEST_SIZE}, as in {name}=512.")
+                raise ValueError(
+                    f"--size {text}: give a number from 1 to {_LARGEST_SIZE}, as in {name}=512."
+                )
             sizes[name] = int(value)
         return [workload.resized(sizes) for workload in chosen]
 
@@ -74,13 +75,20 @@ def bench(programme: Programme, progress: Progress, deadline: float = math.inf) 
     """No workload starts after `deadline`, a time of `time.monotonic`."""
     # NumPy asks for huge pages. Without them, PyTorch would lose on page faults alone.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    with tempfile.TemporaryDirectory(prefix="opspec-") as logs, closing(Lane(Path(logs, "log"))) as lane:
+    with lanes(1) as (lane,):
         return asyncio.run(_Bench(programme, lane, progress, deadline).summary())
 
 
 class _Bench:
-    def __init__(self, programme: Programme, lane: Lane, progress: Progress, deadline: float) -> None:
-        self.programme, self.lane, self.progress, self.deadline = programme, lane, progress, deadline
+    def __init__(
+        self, programme: Programme, lane: Lane, progress: Progress, deadline: float
+    ) -> None:
+        self.programme, self.lane, self.progress, self.deadline = (
+            programme,
+            lane,
+            progress,
+            deadline,
+        )
         self.errors: list[str] = []
         self.limits: dict[tuple[str, str], Limits] = {}
 
@@ -88,7 +96,15 @@ class _Bench:
         self.progress("Loading backends", 0, None)
         programme, timings = self.programme, []
         requests = [
-            Request(backend, w.name, dict(w.sizes), dtype, programme.device, programme.rounds, programme.compiles)
+            Request(
+                backend,
+                w.name,
+                dict(w.sizes),
+                dtype,
+                programme.device,
+                programme.rounds,
+                programme.compiles,
+            )
             for backend, ops in (await self._survey()).items()
             for dtype in programme.dtypes or ["float32"]
             for w in programme.workloads()
@@ -105,7 +121,9 @@ class _Bench:
             survey = await self.lane.survey(name)
             found[name] = {s.op for s in survey.subjects if s.device == self.programme.device}
             if named and not found[name]:
-                self.errors.append(survey.problem or f"{name} has no kernel on {self.programme.device}.")
+                self.errors.append(
+                    survey.problem or f"{name} has no kernel on {self.programme.device}."
+                )
         return found
 
     async def _time(self, request: Request) -> Timing:
@@ -121,11 +139,14 @@ class _Bench:
             return Timing.untimed(request, "failed", f"{type(error).__name__}: {error}")
 
     async def _with_share(self, timing: Timing) -> Timing:
-        assert timing.milliseconds and timing.bytes_moved is not None
+        assert timing.milliseconds is not None
+        assert timing.bytes_moved is not None
         key = (timing.backend, timing.dtype)
         if key not in self.limits:
             where = (timing.backend, timing.device, timing.dtype)
-            self.limits[key] = Limits(*where, *await self.lane.call(_TIMEOUT, contest.limits, *where, cores()))
+            self.limits[key] = Limits(
+                *where, *await self.lane.call(_TIMEOUT, contest.limits, *where, cores())
+            )
         limits = self.limits[key]
         if timing.operations:
             least = timing.operations / limits.operations_a_second

@@ -75,7 +75,8 @@ class Summary:
             yield Text(
                 paragraph(
                     f"{limits.backend} on {limits.device}, {limits.dtype}. Measured limits: "
-                    f"{limits.bytes_a_second / 1e9:.0f} GB/s, {limits.operations_a_second / 1e9:.0f} GFLOP/s."
+                    f"{limits.bytes_a_second / 1e9:.0f} GB/s, "
+                    f"{limits.operations_a_second / 1e9:.0f} GFLOP/s."
                 ),
                 "bold",
             )
@@ -86,13 +87,17 @@ class Summary:
                 yield Text(paragraph(f"{what} {t.work}, {t.backend}, {t.dtype}: {t.note}"))
         yield from (Text(paragraph(f"Error: {error}")) for error in self.errors)
         legend = (
-            "The ratio is the peer's time over the kernel's, with its quartiles; * marks a compiled "
-            "peer. Memory is the peak of the kernel and of the peer."
+            "The ratio is the peer's time over the kernel's, with its quartiles; * marks a "
+            "compiled peer. Memory is the peak of the kernel and of the peer."
         )
-        yield Text(paragraph(legend), "dim") if self.limits else Text("Nothing was timed.", "bold red")
+        yield (
+            Text(paragraph(legend), "dim")
+            if self.limits
+            else Text("Nothing was timed.", "bold red")
+        )
 
     def _table(self, limits: Limits) -> RenderableType:
-        table = _tables.table("work", "kernel")
+        table = _tables.new_table("work", "kernel")
         for column in ("ms", "peer", "ratio", "spread", "MiB", "limit"):
             table.add_column(column, justify="right", no_wrap=True)
         for t in self.timings:
@@ -106,7 +111,10 @@ class Summary:
                 _figure(t.peers[peer]) + "*" * peer.endswith("compiled") if peer else "-",
                 f"{t.ratio.median:.2f}" if t.ratio else "-",
                 f"{t.ratio.low:.1f}-{t.ratio.high:.1f}" if t.ratio else "-",
-                "/".join("-" if n is None else f"{n / 2**20:.0f}" for n in (t.peak_bytes, t.peer_peak_bytes)),
+                "/".join(
+                    "-" if n is None else f"{n / 2**20:.0f}"
+                    for n in (t.peak_bytes, t.peer_peak_bytes)
+                ),
                 f"{t.share:.0%}",
             )
             table.add_row(*map(_tables.plain, cells))

@@ -14,8 +14,15 @@ Sizes: TypeAlias = SimpleNamespace
 
 # The sizes at which a kernel is judged before it is timed. Others stay as they are.
 _SMALL = {
-    **{"batch": 2, "groups": 2, "length": 72, "keys": 136, "rows": 24, "classes": 1031},
-    **{"width": 136, "tensors": 3, "window": 20},
+    "batch": 2,
+    "groups": 2,
+    "length": 72,
+    "keys": 136,
+    "rows": 24,
+    "classes": 1031,
+    "width": 136,
+    "tensors": 3,
+    "window": 20,
 }
 
 
@@ -112,7 +119,10 @@ def _rotary(s: Sizes, data: Data) -> Arguments:
 
 
 def _cross_entropy(s: Sizes, data: Data) -> Arguments:
-    return {"logits": data.normal(s.rows, s.classes), "labels": data.rng.integers(s.classes, size=s.rows)}
+    return {
+        "logits": data.normal(s.rows, s.classes),
+        "labels": data.rng.integers(s.classes, size=s.rows),
+    }
 
 
 def _linear_cross_entropy(s: Sizes, data: Data) -> Arguments:
@@ -174,7 +184,12 @@ _WORKLOADS = (
         {"batch": 1, "heads": 32, "kv_heads": 8, "keys": 4096, "depth": 128},
         gradients=False,
     ),
-    Workload("softmax", "softmax", _softmax, {"batch": 1, "groups": 32, "heads": 4, "rows": 512, "width": 512}),
+    Workload(
+        "softmax",
+        "softmax",
+        _softmax,
+        {"batch": 1, "groups": 32, "heads": 4, "rows": 512, "width": 512},
+    ),
     _on_rows("rms_norm", "x", "weight"),
     _on_rows("layer_norm", "x", "weight bias"),
     _on_rows("swiglu", "gate up"),
@@ -192,6 +207,11 @@ _WORKLOADS = (
     ),
     Workload("adamw", "adamw", _adamw, {"tensors": 64, "rows": 768, "width": 768}),
     Workload("adamw-small", "adamw", _adamw, {"tensors": 2000, "rows": 1, "width": 768}),
-    replace(_on_rows("layer_norm", "x", "weight bias"), name="tiny", sizes={"rows": 4, "width": 16}, gradients=False),
+    replace(
+        _on_rows("layer_norm", "x", "weight bias"),
+        name="tiny",
+        sizes={"rows": 4, "width": 16},
+        gradients=False,
+    ),
 )
 WORKLOADS = {workload.name: workload for workload in _WORKLOADS}

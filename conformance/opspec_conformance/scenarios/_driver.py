@@ -15,7 +15,7 @@ from opspec_conformance._causes import Cause
 from opspec_conformance._findings import Finding
 from opspec_conformance._report import Report
 from opspec_conformance._results import Result
-from opspec_conformance._runner import Progress, replay_command, share_the_cores
+from opspec_conformance._runner import Progress, replay_command, sharing_the_cores
 from opspec_conformance._runs import Run
 from opspec_conformance._selection import Selection
 from opspec_conformance.scenarios._scenario import Scenario, Variant
@@ -27,8 +27,11 @@ _MOST_LOSSES = 2
 
 def conform(selection: Selection, timeout: float, progress: Progress) -> tuple[Report, bool]:
     """The report, and whether this process should give it: in a user's cluster, only rank 0."""
-    share_the_cores()
-    with tempfile.TemporaryDirectory(prefix="opspec-") as logs, ExitStack() as stack:
+    with (
+        sharing_the_cores(),
+        tempfile.TemporaryDirectory(prefix="opspec-") as logs,
+        ExitStack() as stack,
+    ):
         driver = _Driver(selection, progress)
         is_replicated = any(v.scenario.across == "strategies" for v in driver.variants)
         for backend in _registry.backends():

@@ -91,6 +91,15 @@ class TorchFramework(Framework):
             return 1
         return max(torch.cuda.get_device_properties(0).total_memory // _WORKER_MEMORY, 1)
 
+    def peak_memory(self, step: Callable[[], object], device: str) -> int | None:
+        module = torch.get_device_module(device)
+        if not hasattr(module, "max_memory_allocated"):
+            return super().peak_memory(step, device)
+        module.reset_peak_memory_stats()
+        before = module.memory_allocated()
+        step()
+        return module.max_memory_allocated() - before
+
     def is_out_of_memory(self, error: Exception) -> bool:
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
             return True

@@ -27,8 +27,10 @@ def adamw(
 ) -> None:
     # PyTorch keeps the moments in the parameters' dtype, and `load_state_dict` casts them so.
     given = [*exp_avgs, *exp_avg_sqs]
-    moments = [moment.to(params[0].dtype) for moment in given]
-    steps = [step.to(step.device if path == "fused" else "cpu", torch.float32) for _ in params]
+    dtype = params[0].dtype
+    moments = given if given[0].dtype == dtype else [moment.to(dtype) for moment in given]
+    count = step.to(step.device if path == "fused" else "cpu", torch.float32)
+    steps = list(count.repeat(len(params)).unbind())
     step_adamw(
         list(params),
         list(grads),
@@ -47,7 +49,9 @@ def adamw(
         eps=eps,
         maximize=False,
     )
-    torch._foreach_copy_([*given, step], [*moments, steps[0]])
+    if moments is not given:
+        torch._foreach_copy_(given, moments)
+    step.copy_(steps[0])
 
 
 def declines_adamw(path: str, call: Call) -> str | None:

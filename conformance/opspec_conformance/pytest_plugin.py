@@ -1,0 +1,70 @@
+"""A backend's cases as ordinary pytest items.
+
+    from opspec_conformance.pytest_plugin import backend_tests
+
+    test_mine = backend_tests("mine")
+
+It has no entry point, so a project that does not import it pays nothing.
+"""
+
+from collections.abc import Callable, Sequence
+
+import pytest
+
+from opspec import _registry
+from opspec_conformance import _text, _worker
+from opspec_conformance._causes import diagnose
+from opspec_conformance._runner import replay_command
+from opspec_conformance._selection import Selection
+
+__all__ = ["backend_tests"]
+
+
+def backend_tests(
+    backend: str,
+    *,
+    ops: Sequence[str] = (),
+    dtypes: Sequence[str] = (),
+    device: str | None = None,
+    level: str = "standard",
+    seed: int = 0,
+) -> Callable[..., None]:
+    """A test function with an item for each of `backend`'s kernels and cases.
+
+    Assign it to a name that starts with `test`. The arguments are the flags of `opspec conform`.
+    A declined case is skipped. A backend that cannot load is an error, and never a skip.
+    """
+    ops, dtypes = ([names] if isinstance(names, str) else names for names in (ops, dtypes))
+    selection = Selection([backend], ops, dtypes, device, (), level, seed, None)
+    _registry.require_backend(backend)
+    subjects = {s: a for s, a in _worker.survey(backend).subjects.items() if selection.includes(s)}
+    items = [
+        pytest.param(subject, case.id, id=f"{_label(subject)}-{case.id}")
+        for case, suited in selection.plan(subjects, [])
+        for subject in suited
+    ]
+    if not items:
+        raise ValueError(
+            f"{backend} has no kernel for ops={ops}, dtypes={dtypes} and device={device}."
+        )
+    diagnosed = set()
+
+    @pytest.mark.parametrize(("subject", "case"), items)
+    def test(subject: _worker.Subject, case: str) -> None:
+        result = _worker.run(subject, case)
+        if result.status == "declined":
+            pytest.skip(_text.printable(f"declined: {result.note}"))
+        if not result.is_failure:
+            return
+        lines = [*_text.evidence(result), f"  Replay: {_text.printable(replay_command(result))}"]
+        if subject not in diagnosed:  # It is slow, and a kernel's failures mostly share a cause.
+            diagnosed.add(subject)
+            (cause,) = diagnose(_worker.kernel_of(subject), [result])
+            lines[:0] = [_text.paragraph(line, 2) for line in _text.mistake(cause)]
+        pytest.fail("\n".join([f"{case} does not conform", *lines]), pytrace=False)
+
+    return test
+
+
+def _label(subject: _worker.Subject) -> str:
+    return subject.kernel if subject.device == "cpu" else f"{subject.kernel}-{subject.device}"
