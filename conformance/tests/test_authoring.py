@@ -96,7 +96,7 @@ def test_pytest_runs_a_backend_on_workers_and_repeats_its_failures(installation)
             "pytest",
             "--junitxml=out.xml",
             "-k",
-            "float32 and rank",
+            "float32 and (rank or rows)",
             *flags,
         ]
         done = subprocess.run(
