@@ -8,7 +8,6 @@ That costs little beside the memory traffic, and one compilation serves every in
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
@@ -31,15 +30,27 @@ from opspec_cpu.simd.vector import FLOAT, Floats, Vector, Words, lanes_of, splat
 
 # The low three bits of a storage code are its size in bytes.
 BOOL, FLOAT16, FLOAT32, BFLOAT16 = 1, 2, 4, 8 + 2
-STORAGE = {
-    np.dtype(np.bool_): BOOL,
-    np.dtype(np.float16): FLOAT16,
-    np.dtype(np.float32): FLOAT32,
-    np.dtype(ml_dtypes.bfloat16): BFLOAT16,
-    np.dtype(np.uint32): FLOAT32,  # Read as it is: recover it with `to_bits`.
-    np.dtype(np.uint8): BOOL,  # Only for `write_bytes`.
-    np.dtype(np.int64): -1,  # Only for `integer_at`.
-}
+
+
+class _Codes(dict[Any, int]):
+    """Learns bfloat16 when it meets it, since `ml_dtypes` takes over half a second to import."""
+
+    def __missing__(self, dtype: Any) -> int:
+        if dtype.name != "bfloat16":
+            raise KeyError(dtype)
+        return self.setdefault(dtype, BFLOAT16)
+
+
+STORAGE = _Codes(
+    {
+        np.dtype(np.bool_): BOOL,
+        np.dtype(np.float16): FLOAT16,
+        np.dtype(np.float32): FLOAT32,
+        np.dtype(np.uint32): FLOAT32,  # Read as it is: recover it with `to_bits`.
+        np.dtype(np.uint8): BOOL,  # Only for `write_bytes`.
+        np.dtype(np.int64): -1,  # Only for `integer_at`.
+    }
+)
 _WIDEN: dict[int, tuple[Any, Callable[[Any], Vector]]] = {
     BOOL: (INT8, formats.from_bool),
     FLOAT16: (INT16, formats.from_float16),
