@@ -1,0 +1,95 @@
+"""`attn_implementation="opspec"`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+import opspec
+
+_attention = opspec.get("attention")
+
+# Models hand every keyword argument down. These are for other parts, or are in the mask already.
+_FOR_OTHERS = frozenset(
+    {
+        *("input_ids", "token_type_ids", "position_ids", "position_embeddings", "seq_idx"),
+        *("cache", "past_key_values", "cache_position", "use_cache", "logits_to_keep"),
+        *("encoder_hidden_states", "encoder_attention_mask", "interpolate_pos_encoding"),
+        *("labels", "shift_labels", "num_items_in_batch", "ignore_index"),
+        *("return_dict", "output_hidden_states", "output_router_logits"),
+        *("max_length_q", "max_length_k", "deterministic"),
+    }
+)
+
+
+def register() -> None:
+    """Let models be loaded with `attn_implementation="opspec"`."""
+    AttentionInterface.register("opspec", attention)
+    # Without a mask function, transformers would pass no mask, and padding would be ignored.
+    AttentionMaskInterface.register("opspec", sdpa_mask)
+
+
+def attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    for name, given in others.items():
+        if name not in _FOR_OTHERS and given is not None and given is not False:
+            raise NotImplementedError(
+                f"{type(module).__name__} passes {name} to attention, which opspec does not "
+                'implement. Load the model with attn_implementation="eager".'
+            )
+    length, keys = query.shape[2], key.shape[2]
+    options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": softcap or None}
+    if attention_mask is not None:  # It holds causality, windows, padding and packing.
+        options["mask"] = _beside(query, attention_mask[..., :keys])
+    else:
+        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        # One query follows its cache. Several fill a static cache from its start.
+        if is_causal and (length > 1 or sliding_window):
+            options["causal"] = "top_left" if length > 1 else "bottom_right"
+        if sliding_window:  # Theirs counts the query's own position.
+            options["window"] = (sliding_window - 1, sliding_window - 1)
+    if position_bias is not None:
+        options["bias"] = _beside(query, position_bias)
+    if cu_seq_lens_q is not None:
+        options["segments"] = _segments(query, key, cu_seq_lens_q, cu_seq_lens_k)
+    if len(query) != len(key):  # Such as learned queries, which every item shares.
+        query = query.expand(len(key), -1, -1, -1)
+    return _attention(query, key, value, **options).transpose(1, 2).contiguous(), None
+
+
+def _beside(query: Tensor, added: Tensor) -> Tensor:
+    fits = not added.is_floating_point() or added.dtype in (query.dtype, torch.float32)
+    return added if fits else added.float()
+
+
+def _segments(
+    query: Tensor, key: Tensor, starts: Tensor, key_starts: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """From the offsets of the sequences that are packed into one row."""
+    if len(query) != 1 or query.shape[2] != key.shape[2]:
+        raise NotImplementedError(
+            "opspec takes cu_seq_lens_q only for one packed row with no cache, got queries of "
+            f"shape {tuple(query.shape)} and keys of shape {tuple(key.shape)}. Leave it out."
+        )
+    places = torch.arange(query.shape[2], device=query.device)
+    query_ids, key_ids = (
+        torch.bucketize(places, offsets.to(places), right=True)[None]
+        for offsets in (starts, starts if key_starts is None else key_starts)
+    )
+    return query_ids, key_ids

@@ -1,0 +1,22 @@
+"""Finding out by trial whether two functions are one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def sample(*shape: int, seed: int = 0) -> Tensor:
+    """It leaves PyTorch's generator alone."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def agree(theirs: Callable[..., Any], ours: Callable[..., Any], *inputs: Tensor) -> bool:
+    try:
+        with torch.no_grad():
+            torch.testing.assert_close(ours(*inputs), theirs(*inputs), rtol=1e-4, atol=1e-5)
+    except Exception:  # Another meaning may also be another shape, or other arguments.
+        return False
+    return True
