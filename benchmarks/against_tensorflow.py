@@ -192,17 +192,18 @@ def print_graph(ops: Sequence[str], rounds: int, wrap: Callable[..., Any]) -> No
 
 
 def print_adamw(count: int, shape: Shape, rounds: int) -> None:
-    grads = normal(*[shape] * count)
-    params, theirs = ([tf.Variable(grad) for grad in grads] for _ in range(2))
+    # The gradients are variables too: passing thousands of arguments would take longer than a step.
+    values = normal(*[shape] * count)
+    grads, params, theirs = ([tf.Variable(x) for x in values] for _ in range(3))
     moments = [[tf.Variable(tf.zeros(shape)) for _ in grads] for _ in range(2)]
     step, optimizer = tf.Variable(0), keras.optimizers.AdamW()
     optimizer.build(theirs)
     steps = {
-        "ours": lambda grads: opspec.get("adamw")(params, grads, *moments, step),
-        "theirs": lambda grads: optimizer.apply(grads, theirs),
+        "ours": lambda: opspec.get("adamw")(params, grads, *moments, step),
+        "theirs": lambda: optimizer.apply(list(map(tf.convert_to_tensor, grads)), theirs),
     }
     for mode, wrap in (("eager", eagerly), ("in a graph", traced)):
-        contenders = {name: partial(wrap(run, [grads]), grads) for name, run in steps.items()}
+        contenders = {name: wrap(run, []) for name, run in steps.items()}
         print_row(f"{count} of {shape}, {mode}", contenders, rounds, ("ours", "theirs"))
 
 

@@ -1,7 +1,9 @@
-"""`keras.optimizers.AdamW` and `LossScaleOptimizer`. Each call builds one, and loads its state."""
+"""`keras.optimizers.AdamW` and `LossScaleOptimizer`. Each call loads its state into one."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -9,6 +11,7 @@ from tensorflow import Tensor, Variable
 
 from opspec import Call
 from opspec_tf.native import native_kernel
+from opspec_tf.variables import underlying
 
 
 def adamw(
@@ -23,11 +26,10 @@ def adamw(
     eps: float,
     weight_decay: float,
 ) -> None:
-    with tf.init_scope():
-        optimizer = keras.optimizers.AdamW(
-            weight_decay=weight_decay, beta_1=betas[0], beta_2=betas[1], epsilon=eps
-        )
-        optimizer.build(params)
+    references = tuple(underlying(param).ref() for param in params)
+    optimizer = _adamw(
+        references, weight_decay=weight_decay, beta_1=betas[0], beta_2=betas[1], epsilon=eps
+    )
     iterations, learning_rate, *moments = optimizer.variables
     given = [step, *(moment for pair in zip(exp_avgs, exp_avg_sqs, strict=True) for moment in pair)]
     state = list(zip([iterations, *moments], given, strict=True))
@@ -39,6 +41,14 @@ def adamw(
         ours.assign(tf.cast(theirs.value, ours.dtype))
 
 
+@functools.lru_cache(4)  # A `tf.function` traces twice, and may make variables only once.
+def _adamw(references: tuple[Any, ...], **config: float) -> keras.optimizers.AdamW:
+    with tf.init_scope():
+        optimizer = keras.optimizers.AdamW(**config)
+        optimizer.build([reference.deref() for reference in references])
+    return optimizer
+
+
 def declines_adamw(call: Call) -> str | None:
     return "it has one weight decay" if isinstance(call["weight_decay"], tuple) else None
 
@@ -46,7 +56,8 @@ def declines_adamw(call: Call) -> str | None:
 def unscale_gradients(
     grads: Sequence[Tensor], scale: float | Tensor
 ) -> tuple[tuple[Tensor, ...], Tensor]:
-    optimizer, parameter = _loss_scaler(scale)
+    optimizer, parameter = _loss_scaler(1)
+    optimizer.dynamic_scale.assign(scale)
     unscaled = optimizer._unscale_grads(grads, [parameter] * len(grads))
     return tuple(unscaled), ~optimizer.check_finite(grads)
 
@@ -54,23 +65,22 @@ def unscale_gradients(
 def update_loss_scale(
     scale: Tensor, good_steps: Tensor, bad_steps: Tensor, found_inf: Tensor, *, growth_interval: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    optimizer, parameter = _loss_scaler(scale, growth_interval)
+    optimizer, parameter = _loss_scaler(growth_interval)
+    optimizer.dynamic_scale.assign(scale)
     optimizer.step_counter.assign(good_steps)
     optimizer.apply([tf.where(found_inf, math.inf, 0.0)], [parameter])
     counted = tf.cast(tf.identity(optimizer.step_counter.value), good_steps.dtype)
     return tf.identity(optimizer.dynamic_scale.value), counted, tf.zeros_like(bad_steps)
 
 
-def _loss_scaler(
-    scale: float | Tensor, interval: int = 2000
-) -> tuple[keras.optimizers.LossScaleOptimizer, keras.Variable]:
+@functools.cache
+def _loss_scaler(interval: int) -> tuple[keras.optimizers.LossScaleOptimizer, keras.Variable]:
     with tf.init_scope():
         parameter = keras.Variable(0.0)
         optimizer = keras.optimizers.LossScaleOptimizer(
             keras.optimizers.SGD(), dynamic_growth_steps=interval
         )
         optimizer.build([parameter])
-    optimizer.dynamic_scale.assign(scale)
     return optimizer, parameter
 
 
