@@ -8,6 +8,7 @@ runs every contender, so a change in the machine's load falls on them alike.
 
 import argparse
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -155,7 +156,8 @@ def print_row(
     title: str, contenders: Mapping[str, Callable[[], object]], rounds: int, *pairs: tuple[str, str]
 ) -> None:
     time_rounds(contenders, 1)  # Tracing and compiling.
-    times = time_rounds(contenders, rounds)
+    is_serial = tf.config.threading.get_intra_op_parallelism_threads() == 1
+    times = time_rounds(contenders, rounds, time.process_time if is_serial else time.perf_counter)
     medians = [f"{statistics.median(found):.1f}" for found in times.values()]
     ratios = [str(ratio(times[ours], times[theirs])) for ours, theirs in pairs]
     print("|", " | ".join([title, *medians, *ratios]), "|", flush=True)
@@ -217,12 +219,19 @@ def main() -> None:
     parser.add_argument(
         "--graphs", choices=modes, default="known", help="a known batch, an unknown one, or XLA"
     )
+    parser.add_argument(
+        "--one-thread", action="store_true", help="and count CPU time, which suits a busy machine"
+    )
     arguments = parser.parse_args()
     chosen, rounds = arguments.tables or tables, arguments.rounds
     if not set(chosen) <= set(tables):
         parser.error(f"choose tables from {', '.join(tables)}; got {', '.join(chosen)}")
     if rounds < 2:
         parser.error(f"--rounds must be at least 2, got {rounds}")
+
+    if arguments.one_thread:
+        tf.config.threading.set_intra_op_parallelism_threads(1)
+        tf.config.threading.set_inter_op_parallelism_threads(1)
 
     print(f"TensorFlow {tf.__version__}, Keras {keras.__version__}")
     print("A ratio is the peer's time over opspec's, as the median of the rounds.")
