@@ -26,7 +26,7 @@ signatures: .venv/installed-dev  ## Type `opspec.get` anew, after a contract's s
 .venv/installed: $(PROJECTS)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 -e . -e plugins/opspec_cpu -e plugins/opspec_torch \
-		-e "plugins/opspec_tf[cpu]" -e "plugins/opspec_paddle[cpu]"
+		-e plugins/opspec_hpu -e "plugins/opspec_tf[cpu]" -e "plugins/opspec_paddle[cpu]"
 	touch $@
 
 .venv/installed-dev: .venv/installed

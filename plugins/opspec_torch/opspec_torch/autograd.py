@@ -75,3 +75,33 @@ class _UnderTransforms(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         return _gradients(ctx, cotangents)
+
+
+def twice_differentiable(
+    output: Tensor, plain: Callable[..., Tensor], inputs: Tensors, *constants: Tensor | None
+) -> Tensor:
+    """A fused kernel's `output`, with the second derivatives of `plain(*inputs, *constants)`."""
+    if torch.compiler.is_compiling() or not output.requires_grad or modes.is_exporting():
+        return output
+    return _TwiceDifferentiable.apply(output, plain, len(inputs), *inputs, *constants)  # type: ignore[no-untyped-call]
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Passes the cotangent on to the fused kernel, unless the gradient must have a gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, output: Tensor, plain: Callable[..., Tensor], count: int, *tensors: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.plain, ctx.count, ctx.total = plain, count, len(tensors)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return cotangent, None, None, *[None] * ctx.total
+        saved = ctx.saved_tensors
+        inputs, constants = saved[: ctx.count], saved[ctx.count :]
+        pull_back = torch.func.vjp(lambda *inputs: ctx.plain(*inputs, *constants), *inputs)[1]
+        return None, None, None, *pull_back(cotangent), *[None] * len(constants)

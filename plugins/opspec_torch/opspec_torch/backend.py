@@ -1,6 +1,8 @@
 """The kernels of the backend `torch`, best first."""
 
-from opspec import Kernel
+from dataclasses import replace
+
+from opspec import Call, Kernel
 from opspec.plugin import framework_kernels
 from opspec_torch.crossover import defers
 from opspec_torch.ops import (
@@ -35,4 +37,18 @@ _NATIVE = (
 
 
 def kernels() -> list[Kernel]:
-    return framework_kernels("torch", [module.KERNEL for module in _NATIVE], defers=defers)
+    found = framework_kernels("torch", [module.KERNEL for module in _NATIVE], defers=defers)
+    return [_wary_of_gaudi(kernel) if kernel.devices is None else kernel for kernel in found]
+
+
+def _wary_of_gaudi(kernel: Kernel) -> Kernel:
+    """Kernels for any device take PyTorch's dtypes at their word, which a Gaudi does not keep."""
+
+    def declines(call: Call) -> str | None:
+        if call.device == "hpu" and call.dtype == "float64":
+            return "a Gaudi computes float64 as float32"
+        if call.device == "hpu" and call.op in ("quantize_fp8", "fp8_linear"):
+            return "fp8 differs from one Gaudi to another, so it is left to the plugin opspec-hpu"
+        return kernel.declines(call) if kernel.declines else None
+
+    return replace(kernel, declines=declines)

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn.functional import scaled_dot_product_attention
 
 from opspec_torch import modes
+from opspec_torch.autograd import twice_differentiable
 
 
 def attend(
@@ -34,11 +35,13 @@ def attend(
         "enable_gqa": plain_bool(k.shape[1] != q.shape[1]),
     }
     if not fused or (not compiling and (modes.in_transform() or modes.in_forward_mode())):
-        return _unfused(q, k, v, mask, options)
+        return unfused(q, k, v, mask, options)
     output = scaled_dot_product_attention(q, k, v, mask, **options)
-    if compiling or dropout > 0 or not output.requires_grad or modes.is_exporting():
+    if dropout > 0:
         return output
-    return _TwiceDifferentiable.apply(output, q, k, v, mask, options)  # type: ignore[no-untyped-call]
+    return twice_differentiable(
+        output, functools.partial(unfused, options=options), (q, k, v), mask
+    )
 
 
 def plain_bool(condition: bool) -> bool:
@@ -46,28 +49,7 @@ def plain_bool(condition: bool) -> bool:
     return True if condition else False  # noqa: SIM210
 
 
-def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Any) -> Tensor:
+def unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Any) -> Tensor:
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, q.new_zeros(()), -math.inf)
     return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, mask, **options)[0]
-
-
-class _TwiceDifferentiable(torch.autograd.Function):
-    """Passes the cotangent on to the fused kernel, unless the gradient must have a gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, output: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Any
-    ) -> Tensor:
-        ctx.save_for_backward(q, k, v, mask)
-        ctx.options = options
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.is_grad_enabled():
-            return cotangent, None, None, None, None, None
-        q, k, v, mask = ctx.saved_tensors
-        unfused = functools.partial(_unfused, mask=mask, options=ctx.options)
-        pull_back = torch.func.vjp(unfused, q, k, v)[1]
-        return None, *pull_back(cotangent), None, None

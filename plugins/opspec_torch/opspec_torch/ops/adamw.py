@@ -27,7 +27,7 @@ def adamw(
     wide = master_params or [as_dtype(param, dtype) for param in params]
     lists = wide, [as_dtype(grad, dtype) for grad in grads], exp_avgs, exp_avg_sqs
     count, found_inf = (step + 1).float(), None if skip is None else skip.float()
-    for decay, members in _groups(weight_decay, len(params)).items():
+    for decay, members in decay_groups(weight_decay, len(params)).items():
         group = [[tensors[index] for index in members] for tensors in lists]
         torch._fused_adamw_(  # type: ignore[call-overload]
             *group,
@@ -50,7 +50,7 @@ def adamw(
     torch.autograd.graph.increment_version([*wide, *exp_avgs, *exp_avg_sqs])
 
 
-def _groups(weight_decay: float | tuple[float, ...], count: int) -> dict[float, list[int]]:
+def decay_groups(weight_decay: float | tuple[float, ...], count: int) -> dict[float, list[int]]:
     """The tensors that share each decay."""
     decays = weight_decay if isinstance(weight_decay, tuple) else (weight_decay,) * count
     groups: dict[float, list[int]] = {}

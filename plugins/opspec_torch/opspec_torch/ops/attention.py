@@ -37,8 +37,8 @@ def attention(
         and all(rule is None for rule in (mask, bias, window, key_lengths, segments))
         and (scale is None or scale > 0)
     )
-    rules = [] if is_causal else _rules(q, k, causal, window, key_lengths, segments)
-    mask = _one_mask(rules, mask, bias, q.dtype)
+    rules = [] if is_causal else place_rules(q, k, causal, window, key_lengths, segments)
+    mask = one_mask(rules, mask, bias, q.dtype)
     # The CPU kernel's row maximum skips a NaN outside a whole vector, so the row passes for hidden.
     is_short = k.shape[2] < _WIDEST_VECTOR or (is_causal and q.shape[2] < _WIDEST_VECTOR)
     fused = not (q.is_cpu and is_short)
@@ -48,7 +48,7 @@ def attention(
     return as_dtype(output, dtype)
 
 
-def _rules(
+def place_rules(
     q: Tensor,
     k: Tensor,
     causal: bool | str,
@@ -80,7 +80,7 @@ def _rules(
     return rules
 
 
-def _one_mask(
+def one_mask(
     rules: list[Tensor], mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor | None:
     """All that hides or shifts a score, as the one four-axis mask that PyTorch takes."""

@@ -1,0 +1,26 @@
+"""The kernels of the backend `hpu`."""
+
+from dataclasses import replace
+
+from habana_frameworks.torch import hpu
+
+from opspec import Kernel
+from opspec.plugin import Unavailable, compose_mha, fallback_kernels
+from opspec_hpu.device import lacks_format, on_gaudi
+from opspec_hpu.ops import adamw, attention, fp8_linear, quantize_fp8, rms_norm, rotary, softmax
+from opspec_torch.ops import linear
+
+_FUSED = (adamw, attention, fp8_linear, quantize_fp8, rms_norm, rotary, softmax)
+
+
+def kernels() -> list[Kernel]:
+    if not hpu.is_available():
+        raise Unavailable("the bridge finds no Gaudi. Check the driver with `hl-smi`.")
+    fused = [module.KERNEL for module in _FUSED]
+    mha = compose_mha(attention.KERNEL, on_gaudi(linear.KERNEL))
+    return [*fused, mha, *map(_reference, fallback_kernels("torch"))]
+
+
+def _reference(kernel: Kernel) -> Kernel:
+    casts_to_fp8 = kernel.op in ("quantize_fp8", "fp8_linear")
+    return on_gaudi(replace(kernel, declines=lacks_format) if casts_to_fp8 else kernel)

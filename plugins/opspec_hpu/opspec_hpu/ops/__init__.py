@@ -1,0 +1,1 @@
+"""A file for each operator that the bridge has a fused kernel for."""

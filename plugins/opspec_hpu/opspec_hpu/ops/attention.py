@@ -1,0 +1,74 @@
+import functools
+import math
+
+import torch
+from habana_frameworks.torch.hpex.kernels import FusedSDPA
+from torch import Tensor
+
+from opspec import Call
+from opspec_hpu.device import fused_kernel
+from opspec_torch.autograd import twice_differentiable
+from opspec_torch.fused_attention import plain_bool, unfused
+from opspec_torch.ops.attention import one_mask, place_rules
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool | str = False,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    window: tuple[int, int] | None = None,
+    key_lengths: Tensor | None = None,
+    segments: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    dtype = q.dtype
+    terms = [term.dtype for term in (mask, bias) if term is not None and term.dtype != torch.bool]
+    if terms not in ([], [dtype]):  # The one mask has the dtype of q, and must not be rounded.
+        q, k, v = q.float(), k.float(), v.float()
+
+    is_causal = plain_bool(
+        causal in (True, "top_left")
+        and all(rule is None for rule in (mask, bias, window, key_lengths, segments))
+    )
+    rules = [] if is_causal else place_rules(q, k, causal, window, key_lengths, segments)
+    merged = one_mask(rules, mask, bias, q.dtype)
+    added, sees_nothing = (None, None) if merged is None else _additive(merged, q, k)
+
+    output = FusedSDPA.apply(q, k, v, added, float(dropout), is_causal, scale)
+    if dropout == 0:
+        options = {"is_causal": is_causal, "scale": scale, "enable_gqa": True}
+        plain = functools.partial(unfused, options=options)
+        output = twice_differentiable(output, plain, (q, k, v), added)
+    if sees_nothing is not None:
+        output = output.masked_fill(sees_nothing, 0)
+    return output.to(dtype)
+
+
+def _additive(mask: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """A mask of a shape that the bridge takes, and the queries for which it hid every key.
+
+    The bridge promises nothing for those, so they see every key here, and are cleared afterwards.
+    """
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, q.new_zeros(()), -math.inf)
+    sees_nothing = (mask == -math.inf).all(-1, keepdim=True)
+    batch, heads, length, _ = q.shape
+    sizes = (1, mask.shape[2]) if mask.shape[1] == 1 else (heads, length)
+    mask = mask.masked_fill(sees_nothing, 0).expand(batch, *sizes, k.shape[2])
+    return mask.contiguous(), sees_nothing
+
+
+def declines(call: Call) -> str | None:
+    if "bias" in call.needs_gradient:
+        return "the bridge gives a bias no gradient"
+    if call["dropout"] == 1:
+        return "the bridge would divide by zero"
+    return None
+
+
+KERNEL = fused_kernel("attention", attention, declines)
