@@ -197,11 +197,11 @@ def print_adamw(count: int, shape: Shape, rounds: int) -> None:
     # The gradients are variables too: passing thousands of arguments would take longer than a step.
     values = normal(*[shape] * count)
     grads, params, theirs = ([tf.Variable(x) for x in values] for _ in range(3))
-    moments = [[tf.Variable(tf.zeros(shape)) for _ in grads] for _ in range(2)]
+    exp_avgs, exp_avg_sqs = ([tf.Variable(tf.zeros(shape)) for _ in grads] for _ in range(2))
     step, optimizer = tf.Variable(0), keras.optimizers.AdamW()
     optimizer.build(theirs)
     steps = {
-        "ours": lambda: opspec.get("adamw")(params, grads, *moments, step),
+        "ours": lambda: opspec.get("adamw")(params, grads, exp_avgs, exp_avg_sqs, step),
         "theirs": lambda: optimizer.apply(list(map(tf.convert_to_tensor, grads)), theirs),
     }
     for mode, wrap in (("eager", eagerly), ("in a graph", traced)):

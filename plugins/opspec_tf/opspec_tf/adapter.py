@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -123,8 +123,10 @@ class TensorFlowFramework(Framework):
     def draw_seed(self, like: Tensor) -> Tensor:
         return seeds.draw()
 
-    def seeded(self, seed: int) -> AbstractContextManager[None]:
-        return seeds.seeded(seed)
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        with seeds.seeded(seed):
+            yield
 
     def vjp(
         self, function: Callable[..., Tensors], arrays: Tensors, cotangents: Tensors

@@ -1,7 +1,7 @@
 """Running a Keras layer on the weights that a call brings."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +10,7 @@ from tensorflow import Tensor
 
 
 def call_layer(
-    kind: type[keras.Layer],
+    kind: Callable[..., keras.Layer],
     config: dict[str, Any],
     weights: Sequence[Tensor],
     *inputs: Tensor,
@@ -31,7 +31,7 @@ def call_layer(
 
 
 @functools.lru_cache(64)
-def _built(kind: type[keras.Layer], shapes: tuple[Any, ...], **config: Any) -> keras.Layer:
+def _built(kind: Callable[..., keras.Layer], shapes: tuple[Any, ...], **config: Any) -> keras.Layer:
     with tf.init_scope():
         layer = kind(**config)
         layer.build(*shapes)
