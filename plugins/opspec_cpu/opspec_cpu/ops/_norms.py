@@ -13,7 +13,7 @@ from opspec_cpu.arrays import Array, data_address, empty, zeros
 from opspec_cpu.simd.compiler import builder, primitive
 from opspec_cpu.simd.grid import grids, position
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import View, finish_streams, prefetch, read, row_of, write_result
+from opspec_cpu.simd.storage import View, finish_streams, prefetch_far, read, row_of, write_result
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import Tasks
 from opspec_cpu.simd.tiling import Tiling, tile, tiled
@@ -133,7 +133,7 @@ def _forward(job: _Forward, task: int, scratch: Floats) -> None:
 
         scale, next_x = splat(1.0) / sqrt(variance + job.eps), row_of(job.x, a, b, c + 1)
         for j in range(0, width, LANES):
-            prefetch(next_x, j)
+            prefetch_far(next_x, j)
             value = (read(x, j) - mean) * scale * gain[j]
             if job.centred:
                 value += bias[j]
@@ -165,7 +165,9 @@ def _backward(job: _Backward, task: int, scratch: Floats) -> None:
         a, b, c = position(job.tiling.grid, row)
         x, dy, dx = row_of(job.x, a, b, c), row_of(job.dy, a, b, c), row_of(job.dx, a, b, c)
         total = squares = dtotal = products = mean = dmean = splat(0.0)
+        next_x, next_dy = row_of(job.x, a, b, c + 1), row_of(job.dy, a, b, c + 1)
         for j in range(0, width, LANES):
+            prefetch_far(next_x, j)
             value, dnormal = read(x, j), read(dy, j) * gain[j]
             total, squares = total + value, fma(value, value, squares)
             dtotal, products = dtotal + dnormal, fma(dnormal, value, products)
@@ -183,10 +185,8 @@ def _backward(job: _Backward, task: int, scratch: Floats) -> None:
             variance, covariance = sum_across(squares) / width, sum_across(products) / width
 
         scale = splat(1.0) / sqrt(variance + job.eps)
-        next_x, next_dy = row_of(job.x, a, b, c + 1), row_of(job.dy, a, b, c + 1)
         for j in range(0, width, LANES):
-            prefetch(next_x, j)
-            prefetch(next_dy, j)
+            prefetch_far(next_dy, j)
             normal, cotangent = (read(x, j) - mean) * scale, read(dy, j)
             dgain[j] = fma(cotangent, normal, dgain[j])
             if job.centred:
