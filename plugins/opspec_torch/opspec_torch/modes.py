@@ -66,6 +66,18 @@ def plain_eager() -> tuple[bool, int] | None:
     return torch.is_grad_enabled(), torch.get_num_threads()
 
 
+def may_peek(tensor: Tensor) -> bool:
+    """Whether a branch on the values of `tensor` is cheap, and hides nothing from a tracer."""
+    return not is_watched() and not is_exporting() and tensor.is_cpu and all_hold_memory([tensor])
+
+
+def may_overwrite_saved(cotangent: Tensor) -> bool:
+    """Whether the running backward pass is the last to use what was saved for it."""
+    if is_watched() or not all_hold_memory([cotangent]):
+        return False
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def all_hold_memory(trees: Iterable[Any]) -> bool:
     """Whether each tensor is what it seems, and not a fake, a batch or a subclass's wrapper."""
     for tree in trees:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opspec import ArrayInfo, Call
-from opspec_torch.native import as_dtype, native_kernel, when_traced
+from opspec_torch.native import native_kernel, when_traced
 
 
 @torch.no_grad()
@@ -24,11 +24,12 @@ def adamw(
 ) -> None:
     # The fused step takes one dtype, so 16-bit parameters go through float32 copies.
     dtype = exp_avgs[0].dtype
-    wide = master_params or [as_dtype(param, dtype) for param in params]
-    lists = wide, [as_dtype(grad, dtype) for grad in grads], exp_avgs, exp_avg_sqs
+    wide = master_params or _all_as(params, dtype)
+    lists = wide, _all_as(grads, dtype), exp_avgs, exp_avg_sqs
     count, found_inf = (step + 1).float(), None if skip is None else skip.float()
     for decay, members in decay_groups(weight_decay, len(params)).items():
-        group = [[tensors[index] for index in members] for tensors in lists]
+        is_all = len(members) == len(params)
+        group = [each if is_all else [each[index] for index in members] for each in lists]
         torch._fused_adamw_(  # type: ignore[call-overload]
             *group,
             [],
@@ -48,6 +49,10 @@ def adamw(
     step.add_(1 if skip is None else ~skip)
     # The fused step does not tell autograd that it has written.
     torch.autograd.graph.increment_version([*wide, *exp_avgs, *exp_avg_sqs])
+
+
+def _all_as(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return [tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in tensors]
 
 
 def decay_groups(weight_decay: float | tuple[float, ...], count: int) -> dict[float, list[int]]:

@@ -2,22 +2,47 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from opspec_torch import modes
 from opspec_torch.native import as_dtype, native_kernel, widened
 
 
 def cross_entropy(
     logits: Tensor, labels: Tensor, *, ignore_index: int, label_smoothing: float, reduction: str
 ) -> Tensor:
-    # Not `functional.cross_entropy`: its float16 sums overflow, its mean over no labels is NaN,
-    # and on CUDA a label out of range fails an assertion on the device.
-    losses = row_losses(widened(logits), labels, ignore_index, label_smoothing)
-    return as_dtype(reduced(losses, labels, ignore_index, reduction), logits.dtype)
+    # PyTorch's 16-bit sums lose digits or overflow.
+    wide, labels = widened(logits), as_dtype(labels, torch.int64)
+    if modes.may_peek(labels) and modes.may_peek(logits):
+        loss = _stock(wide, labels, ignore_index, label_smoothing, reduction)
+    else:  # On CUDA, a label out of range would fail an assertion on the device.
+        losses = row_losses(torch.log_softmax(wide, -1), labels, ignore_index, label_smoothing)
+        loss = reduced(losses, labels, ignore_index, reduction)
+    return as_dtype(loss, logits.dtype)
 
 
-def row_losses(logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float) -> Tensor:
-    log_p, labels = torch.log_softmax(logits, -1), labels.long()
-    in_range = labels.clamp(0, logits.shape[-1] - 1)
+def _stock(
+    logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float, reduction: str
+) -> Tensor:
+    """For labels that validation has seen to be in range."""
+    if labels.ndim != 1:
+        rows = logits.reshape(-1, logits.shape[-1])
+        loss = _stock(rows, labels.flatten(), ignore_index, smoothing, reduction)
+        return loss.reshape(labels.shape) if reduction == "none" else loss
+    loss = functional.cross_entropy(
+        logits, labels, ignore_index=ignore_index, reduction=reduction, label_smoothing=smoothing
+    )
+    if reduction == "mean" and math.isnan(loss.item()) and not counted(labels, ignore_index).any():
+        return _stock(logits, labels, ignore_index, smoothing, "sum")
+    return loss
+
+
+def counted(labels: Tensor, ignore_index: int) -> Tensor:
+    return labels != ignore_index
+
+
+def row_losses(log_p: Tensor, labels: Tensor, ignore_index: int, smoothing: float) -> Tensor:
+    in_range = labels.clamp(0, log_p.shape[-1] - 1)
     losses = -log_p.gather(-1, in_range[..., None])[..., 0]
     if smoothing > 0:
         losses = losses * (1 - smoothing) - log_p.mean(-1) * smoothing
@@ -27,7 +52,7 @@ def row_losses(logits: Tensor, labels: Tensor, ignore_index: int, smoothing: flo
 
 def reduced(losses: Tensor, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:
     if reduction == "mean":
-        return losses.sum() / (labels.long() != ignore_index).sum().clamp(min=1)
+        return losses.sum() / counted(labels, ignore_index).sum().clamp(min=1)
     return losses.sum() if reduction == "sum" else losses
 
 

@@ -1,18 +1,23 @@
-from functools import partial
+"""The loss, a chunk of rows at a time.
+
+A scalar loss takes each chunk's gradients while its logits are at hand, so that it needs no more
+matrix products than the unfused loss does. The backward pass then only scales them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from opspec import Call
-from opspec_torch import modes
+from opspec import ArrayInfo, Call
+from opspec_torch import autograd, modes
+from opspec_torch.custom_ops import as_custom_op
 from opspec_torch.native import as_dtype, native_kernel, widened
-from opspec_torch.ops.cross_entropy import reduced, row_losses
+from opspec_torch.ops.cross_entropy import counted, cross_entropy, reduced, row_losses
 from opspec_torch.ops.linear import linear
 
-# The compiler respects a checkpoint. Given the reference's gradient, it sees that the logits are
-# computed twice, and saves them.
-_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+_FEW_LOGITS = 2**17  # So few that chunks would cost time and save nothing.
 
 
 def linear_cross_entropy(
@@ -25,30 +30,164 @@ def linear_cross_entropy(
     label_smoothing: float,
     reduction: str,
 ) -> Tensor:
-    # Widened once, so that the chunks' gradients are not added up in 16 bits.
-    weight, bias = widened(weight), None if bias is None else widened(bias)
-    rows, targets = widened(x).reshape(labels.numel(), x.shape[-1]), labels.flatten()
+    parameters = (weight,) if bias is None else (weight, bias)
+    options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+    if labels.numel() * weight.shape[1] <= _FEW_LOGITS:
+        return _unfused(labels, x, *parameters, **options, reduction=reduction)
 
-    def losses_of(rows: Tensor, targets: Tensor) -> Tensor:
-        return row_losses(linear(rows, weight, bias), targets, ignore_index, label_smoothing)
+    inputs = x.reshape(labels.numel(), x.shape[-1]), *parameters
+    needs = tuple(modes.may_be_differentiated(tensor) for tensor in inputs)
+    is_scalar = reduction != "none"
 
-    chunks = _chunks(rows.shape[0], weight.shape[1])
-    if len(chunks) == 1:
-        losses = losses_of(rows, targets)
+    def forward(tensors: autograd.Tensors) -> autograd.Tensors:
+        targets, *inputs = tensors
+        drows = counted(targets, ignore_index) if is_scalar and any(needs) else None
+        losses, *gradients = _run(inputs, targets, drows, needs, options)
+        loss = reduced(losses, targets, ignore_index, reduction)
+        return as_dtype(loss, inputs[0].dtype), *gradients
+
+    def backward(
+        tensors: autograd.Tensors,
+        outputs: autograd.Tensors,
+        cotangents: autograd.Tensors,
+        wanted: Sequence[bool],
+        differentiable: bool,
+    ) -> tuple[Tensor | None, ...]:
+        (targets, *inputs), dloss = tensors, cotangents[0]
+        chosen = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
+        if differentiable:
+            with torch.enable_grad():
+                loss = _unfused(targets, *inputs, **options, reduction=reduction)
+            found = list(torch.autograd.grad(loss, chosen, dloss, create_graph=True))
+        elif is_scalar:
+            count = counted(targets, ignore_index).sum().clamp(min=1) if reduction == "mean" else 1
+            found = _scaled(outputs[1:], widened(dloss) / count)
+        else:
+            drows = torch.where(counted(targets, ignore_index), dloss, 0)
+            _, *found = _run(inputs, targets, drows, needs, options)
+        rounded = [as_dtype(g, like.dtype) for g, like in zip(found, chosen, strict=True)]
+        return None, *[rounded.pop(0) if need else None for need in needs]
+
+    loss = autograd.apply(forward, backward, (labels.flatten().long(), *inputs))[0]
+    return loss if is_scalar else loss.reshape(labels.shape)
+
+
+def _unfused(
+    labels: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any
+) -> Tensor:
+    return as_dtype(cross_entropy(linear(widened(x), weight, bias), labels, **options), x.dtype)
+
+
+def _scaled(gradients: Sequence[Tensor], factor: Tensor) -> list[Tensor]:
+    if modes.may_overwrite_saved(factor):  # A second copy of the weight's would set the peak.
+        return [gradient.detach().mul_(factor) for gradient in gradients]
+    return [gradient * factor for gradient in gradients]
+
+
+def _run(
+    inputs: Sequence[Tensor],
+    labels: Tensor,
+    drows: Tensor | None,
+    needs: tuple[bool, ...],
+    options: dict[str, Any],
+) -> list[Tensor]:
+    """Return each row's loss and, given their cotangents, the gradients that `needs` marks."""
+    pairs = zip(("x", "weight", "bias"), needs, strict=False)
+    names = () if drows is None else tuple([name for name, need in pairs if need])
+    layout = "flipped" if inputs[1].stride(0) < inputs[1].stride(1) else "plain"
+    arguments = options | {"inputs": tuple(inputs), "labels": labels, "drows": drows}
+    arguments |= {"needs": names, "layout": layout}
+    if torch.compiler.is_compiling():
+        losses, *found = _opaque_sweep(arguments)
     else:
-        losses = torch.cat([_recomputed(losses_of, rows[part], targets[part]) for part in chunks])
-    return as_dtype(reduced(losses.reshape(labels.shape), labels, ignore_index, reduction), x.dtype)
+        losses, *found = _sweep(**arguments)
+    named = zip(names, found, strict=True)
+    return [losses, *[g.t() if (name, layout) == ("weight", "flipped") else g for name, g in named]]
 
 
-def _chunks(rows: int, classes: int) -> list[slice]:
-    """Only a few counts of chunks occur, so that one compiled graph serves many sizes."""
-    logits = rows * classes
-    count = 32 if rows >= 64 and logits > 2**22 else 4 if rows >= 8 and logits > 2**16 else 1
-    return [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
+def _sweep(
+    inputs: tuple[Tensor, ...],
+    labels: Tensor,
+    drows: Tensor | None,
+    needs: tuple[str, ...],
+    layout: str,
+    ignore_index: int,
+    label_smoothing: float,
+) -> tuple[Tensor, ...]:
+    """Return the tensors that `_results` describes."""
+    x, weight, *bias = inputs
+    (rows, width), classes, wide = x.shape, weight.shape[1], widened(x[:0]).dtype
+    # float16 is widened too: small probabilities would underflow before the loss scale met them.
+    operand = x.dtype if x.dtype == torch.bfloat16 else wide
+    weight, shapes = as_dtype(weight, operand), _shapes(x, weight, layout)
+    found = {name: x.new_zeros(shapes[name], dtype=wide) for name in needs}
+    losses = x.new_empty(rows, dtype=wide)
+    chunks = -(-rows // _most_rows(width, classes))
+    length = -(-rows // chunks)
+    buffer = x.new_empty((length, classes), dtype=wide)
+    narrow = buffer if operand == wide else x.new_empty((length, classes))
+
+    for begin in range(0, rows, length):
+        part, size = slice(begin, begin + length), min(length, rows - begin)
+        logits, operands = buffer[:size], narrow[:size]
+        logits.copy_(torch.mm(as_dtype(x[part], operand), weight, out=operands))
+        if bias:
+            logits += bias[0]
+        log_p = torch.log_softmax(logits, -1, out=logits)
+        losses[part] = row_losses(log_p, labels[part], ignore_index, label_smoothing)
+        if drows is None:
+            continue
+        # The rows' cotangents multiply the smaller operand or result of each product.
+        excess, dlosses = _excess_(log_p, labels[part], label_smoothing), drows[part, None].to(wide)
+        if "x" in needs:
+            torch.mul(operands.copy_(excess) @ weight.t(), dlosses, out=found["x"][part])
+        if "weight" in needs:
+            dweight = found["weight"].t() if layout == "flipped" else found["weight"]
+            dweight.addmm_((x[part] * dlosses).t(), excess)
+        if "bias" in needs:
+            found["bias"].addmv_(excess.t(), dlosses[:, 0])
+    return losses, *found.values()
 
 
-def defers(call: Call) -> str | None:
-    return "torch.func does not allow a checkpoint" if modes.in_transform() else None
+def _most_rows(width: int, classes: int) -> int:
+    """A chunk's logits take half the weight's memory, unless its products would be too small."""
+    return max(width // 2, 128, 2**20 // classes)
 
 
-KERNEL = native_kernel("linear_cross_entropy", linear_cross_entropy, defers=defers)
+def _excess_(log_p: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    """Overwrite `log_p` with the probabilities less their targets."""
+    classes, excess = log_p.shape[1], log_p.exp_()
+    if smoothing > 0:
+        excess -= smoothing / classes
+    places = labels.clamp(0, classes - 1)[:, None]
+    return excess.scatter_(1, places, excess.gather(1, places) - (1 - smoothing))
+
+
+def _shapes(x: Tensor, weight: Tensor, layout: str) -> dict[str, tuple[int, ...]]:
+    """The weight's gradient lies in memory as the weight does, or autograd would copy it."""
+    width, classes = weight.shape
+    stored = (classes, width) if layout == "flipped" else (width, classes)
+    return {"x": tuple(x.shape), "weight": stored, "bias": (classes,)}
+
+
+def _results(arguments: dict[str, Any]) -> list[ArrayInfo]:
+    x, weight, *_ = arguments["inputs"]
+    shapes = _shapes(x, weight, arguments["layout"])
+    dtype = "float64" if x.dtype == torch.float64 else "float32"
+    gradients = [ArrayInfo(shapes[name], dtype) for name in arguments["needs"]]
+    return [ArrayInfo((x.shape[0],), dtype), *gradients]
+
+
+# A compiler would unroll the loop, and hold as many chunks at once as it pleased.
+_opaque_sweep = as_custom_op("linear_cross_entropy", lambda given: _sweep(**given), _results)
+
+
+def declines(call: Call) -> str | None:
+    if call["labels"].size * call["weight"].shape[1] <= _FEW_LOGITS:
+        return None
+    if modes.in_transform() or modes.in_forward_mode() or modes.is_exporting():
+        return "its chunks work only under autograd's backward mode, and are not exported"
+    return None
+
+
+KERNEL = native_kernel("linear_cross_entropy", linear_cross_entropy, declines)

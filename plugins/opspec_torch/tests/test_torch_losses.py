@@ -1,0 +1,72 @@
+"""The chunked `linear_cross_entropy`, whose sizes few of the suite's cases reach."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import opspec
+
+ROWS, WIDTH, CLASSES = 301, 8, 4200  # Two chunks, of unequal length.
+
+
+def inputs(transposed=False):
+    weight = torch.randn(CLASSES, WIDTH).T if transposed else torch.randn(WIDTH, CLASSES)
+    leaves = [torch.randn(ROWS, WIDTH), weight, torch.randn(CLASSES)]
+    labels = torch.randint(CLASSES, (ROWS,)).masked_fill(torch.rand(ROWS) < 0.2, -100)
+    return [leaf.requires_grad_() for leaf in leaves], labels
+
+
+def fused(x, weight, bias, labels, **options):
+    return opspec.get("linear_cross_entropy")(x, weight, labels, bias=bias, **options)
+
+
+def plain(x, weight, bias, labels, **options):
+    return functional.cross_entropy(x @ weight + bias, labels, **options)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "transposed", "compiles"),
+    [
+        ("mean", False, False),
+        ("sum", True, False),
+        ("none", True, False),
+        ("mean", True, True),
+        ("none", False, True),
+    ],
+)
+def test_loss_and_gradients(reduction, transposed, compiles, near):
+    torch.compiler.reset()
+    (leaves, labels), options = inputs(transposed), {"reduction": reduction, "label_smoothing": 0.1}
+    function = torch.compile(fused, fullgraph=True, backend="aot_eager") if compiles else fused
+    got, expected = function(*leaves, labels, **options), plain(*leaves, labels, **options)
+    near(got, expected)
+    cotangent = torch.randn_like(got)
+    gradients = torch.autograd.grad(got, leaves, cotangent)
+    near(gradients, torch.autograd.grad(expected, leaves, cotangent))
+    assert gradients[1].stride() == leaves[1].stride()
+
+
+def test_a_retained_graph_gives_its_gradients_twice(near):
+    leaves, labels = inputs()
+    loss = 3 * fused(*leaves, labels)
+    first = [gradient.clone() for gradient in torch.autograd.grad(loss, leaves, retain_graph=True)]
+    near(torch.autograd.grad(loss, leaves), first)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_second_derivatives_with_a_frozen_weight(reduction, near):
+    (x, weight, bias), labels = inputs()
+
+    def second(function):
+        loss = function(x, weight.detach(), bias, labels, reduction=reduction).square().sum()
+        (dx,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), (x, bias))
+
+    near(second(fused), second(plain), 1e-4)
+
+
+def test_a_scalar_loss_takes_three_products_a_chunk():
+    leaves, labels = inputs()
+    with torch.profiler.profile() as profile:
+        fused(*leaves, labels).backward()
+    assert sum(event.name in ("aten::mm", "aten::addmm_") for event in profile.events()) == 3 * 2
