@@ -56,7 +56,7 @@ def test_threads_and_streamed_stores_change_no_bit(shape, monkeypatch):
     expected = run_all(x)
     monkeypatch.setattr(threads, "_POOL_SIZE", 3)
     monkeypatch.setattr(threads, "_CYCLES_PER_THREAD", 1)
-    monkeypatch.setattr(tiling, "PAST_CACHE", 0)
+    monkeypatch.setattr(tiling, "_PAST_CACHE", 0)
     assert_same_bits(run_all(x), expected)
 
 

@@ -14,17 +14,20 @@ from opspec_cpu.simd.storage import (
     View,
     address_of,
     finish_streams,
+    first_streamable,
     float_at,
     integer_at,
+    part,
     prefetch,
     read,
     row_of,
     set_float_at,
+    write,
     write_result,
 )
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import Tasks
-from opspec_cpu.simd.tiling import Tiling, tile, tiled
+from opspec_cpu.simd.tiling import Tiling, is_large, tile, tiled
 from opspec_cpu.simd.vector import (
     Floats,
     first,
@@ -83,12 +86,14 @@ def _run(
     ignore_index: int,
     smoothing: float,
 ) -> None:
+    past_cache = is_large(logits.size) and logits.dtype == np.float32 and logits.shape[-1] >= 256
     arrays = [dlogits, logits, labels[..., None], per_row[..., None]]
     for grid, (dlogits_, logits_, labels_, per_row_) in grids(
         arrays, logits.shape, range(logits.ndim)
     ):
-        tiling = tiled(grid, logits_ if dlogits is None else dlogits_, cycles=1.2, whole_rows=True)
-        job = _Job(tiling, dlogits_, logits_, labels_, per_row_, ignore_index, smoothing)
+        tiling = tiled(grid, logits_, cycles=1.2, whole_rows=True)
+        views = dlogits_, logits_, labels_, per_row_
+        job = _Job(tiling, *views, ignore_index, smoothing, past_cache)
         tiling.run(_kernel, job, scratch=pad(tiling.length) + LANES)
 
 
@@ -101,6 +106,7 @@ class _Job(NamedTuple):
     per_row: View  # The losses that the forward pass writes, or their cotangents.
     ignore_index: int
     smoothing: float
+    past_cache: bool  # From each row's first cache line on, since vocabularies are often odd.
 
 
 @Tasks
@@ -118,7 +124,7 @@ def _kernel(job: _Job, task: int, scores: Floats) -> None:
         if label == job.ignore_index or label < 0 or label >= classes:
             if job.dlogits.storage:
                 for j in range(0, classes, LANES):
-                    write_result(dlogits, j, splat(0.0), job.tiling.past_cache)
+                    write(dlogits, j, splat(0.0))
             else:
                 set_float_at(per_row, 0.0 if label == job.ignore_index else math.nan)
             continue
@@ -150,8 +156,11 @@ def _kernel(job: _Job, task: int, scores: Floats) -> None:
             scores[label] -= where(first_lanes(1), total * confidence, splat(0.0))
             drow = splat(float_at(per_row))
             scale, uniform = drow / total, drow * job.smoothing / classes
-            for j in range(0, classes, LANES):
-                write_result(dlogits, j, scores[j] * scale - uniform, job.tiling.past_cache)
+            head = first_streamable(dlogits) if job.past_cache else 0
+            for j in range(0, head, LANES):
+                write(part(dlogits, 0, head), j, scores[j] * scale - uniform)
+            for j in range(head, classes, LANES):
+                write_result(dlogits, j, scores[j] * scale - uniform, job.past_cache)
         else:
             set_float_at(per_row, math.log(first(total)) - first(target))
     finish_streams()

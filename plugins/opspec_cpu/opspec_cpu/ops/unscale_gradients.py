@@ -11,7 +11,7 @@ from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import finish_streams, read, write_result
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import Tasks
-from opspec_cpu.simd.tiling import PAST_CACHE
+from opspec_cpu.simd.tiling import is_large
 from opspec_cpu.simd.vector import Floats, floats_at, larger_magnitude, splat
 
 
@@ -23,9 +23,7 @@ def unscale_gradients(
     dense = [np.asarray(grad, order="C") for grad in grads]
     table = Table([dense, unscaled], cycles=0.6)
     peaks, found_inf = np.empty((table.tasks, LANES), np.float32), empty((), np.bool_)
-    table.run(
-        _kernel, _Job(table.lists, data_address(peaks), float(scale), table.size >= PAST_CACHE)
-    )
+    table.run(_kernel, _Job(table.lists, data_address(peaks), float(scale), is_large(table.size)))
     found_inf[...] = not np.isfinite(peaks).all()
     return tuple(unscaled), found_inf
 

@@ -13,7 +13,7 @@ from opspec_cpu.simd.storage import ABSENT, STORAGE, View
 from opspec_cpu.simd.threads import Tasks, thread_count
 
 CUT = 64  # Rows are cut at multiples of this, so that no two tasks write to one cache line.
-PAST_CACHE = 1 << 22  # Elements of a result that no cache would still hold when it is read.
+_PAST_CACHE = 1 << 22
 _TASKS_PER_THREAD = 4  # So that a thread which starts late does not hold the others up.
 _ONE_ROW = Grid(1, 1, 1)
 
@@ -42,6 +42,11 @@ def task_count(threads: int) -> int:
     return 1 if threads == 1 else _TASKS_PER_THREAD * threads
 
 
+def is_large(size: int) -> bool:
+    """Whether no cache would still hold a result of so many elements when it is read."""
+    return size >= _PAST_CACHE
+
+
 def tiled(grid: Grid, result: View, cycles: float, *, whole_rows: bool = False) -> Tiling:
     """Plan the writing of `result`, at a cost of about `cycles` an element."""
     size = grid.rows * result.length
@@ -50,7 +55,7 @@ def tiled(grid: Grid, result: View, cycles: float, *, whole_rows: bool = False) 
     bands = min(grid.rows, tasks)
     cuts = 1 if whole_rows else -(-tasks // bands)
     on_lines = (result.address | result.stride0 | result.stride1 | result.stride2) % 64 == 0
-    return Tiling(grid, result.length, bands, cuts, threads, on_lines and size >= PAST_CACHE)
+    return Tiling(grid, result.length, bands, cuts, threads, on_lines and is_large(size))
 
 
 @inline
