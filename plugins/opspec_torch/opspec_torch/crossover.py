@@ -1,9 +1,22 @@
 """When a bridged kernel should leave a call to PyTorch's own operators."""
 
+import torch
+
 from opspec import Call
 from opspec_torch import modes
 
-_SMALLEST = 2**17  # In elements.
+# The elements from which one thread overtakes PyTorch's operators, as powers of two: without
+# gradients, and with them. Each further thread raises that, since it shares no overhead.
+_CROSSOVERS = {
+    "cross_entropy": (18, 19),
+    "dropout": (13, 15),
+    "gelu": (19, 20),
+    "layer_norm": (20, 22),
+    "quantize_fp8": (17, 17),
+    "rms_norm": (18, 16),
+    "rotary": (14, 17),
+    "swiglu": (18, 18),
+}
 _TOO_SMALL = "the input is too small to repay the cost of the call"
 
 
@@ -16,7 +29,27 @@ def defers(call: Call) -> str | None:
         return _softmax(call)
     if call.op == "attention":
         return _attention(call)
-    return _TOO_SMALL if next(iter(call.arrays.values())).size < _SMALLEST else None
+    if call.op in ("adamw", "unscale_gradients"):
+        return _lists(call)
+    return _rows(call) if call.op in _CROSSOVERS else None
+
+
+def _rows(call: Call) -> str | None:
+    work = next(iter(call.arrays.values())).size
+    if call.op == "gelu" and call["approximate"]:
+        work = work * 16  # PyTorch's tanh is slow.
+    if call.op in ("layer_norm", "cross_entropy") and call.dtype != "float32":
+        work = work * 4  # The native kernel makes float32 copies.
+    smallest = 2 ** _CROSSOVERS[call.op][1 if call.needs_gradient else 0]
+    return _TOO_SMALL if work < smallest * torch.get_num_threads() else None
+
+
+def _lists(call: Call) -> str | None:
+    tensors = call["params" if call.op == "adamw" else "grads"]
+    if call.op == "adamw" and call.dtype == "float32":
+        return "PyTorch's fused step is as quick, and takes less time over each tensor"
+    work = sum([tensor.size for tensor in tensors])
+    return _TOO_SMALL if work < 2**18 + 2**14 * len(tensors) else None
 
 
 def _softmax(call: Call) -> str | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opspec_cpu.arrays import Array
 from opspec_cpu.simd.compiler import primitive
-from opspec_cpu.simd.functions import exp, sigmoid
+from opspec_cpu.simd.functions import exp2, polynomial, sigmoid
 from opspec_cpu.simd.grid import position
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import View, finish_streams, read, row_of, write_result
@@ -18,13 +18,10 @@ from opspec_cpu.simd.vector import Floats, Vector, fma, larger, magnitude, small
 _SATURATED = 14.0  # From here on the density is 0. Far beyond, it would be 0 times infinity.
 _LINEAR = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the sigmoid of 2u.
 _CUBIC = 0.044715 * _LINEAR
-# The normal distribution's tail beyond x is exp(-x**2 / 2) * t * p(t), where t = k / (k + x).
-# This minimax fit of p, highest power first, has a relative error of 1.3e-7.
-_K = 4.25
-_TAIL = (
-    *(-0.06343369, 0.20635734, -0.14009343, 0.1752221),
-    *(0.03773374, 0.097471185, 0.092821546, 0.093921155),
-)
+# The normal distribution's tail beyond x is exp(-x**2 / 2) * t * p(t), where t = 1 / (k + x).
+# With this minimax fit of p, it is off by at most 2.4e-8, and at most 0.024% of itself.
+_K = 3.5
+_TAIL = -175.09079, 170.19325, -21.490026, 8.899274, 1.1129961, 0.40597317
 
 
 def gelu(x: Array, *, approximate: bool) -> Array:
@@ -47,30 +44,29 @@ def _run(x: Array, dy: Array | None, approximate: bool) -> Array:
     return result
 
 
-def _exact_form(x: Vector) -> tuple[Vector, Vector]:
-    """Return the probability and its derivative."""
-    bell, t = exp(x * x * -0.5), splat(_K) / (magnitude(x) + _K)
-    p = splat(_TAIL[0])
-    for coefficient in _TAIL[1:]:
-        p = fma(p, t, splat(coefficient))
-    tail = bell * t * p
-    return where(x < 0.0, tail, splat(1.0) - tail), bell * (2 * math.pi) ** -0.5
+def _bell_and_ratio(x: Vector) -> tuple[Vector, Vector]:
+    """Return `exp(-x**2 / 2)`, and the tail beyond `abs(x)` over that."""
+    t = splat(1.0) / (magnitude(x) + _K)
+    return exp2(x * (-0.5 / math.log(2)) * x), t * polynomial(t, *_TAIL)
 
 
 def _tanh_form(x: Vector) -> tuple[Vector, Vector]:
+    """Return the probability and its derivative."""
     probability, slope = sigmoid(x * fma(x * x, splat(_CUBIC), splat(_LINEAR)))
     return probability, slope * fma(x * x, splat(3 * _CUBIC), splat(_LINEAR))
 
 
 @primitive
 def _exact(x: Vector) -> Vector:
-    return x * _exact_form(x)[0]
+    bell, ratio = _bell_and_ratio(x)
+    return larger(splat(0.0), x) - magnitude(x) * ratio * bell
 
 
 @primitive
 def _exact_slope(x: Vector) -> Vector:
-    probability, density = _exact_form(x)
-    return fma(x, density, probability)
+    bell, ratio = _bell_and_ratio(x)
+    on_the_left = bell * fma(magnitude(x), splat(-((2 * math.pi) ** -0.5)), ratio)
+    return where(x < 0.0, on_the_left, splat(1.0) - on_the_left)
 
 
 @primitive

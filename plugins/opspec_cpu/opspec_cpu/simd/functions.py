@@ -10,8 +10,18 @@ _ROUNDER = 1.5 * 2**23 + 127
 _LN2_HIGH = 355 / 512  # Few bits, so that its product with an exponent is exact.
 # A minimax fit of (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2, highest power first.
 _COEFFICIENTS = 0.0013882517, 0.008366538, 0.0416672, 0.16666543, 0.49999997
+# And of (2**r - 1) / r for |r| <= 1 / 2.
+_BINARY_COEFFICIENTS = 0.0013264732, 0.009671533, 0.05550734, 0.24022242, 0.693147
 _SMALLEST = -126 * math.log(2)
 _SIGN = -(1 << 31)
+
+
+def polynomial(x: Vector, *coefficients: float) -> Vector:
+    """Evaluate a polynomial, given highest power first, for use inside primitives."""
+    p = splat(coefficients[0])
+    for coefficient in coefficients[1:]:
+        p = fma(p, x, splat(coefficient))
+    return p
 
 
 def _reduce(x: Vector) -> tuple[Vector, Vector, Vector]:
@@ -19,10 +29,7 @@ def _reduce(x: Vector) -> tuple[Vector, Vector, Vector]:
     shifted = fma(x, splat(1 / math.log(2)), splat(_ROUNDER))
     n = shifted - _ROUNDER
     r = fma(n, splat(_LN2_HIGH - math.log(2)), fma(n, splat(-_LN2_HIGH), x))
-    p = splat(_COEFFICIENTS[0])
-    for coefficient in _COEFFICIENTS[1:]:
-        p = fma(p, r, splat(coefficient))
-    return from_bits(to_bits(shifted) << 23), r, p
+    return from_bits(to_bits(shifted) << 23), r, polynomial(r, *_COEFFICIENTS)
 
 
 @primitive
@@ -31,6 +38,14 @@ def exp(x: Vector) -> Vector:
     power, r, p = _reduce(x)
     one = splat(1.0)
     return where(x < _SMALLEST, splat(0.0), fma(fma(p, r, one), r, one) * power)
+
+
+@primitive
+def exp2(x: Vector) -> Vector:
+    """Return `2**x` for `x` up to 127, as `exp` would but in fewer steps."""
+    shifted = x + _ROUNDER
+    fraction = polynomial(x - (shifted - _ROUNDER), *_BINARY_COEFFICIENTS, 1.0)
+    return where(x < -126.0, splat(0.0), fraction * from_bits(to_bits(shifted) << 23))
 
 
 @primitive
