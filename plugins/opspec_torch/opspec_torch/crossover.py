@@ -4,6 +4,7 @@ import torch
 
 from opspec import Call
 from opspec_torch import modes
+from opspec_torch.ops import adamw
 
 # The elements from which one thread overtakes PyTorch's operators, as powers of two: without
 # gradients, and with them. Each further thread raises that, since it shares no overhead.
@@ -17,6 +18,7 @@ _CROSSOVERS = {
     "rotary": (14, 17),
     "swiglu": (18, 18),
 }
+_ALWAYS = 2**23  # From here on, PyTorch pays for fresh pages and the bridged kernels reuse theirs.
 _TOO_SMALL = "the input is too small to repay the cost of the call"
 
 
@@ -40,13 +42,15 @@ def _rows(call: Call) -> str | None:
         work = work * 16  # PyTorch's tanh is slow.
     if call.op in ("layer_norm", "cross_entropy") and call.dtype != "float32":
         work = work * 4  # The native kernel makes float32 copies.
+    if call.op == "dropout" and call["seed"] is not None:
+        work = work * 8  # Only the reference takes a seed.
     smallest = 2 ** _CROSSOVERS[call.op][1 if call.needs_gradient else 0]
-    return _TOO_SMALL if work < smallest * torch.get_num_threads() else None
+    return _TOO_SMALL if work < min(smallest * torch.get_num_threads(), _ALWAYS) else None
 
 
 def _lists(call: Call) -> str | None:
     tensors = call["params" if call.op == "adamw" else "grads"]
-    if call.op == "adamw" and call.dtype == "float32":
+    if call.op == "adamw" and call.dtype == "float32" and adamw.declines(call) is None:
         return "PyTorch's fused step is as quick, and takes less time over each tensor"
     work = sum([tensor.size for tensor in tensors])
     return _TOO_SMALL if work < 2**18 + 2**14 * len(tensors) else None
