@@ -1,22 +1,31 @@
 """When a bridged kernel should leave a call to PyTorch's own operators."""
 
+from typing import NamedTuple
+
 import torch
 
 from opspec import Call
 from opspec_torch import modes
 from opspec_torch.ops import adamw
 
-# The elements from which one thread overtakes PyTorch's operators, as powers of two: without
-# gradients, and with them. Each further thread raises that, since it shares no overhead.
+
+class _Crossover(NamedTuple):
+    """Where one thread overtakes PyTorch's operators. Further threads share no overhead."""
+
+    elements: int
+    with_gradients: int
+    narrowest: int = 0  # Each row has a cost of its own.
+
+
 _CROSSOVERS = {
-    "cross_entropy": (18, 19),
-    "dropout": (13, 15),
-    "gelu": (19, 20),
-    "layer_norm": (20, 22),
-    "quantize_fp8": (17, 17),
-    "rms_norm": (18, 16),
-    "rotary": (14, 17),
-    "swiglu": (18, 18),
+    "cross_entropy": _Crossover(2**18, 2**19, narrowest=128),
+    "dropout": _Crossover(2**13, 2**15, narrowest=16),
+    "gelu": _Crossover(2**19, 2**19),
+    "layer_norm": _Crossover(2**20, 2**22, narrowest=32),
+    "quantize_fp8": _Crossover(2**17, 2**17),
+    "rms_norm": _Crossover(2**18, 2**16, narrowest=16),
+    "rotary": _Crossover(2**14, 2**17, narrowest=32),
+    "swiglu": _Crossover(2**18, 2**18),
 }
 _ALWAYS = 2**23  # From here on, PyTorch pays for fresh pages and the bridged kernels reuse theirs.
 _TOO_SMALL = "the input is too small to repay the cost of the call"
@@ -37,15 +46,18 @@ def defers(call: Call) -> str | None:
 
 
 def _rows(call: Call) -> str | None:
-    work = next(iter(call.arrays.values())).size
+    x, crossover = next(iter(call.arrays.values())), _CROSSOVERS[call.op]
+    work = x.size
     if call.op == "gelu" and call["approximate"]:
         work = work * 16  # PyTorch's tanh is slow.
     if call.op in ("layer_norm", "cross_entropy") and call.dtype != "float32":
         work = work * 4  # The native kernel makes float32 copies.
     if call.op == "dropout" and call["seed"] is not None:
         work = work * 8  # Only the reference takes a seed.
-    smallest = 2 ** _CROSSOVERS[call.op][1 if call.needs_gradient else 0]
-    return _TOO_SMALL if work < min(smallest * torch.get_num_threads(), _ALWAYS) else None
+    smallest = crossover.with_gradients if call.needs_gradient else crossover.elements
+    if work < min(smallest * torch.get_num_threads(), _ALWAYS):
+        return _TOO_SMALL
+    return "the rows are too narrow" if x.shape[-1] < crossover.narrowest else None
 
 
 def _lists(call: Call) -> str | None:

@@ -1,4 +1,4 @@
-"""Which calls of softmax and attention stay with PyTorch's own operators."""
+"""Which calls stay with PyTorch's own operators."""
 
 import pytest
 import torch
@@ -38,3 +38,24 @@ def test_softmax(shape, axis, trained, kernel):
 def test_decoding(kv_heads, dtype, dropout, kernel):
     q, k = torch.empty(1, 16, 1, 128, dtype=dtype), torch.empty(1, kv_heads, 1024, 128, dtype=dtype)
     assert opspec.explain("attention", q, k, k, dropout=dropout).chosen == f"torch/{kernel}"
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [((8, 768), "native"), ((2**13, 2**10), "simd"), ((2**21, 4), "native")],
+)
+def test_layer_norm(shape, kernel):
+    assert opspec.explain("layer_norm", torch.empty(shape)).chosen == f"torch/{kernel}"
+
+
+@pytest.mark.parametrize(
+    ("param", "kernel"),
+    [
+        (torch.empty(1024, 1024), "native"),
+        (torch.empty(1024, 1024).T, "simd"),
+        (torch.empty(1024, 1024, dtype=torch.bfloat16), "simd"),
+    ],
+)
+def test_adamw(param, kernel):
+    others = ([torch.empty_like(param, dtype=torch.float32)] for _ in range(3))
+    assert opspec.explain("adamw", [param], *others, torch.tensor(0)).chosen == f"torch/{kernel}"
