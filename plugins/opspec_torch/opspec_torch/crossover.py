@@ -27,6 +27,7 @@ _CROSSOVERS = {
     "rotary": _Crossover(2**14, 2**17, narrowest=32),
     "swiglu": _Crossover(2**18, 2**18),
 }
+_COMPILED = 2**22  # The compiler fuses PyTorch's operators, and cannot ask for the thread count.
 _ALWAYS = 2**23  # From here on, PyTorch pays for fresh pages and the bridged kernels reuse theirs.
 _TOO_SMALL = "the input is too small to repay the cost of the call"
 
@@ -54,8 +55,9 @@ def _rows(call: Call) -> str | None:
         work = work * 4  # The native kernel makes float32 copies.
     if call.op == "dropout" and call["seed"] is not None:
         work = work * 8  # Only the reference takes a seed.
-    smallest = crossover.with_gradients if call.needs_gradient else crossover.elements
-    if work < min(smallest * torch.get_num_threads(), _ALWAYS):
+    each = crossover.with_gradients if call.needs_gradient else crossover.elements
+    is_compiling = torch.compiler.is_compiling()
+    if work < (_COMPILED if is_compiling else min(each * torch.get_num_threads(), _ALWAYS)):
         return _TOO_SMALL
     return "the rows are too narrow" if x.shape[-1] < crossover.narrowest else None
 
