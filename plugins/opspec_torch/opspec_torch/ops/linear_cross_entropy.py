@@ -95,8 +95,8 @@ def _run(
     pairs = zip(("x", "weight", "bias"), needs, strict=False)
     names = () if drows is None else tuple([name for name, need in pairs if need])
     layout = "flipped" if inputs[1].stride(0) < inputs[1].stride(1) else "plain"
-    arguments = options | {"inputs": tuple(inputs), "labels": labels, "drows": drows}
-    arguments |= {"needs": names, "layout": layout}
+    arguments: dict[str, Any] = {"inputs": tuple(inputs), "labels": labels, "drows": drows}
+    arguments |= {"needs": names, "layout": layout, **options}
     if torch.compiler.is_compiling():
         losses, *found = _opaque_sweep(arguments)
     else:
