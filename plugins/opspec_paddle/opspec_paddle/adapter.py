@@ -1,7 +1,5 @@
 """Paddle as opspec sees it."""
 
-import inspect
-import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -14,7 +12,7 @@ from paddle.pir import Value
 
 from opspec import ArrayInfo, Framework
 from opspec.plugin import ArrayNamespace
-from opspec_paddle import autograd, casts, graphs, memory, primitives
+from opspec_paddle import autograd, casts, graphs, memory, primitives, to_static
 from opspec_paddle.autograd import Tensors
 
 
@@ -23,7 +21,7 @@ class PaddleFramework(Framework):
     plain_types = (Tensor, EagerParamBase)
 
     def __init__(self) -> None:
-        graphs.leave_unread(inspect.getfile(ArrayNamespace), os.path.dirname(__file__) + os.sep)
+        graphs.leave_unread(ArrayNamespace, PaddleFramework, casts, graphs, memory, primitives)
         self._namespace = ArrayNamespace(self, primitives)
 
     def owns(self, value: object) -> bool:
@@ -139,10 +137,10 @@ class PaddleFramework(Framework):
     def trace(
         self, function: Callable[..., Tensors], open_axes: Sequence[Sequence[int]]
     ) -> Callable[..., Tensors]:
-        return graphs.traced(function, open_axes)
+        return to_static.traced(function, open_axes)
 
     def compile(self, function: Callable[..., Tensors]) -> Callable[..., Tensors]:
-        return graphs.compiled(function)
+        return to_static.compiled(function)
 
     def mark_written(self, arrays: Sequence[Tensor]) -> None:
         for array in arrays:

@@ -15,6 +15,7 @@ _EXTENSIONS = {
     paddle.float8_e5m2: np.dtype(ml_dtypes.float8_e5m2),
 }
 _PADDLE_EXTENSIONS = {extension: dtype for dtype, extension in _EXTENSIONS.items()}
+_CPU = paddle.CPUPlace()
 _INTEGERS = {1: paddle.int8, 2: paddle.int16}
 
 
@@ -44,8 +45,18 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
         array = array.copy()
     extension = _PADDLE_EXTENSIONS.get(array.dtype)
     if extension is None:
-        return paddle.from_dlpack(array)
-    return paddle.from_dlpack(array.view(f"i{array.itemsize}")).view(extension)
+        return _adopted(array)
+    return _adopted(array.view(f"i{array.itemsize}")).view(extension)
+
+
+def _adopted(array: NDArray[Any]) -> Tensor:
+    """`paddle.from_dlpack` can deadlock: to free memory, it waits for the GIL under a lock."""
+    if array.flags.c_contiguous:
+        return Tensor(array, _CPU, False, array.size > 0)  # The last flag asks for no copy.
+    strides = [stride // array.itemsize for stride in array.strides]
+    span = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True))
+    whole = np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,))
+    return paddle.as_strided(_adopted(whole), array.shape, strides)
 
 
 def overwrite(target: Any, values: Any) -> None:

@@ -1,7 +1,7 @@
 """Kernels made of Paddle's own operators, for graphs and small inputs.
 
 They compute 16-bit data in float32. Softmax, attention and cross entropy are not here, because
-Paddle's softmax is wrong for any score more than 64 below the largest.
+on a CPU Paddle's softmax is wrong for any score more than 64 below the largest.
 """
 
 import functools
@@ -54,6 +54,10 @@ def layer_norm(
     if weight is None or x.stop_gradient:
         return _C_ops.layer_norm(x, weight, bias, eps, x.ndim - 1)
     # Paddle leaves the weight out of the gradient of `x` unless it also computes the weight's.
+    if not paddle.in_dynamic_mode():  # A graph does so for any value that is not marked to stop.
+        weight = paddle.assign(weight)
+        weight.stop_gradient = False
+        return _C_ops.layer_norm(x, weight, bias, eps, x.ndim - 1)
     y = _C_ops.multiply(_C_ops.layer_norm(x, None, None, eps, x.ndim - 1), weight)
     return y if bias is None else _C_ops.add(y, bias)
 

@@ -28,6 +28,7 @@ expm1, log, log1p = paddle.expm1, paddle.log, paddle.log1p
 sin, cos, tanh, erf = paddle.sin, paddle.cos, paddle.tanh, paddle.erf
 add, subtract, multiply, divide = paddle.add, paddle.subtract, paddle.multiply, paddle.divide
 floor_divide, remainder, pow = paddle.floor_divide, paddle.remainder, paddle.pow
+maximum, minimum = paddle.maximum, paddle.minimum
 less, less_equal = paddle.less_than, paddle.less_equal
 greater, greater_equal = paddle.greater_than, paddle.greater_equal
 logical_not, logical_and, logical_or = paddle.logical_not, paddle.logical_and, paddle.logical_or
@@ -72,15 +73,6 @@ def equal(x1: Tensor, x2: Tensor) -> Tensor:
 
 def not_equal(x1: Tensor, x2: Tensor) -> Tensor:
     return logical_not(equal(x1, x2))
-
-
-def maximum(x1: Tensor, x2: Tensor) -> Tensor:
-    """Paddle's loses a NaN in `x2`."""
-    return where(isnan(x2), x2, paddle.maximum(x1, x2))
-
-
-def minimum(x1: Tensor, x2: Tensor) -> Tensor:
-    return where(isnan(x2), x2, paddle.minimum(x1, x2))
 
 
 def where(condition: Tensor, x1: Tensor, x2: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Eager calls: memory, gradients and Paddle's modes."""
 
+import weakref
+
 import numpy as np
 import paddle
 import pytest
@@ -181,7 +183,7 @@ def test_casts_to_float16_round_as_numpys_do_in_both_directions():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", ["exp", "sqrt", "negative", "equal", "maximum", "minimum"])
-def test_repaired_primitives_agree_with_numpy_on_special_values(name, dtype):
+def test_primitives_agree_with_numpy_on_special_values(name, dtype):
     special = np.array([np.nan, np.inf, -np.inf, 0, 1e-30, 1, -800, 4], dtype)
     operands = np.meshgrid(special, special)[: getattr(np, name).nin]
     tensors = [paddle.to_tensor(operand) for operand in operands]
@@ -194,3 +196,15 @@ def test_repaired_primitives_agree_with_numpy_on_special_values(name, dtype):
 def test_a_sparse_tensor_is_refused():
     with pytest.raises(TypeError, match="to_dense"):
         softmax(paddle.eye(3).to_sparse_coo(2))
+
+
+def test_memory_outlives_its_array_and_is_freed_with_its_last_tensor():
+    array = np.ones(8, "float32")
+    watched = weakref.ref(array)
+    # With `paddle.from_dlpack`, freeing a tensor over another's memory would deadlock.
+    outer = memory.from_numpy(memory.to_numpy(memory.from_numpy(array))[1:])
+    del array
+    assert watched() is not None
+    assert outer.sum().item() == 7
+    del outer
+    assert watched() is None

@@ -59,6 +59,15 @@ def test_to_static_agrees_with_eager_for_any_batch_and_length(full_graph, dtype)
         assert_same(step(graph, x), step(Block(), x), 1e-5 if dtype == "float32" else 0.05)
 
 
+def test_a_frozen_weight_stays_in_the_gradient_of_layer_norm():
+    def norm(x, weight):
+        return opspec.get("layer_norm")(x, weight)
+
+    x, weight = paddle.to_tensor([[1.0, 2, 4]], stop_gradient=False), paddle.eye(3)[0]
+    (gradient,) = paddle.grad(paddle.jit.to_static(norm, full_graph=True)(x, weight).sum(), x)
+    np.testing.assert_allclose(gradient.numpy(), [[0.2291, -0.3436, 0.1145]], atol=1e-4)
+
+
 def test_the_default_mode_makes_one_graph_from_a_cold_process():
     run_python("""
         import opspec, paddle

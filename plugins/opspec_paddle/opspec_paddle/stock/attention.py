@@ -75,6 +75,8 @@ def mha(
 
 
 def declines_mha(call: Call) -> str | None:
+    if not paddle.in_dynamic_mode():
+        return "a layer is built before its graph"
     if any(weight.shape[1] != call["x"].shape[2] for weight in call["weights"][:4]):
         return "each of its maps gives the width of x"
     return declines_attention(call)

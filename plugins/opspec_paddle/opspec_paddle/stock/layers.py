@@ -9,6 +9,7 @@ from paddle.nn import functional
 
 from opspec import Call
 from opspec.plugin import FLOAT_DTYPES
+from opspec_paddle.native import declines_layer_norm
 from opspec_paddle.stock.binding import stock_kernel
 
 _FP8 = {"e4m3": paddle.float8_e4m3fn, "e5m2": paddle.float8_e5m2}
@@ -61,7 +62,7 @@ def declines_fp8(call: Call) -> str | None:
 
 KERNELS = [
     stock_kernel("linear", "linear", linear),
-    stock_kernel("layer_norm", "layer_norm", layer_norm),
+    stock_kernel("layer_norm", "layer_norm", layer_norm, declines_layer_norm),
     stock_kernel("rms_norm", "fused", rms_norm, declines_rms_norm, dtypes=("float32",)),
     stock_kernel("gelu", "gelu", gelu),
     stock_kernel("swiglu", "swiglu", swiglu),

@@ -50,6 +50,8 @@ def adamw(
 
 
 def declines_adamw(call: Call) -> str | None:
+    if not paddle.in_dynamic_mode():
+        return "in a graph, the optimiser takes no state from outside"
     is_list = isinstance(call["weight_decay"], tuple)
     return "a parameter group has one weight decay" if is_list else None
 
