@@ -14,6 +14,7 @@ from opspec._training.compositional import CompositionalPlan
 from opspec._training.multi_head import MultiHeadPlan
 from opspec._training.optimizer import check_adamw, step_adamw
 from opspec._training.plan import LinearPlan
+from opspec._training.recipes import current_fp8
 from opspec._training.registry import LayerRegistry
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "bridged_kernels",
     "check_adamw",
     "compose_mha",
+    "current_fp8",
     "fallback_kernels",
     "framework_kernels",
     "hookimpl",

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from opspec._dispatch import get
 from opspec._framework import Arrays, Framework
-from opspec._training.recipes import LONGEST_HISTORY, fp8_autocast
+from opspec._training.recipes import LONGEST_HISTORY, Fp8Setting
 from opspec._trees import Array
 
 
@@ -36,7 +36,7 @@ def initial_scales() -> Sequence[NDArray[Any]]:
 
 def linear_in_fp8(
     framework: Framework,
-    context: fp8_autocast,
+    setting: Fp8Setting,
     state: Scales,
     training: bool,
     x: Array,
@@ -47,7 +47,7 @@ def linear_in_fp8(
     # A copy, because the state is overwritten before this call's gradients are taken.
     scale = xp.astype(framework.resolve(state.scale), xp.float32, copy=True)
     scales = {"x_scale": scale[0], "weight_scale": scale[1], "gradient_scale": scale[2]}
-    y = get("fp8_linear")(x, weight, bias, format=context.recipe.format, **scales)
+    y = get("fp8_linear")(x, weight, bias, format=setting.recipe.format, **scales)
     if not training or not framework.describe(y).needs_gradient:
         return y
 
@@ -58,7 +58,7 @@ def linear_in_fp8(
         (dy,) = cotangents
         if dy is not None:
             amaxes = xp.stack([*arrays[1:], _amax(framework, dy)])
-            advance(framework, context, state, amaxes)
+            advance(framework, setting, state, amaxes)
         return dy, None, None
 
     arrays = (y, _amax(framework, x), _amax(framework, weight))
@@ -70,13 +70,13 @@ def _amax(framework: Framework, x: Array) -> Array:
     return get("quantize_fp8")(framework.stop_gradient(framework.resolve(x)), 1.0)[1]
 
 
-def advance(framework: Framework, context: fp8_autocast, state: Scales, amaxes: Array) -> None:
+def advance(framework: Framework, setting: Fp8Setting, state: Scales, amaxes: Array) -> None:
     """Record one step's three maxima, and update the scales if that is due."""
-    xp, recipe = framework.namespace(), context.recipe
+    xp, recipe = framework.namespace(), setting.recipe
     # An overflow, such as loss scaling provokes, would freeze the scale while the history held it.
     amaxes = xp.where(xp.isfinite(amaxes), amaxes, xp.zeros_like(amaxes))
     if recipe.reduce_amax:
-        amaxes = framework.replica_max(amaxes, context.group)
+        amaxes = framework.replica_max(amaxes, setting.group)
     scale, history, steps = map(framework.resolve, state)
     steps = xp.add(steps, xp.ones_like(steps))
     newest = xp.maximum(history[:1], xp.reshape(amaxes, (1, 3)))

@@ -61,12 +61,12 @@ class LayerPlan(ABC):
     def _project(self, layer: Any, training: bool, prefix: str, x: Array, biased: bool) -> Array:
         weight = getattr(layer, f"{prefix}weight")
         bias = getattr(layer, f"{prefix}bias") if biased else None
-        context = current_fp8()
-        if context is None:
+        setting = current_fp8()
+        if setting is None:
             return get("linear")(x, weight, bias)
         state = fp8.Scales(*[getattr(layer, name) for name in fp8.Scales.names(prefix)])
         framework = framework_of(self.title, {"x": x})
-        return fp8.linear_in_fp8(framework, context, state, training, x, weight, bias)
+        return fp8.linear_in_fp8(framework, setting, state, training, x, weight, bias)
 
     def _check_input(self, name: str, x: Array, axes: str, width: int) -> None:
         shape = framework_of(self.title, {name: x}).describe(x).shape

@@ -43,6 +43,14 @@ class DelayedScaling:
         check.flag(call, "reduce_amax")
 
 
+@dataclass(frozen=True)
+class Fp8Setting:
+    """What a context asks for. It is a value, so a tracer keeps one graph for equal ones."""
+
+    recipe: DelayedScaling
+    group: Any
+
+
 class fp8_autocast:
     """A context in which opspec's layers take their linear maps in fp8.
 
@@ -63,24 +71,24 @@ class fp8_autocast:
                 f"fp8_autocast: recipe must be an opspec.DelayedScaling, got {recipe!r}. "
                 "Pass `enabled` by name."
             )
-        self.recipe = recipe or DelayedScaling()
-        self.enabled, self.group = enabled, group
+        self._setting = Fp8Setting(recipe or DelayedScaling(), group) if enabled else None
 
     @unconverted
     def __enter__(self) -> None:
-        _open.append(self)
+        _open.append(self._setting)
 
     @unconverted
     def __exit__(self, *_: object) -> None:
         # Replicas' threads do not leave in the order in which they entered.
-        _open.pop(max(index for index, context in enumerate(_open) if context is self))
+        _open.pop(max(index for index, setting in enumerate(_open) if setting is self._setting))
 
 
-_open: list[fp8_autocast] = []
+_open: list[Fp8Setting | None] = []
 
 
-def current_fp8() -> fp8_autocast | None:
-    return _open[-1] if _open and _open[-1].enabled else None
+def current_fp8() -> Fp8Setting | None:
+    """The `recipe` and the `group` of the innermost `fp8_autocast`, or `None` if fp8 is off."""
+    return _open[-1] if _open else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -62,8 +62,11 @@ class PaddleFramework(Framework):
     def peek(self, array: Any) -> NDArray[Any] | None:
         return None if self.in_graph() else super().peek(array)
 
+    def resolve(self, array: Any) -> Any:
+        return graphs.in_current_program(array) if isinstance(array, Value) else array
+
     def assign(self, target: Any, values: Any) -> None:
-        memory.overwrite(target, values)
+        memory.overwrite(self.resolve(target), values)
 
     def identity(self, array: Any) -> Hashable:
         return graphs.identity(array) if isinstance(array, Value) else id(array)

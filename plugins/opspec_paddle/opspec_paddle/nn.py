@@ -8,8 +8,8 @@ from typing import Any, Self
 import paddle
 from paddle import ParamAttr, Tensor, nn
 
-from opspec import MhaWeights
-from opspec.plugin import CompositionalPlan, LayerRegistry, LinearPlan, MultiHeadPlan
+from opspec import DelayedScaling, MhaWeights
+from opspec.plugin import CompositionalPlan, LayerRegistry, LinearPlan, MultiHeadPlan, current_fp8
 from opspec_paddle import memory
 
 __all__ = [
@@ -24,6 +24,23 @@ _REGISTRY = LayerRegistry()
 register_attention, build_attention = _REGISTRY.register, _REGISTRY.build
 
 _HABITS = ("weight_attr", "bias_attr", "dtype")
+_RECIPE = tuple(vars(DelayedScaling()))
+
+
+@paddle.jit.marker.unified
+class _Body(nn.Layer):
+    """A layer's forward pass, which the default mode of `to_static` takes as one operation.
+
+    That mode keeps a graph for as long as the arguments stay the same, so the mode of the layer
+    and the fp8 context are arguments.
+    """
+
+    def __init__(self, owner: "_Layer") -> None:
+        super().__init__()
+        vars(self)["owner"] = owner  # Not as a sublayer.
+
+    def forward(self, training: bool, fp8: Any, inputs: Any, options: dict[str, Any]) -> Any:
+        return self.owner.plan.forward(self.owner, training, *inputs, **options)
 
 
 class _Layer(nn.Layer):
@@ -33,6 +50,7 @@ class _Layer(nn.Layer):
         if bias_attr is False and options.setdefault("use_bias", False):
             raise ValueError("Got bias_attr=False and use_bias=True. Keep one.")
         self.plan = make_plan(**options)
+        vars(self)["_body"] = _Body(self)
         for name, (shape, kind, bound) in self.plan.parameters().items():
             attr, start = weight_attr if kind == "weight" else bias_attr, None
             if name.startswith("norm_"):
@@ -46,9 +64,15 @@ class _Layer(nn.Layer):
             if paddle.in_dynamic_mode():
                 self.register_buffer(name, paddle.to_tensor(values))
             else:
-                start, dtype = values.flat[0].item(), values.dtype.name
-                made = paddle.static.create_global_var(list(values.shape), start, dtype, True)
-                setattr(self, name, made)
+                attr = ParamAttr(
+                    None, nn.initializer.Constant(values.flat[0].item()), trainable=False
+                )
+                setattr(self, name, self.create_parameter(values.shape, attr, values.dtype.name))
+
+    def _run(self, *inputs: Tensor | None, **options: Any) -> Any:
+        fp8 = current_fp8()
+        key = None if fp8 is None else [fp8.group, *[getattr(fp8.recipe, n) for n in _RECIPE]]
+        return self._body(self.training, key, inputs, options)
 
     def extra_repr(self) -> str:
         return self.plan.summary()
@@ -80,7 +104,7 @@ class Linear(_Layer):
         super().__init__(LinearPlan.of, width=width, out_width=out_width, **options)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.plan.forward(self, self.training, x)
+        return self._run(x)
 
 
 @register_attention("multi_head")
@@ -92,7 +116,7 @@ class MultiHeadAttention(_Layer):
 
     def forward(self, x: Tensor, context: Tensor | None = None, **options: Any) -> Any:
         """Takes `attention_mask`, `padding_mask` and the options of `attention`. True keeps."""
-        return self.plan.forward(self, self.training, x, context, **options)
+        return self._run(x, context, **options)
 
     @classmethod
     def from_layer(cls, layer: nn.MultiHeadAttention, **options: Any) -> Self:
@@ -130,4 +154,4 @@ class CompositionalAttention(_Layer):
         self, query: Tensor, key: Tensor | None = None, value: Tensor | None = None, **options: Any
     ) -> Tensor:
         """Takes `attention_mask`, `padding_mask` and `seed`. True keeps."""
-        return self.plan.forward(self, self.training, query, key, value, **options)
+        return self._run(query, key, value, **options)

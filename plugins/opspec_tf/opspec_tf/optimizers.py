@@ -4,7 +4,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import keras
@@ -29,7 +29,7 @@ class _Group:
     names: list[str]
     paths: list[str]
     """These stand for `keys` in a config."""
-    keys: set[Any] | None = field(default=None, compare=False)
+    keys: set[Any] | None = None
 
     def holds(self, variable: Any, key: Any) -> bool:
         is_listed = _path(variable) in self.paths if self.keys is None else key in self.keys
@@ -179,16 +179,19 @@ class AdamW(keras.optimizers.Optimizer):
             "loss_scaling": self.loss_scaling and asdict(self.loss_scaling),
             "groups": [group.config() for group in self._groups],
             "undecayed": self._undecayed and self._undecayed.config(),
+            # By position, since a subclassed model's layers get other names when it is loaded.
+            "overrides": list(map(dict, self._overrides)) if self._overrides else None,
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         config = dict(config)
-        groups, undecayed = config.pop("groups"), config.pop("undecayed")
+        groups, undecayed, overrides = map(config.pop, ("groups", "undecayed", "overrides"))
         scaling = config["loss_scaling"] and opspec.LossScaling(**config["loss_scaling"])
         made = super().from_config({**config, "loss_scaling": scaling}, custom_objects)
         made._groups = [_Group(**group) for group in groups]
         made._undecayed = undecayed and _Group(**undecayed)
+        made._overrides = overrides
         return made
 
     # The step
@@ -233,13 +236,13 @@ class AdamW(keras.optimizers.Optimizer):
         for grad, variable in self._all_reduce_sum_gradients(pairs):
             index = self._get_variable_index(variable)
             members[self._call_of[index]].append((index, variable, grad))
-        calls = [self._arguments(*zip(*m, strict=True), learning_rate) for m in members.values()]
+        calls = [self._arguments(triples, learning_rate) for triples in members.values()]
         clips = self.clipnorm or self.global_clipnorm or self.clipvalue
         clip = self._clipped if clips else None
         step_adamw(calls, self.loss_scaling, list(self._scaling_state), clip=clip)
 
-    def _arguments(self, *given: Any) -> dict[str, Any]:
-        indices, params, grads, rate = given
+    def _arguments(self, triples: list[tuple[int, Any, Tensor]], rate: Any) -> dict[str, Any]:
+        indices, params, grads = zip(*triples, strict=True)
         assert self._overrides is not None
         own, slots = self._overrides[indices[0]], [self._slots[index] for index in indices]
         lists = {name: [slot[name] for slot in slots] for name in slots[0]}
