@@ -88,7 +88,7 @@ def test_pytorchs_optimiser():
 
 
 def test_paddles_optimiser():
-    param = paddle.create_parameter((3,), "bfloat16", is_bias=True)
+    param = opspec_paddle.nn.Linear(1, 3, dtype="bfloat16").bias
     optimizer = opspec_paddle.optimizer.AdamW(parameters=[param], loss_scaling=SCALING)
     optimizer.scale_loss(param.astype(F).sum()).backward()
     optimizer.step()

@@ -9,7 +9,7 @@ from opspec import _checks as check
 from opspec._dispatch import get
 from opspec._framework import Framework
 from opspec._registry import framework_of
-from opspec._tracing import unconverted
+from opspec._tracing import frame_fallback, unconverted
 from opspec._training.multi_head import with_padding
 from opspec._training.options import as_call
 from opspec._training.plan import LayerPlan, Parameter
@@ -139,6 +139,7 @@ class CompositionalPlan(LayerPlan):
         seed: int | Array | None = None,
     ) -> Array:
         """`key` is by default `query`, and `value` is `key`. The masks are as for multi-head."""
+        frame_fallback()(recursive=True)
         key = query if key is None else key
         inputs = (query, key, key if value is None else value)
         for name, x in zip(_INPUTS, inputs, strict=True):

@@ -11,7 +11,7 @@ from opspec import _checks as check
 from opspec._dispatch import get
 from opspec._framework import Framework
 from opspec._registry import framework_of
-from opspec._tracing import unconverted
+from opspec._tracing import frame_fallback, unconverted
 from opspec._training.options import as_call
 from opspec._training.plan import LayerPlan, Parameter, linear_map
 from opspec._trees import Array
@@ -108,6 +108,7 @@ class MultiHeadPlan(LayerPlan):
 
         `padding_mask` is boolean, (batch, keys) in either layout, and true for a real key.
         """
+        frame_fallback()(recursive=True)
         self._check_inputs(x, context, options)
         framework = framework_of(self.title, {"x": x})
         xp = framework.namespace()

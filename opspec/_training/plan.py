@@ -10,7 +10,7 @@ from opspec import _checks as check
 from opspec._dispatch import get
 from opspec._registry import framework_of
 from opspec._sizes import is_certain
-from opspec._tracing import unconverted
+from opspec._tracing import frame_fallback, unconverted
 from opspec._training import fp8
 from opspec._training.options import as_call, check_keys
 from opspec._training.recipes import current_fp8
@@ -100,5 +100,6 @@ class LinearPlan(LayerPlan):
 
     @unconverted
     def forward(self, layer: Any, training: bool, x: Array) -> Array:
+        frame_fallback()(recursive=True)
         self._check_input("x", x, "...", self.width)
         return self._project(layer, training, "", x, self.use_bias)

@@ -179,7 +179,9 @@ class AdamW(paddle.optimizer.Optimizer):
             pairs = [(param, _widened(grad)) for (owner, param), grad in own if owner is group]
             for param, grad in group["grad_clip"](pairs) if group["grad_clip"] else pairs:
                 penalty = getattr(param, "regularizer", None)
-                adjusted.append(penalty(_widened(param), grad, None) if penalty else grad)
+                adjusted.append(
+                    grad + penalty(_widened(param), grad, grad.block) if penalty else grad
+                )
         return adjusted
 
     # State

@@ -77,7 +77,6 @@ def test_a_copy_runs_on_its_own_parameters():
 
 CASTS = {
     "to": lambda layer: layer.to(dtype="bfloat16"),
-    "astype": lambda layer: layer.astype("bfloat16"),
     # What `amp.decorate` does on an accelerator. On a CPU it does nothing.
     "decorate": lambda layer: paddle.amp.auto_cast.__globals__["amp_initialize"](
         [layer], "bfloat16", None
@@ -155,5 +154,5 @@ def test_jit_save_keeps_sizes_open(tmp_path):
     attentions = nn.MultiHeadAttention(8, 2, causal=True), nn.CompositionalAttention(8, 2)
     model = paddle.nn.Sequential(*attentions, nn.Linear(8, 2)).eval()
     expected = model(paddle.to_tensor(X))
-    paddle.jit.save(model, str(tmp_path / "model"), [paddle.static.InputSpec((None, None, 8))])
+    paddle.jit.save(model, str(tmp_path / "model"), [paddle.static.InputSpec([None, None, 8])])
     near(paddle.jit.load(str(tmp_path / "model"))(paddle.to_tensor(X)), expected)

@@ -60,7 +60,7 @@ def test_it_computes_what_pytorchs_shell_does(name, options, call, near):
     expected = tf.nest.flatten(theirs(torch.tensor(X), **call))
     sum(part.sin().sum() for part in expected).backward()
     near(y, [part.detach().numpy() for part in expected])
-    gradients = [tf.reshape(g, -1) for g in tape.gradient(loss, ours.trainable_weights)]
+    gradients = [tf.reshape(g, [-1]) for g in tape.gradient(loss, ours.trainable_weights)]
     near(tf.concat(gradients, 0), torch.cat([p.grad.ravel() for p in theirs.parameters()]).numpy())
 
 

@@ -68,7 +68,8 @@ def test_groups_master_weights_and_an_overflow_go_as_in_pytorch(in_graph):
     assert float(ours.loss_scale) == 4
     for key in ("exp_avg", "exp_avg_sq", "master_param"):
         found = [v for v in ours.variables if v.name.endswith(key)]
-        np.testing.assert_allclose(found, [theirs.state[t][key] for t in tensors], rtol=1e-5)
+        # A float32 beta of 0.999 is 1.3e-5 off in 1 - beta.
+        np.testing.assert_allclose(found, [theirs.state[t][key] for t in tensors], rtol=3e-5)
 
 
 def test_a_master_copy_adds_up_small_steps_and_follows_an_assignment():
