@@ -4,7 +4,6 @@ Keras stores variables by position, so their order counts too.
 """
 
 import keras
-import paddle
 import pytest
 import tensorflow as tf
 import torch
