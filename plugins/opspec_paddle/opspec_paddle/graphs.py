@@ -9,11 +9,7 @@ import paddle
 from paddle import _C_ops
 from paddle.jit.sot.infer_meta import VariableCreator
 from paddle.pir import Value
-from paddle.static import InputSpec
 
-from opspec_paddle.autograd import Tensors
-
-_SERIAL = itertools.count()
 _PARAMETER = "builtin.parameter"
 
 
@@ -52,37 +48,6 @@ def guarded(arrays: Mapping[str, Any], checks: Sequence[tuple[Value, str]]) -> M
         return array.reshape([s * factor if isinstance(s, Value) else s for s in sizes(array)])
 
     return {path: after_checks(array) for path, array in arrays.items()}
-
-
-def traced(
-    function: Callable[..., Tensors], open_axes: Sequence[Sequence[int]]
-) -> Callable[..., Tensors]:
-    @functools.cache
-    def graph(kinds: tuple[Any, ...]) -> Callable[..., Tensors]:
-        specs = [InputSpec(list(shape), dtype, None, stops) for shape, dtype, stops in kinds]
-        return paddle.jit.to_static(_of_one_list(function), [specs], full_graph=True)
-
-    def kind(tensor: paddle.Tensor, axes: Sequence[int]) -> tuple[Any, ...]:
-        shape = tuple(None if axis in axes else size for axis, size in enumerate(tensor.shape))
-        return shape, tensor.dtype, tensor.stop_gradient
-
-    return lambda *tensors: graph(tuple(map(kind, tensors, open_axes)))(list(tensors))
-
-
-def compiled(function: Callable[..., Tensors]) -> Callable[..., Tensors]:
-    graph = paddle.jit.to_static(_of_one_list(function))
-    return lambda *tensors: graph(list(tensors))
-
-
-def _of_one_list(function: Callable[..., Tensors]) -> Callable[[list[Any]], Tensors]:
-    """`to_static` refuses `*args`, and reads the outermost function whatever its marks."""
-
-    def outermost(tensors: list[Any]) -> Tensors:
-        return function(*tensors)
-
-    # Graphs are cached by code object, without a check on which function the code calls.
-    outermost.__code__ = outermost.__code__.replace(co_name=f"outermost_{next(_SERIAL)}")
-    return outermost
 
 
 def in_current_program(value: Value) -> Value:
