@@ -234,10 +234,6 @@ def show(op: Annotated[str, typer.Argument(metavar="OP")]) -> None:
     """Print an operator's contract, and the factors of its cases."""
     with usage():
         contract = _registry.contract(op)
-    bare = [p.replace(annotation=p.empty) for p in contract.signature.parameters.values()]
-    signature = contract.signature.replace(
-        parameters=bare, return_annotation=contract.signature.empty
-    )
-    typer.echo(f"{_text.paragraph(f'{op}{signature}')}\n\n{_text.printable(contract.doc)}\n")
+    typer.echo(f"{_text.signature(contract)}\n\n{_text.printable(contract.doc)}\n")
     with suppress(NoCases):
         Console().print(_tables.factors(contract))

@@ -1,9 +1,11 @@
 """Failures in words, for 80 columns."""
 
+import inspect
 import math
 import textwrap
 from collections.abc import Iterator
 
+from opspec import Contract
 from opspec_conformance._causes import Cause
 from opspec_conformance._findings import Element, Finding
 from opspec_conformance._results import Result
@@ -25,6 +27,11 @@ def paragraph(text: str, indent: int = 0) -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def signature(contract: Contract) -> str:
+    bare = [p.replace(annotation=p.empty) for p in contract.signature.parameters.values()]
+    return paragraph(f"{contract.name}{inspect.Signature(bare)}")
 
 
 def cause(found: Cause, replay: str) -> str:

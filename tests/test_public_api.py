@@ -1,6 +1,7 @@
-"""What an editor shows for `opspec.get`."""
+"""Programs written against a release must work in every later one."""
 
-import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 from mypy import api
@@ -8,9 +9,10 @@ from mypy import api
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_stub_is_that_of_todays_contracts():
-    script = runpy.run_path(str(ROOT / "scripts" / "write_signatures.py"))
-    assert script["STUB"].read_text() == script["stub"](), "Run `make signatures`."
+def test_public_names_the_stub_and_the_reference_are_as_pinned():
+    command = [sys.executable, ROOT / "scripts/generate.py", "--check"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_type_checker_knows_each_operators_options(monkeypatch):

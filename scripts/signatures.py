@@ -1,4 +1,4 @@
-"""Write `opspec/_signatures.pyi`, which gives `opspec.get` a type for each operator."""
+"""`opspec/_signatures.pyi`, which gives `opspec.get` a type for each operator."""
 
 import ast
 import subprocess
@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parent.parent / "opspec"
 STUB = PACKAGE / "_signatures.pyi"
 OPTIONS = '*, backend: str | None = None, precision: Precision = "strict"'
 HEADER = """\
-# Written by `make signatures` from the contracts. Do not edit.
+# Written by `make generated` from the contracts. Do not edit.
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, overload
@@ -47,7 +47,3 @@ def defined_in(module: ast.Module) -> set[str]:
     """The module's classes and type aliases."""
     classes = {node.name for node in module.body if isinstance(node, ast.ClassDef)}
     return classes | {ast.unparse(n.target) for n in module.body if isinstance(n, ast.AnnAssign)}
-
-
-if __name__ == "__main__":
-    STUB.write_text(stub(), encoding="utf-8")
