@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
-.PHONY: browser conform test lint signatures
+.PHONY: browser conform dist generated lint test
 
 conform: .venv/installed  ## Judge every installed backend. ARGS="--level quick" passes options on.
 	$(BIN)/opspec conform $(ARGS)
 
-test: lint browser
+test: lint browser dist
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 	$(BIN)/opspec conform
 
@@ -20,8 +20,14 @@ lint: .venv/installed-dev
 browser:  ## The tests open the HTML report in Chromium.
 	command -v chromium >/dev/null || (apt-get -qq update && apt-get -qq install chromium >/dev/null)
 
-signatures: .venv/installed-dev  ## Type `opspec.get` anew, after a contract's signature changes.
-	$(BIN)/python scripts/write_signatures.py
+dist: .venv/installed-dev  ## Build an sdist of each distribution, and a wheel from that.
+	rm -rf dist
+	for project in $(dir $(PROJECTS)); do \
+		$(BIN)/python -m build --quiet --no-isolation --outdir dist $$project || exit; \
+	done
+
+generated: .venv/installed-dev  ## Write the type stub, the operator reference and the public names.
+	$(BIN)/python scripts/generate.py
 
 .venv/installed: $(PROJECTS)
 	$(PYTHON) -m venv .venv

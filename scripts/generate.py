@@ -23,7 +23,11 @@ def main(check: bool) -> None:
             path.write_text(text, encoding="utf-8")
         elif (stored := path.read_text(encoding="utf-8")) != text:
             changes = difflib.unified_diff(stored.splitlines(), text.splitlines(), n=0, lineterm="")
-            sys.exit("\n".join([*changes, f"If this change to {path.name} is meant, run `make generated`."]))
+            sys.exit(
+                "\n".join(
+                    [*changes, f"If this change to {path.name} is meant, run `make generated`."]
+                )
+            )
 
 
 if __name__ == "__main__":

@@ -74,7 +74,9 @@ def test_the_core_alone_at_its_oldest_requirements_takes_three_plugins(tmp_path,
 
     venv.install_example("opspec_softplus")
     assert "softplus reference" in venv.run("opspec conform --op softplus --jobs 1")
-    (tmp_path / "naive.py").write_text("import numpy as np\nsoftplus = lambda x: np.log1p(np.exp(x))")
+    (tmp_path / "naive.py").write_text(
+        "import numpy as np\nsoftplus = lambda x: np.log1p(np.exp(x))"
+    )
     assert "spread=1000" in venv.run(f"opspec conform naive.py:softplus {QUICK}", status=1)
 
 
@@ -99,6 +101,8 @@ def test_the_pytorch_plugin_installs_from_files_and_from_git(tmp_path, dist):
     assert "torch simd" in venv.run(conform)
 
     venv.run("pip uninstall --yes opspec opspec-cpu opspec-torch")
-    (command,) = re.findall(r"^pip install (?:.*\\\n)*.*git\+.*$", (ROOT / "README.md").read_text(), re.M)
+    (command,) = re.findall(
+        r"^pip install (?:.*\\\n)*.*git\+.*$", (ROOT / "README.md").read_text(), re.M
+    )
     venv.run(f"URL={shlex.quote(ROOT.as_uri())}; {command}")
     assert "torch simd" in venv.run(conform)

@@ -3,19 +3,14 @@
 from types import SimpleNamespace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 # PyTorch does not know NumPy's extension dtypes, so they cross as integers of the same width.
-_EXTENSIONS = {
-    torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
-    torch.float8_e4m3fn: np.dtype(ml_dtypes.float8_e4m3fn),
-    torch.float8_e5m2: np.dtype(ml_dtypes.float8_e5m2),
-}
-_TORCH_EXTENSIONS = {extension: dtype for dtype, extension in _EXTENSIONS.items()}
+_EXTENSIONS = {getattr(torch, name): name for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")}
+_TORCH_EXTENSIONS = {name: dtype for dtype, name in _EXTENSIONS.items()}
 _INTEGERS = {1: torch.uint8, 2: torch.uint16}
 
 
@@ -24,8 +19,10 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     extension = _EXTENSIONS.get(tensor.dtype)
     if extension is None:
         return tensor.numpy(force=True)
-    bits = tensor.detach().resolve_neg().view(_INTEGERS[extension.itemsize])
-    return bits.numpy(force=True).view(extension)
+    import ml_dtypes  # It takes a second to load.
+
+    bits = tensor.detach().resolve_neg().view(_INTEGERS[tensor.itemsize])
+    return bits.numpy(force=True).view(getattr(ml_dtypes, extension))
 
 
 def from_numpy(array: NDArray[Any]) -> Tensor:
@@ -33,7 +30,7 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
     array = np.asarray(array)
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()
-    extension = _TORCH_EXTENSIONS.get(array.dtype)
+    extension = _TORCH_EXTENSIONS.get(array.dtype.type.__name__)
     if extension is not None:
         array = array.view(f"u{array.itemsize}")
     tensor = torch.from_numpy(array if array.flags.writeable else _writeable_alias(array))
