@@ -23,7 +23,7 @@ browser:  ## The tests open the HTML report in Chromium.
 dist: .venv/installed-dev  ## Build an sdist of each distribution, and a wheel from that.
 	rm -rf dist
 	for project in $(dir $(PROJECTS)); do \
-		$(BIN)/python -m build --quiet --no-isolation --outdir dist $$project || exit; \
+		$(BIN)/python -m build -qq --no-isolation --outdir dist $$project || exit; \
 	done
 
 generated: .venv/installed-dev  ## Write the type stub, the operator reference and the public names.

@@ -8,8 +8,8 @@ from opspec_conformance._text import signature
 HEADER = """\
 # Operator reference
 
-Written by `make generated` from the contracts. `opspec show OP` prints the same, with the factors of
-the operator's cases. [Using the operators](operators.md) has the conventions that they share.
+Written by `make generated` from the contracts. `opspec show OP` prints the same, with the factors
+of the operator's cases. [Using the operators](operators.md) has the conventions that they share.
 """
 
 

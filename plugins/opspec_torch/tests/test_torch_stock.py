@@ -11,7 +11,7 @@ import opspec
 from opspec_conformance import check
 from opspec_torch import backend, stock
 
-PAGE = (Path(__file__).parents[3] / "docs" / "framework-defects.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[3] / "docs" / "defects-pytorch.md").read_text(encoding="utf-8")
 STOCK = {f"{kernel.op}/{kernel.name}": kernel for kernel in stock.kernels()}
 
 
@@ -32,7 +32,7 @@ def _one_thread():
 
 
 def test_the_examples_print_what_the_page_says():
-    examples = doctest.DocTestParser().get_doctest(PAGE, {}, "framework-defects.md", None, 0)
+    examples = doctest.DocTestParser().get_doctest(PAGE, {}, "defects-pytorch.md", None, 0)
     outcome = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples, clear_globs=False)
     assert outcome.failed == 0 < outcome.attempted
     in_tables = re.findall(r"\| `([^`]+)` gives `([^`]+)` \|", PAGE)
