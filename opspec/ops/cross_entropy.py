@@ -149,6 +149,8 @@ def labels_in_range(source: str) -> Callable[[Call, NDArray[Any]], None]:
 
     def inspect(call: Call, labels: NDArray[Any]) -> None:
         classes, labels = call[source].shape[-1], labels.astype("int64", copy=False)
+        if labels.view("uint64").max(initial=0) < classes:  # The usual case, in one pass.
+            return
         stray = labels[((labels < 0) | (labels >= classes)) & (labels != call["ignore_index"])]
         if stray.size:
             check.refuse(

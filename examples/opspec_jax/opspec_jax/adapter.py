@@ -11,7 +11,6 @@ import numpy as np
 from opspec import ArrayInfo, Framework
 from opspec.plugin import ArrayNamespace
 
-jax.config.update("jax_enable_x64", True)  # Labels and seeds are int64.
 
 
 def reduction(name: str) -> Callable[..., Any]:
@@ -49,7 +48,8 @@ class JaxFramework(Framework):
         return np.asarray(array)
 
     def from_numpy(self, array: Any) -> Any:
-        return jnp.array(array)
+        with self.plain_arithmetic("cpu"):
+            return jnp.array(array)
 
     def describe(self, array: Any) -> ArrayInfo:
         return ArrayInfo(array.shape, array.dtype.name, needs_gradient=is_traced(array))
@@ -62,6 +62,9 @@ class JaxFramework(Framework):
 
     def cast(self, array: Any, dtype: str) -> Any:
         return array.astype(dtype)
+
+    def plain_arithmetic(self, device: str) -> Any:
+        return jax.enable_x64(True)  # Labels and seeds are int64.
 
     def stop_gradient(self, array: Any) -> Any:
         return jax.lax.stop_gradient(array)

@@ -74,8 +74,8 @@ def _softmax(call: Call) -> str | None:
     """These rules and attention's follow timings on one and two x86-64 cores."""
     x, needs = call["x"], call.needs_gradient
     work = x.size
-    if call["mask"] is not None or call["bias"] is not None:
-        work = work * 2  # PyTorch makes another pass.
+    if call["mask"] is not None or call["bias"] is not None or call.dtype != "float32":
+        work = work * 8  # PyTorch makes further passes.
     if call["axis"] % x.ndim != x.ndim - 1:
         if "bias" in needs:
             return "along an outer axis, it finds a bias's gradient element by element"
@@ -83,7 +83,7 @@ def _softmax(call: Call) -> str | None:
         if needs and x.shape[-1] < 4:
             return "the rows are too narrow for its backward pass"
         work = work * 4  # PyTorch is slow on less than a vector.
-    return _TOO_SMALL if work < (3 * 2**17 if needs else 3 * 2**15) else None
+    return _TOO_SMALL if work < (2**22 if needs else 2**20) else None
 
 
 def _attention(call: Call) -> str | None:

@@ -3,6 +3,7 @@ import math
 import torch
 from torch import Tensor
 
+from opspec_torch import modes
 from opspec_torch.native import as_dtype, native_kernel, widened
 
 
@@ -15,8 +16,7 @@ def softmax(
     axis: int = -1,
 ) -> Tensor:
     if not x.is_cpu and mask is None and bias is None and scale == 1:
-        # The contract leaves a row of -inf open here, so one pass will do. On a CPU that row
-        # gives zeros, whichever kernel the size of the input selects.
+        # The contract leaves a row of -inf open here, so one pass will do.
         return torch.softmax(x, axis)
     scores = widened(x) if scale == 1 else widened(x) * scale
     if bias is not None:
@@ -25,7 +25,17 @@ def softmax(
         scores = torch.where(mask, scores, -math.inf)
     elif mask is not None:
         scores = scores + mask.detach()
-    return as_dtype(torch.ops.aten._safe_softmax.default(scores, axis), x.dtype)
+    return as_dtype(_normalised(scores, axis), x.dtype)
+
+
+def _normalised(scores: Tensor, axis: int) -> Tensor:
+    """With zeros for a hidden row. Looking for one is far quicker than allowing for it."""
+    if modes.may_peek(scores) and scores.numel():
+        weights = torch.softmax(scores, axis)
+        first = weights.select(axis, 0)
+        if torch.equal(first, first):  # A hidden row is NaN throughout.
+            return weights
+    return torch.ops.aten._safe_softmax.default(scores, axis)
 
 
 KERNEL = native_kernel("softmax", softmax)
