@@ -105,11 +105,10 @@ class Binding:
         ]
 
         def call(arguments: Mapping[str, Any], *leading: Any) -> Any:
-            return function(
-                *leading,
-                *[arguments[name] for name in positional],
-                **{own: arguments[name] for own, name in keywords},
-            )
+            by_name = {}
+            for own, name in keywords:  # Quicker than a comprehension, before Python 3.12.
+                by_name[own] = arguments[name]
+            return function(*leading, *[arguments[name] for name in positional], **by_name)
 
         return call
 

@@ -10,7 +10,7 @@ from opspec._arguments import check_arrays
 from opspec._bound import BoundKernel
 from opspec._call import Call
 from opspec._framework import Framework
-from opspec._trees import Arguments
+from opspec._trees import root
 
 Shortcut: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
@@ -49,13 +49,13 @@ class Shortcuts:
         if len(self._known) >= _MOST_KEPT:
             self._known.clear()
         shortcuts = self._known.setdefault(key, (framework, {}))[1]
-        shortcuts[modes] = _shortcut(chosen, call, chosen.contract.bind(args, kwargs), exact)
+        shortcuts[modes] = _shortcut(chosen, call, args, kwargs, exact)
 
 
 def _key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     try:
         backends = os.environ.get("OPSPEC_BACKENDS")
-        return (backends, *kwargs, *_traits(args), *_traits(kwargs.values()))
+        return (backends, *kwargs, *_traits((*args, *kwargs.values())))
     except Exception:  # An array of another type, or one that validation will refuse.
         return None
 
@@ -75,19 +75,29 @@ def _traits(values: Iterable[Any]) -> list[Hashable]:
     return traits
 
 
-def _shortcut(chosen: BoundKernel, call: Call, first: Arguments, exact: bool) -> Shortcut:
+def _shortcut(
+    chosen: BoundKernel, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], exact: bool
+) -> Shortcut:
     contract, framework, device = chosen.contract, chosen.framework, call.device
-    names, template = contract.positional, dict(call.arguments)
-    lists = [name for name, value in first.items() if isinstance(value, list)]
+    # The options are part of the key, so only the arguments that hold arrays can differ.
+    holders, first = {root(path) for path in call.arrays}, contract.bind(args, kwargs)
+    places = [
+        (name, i) for i, name in enumerate(contract.positional[: len(args)]) if name in holders
+    ]
+    named = [name for name in kwargs if name in holders]
+    lists = [name for name in holders if isinstance(first[name], list)]
     checks_arrays = contract.in_place or bool(contract.value_rules)
     needs_context = not isinstance(framework.plain_arithmetic(device), nullcontext)
-    run = chosen.runner(call)
+    template, run = dict(call.arguments), chosen.runner(call)
 
     def shortcut(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if exact and framework.rounds_products(device):
             _products.warn_once(framework.name, device, 2)
-        arguments = {**template, **kwargs}
-        arguments.update(zip(names, args, strict=False))
+        arguments = template.copy()
+        for name, index in places:
+            arguments[name] = args[index]
+        for name in named:
+            arguments[name] = kwargs[name]
         for name in lists:
             arguments[name] = tuple(arguments[name])
         if checks_arrays:

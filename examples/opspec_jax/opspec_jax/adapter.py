@@ -12,7 +12,6 @@ from opspec import ArrayInfo, Framework
 from opspec.plugin import ArrayNamespace
 
 
-
 def reduction(name: str) -> Callable[..., Any]:
     return lambda x, axes, keepdims: getattr(jnp, name)(x, axis=axes, keepdims=keepdims)
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_PLAIN = (Tensor, Parameter)
 
 
 def constant_when_traced(function: _F) -> _F:
@@ -24,7 +25,7 @@ def autocasts(device: str) -> bool:
 
 def in_transform() -> bool:
     """Whether a `torch.func` transform is running."""
-    return torch._C._are_functorch_transforms_active()
+    return _C._are_functorch_transforms_active()
 
 
 def in_forward_mode() -> bool:
@@ -34,7 +35,7 @@ def in_forward_mode() -> bool:
 def is_exporting() -> bool:
     if torch.compiler.is_compiling():
         return torch.compiler.is_exporting()
-    return torch._C._is_tracing()
+    return _C._is_tracing()
 
 
 def may_be_differentiated(tensor: Tensor) -> bool:
@@ -52,37 +53,43 @@ def differentiates_backward() -> bool:
 
 def is_watched() -> bool:
     """Whether a compiler, a transform or a dispatch mode must see each operation."""
-    return (
+    return torch.compiler.is_compiling() or in_transform() or bool(_C._len_torch_dispatch_stack())
+
+
+def _is_unseen() -> bool:
+    """Neither watched nor exported. It is spelt out, because every eager call asks."""
+    return not (
         torch.compiler.is_compiling()
-        or in_transform()
-        or bool(torch._C._len_torch_dispatch_stack())
+        or _C._are_functorch_transforms_active()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
     )
 
 
 def plain_eager() -> tuple[bool, int] | None:
     """The gradient mode and the thread count, unless something else may affect a call."""
-    if torch._C._is_any_autocast_enabled() or is_watched() or in_forward_mode() or is_exporting():
+    if not _is_unseen() or _C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
         return None
     return torch.is_grad_enabled(), torch.get_num_threads()
 
 
 def may_peek(tensor: Tensor) -> bool:
     """Whether a branch on the values of `tensor` is cheap, and hides nothing from a tracer."""
-    return not is_watched() and not is_exporting() and tensor.is_cpu and all_hold_memory([tensor])
+    return _is_unseen() and tensor.is_cpu and type(tensor) in _PLAIN and _C._has_storage(tensor)
 
 
 def may_overwrite_saved(cotangent: Tensor) -> bool:
     """Whether the running backward pass is the last to use what was saved for it."""
     if is_watched() or not all_hold_memory([cotangent]):
         return False
-    return not torch._C._autograd._get_current_graph_task_keep_graph()
+    return not _C._autograd._get_current_graph_task_keep_graph()
 
 
 def all_hold_memory(trees: Iterable[Any]) -> bool:
     """Whether each tensor is what it seems, and not a fake, a batch or a subclass's wrapper."""
     for tree in trees:
         if isinstance(tree, Tensor):
-            if type(tree) not in (Tensor, Parameter) or not torch._C._has_storage(tree):
+            if type(tree) not in _PLAIN or not _C._has_storage(tree):
                 return False
         elif isinstance(tree, tuple) and not all_hold_memory(tree):
             return False
