@@ -37,7 +37,7 @@ class _Body(nn.Layer):
 
     def __init__(self, owner: "_Layer") -> None:
         super().__init__()
-        vars(self)["owner"] = owner  # Not as a sublayer.
+        object.__setattr__(self, "owner", owner)  # Not as a sublayer.
 
     def forward(self, training: bool, fp8: Any, inputs: Any, options: dict[str, Any]) -> Any:
         return self.owner.plan.forward(self.owner, training, *inputs, **options)
@@ -50,7 +50,7 @@ class _Layer(nn.Layer):
         if bias_attr is False and options.setdefault("use_bias", False):
             raise ValueError("Got bias_attr=False and use_bias=True. Keep one.")
         self.plan = make_plan(**options)
-        vars(self)["_body"] = _Body(self)
+        object.__setattr__(self, "_body", _Body(self))
         for name, (shape, kind, bound) in self.plan.parameters().items():
             attr, start = weight_attr if kind == "weight" else bias_attr, None
             if name.startswith("norm_"):
@@ -79,8 +79,8 @@ class _Layer(nn.Layer):
 
     def _apply(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
         """The fp8 state follows the layer to a device, but `to(dtype=)` must not round it."""
-        state = self._buffers
-        self._buffers = type(state)()
+        state: dict[str, Tensor] = self._buffers
+        self._buffers: dict[str, Tensor] = {}
         try:
             super()._apply(func, *args, **kwargs)
         finally:

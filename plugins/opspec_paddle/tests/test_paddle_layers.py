@@ -103,10 +103,10 @@ def test_scales_survive_a_cast_and_a_checkpoint(cast, tmp_path):
 def scales_of_three_steps(wrap):
     """A layer that is used twice, and so advances twice a step."""
     paddle.seed(0)
-    layer = nn.Linear(8, 8)
+    layer, context = nn.Linear(8, 8), opspec.fp8_autocast(opspec.DelayedScaling(history=3))
 
     def forward(x):
-        with opspec.fp8_autocast(opspec.DelayedScaling(history=3)):
+        with context:
             return layer(layer(x))
 
     run, found = wrap(forward), []

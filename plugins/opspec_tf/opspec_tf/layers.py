@@ -191,11 +191,10 @@ def _weights_of(layer: keras.layers.MultiHeadAttention) -> MhaWeights:
         if is_present:
             raise ValueError(f"layer has {feature}, which opspec's lacks. Keep Keras's for it.")
     *inputs, output = (keras.ops.convert_to_numpy(dense.kernel) for dense in maps)
-    return MhaWeights(
-        *(kernel.reshape(len(kernel), -1) for kernel in inputs),
-        output.reshape(-1, output.shape[-1]),
-        *(dense.bias.numpy().reshape(-1) for dense in maps if dense.bias is not None),
-    )
+    matrices = [kernel.reshape(len(kernel), -1) for kernel in inputs]
+    matrices.append(output.reshape(-1, output.shape[-1]))
+    biases = [dense.bias.numpy().reshape(-1) for dense in maps if dense.bias is not None]
+    return MhaWeights(*matrices, *biases)
 
 
 @register_attention("compositional")

@@ -145,3 +145,10 @@ def step_with(optimizer, **group):
 def test_a_mistake_is_explained(act, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         act()
+
+
+def test_the_example_in_the_manual_trains():
+    manual = (Path(__file__).parents[3] / "docs/training.md").read_text()
+    names = {}
+    exec(manual.partition("## Keras\n\n```python")[2].partition("```")[0], names)
+    assert int(names["attention"].qkv_fp8_steps) == 1
