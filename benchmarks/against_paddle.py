@@ -18,9 +18,9 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 from paddle.static.amp.amp_nn import check_finite_and_unscale
-from rounds import ratio, time_rounds
 
 import opspec
+from opspec_conformance._bench.rounds import ratio, time_rounds
 
 SOFTMAX_SHAPES = [(1, 16, 4, 512, 512), (1, 21, 3, 350, 701), (2, 8, 4, 256, 1000)]
 ATTENTION_SHAPES = [(2, 12, 512, 64), (3, 10, 301, 72), (1, 12, 1024, 64)]

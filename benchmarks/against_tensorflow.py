@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from rounds import ratio, time_rounds
 from tensorflow import Tensor
 
 import opspec
+from opspec_conformance._bench.rounds import ratio, time_rounds
 
 Shape = tuple[int, ...]
 

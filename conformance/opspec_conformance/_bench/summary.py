@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from rich.console import RenderableType
 from rich.text import Text
 
+from opspec._fallback import FALLBACK
 from opspec_conformance import _files, _tables
 from opspec_conformance._bench.contest import Timing
 from opspec_conformance._report import environment
@@ -88,7 +89,8 @@ class Summary:
         yield from (Text(paragraph(f"Error: {error}")) for error in self.errors)
         legend = (
             "The ratio is the peer's time over the kernel's, with its quartiles; * marks a "
-            "compiled peer. Memory is the peak of the kernel and of the peer."
+            "compiled peer, and ^ the contract's reference, where the framework has no operator "
+            "that can be timed. Memory is the peak of the kernel and of the peer."
         )
         yield (
             Text(paragraph(legend), "dim")
@@ -108,7 +110,7 @@ class Summary:
                 t.work,
                 str(t.kernel),
                 _figure(t.milliseconds),
-                _figure(t.peers[peer]) + "*" * peer.endswith("compiled") if peer else "-",
+                _figure(t.peers[peer]) + _marks(peer) if peer else "-",
                 f"{t.ratio.median:.2f}" if t.ratio else "-",
                 f"{t.ratio.low:.1f}-{t.ratio.high:.1f}" if t.ratio else "-",
                 "/".join(
@@ -119,6 +121,10 @@ class Summary:
             )
             table.add_row(*map(_tables.plain, cells))
         return table
+
+
+def _marks(peer: str) -> str:
+    return "^" * (f"/{FALLBACK}" in peer) + "*" * peer.endswith(", compiled")
 
 
 def _figure(milliseconds: float) -> str:

@@ -1,6 +1,7 @@
 """`paddle.optimizer.AdamW`, and the two operators behind loss scaling."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import paddle
 from paddle import Tensor
@@ -56,6 +57,10 @@ def declines_adamw(call: Call) -> str | None:
     return "a parameter group has one weight decay" if is_list else None
 
 
+def _copies(call: Call) -> str:
+    return "it builds an optimiser at each call, so its time is not Paddle's"
+
+
 def unscale_gradients(
     grads: Sequence[Tensor], scale: float | Tensor
 ) -> tuple[tuple[Tensor, ...], Tensor]:
@@ -89,7 +94,7 @@ def update_loss_scale(
 
 
 KERNELS = [
-    stock_kernel("adamw", "optimizer", adamw, declines_adamw),
+    replace(stock_kernel("adamw", "optimizer", adamw, declines_adamw), defers=_copies),
     stock_kernel("unscale_gradients", "amp", unscale_gradients, declines_unscale),
     stock_kernel("update_loss_scale", "amp", update_loss_scale),
 ]

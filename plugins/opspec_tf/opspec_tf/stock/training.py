@@ -53,6 +53,10 @@ def declines_adamw(call: Call) -> str | None:
     return "it has one weight decay" if isinstance(call["weight_decay"], tuple) else None
 
 
+def _copies(call: Call) -> str:
+    return "it copies the state in and out, so its time is not Keras's"
+
+
 def unscale_gradients(
     grads: Sequence[Tensor], scale: float | Tensor
 ) -> tuple[tuple[Tensor, ...], Tensor]:
@@ -85,7 +89,7 @@ def _loss_scaler(interval: int) -> tuple[keras.optimizers.LossScaleOptimizer, ke
 
 
 KERNELS = [
-    native_kernel("adamw", adamw, declines=declines_adamw, name="optimizer"),
+    native_kernel("adamw", adamw, declines=declines_adamw, defers=_copies, name="optimizer"),
     native_kernel("unscale_gradients", unscale_gradients, name="optimizer"),
     native_kernel("update_loss_scale", update_loss_scale, name="optimizer"),
 ]
