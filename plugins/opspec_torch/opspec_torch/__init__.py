@@ -1,7 +1,12 @@
-"""The PyTorch plugin: an adapter, and two backends. Importing this loads no PyTorch."""
+"""The PyTorch plugin: an adapter, and three backends. Importing this loads no PyTorch."""
 
 from opspec import Backend, Framework, Kernel
 from opspec.plugin import FrameworkLoader, hookimpl
+
+_UNPROVEN = (
+    "These kernels have never run on a GPU. `opspec conform torch` tests them, but dispatch picks "
+    "them only when asked: set OPSPEC_BACKENDS=triton,torch."
+)
 
 
 @hookimpl
@@ -14,6 +19,8 @@ def opspec_backends() -> list[Backend]:
     return [
         Backend("torch", _kernels, api_version=1, framework="torch"),
         Backend("torch-stock", _stock_kernels, api_version=1, framework="torch", audit=True),
+        # `torch` holds these kernels too, so a run of the suite that names neither has them once.
+        Backend("triton", _triton, api_version=1, framework="torch", audit=True, note=_UNPROVEN),
     ]
 
 
@@ -25,6 +32,12 @@ def _adapter() -> Framework:
 
 def _kernels() -> list[Kernel]:
     from opspec_torch.backend import kernels
+
+    return kernels()
+
+
+def _triton() -> list[Kernel]:
+    from opspec_torch.triton import kernels
 
     return kernels()
 

@@ -10,6 +10,7 @@ from opspec_torch.ops import (
     attention,
     cross_entropy,
     dropout,
+    fp8_linear,
     gelu,
     layer_norm,
     linear,
@@ -20,12 +21,14 @@ from opspec_torch.ops import (
     swiglu,
     unscale_gradients,
 )
+from opspec_torch.triton import unproven_kernels
 
 _NATIVE = (
     adamw,
     attention,
     cross_entropy,
     dropout,
+    fp8_linear,
     gelu,
     layer_norm,
     linear,
@@ -39,7 +42,8 @@ _NATIVE = (
 
 
 def kernels() -> list[Kernel]:
-    found = framework_kernels("torch", [module.KERNEL for module in _NATIVE], defers=defers)
+    own = [*unproven_kernels(), *(module.KERNEL for module in _NATIVE)]
+    found = framework_kernels("torch", own, defers=defers)
     return [_wary_of_gaudi(kernel) if kernel.devices is None else kernel for kernel in found]
 
 
