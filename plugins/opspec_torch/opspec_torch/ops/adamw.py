@@ -67,6 +67,8 @@ def decay_groups(weight_decay: float | tuple[float, ...], count: int) -> dict[fl
 def declines(call: Call) -> str | None:
     if not all(map(_is_contiguous, call.arrays.values())):
         return "the fused step ignores strides"
+    if call.device != "cpu" and "lr" in call.arrays and call["lr"].dtype != "float32":
+        return "on a GPU the fused step reads lr as float32"
     return when_traced(call)
 
 

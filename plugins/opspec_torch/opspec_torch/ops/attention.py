@@ -41,7 +41,11 @@ def attention(
     mask = one_mask(rules, mask, bias, q.dtype)
     # The CPU kernel's row maximum skips a NaN outside a whole vector, so the row passes for hidden.
     is_short = k.shape[2] < _WIDEST_VECTOR or (is_causal and q.shape[2] < _WIDEST_VECTOR)
-    fused = not (q.is_cpu and is_short)
+    fused = not is_short
+    if not q.is_cpu:
+        # CUDA's kernels scale the -inf that they pad a row with, and divide by 1 - dropout.
+        fused = (scale is None or scale > 0) and dropout < 1
+        mask = None if mask is None else _for_cuda(mask, q, k)
     output = attend(
         q, k, v, mask, is_causal=plain_bool(is_causal), scale=scale, dropout=dropout, fused=fused
     )
@@ -94,6 +98,15 @@ def one_mask(
         visible = functools.reduce(torch.logical_and, rules)
         merged = visible if merged is None else torch.where(visible, merged, -math.inf)
     return None if merged is None else merged[(None,) * (4 - merged.ndim)]
+
+
+def _for_cuda(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """For cuDNN PyTorch 2.11 turns false into -65504, which hides nothing if a whole row has it."""
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, q.new_zeros(()), -math.inf)
+    if mask.shape[3] != k.shape[2]:  # The memory-efficient kernel cannot broadcast along the keys.
+        mask = mask.expand(-1, -1, -1, k.shape[2]).contiguous()
+    return mask
 
 
 def declines(call: Call) -> str | None:
