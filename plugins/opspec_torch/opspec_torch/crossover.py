@@ -32,11 +32,16 @@ _ALWAYS = 2**23  # From here on, PyTorch pays for fresh pages and the bridged ke
 _TOO_SMALL = "the input is too small to repay the cost of the call"
 
 
-def defers(call: Call) -> str | None:
+def when_opaque(call: Call) -> str | None:
+    """For any kernel that PyTorch sees only as a custom operator."""
     if modes.in_forward_mode():
         return "it has no forward-mode derivative"
-    if modes.is_exporting():
-        return "an exported graph should run without opspec"
+    return "an exported graph should run without opspec" if modes.is_exporting() else None
+
+
+def defers(call: Call) -> str | None:
+    if reason := when_opaque(call):
+        return reason
     if call.op == "softmax":
         return _softmax(call)
     if call.op == "attention":

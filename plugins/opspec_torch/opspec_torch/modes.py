@@ -34,8 +34,13 @@ def in_forward_mode() -> bool:
 
 def is_exporting() -> bool:
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        return _compiles_for_export()
     return _C._is_tracing()
+
+
+@constant_when_traced
+def _compiles_for_export() -> bool:
+    return torch.compiler.is_exporting()  # If it traces this, PyTorch 2.11 always finds it true.
 
 
 def may_be_differentiated(tensor: Tensor) -> bool:

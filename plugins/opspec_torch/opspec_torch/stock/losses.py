@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-from torch.nn import LinearCrossEntropyOptions, functional
+from torch import Tensor, nn
+from torch.nn import functional
 
 from opspec import Call
 from opspec_torch.stock.binding import mixes_dtypes, stock_kernel
@@ -16,7 +16,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, **options: Any) -> Tensor:
 
 
 def linear_cross_entropy(
-    chunking: LinearCrossEntropyOptions | None,
+    chunking: "nn.LinearCrossEntropyOptions | None",
     x: Tensor,
     weight: Tensor,
     labels: Tensor,
@@ -43,11 +43,11 @@ def declines_chunked(call: Call) -> str | None:
     return "it does not chunk with label smoothing" if call["label_smoothing"] else declines(call)
 
 
-_whole = partial(linear_cross_entropy, None)
-_chunked = partial(linear_cross_entropy, LinearCrossEntropyOptions())
-
-KERNELS = [
-    stock_kernel("cross_entropy", "cross_entropy", cross_entropy),
-    stock_kernel("linear_cross_entropy", "whole", _whole, declines),
-    stock_kernel("linear_cross_entropy", "chunked", _chunked, declines_chunked),
-]
+KERNELS = [stock_kernel("cross_entropy", "cross_entropy", cross_entropy)]
+if hasattr(nn, "LinearCrossEntropyOptions"):  # PyTorch 2.11 has no such operator to audit.
+    _whole = partial(linear_cross_entropy, None)
+    _chunked = partial(linear_cross_entropy, nn.LinearCrossEntropyOptions())
+    KERNELS += [
+        stock_kernel("linear_cross_entropy", "whole", _whole, declines),
+        stock_kernel("linear_cross_entropy", "chunked", _chunked, declines_chunked),
+    ]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opspec import ArrayInfo, Call, Kernel
-from opspec_torch import modes
+from opspec import ArrayInfo, Kernel
+from opspec_torch.crossover import when_opaque
 from opspec_torch.cuda import needs_capability
 from opspec_torch.custom_ops import Results, as_custom_op
 from opspec_torch.triton.casts import INTERPRETED
@@ -62,7 +62,7 @@ def triton_kernel(
         priority=20,
         declines=lambda call: needs_capability(call, 80),
         backward=None if backward is None else _as_operator(op, backward, names),
-        defers=_defers,
+        defers=when_opaque,
         name="triton",
     )
 
@@ -85,9 +85,3 @@ def _as_operator(
         return {path: found[index] for index, path in enumerate(options["needs"])}
 
     return gradients
-
-
-def _defers(call: Call) -> str | None:
-    if modes.in_forward_mode():
-        return "it has no forward-mode derivative"
-    return "an exported graph should run without opspec" if modes.is_exporting() else None
