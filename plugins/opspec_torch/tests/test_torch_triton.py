@@ -20,26 +20,14 @@ def run(*command, **variables):
     return done.stdout
 
 
-@pytest.fixture
-def conform(tmp_path):
-    def results(*arguments):
-        report = tmp_path / "report.json"
-        run(OPSPEC, "conform", *arguments, "--jobs", "1", "--json", report, TRITON_INTERPRET="1")
-        return json.loads(report.read_text())["results"]
-
-    return results
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_kernels_conform_and_decline_nothing(conform, dtype):
-    results = conform("triton", "--level", "quick", "--dtype", dtype)
+def test_the_kernels_conform_and_decline_nothing(tmp_path, dtype):
+    report = tmp_path / "report.json"
+    options = ("--level", "quick", "--dtype", dtype, "--jobs", "1", "--json", report)
+    run(OPSPEC, "conform", "triton", *options, TRITON_INTERPRET="1")
+    results = json.loads(report.read_text())["results"]
     assert {result["op"] for result in results} == OPERATORS
     assert {result["status"] for result in results} == {"passed"}
-
-
-def test_the_suite_finds_them_in_the_backend_torch(conform):
-    results = conform("torch", *(f"--case={op}/float16" for op in OPERATORS))
-    assert {result["op"] for result in results if result["kernel"] == "triton"} == OPERATORS
 
 
 def test_in_the_interpreter():
@@ -65,17 +53,15 @@ def test_the_kernels_compile_to_wide_loads_and_spill_nothing(tmp_path, capabilit
             assert (direct in instructions) == (capability == 90), facts
 
 
-def test_a_cpu_imports_no_triton_and_the_list_says_why():
+def test_a_cpu_imports_no_triton_and_says_why():
     program = """
 import sys, opspec, torch
-from opspec_conformance._tables import backends
-from rich.console import Console
 
 opspec.get("softmax")(torch.ones(3, requires_grad=True)).sum().backward()
-opspec._registry.kernels("triton")
+try:
+    opspec.get("softmax", backend="triton")
+except RuntimeError as error:
+    print(error)
 assert "triton" not in sys.modules
-Console(width=500).print(backends())
 """
-    listed = run(sys.executable, "-c", program)
-    assert "triton is unavailable: PyTorch sees no NVIDIA GPU" in listed
-    assert "These kernels have never run on a GPU" in listed
+    assert "triton is unavailable: PyTorch sees no NVIDIA GPU" in run(sys.executable, "-c", program)

@@ -20,7 +20,7 @@ def _scores(tile, x, mask, bias, scale):
     if bias is not None:
         scores += load(bias, tile)
     if mask is not None:
-        if mask.base.dtype.element_ty == tl.int1:
+        if mask[0].dtype.element_ty == tl.int1:
             visible &= tl.load(pointers(mask, tile), tile.inside) != 0
         else:
             scores += load(mask, tile)

@@ -41,11 +41,12 @@ def own_rows(plan):
 
 @triton.jit
 def pointers(view, tile):
-    rows, starts = tile.rows, view.base
-    for axis in tl.static_range(len(view.sizes) - 1, 0, -1):
-        starts += (rows % view.sizes[axis]).to(tl.int64) * view.strides[axis]
-        rows //= view.sizes[axis]
-    return starts + rows.to(tl.int64) * view.strides[0] + tile.columns * view.step
+    """The addresses of the tile's elements in a `tiling.View`."""
+    rows, starts = tile.rows, view[0]
+    for at in tl.static_range(2, len(view) - 1, 2):  # A stride, then a size.
+        starts += (rows % view[at + 1]).to(tl.int64) * view[at]
+        rows //= view[at + 1]
+    return starts + rows.to(tl.int64) * view[len(view) - 1] + tile.columns * view[1]
 
 
 @triton.jit
@@ -56,7 +57,7 @@ def load(view, tile):
 
 @triton.jit
 def store(view, tile, values):
-    tl.store(pointers(view, tile), narrowed(values, view.base.dtype.element_ty), tile.inside)
+    tl.store(pointers(view, tile), narrowed(values, view[0].dtype.element_ty), tile.inside)
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -21,13 +21,12 @@ _STREAMED = 8192
 _ADJACENT_ROWS = 32
 
 
-class View(NamedTuple):
-    """A tensor as rows. `sizes` and `strides` find a row, and `step` moves along it."""
+View: TypeAlias = tuple[Any, ...]
+"""A tensor as rows: the tensor, the step along a row, and the axes that find a row.
 
-    base: Any
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    step: int
+Those are a stride and a size each, innermost first, but the outermost needs no size. It is flat
+because in a loop Triton 3.6 loses the constants of a nested tuple, such as a stride of 1.
+"""
 
 
 class Plan(NamedTuple):
@@ -50,8 +49,8 @@ class Tiling:
         self.like, self.axis = like, axis % like.ndim
         width = like.shape[axis]
         rows = math.prod(like.shape[: self.axis] + like.shape[self.axis + 1 :])
-        _, _, strides, step = self._view(like)
-        if step > 1 and strides[-1] == 1:
+        step, row_stride = self._view(like)[1:3]
+        if step > 1 and row_stride == 1:
             longest = min(longest, _STREAMED) // _ADJACENT_ROWS
             block = _power_of_two(min(width, longest))
             height = max(_TILE // block, _ADJACENT_ROWS)
@@ -82,7 +81,7 @@ class Tiling:
             return
         views = [self._view(x) if isinstance(x, Tensor) else x for x in operands]
         quietly = np.errstate(all="ignore") if INTERPRETED else nullcontext()
-        with torch.cuda.device_of(self.like), quietly:
+        with torch.cuda.device_of(self.like), quietly:  # type: ignore[no-untyped-call]
             # A fused `x * scale - top` would subtract a rounded score from an unrounded one. With
             # no fusion, a GPU also rounds each sum and product as the interpreter does.
             kernel[(programs,)](
@@ -94,17 +93,15 @@ class Tiling:
         tensor, shape = tensor.resolve_neg(), self.like.shape
         own = zip(tensor.shape, tensor.stride(), strict=True)
         spread = [0] * (len(shape) - tensor.ndim) + [s if n > 1 else 0 for n, s in own]
-        sizes: list[int] = []
-        strides: list[int] = []
-        for axis, (size, stride) in enumerate(zip(shape, spread, strict=True)):
-            if axis == self.axis or size == 1:
+        axes: list[int] = []
+        for axis in reversed(range(len(shape))):
+            if axis == self.axis or shape[axis] == 1:
                 continue
-            if sizes and strides[-1] == size * stride:
-                size *= sizes.pop()
-                strides.pop()
-            sizes.append(size)
-            strides.append(stride)
-        return View(tensor, tuple(sizes or [1]), tuple(strides or [0]), spread[self.axis])
+            if axes and axes[-2] * axes[-1] == spread[axis]:
+                axes[-1] *= shape[axis]
+            else:
+                axes += spread[axis], shape[axis]
+        return tensor, spread[self.axis], *(axes[:-1] or [0])
 
 
 def flattened(*tensors: Any) -> list[Any]:

@@ -100,7 +100,7 @@ def calls(x):
 
 @pytest.mark.parametrize("op", KERNELS)
 def test_rows_wider_than_a_block(op):
-    x = torch.randn(1, 1, 3, 16400) + torch.linspace(0, 20, 16400)
+    x = (torch.randn(1, 1, 3, 16400) + torch.linspace(0, 20, 16400)).half()
     assert tiling.Tiling(x).blocks == 3
     args, options = calls(x)[op]
     assert_conforms(op, KERNELS[op], *args, **options)
