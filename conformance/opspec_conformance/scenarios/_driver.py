@@ -149,7 +149,7 @@ class _Driver:
         except Unavailable as reason:
             return result(status="declined", note=str(reason))
         except Mishap as mishap:
-            self._losses[subject] += mishap.status != "failed"
+            self._losses[subject] += not (rig.team.is_up and (rig.peer or rig.team).is_up)
             rule = "error" if mishap.status == "failed" else mishap.status
             findings = (Finding(rule, str(mishap)),)
             return result(status=mishap.status, findings=findings, printed=mishap.printed)

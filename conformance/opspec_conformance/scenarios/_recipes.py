@@ -46,7 +46,7 @@ def recipe(variant: Variant) -> tuple[Training, Script]:
         loss_scaling=LossScaling(growth_interval=2) if variant["overflow"] else None,
         fp8=DelayedScaling(history=3) if variant["fp8"] else None,
     )
-    shape = (15, 16, 16)
+    shape = (16, 16, 16)
     batches = [(normal(rng, *shape), normal(rng, *shape)) for _ in MAGNITUDES]
     if variant["fp8"]:
         for (inputs, targets), magnitude in zip(batches, MAGNITUDES, strict=True):

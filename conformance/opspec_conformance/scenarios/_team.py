@@ -47,6 +47,10 @@ class Team:
             while self._lanes:
                 stack.callback(self._lanes.pop().close)
 
+    @property
+    def is_up(self) -> bool:
+        return bool(self._lanes)
+
     def survey(self) -> _worker.Survey:
         if self._survey is None:
             self._survey = self._add_worker()

@@ -39,7 +39,9 @@ def guarded(function: Callable[..., _T], *args: Any) -> _T:
     except Exception as error:
         traceback.print_exc()
         summary = " ".join(str(error).split())
-        raise EngineError(f"{type(error).__name__}: {summary[:400]}") from None
+        if len(summary) > 400:  # Some have a whole traceback in the middle.
+            summary = f"{summary[:150]} ... {summary[-250:]}"
+        raise EngineError(f"{type(error).__name__}: {summary}") from None
 
 
 def load(backend: str) -> Survey:

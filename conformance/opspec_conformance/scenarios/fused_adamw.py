@@ -26,6 +26,9 @@ from opspec_conformance.scenarios._scenario import (
 from opspec_conformance.scenarios._script import Script, WatchUpdate, stepwise
 
 _STEPS, _RATE, _OVERFLOW_STEP = 5, 1e-3, 3
+# Some take 1 - beta2 in float32, which moves each update by up to 6e-5 of itself. The weights are
+# far larger than their updates, so that they still show one step's decay of 1e-5.
+_RMS = {"loss": 0, "*.weight": 5e-6, "*.weight.master_param": 5e-6, "*": 1e-4}
 _EVIDENCE = ("adamw_calls", "update_operators")
 
 
@@ -76,7 +79,7 @@ def _equal_steps(training: Training, fused: Run, unfused: Run, overflows: bool) 
             loss = 1e-3 if overflows and step == _OVERFLOW_STEP else 1e-6
             rounded = dict.fromkeys(training.weights, 2.0**-10 if is_mixed else 0)
             rtol, atol = {"loss": loss, **rounded, "*": 0}, {"loss": loss, "*": 0}
-            check = agree(what, ours, theirs, rtol=rtol, atol=atol, rms={"loss": 0, "*": 1e-5})
+            check = agree(what, ours, theirs, rtol=rtol, atol=atol, rms=_RMS)
         yield check
         if check.finding:
             return

@@ -11,7 +11,7 @@ from paddle.base.framework import EagerParamBase
 from paddle.pir import Value
 
 from opspec import ArrayInfo, Framework
-from opspec.plugin import ArrayNamespace
+from opspec.plugin import ArrayNamespace, Engine
 from opspec_paddle import autograd, casts, graphs, memory, primitives, to_static
 from opspec_paddle.autograd import Tensors
 
@@ -136,6 +136,11 @@ class PaddleFramework(Framework):
         self, arrays: Mapping[str, Any], checks: Sequence[tuple[Any, str]]
     ) -> Mapping[str, Any]:
         return graphs.guarded(arrays, checks)
+
+    def engine(self) -> Engine:
+        from opspec_paddle.engine import PaddleEngine
+
+        return PaddleEngine()
 
     def trace(
         self, function: Callable[..., Tensors], open_axes: Sequence[Sequence[int]]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tensorflow import Tensor
 
 from opspec import ArrayInfo, Framework
-from opspec.plugin import ArrayNamespace
+from opspec.plugin import ArrayNamespace, Engine
 from opspec_tf import autograd, guards, memory, primitives, seeds, variables
 from opspec_tf.autograd import Tensors
 
@@ -148,6 +148,11 @@ class TensorFlowFramework(Framework):
         self, arrays: Mapping[str, Any], checks: Sequence[tuple[Tensor, str]]
     ) -> Mapping[str, Any]:
         return guards.guarded(arrays, checks)
+
+    def engine(self) -> Engine:
+        from opspec_tf.engine import TensorFlowEngine
+
+        return TensorFlowEngine()
 
     def trace(
         self, function: Callable[..., Tensors], open_axes: Sequence[Sequence[int]]
