@@ -9,6 +9,7 @@ from paddle import distributed
 
 from opspec.plugin import Engine, Trainer, Training
 from opspec_paddle.engine.dynamic import DynamicTrainer
+from opspec_paddle.engine.program import ProgramTrainer
 
 
 class PaddleEngine(Engine):
@@ -18,7 +19,7 @@ class PaddleEngine(Engine):
         paddle.set_device("cpu")
 
     def build(self, training: Training) -> Trainer:
-        return DynamicTrainer(training)
+        return (ProgramTrainer if training.mode == "program" else DynamicTrainer)(training)
 
     def launched_rank(self) -> int | None:
         return distributed.get_rank() if distributed.get_world_size() > 1 else None

@@ -8,7 +8,7 @@ from paddle import Tensor, _C_ops
 from opspec.plugin import Training
 from opspec_paddle.engine.model import adamw_options
 
-_MOMENTS = {"exp_avg": "moment1", "exp_avg_sq": "moment2"}
+MOMENTS = {"exp_avg": "moment1", "exp_avg_sq": "moment2"}
 
 
 class OwnOptimizer:
@@ -48,7 +48,7 @@ class OwnOptimizer:
     def state_dict(self) -> dict[str, Tensor]:
         state = {}
         for index, master in enumerate(self._masters):
-            for name, own in _MOMENTS.items():
+            for name, own in MOMENTS.items():
                 if master.name in (moments := self._optimizer._accumulators.get(own, {})):
                     state[f"{index}.{name}"] = moments[master.name]
             if master is not self._parameters[index]:

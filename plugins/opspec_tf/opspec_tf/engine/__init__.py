@@ -57,7 +57,7 @@ class TensorFlowEngine(Engine):
         self._cluster = cluster = tf.distribute.MultiWorkerMirroredStrategy()
 
         def join_all(part: Tensor) -> Tensor:
-            return tf.distribute.get_replica_context().all_gather(part, axis=0)
+            return tf.distribute.get_replica_context().all_gather(tf.identity(part), axis=0)
 
         self._joined = tf.function(
             lambda part: cluster.run(join_all, (part,)), [tf.TensorSpec([None], tf.int64)]

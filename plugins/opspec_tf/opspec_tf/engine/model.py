@@ -16,8 +16,8 @@ from opspec_tf.engine.own_adamw import OwnAdamW
 
 
 class _Subclassed(keras.Model):
-    def __init__(self, stack: list[keras.Layer], **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self, stack: list[keras.Layer]) -> None:
+        super().__init__(name="subclassed")
         self.stack, self.built = stack, True
 
     def call(self, x: Tensor, training: bool | None = None) -> Tensor:
