@@ -112,6 +112,11 @@ def adamw(
     paddle.assign(step + 1, step)
 
 
+def _declines_linear(call: Call) -> str | None:
+    is_empty = 0 in (*call["x"].shape, *call["weight"].shape)
+    return "Paddle cannot differentiate one operand of an empty product" if is_empty else None
+
+
 def _declines_adamw(call: Call) -> str | None:
     is_dense = all(info.strides in (None, _dense(info.shape)) for info in call.arrays.values())
     return None if is_dense else "it takes only contiguous tensors"
@@ -138,7 +143,7 @@ def _kernel(
 
 
 KERNELS = [
-    _kernel(linear),
+    _kernel(linear, _declines_linear),
     _kernel(layer_norm, declines_layer_norm),
     _kernel(gelu),
     _kernel(swiglu),

@@ -34,8 +34,7 @@ greater, greater_equal = paddle.greater_than, paddle.greater_equal
 logical_not, logical_and, logical_or = paddle.logical_not, paddle.logical_and, paddle.logical_or
 logical_xor, bitwise_right_shift = paddle.logical_xor, paddle.bitwise_right_shift
 bitwise_and, bitwise_or, bitwise_xor = paddle.bitwise_and, paddle.bitwise_or, paddle.bitwise_xor
-matmul, argmax, concat, any, all = (
-    paddle.matmul,
+argmax, concat, any, all = (
     paddle.argmax,
     paddle.concat,
     paddle.any,
@@ -98,6 +97,15 @@ def _broadcast_size(a: Any, b: Any) -> Any:
         if isinstance(one, int):
             return other if one == 1 else one
     return _C_ops.where(a == 1, b, a)
+
+
+def matmul(x1: Tensor, x2: Tensor) -> Tensor:
+    is_empty = paddle.in_dynamic_mode() and 0 in (*x1.shape, *x2.shape)
+    if is_empty and x1.stop_gradient != x2.stop_gradient:
+        # The backward pass of an empty product raises unless both gradients are wanted.
+        x1, x2 = (x.detach() if x.stop_gradient else x for x in (x1, x2))
+        x1.stop_gradient = x2.stop_gradient = False
+    return paddle.matmul(x1, x2)
 
 
 def sum(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:

@@ -208,3 +208,10 @@ def test_memory_outlives_its_array_and_is_freed_with_its_last_tensor():
     assert outer.sum().item() == 7
     del outer
     assert watched() is None
+
+
+def test_an_empty_batch_gives_a_weight_a_gradient_of_zeros():
+    x, weight = paddle.zeros((0, 3)), leaf(3, 2)
+    opspec.get("linear")(x, weight).sum().backward()
+    assert weight.grad.tolist() == [[0, 0]] * 3
+    assert x.stop_gradient
