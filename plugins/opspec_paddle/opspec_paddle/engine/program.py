@@ -70,8 +70,8 @@ class ProgramTrainer(Trainer):
     def _minimize(self, loss: Any, masters: Mapping[str, Any]) -> None:
         optimizer = paddle.optimizer.AdamW(self._rate, **adamw_options(self._training))
         if rule := self._training.loss_scaling:
-            scale = static.create_global_var([1], rule.initial_scale, "float32", True)
-            counts = [static.create_global_var([1], 0, "int32", True) for _ in range(2)]
+            scale = _persistent(rule.initial_scale, "float32")
+            counts = [_persistent(0, "int32") for _ in range(2)]
             self._variables["loss_scale"] = scale.name
             parameters, gradients = zip(*optimizer.backward(loss * scale), strict=True)
             unscaled, found_inf = _C_ops.check_finite_and_unscale_(list(gradients), scale)
@@ -107,3 +107,8 @@ class ProgramTrainer(Trainer):
                 state[name] = state[name].astype(self._training.parameter_dtype)
         updates = sum(op.name() in _UPDATES for op in self._program.global_block().ops)
         return [state | {"update_operators": np.array(updates)}]
+
+
+def _persistent(value: float, dtype: str) -> Any:
+    start = paddle.nn.initializer.Constant(value)
+    return paddle.pir.core.create_persistable_value(dtype, [1], initializer=start)
