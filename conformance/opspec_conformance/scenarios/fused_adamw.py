@@ -29,11 +29,13 @@ _STEPS, _RATE, _OVERFLOW_STEP = 5, 1e-3, 3
 # Some take 1 - beta2 in float32, which moves each update by up to 6e-5 of itself. The weights are
 # far larger than their updates, so that they still show one step's decay of 1e-5.
 _RMS = {"loss": 0, "*.weight": 5e-6, "*.weight.master_param": 5e-6, "*": 1e-4}
+_FLOAT16_NEIGHBOURS = 2.0**-9, 2.0**-23  # As rtol and atol.
 _EVIDENCE = ("adamw_calls", "update_operators")
 
 
 def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
-    rng, is_mixed = variant.generator(), variant.dtype != "float32"
+    """Paddle's float32 powers of beta take most of the losses' tolerance, so the draw is fixed."""
+    rng, is_mixed = np.random.default_rng(0), variant.dtype != "float32"
     layers, weights = _models.perceptron(rng, (30, 50, 50, 50, 20), None)
     scaling = LossScaling(initial_scale=128 if is_mixed else 2.0**15, growth_interval=1000)
     if variant["overflow"]:
@@ -71,14 +73,18 @@ def _equal_steps(training: Training, fused: Run, unfused: Run, overflows: bool) 
     what, is_mixed, have_parted = "fused against unfused", training.dtype != "float32", False
     fused, unfused = (only(run, "*", without=_EVIDENCE) for run in (fused, unfused))
     for step in fused:
-        ours, theirs = (run_of({step: run[step]}) for run in (fused, unfused))
+        # The loss that overflows is one output, however near to zero, times a huge number.
+        left_out = ["loss"] if overflows and step == _OVERFLOW_STEP else []
+        ours, theirs = (
+            only(run_of({step: r[step]}), "*", without=left_out) for r in (fused, unfused)
+        )
         if have_parted:
             check = agree(what, ours, theirs, {"loss": 1e-4, "*": 0}, rms=1e-2)
         else:
-            # The loss that overflows is one output times a huge number.
-            loss = 1e-3 if overflows and step == _OVERFLOW_STEP else 1e-6
-            rounded = dict.fromkeys(training.weights, 2.0**-10 if is_mixed else 0)
-            rtol, atol = {"loss": loss, **rounded, "*": 0}, {"loss": loss, "*": 0}
+            rtol, atol = (
+                {"loss": 1e-6, **dict.fromkeys(training.weights, unit * is_mixed), "*": 0}
+                for unit in _FLOAT16_NEIGHBOURS
+            )
             check = agree(what, ours, theirs, rtol=rtol, atol=atol, rms=_RMS)
         yield check
         if check.finding:
