@@ -44,7 +44,7 @@ def select(names: Sequence[str], case_ids: Sequence[str], level: str, seed: int)
         named = {variant.id: variant for variant in map(parse, case_ids)}
         return [variant for variant in named.values() if variant.scenario.name in wanted]
     variants = [variant for name in wanted for variant in SCENARIOS[name].variants(seed)]
-    return [v for v in variants if level == "full" or v.scenario.is_standard(v.choice)]
+    return [v for v in variants if level == "full" or v.scenario.runs_at(v.choice, level)]
 
 
 def parse(case_id: str) -> Variant:

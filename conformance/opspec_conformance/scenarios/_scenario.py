@@ -39,8 +39,7 @@ class Scenario:
     checks: Callable[["Variant", Rig], Iterable[Check]]
     across: Literal["strategies", "frameworks"] | None = None
     """What has an entry of its own for each variant."""
-    is_standard: Callable[[Mapping[str, Any]], bool] = lambda choice: True
-    """Whether a choice runs below the level "full"."""
+    runs_at: Callable[[Mapping[str, Any], str], bool] = lambda choice, level: True
     version: int = 1
 
     def variants(self, seed: int) -> list["Variant"]:

@@ -24,7 +24,7 @@ from opspec_conformance.scenarios._scenario import (
 from opspec_conformance.scenarios._script import Call, Evaluate, Fit, Script
 
 _BATCH, _RATE, _CLOSE = 64, 0.05, 4e-5
-_FULL, _PARTIAL = 9984, 10000
+_FULL_BATCHES, _SHORT_BATCHES, _REMAINDER = 156, 12, 16
 _VALIDATION_BATCHES = 5
 _ACCURACIES = dict.fromkeys(["accuracy", "binary_accuracy"], _models.binary_accuracy)
 
@@ -67,9 +67,11 @@ def _regression(variant: Variant) -> tuple[Training, Script]:
         x = _models.uniform(rng, examples, 1)
         return batched(x, 3 * x, _BATCH)
 
+    full = _BATCH * (_SHORT_BATCHES if variant["short"] else _FULL_BATCHES)
+    partial = full + _REMAINDER
     # The last three are short, so that the odd batch comes while the gradients are large.
-    sizes = {"partial": _PARTIAL, "uneven-shards": 145, "empty-shard": 129, "penalty": 128}
-    batches = data(sizes.get(case, _FULL))
+    sizes = {"partial": partial, "uneven-shards": 145, "empty-shard": 129, "penalty": 128}
+    batches = data(sizes.get(case, full))
     rates = [_RATE] * len(batches)
     predict = Call({"x": np.array([[1], [2], [3], [4]], np.float32)})
     if case == "dynamic-rate":
@@ -79,7 +81,7 @@ def _regression(variant: Variant) -> tuple[Training, Script]:
         fit = Fit(batches, rates, 2, batches[:_VALIDATION_BATCHES])
         return training, [fit, predict, fit]
     fit = Fit(batches, rates, 1 if case == "partial" else 2)
-    evaluate = Evaluate(data(_PARTIAL) if case in ("partial", "partial-evaluation") else batches)
+    evaluate = Evaluate(data(partial) if case in ("partial", "partial-evaluation") else batches)
     return training, [fit, evaluate, predict, fit, evaluate]
 
 
@@ -131,13 +133,15 @@ _LONG_CASES = {
     "partial": False,
     "dynamic-rate": True,
 }
-"""Each takes hundreds of steps, so it runs either subclassed or not, below the level "full"."""
+"""Each takes hundreds of steps. At the standard level, it is subclassed or not as this says."""
 _CASES = (*_LONG_CASES, *_METRIC_CASES, "uneven-shards", "empty-shard", "penalty")
 
 
-def _is_standard(choice: Mapping[str, Any]) -> bool:
-    case = choice.get("case")
-    return case not in _LONG_CASES or choice["subclassed"] == _LONG_CASES[case]
+def _runs_at(choice: Mapping[str, Any], level: str) -> bool:
+    case, is_quick = choice.get("case"), level == "quick"
+    if case not in _LONG_CASES:
+        return not (is_quick and choice.get("subclassed"))
+    return choice["subclassed"] == _LONG_CASES[case] and choice.get("short", False) == is_quick
 
 
 SCENARIO = Scenario(
@@ -145,9 +149,10 @@ SCENARIO = Scenario(
     "Two replicas against one device, on the framework's own distributed engines.",
     [
         *({"case": case, "subclassed": own} for case in _CASES for own in (False, True)),
+        *({"case": case, "subclassed": own, "short": True} for case, own in _LONG_CASES.items()),
         *_recipes.CHOICES,
     ],
     checks,
     across="strategies",
-    is_standard=_is_standard,
+    runs_at=_runs_at,
 )

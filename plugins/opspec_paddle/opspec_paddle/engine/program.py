@@ -19,7 +19,7 @@ _UPDATES = ("pd_op.adamw_", "pd_op.fused_adam_")
 
 
 class ProgramTrainer(Trainer):
-    """No CPU kernel updates 16-bit parameters, so those are cast from their masters at each step."""
+    """No CPU kernel updates 16-bit parameters, so each step casts them from their masters."""
 
     def __init__(self, training: Training) -> None:
         is_plain = all(layer["name"] == "linear" for layer in training.layers)
