@@ -14,6 +14,9 @@ from opspec._training.multi_head import MultiHeadPlan
 from opspec._training.plan import LayerPlan, LinearPlan
 from opspec._trees import Array
 
+BETAS = float(np.float32(0.9)), float(np.float32(0.999))
+"""AdamW's defaults, as float32. Frameworks round them at different points, which would show."""
+
 _PLANS: dict[str, type[LayerPlan]] = {
     "linear": LinearPlan,
     "multi_head": MultiHeadPlan,

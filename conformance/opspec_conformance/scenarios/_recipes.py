@@ -42,7 +42,7 @@ def recipe(variant: Variant) -> tuple[Training, Script]:
         metrics={"loss": _models.squared_error},
         optimizer="sgd" if variant["fp8"] else "fused_adamw",
         # A key's bias has only rounding for a gradient, which a small eps would magnify.
-        optimizer_options={} if variant["fp8"] else {"eps": 1e-3},
+        optimizer_options={} if variant["fp8"] else {"betas": _models.BETAS, "eps": 1e-3},
         loss_scaling=LossScaling(growth_interval=2) if variant["overflow"] else None,
         fp8=DelayedScaling(history=3) if variant["fp8"] else None,
     )

@@ -26,7 +26,7 @@ from opspec_conformance.scenarios._scenario import (
 from opspec_conformance.scenarios._script import Script, WatchUpdate, stepwise
 
 _STEPS, _RATE, _OVERFLOW_STEP = 5, 1e-3, 3
-# Some take 1 - beta2 in float32, which moves each update by up to 6e-5 of itself. The weights are
+# Some take 1 - beta2**t in float32, which moves an update by up to 2e-5 of itself. The weights are
 # far larger than their updates, so that they still show one step's decay of 1e-5.
 _RMS = {"loss": 0, "*.weight": 5e-6, "*.weight.master_param": 5e-6, "*": 1e-4}
 _FLOAT16_NEIGHBOURS = 2.0**-9, 2.0**-23  # As rtol and atol.
@@ -34,7 +34,7 @@ _EVIDENCE = ("adamw_calls", "update_operators")
 
 
 def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
-    """Paddle's float32 powers of beta take most of the losses' tolerance, so the draw is fixed."""
+    """Float32 powers of beta take most of the losses' tolerance, so the draw is fixed."""
     rng, is_mixed = np.random.default_rng(0), variant.dtype != "float32"
     layers, weights = _models.perceptron(rng, (30, 50, 50, 50, 20), None)
     scaling = LossScaling(initial_scale=128 if is_mixed else 2.0**15, growth_interval=1000)
@@ -45,7 +45,7 @@ def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
         weights={name: w.astype(variant.dtype).astype(np.float32) for name, w in weights.items()},
         metrics={"loss": _models.weighted_output},
         optimizer="adamw",
-        optimizer_options={"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01},
+        optimizer_options={"betas": _models.BETAS, "eps": 1e-8, "weight_decay": 0.01},
         dtype=variant.dtype,
         parameter_dtype=variant.dtype,
         loss_scaling=scaling if is_mixed or variant["overflow"] else None,
