@@ -139,22 +139,23 @@ def _default_jobs() -> int:
 
 
 def _deliver(found: Report, files: Mapping[str, Path | None]) -> int:
-    """Write and print the report, and return the exit status."""
+    """Print and write the report, and return the exit status."""
     formats = {
         "json": found.to_json,
         "junit": found.to_junit,
         "html": found.to_html,
         "write-expect": lambda: as_expect_file(found.results),
     }
-    for name, path in files.items():
-        if path is not None:
-            _files.write_whole(path, formats[name]())
     console = Console()
     if details := found.details():
         typer.echo(details + "\n")
     if found.results:
         console.print(_tables.outcomes(found.results), "")
     console.print(found.summary(), style="bold green" if found.ok else "bold red", highlight=False)
+    with usage():  # Last, so that a full disk does not cost the results too.
+        for name, path in files.items():
+            if path is not None:
+                _files.write_whole(f"--{name}", path, formats[name]())
     return 0 if found.ok else FAILED if found.ran else WRONG_USAGE
 
 
@@ -183,18 +184,19 @@ def report(
         _files.check_writable({f"--out ({name})": path for name, path in files.items()})
     with long_run() as progress:
         found = _runner.conform(selection, _default_jobs(), 60, progress)
+    if not found.ran:
+        with suppress(OSError):
+            folder.rmdir()
+        raise typer.Exit(_deliver(found, {}))
     status = _deliver(found, files)
-    if found.ran:
-        tested = [
-            name for name in selection.backends if any(r.backend == name for r in found.results)
-        ]
-        dtypes = ["float32"] if device == "cpu" else ["bfloat16", "float32"]
-        with long_run() as progress:
-            summary = driver.bench(
-                driver.Programme(tested, dtypes=dtypes, device=device), progress, deadline
-            )
-        is_wrong = _bench.deliver(summary, folder / "bench.json", folder / "bench.svg") == FAILED
-        status = FAILED if is_wrong else status
+    tested = [name for name in selection.backends if any(r.backend == name for r in found.results)]
+    dtypes = ["float32"] if device == "cpu" else ["bfloat16", "float32"]
+    with long_run() as progress:
+        summary = driver.bench(
+            driver.Programme(tested, dtypes=dtypes, device=device), progress, deadline
+        )
+    is_wrong = _bench.deliver(summary, folder / "bench.json", folder / "bench.svg") == FAILED
+    status = FAILED if is_wrong else status
     typer.echo(f"The reports are in {_text.printable(str(folder))}.")
     raise typer.Exit(status)
 

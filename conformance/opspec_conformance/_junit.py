@@ -9,13 +9,6 @@ from opspec_conformance import _text
 from opspec_conformance._causes import Cause, causes_by_failure
 from opspec_conformance._results import Result
 
-_TAGS = {
-    "failed": "failure",
-    "crashed": "error",
-    "timeout": "error",
-    "declined": "skipped",
-    "expected": "skipped",
-}
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
@@ -60,7 +53,12 @@ def to_junit(
 def _add_failure(test: Element, result: Result, cause: Cause | None, replay: str) -> None:
     mistake = cause.suggestion.mistake if cause and cause.suggestion else None
     first = result.findings[0]
-    failure = _add(test, _TAGS[result.status], type=first.rule, message=mistake or first.message)
+    failure = _add(
+        test,
+        "failure" if result.status == "failed" else "error",
+        type=first.rule,
+        message=mistake or first.message,
+    )
     failure.text = "\n".join([*_text.evidence(result), f"Replay: {_text.printable(replay)}"])
 
 

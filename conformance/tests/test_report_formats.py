@@ -105,6 +105,13 @@ def test_the_page_draws_and_filters_fifty_thousand_results(report, tmp_path):
     assert filtered == {"count": ["11 of 11"], "causes": []}
 
 
+def test_a_report_that_cannot_be_written_is_still_printed(installation):
+    case = ("reference", "--case", "gelu/float32/plain")
+    status, output = installation.run("conform", *case, "--json", "/dev/full")
+    assert status == 2
+    assert "Conforms: 1 passed. Error: --json /dev/full cannot be written: No space" in output
+
+
 @pytest.mark.parametrize("flag", ["--junit", "--html"])
 def test_an_unwritable_path_is_refused_before_the_run(installation, flag):
     status, output = installation.run("conform", flag, "missing/report")

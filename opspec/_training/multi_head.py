@@ -127,7 +127,9 @@ class MultiHeadPlan(LayerPlan):
         else:
             q, k, v = heads_of("qkv_", x, 3)
         mask = with_padding(self.title, framework, attention_mask, padding_mask)
-        options = {"causal": self.causal, "dropout": self.dropout if training else 0.0, **options}
+        options = {"causal": self.causal, "dropout": self.dropout, **options}
+        if not training:
+            options["dropout"] = 0.0
         attended = get("attention")(q, k, v, mask=mask, **options)
         attended = xp.permute_dims(attended, (0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))
         joined = xp.reshape(attended, (*framework.shape(attended)[:2], self.heads * self._depth))
@@ -166,6 +168,8 @@ class MultiHeadPlan(LayerPlan):
                 'Use opspec.get("mha") or opspec.get("attention") for these.'
             )
         cross = options.pop("cross", len(key) != len(query))
+        if fixed := options.keys() & {"depth", "out_width", "context_width", "use_bias"}:
+            raise TypeError(f"{cls.title}: {min(fixed)} follows from the layer. Leave it out.")
         plan = cls.of(
             width=len(query),
             heads=heads,
@@ -198,6 +202,8 @@ def with_padding(
     title: str, framework: Framework, mask: Array | None, padding: Array | None
 ) -> Array | None:
     """One mask for `attention`, which also hides the keys where `padding` is false."""
+    if mask is not None and len(getattr(mask, "shape", ())) == 3:  # (batch, length, keys)
+        mask = framework_of(title, {"attention_mask": mask}).namespace().expand_dims(mask, axis=1)
     if padding is None:
         return mask
     xp, info = (
@@ -213,7 +219,14 @@ def with_padding(
     padding = xp.reshape(padding, (batch, 1, 1, keys))
     if mask is None:
         return padding
-    dtype = framework.describe(mask).dtype
+    other = framework.describe(mask)
+    pairs = zip(other.shape[::-1], (info.shape[1], None, None, info.shape[0]), strict=False)
+    if any(a is not None and b is not None and a != 1 and b != 1 and a != b for a, b in pairs):
+        raise ValueError(
+            f"{title}: attention_mask of shape {other.shape} and padding_mask of shape "
+            f"{info.shape} must have the same batch and keys."
+        )
+    dtype = other.dtype
     if "float" in dtype:
         return xp.where(padding, mask, xp.full_like(mask, -math.inf))
     return xp.logical_and(padding, mask) if dtype == "bool" else mask  # Validation refuses it.

@@ -2,12 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from typing import Any, TypeVar
 
 from opspec._names import nearest
+from opspec._training.compositional import CompositionalPlan
+from opspec._training.multi_head import MultiHeadPlan
 from opspec._training.options import check_keys
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_PLANS = {"multi_head": MultiHeadPlan, "compositional": CompositionalPlan}
+_REST = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class LayerRegistry:
@@ -44,7 +49,18 @@ class LayerRegistry:
         if not isinstance(name, str) or name not in self._makers:
             raise ValueError(nearest("attention", name, self._makers))
         options = {key: value for key, value in config.items() if key != "name"}
-        parameters = inspect.signature(self._makers[name]).parameters
+        maker = self._makers[name]
+        parameters = inspect.signature(maker).parameters
+        required = [
+            n for n, p in parameters.items() if p.default is p.empty and p.kind not in _REST
+        ]
+        missing = [key for key in required if options.get(key) is None]
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             check_keys(name, options, parameters)
-        return self._makers[name](**{k: v for k, v in options.items() if v is not None})
+        elif plan := _PLANS.get(name):
+            # A framework's layer may take further keys, which it checks itself if they reach it.
+            unseen = {key: value for key, value in options.items() if missing or value is None}
+            check_keys(name, unseen, {*parameters, *(field.name for field in fields(plan))})
+        if missing:
+            raise TypeError(f"{name}: config lacks {missing[0]!r}. It has: {', '.join(options)}.")
+        return maker(**{key: value for key, value in options.items() if value is not None})

@@ -52,6 +52,7 @@ class Timing:
     status: Literal["timed", "declined", "failed"]
     note: str | None = None
     kernel: str | None = None
+    precision: str | None = None
     gradients: bool = False
     milliseconds: float | None = None
     peers: dict[str, float] = field(default_factory=dict)
@@ -83,7 +84,10 @@ def contest(request: Request) -> Timing:
     workload = WORKLOADS[request.work].resized(request.sizes)
     kernels = [k for k in _registry.kernels(request.backend) if k.kernel.op == workload.op]
     gradients = workload.gradients and any(map(has_gradients, kernels))
-    inputs = inputs_of(workload, request.dtype, gradients)
+    try:
+        inputs = inputs_of(workload, request.dtype, gradients)
+    except ValueError as error:
+        return Timing.untimed(request, "declined", f"these sizes do not go together. {error}")
     framework = kernels[0].framework
     problem = Problem(inputs, framework, request.device)
     kernel, reasons = choose(problem.call(), framework.name, request.backend, "relaxed")
@@ -107,6 +111,10 @@ class _Contest:
 
     def run(self) -> Timing:
         self._judge_small()
+        if self.kernel.kernel.precision != "strict":
+            self.notes.append("The kernel is relaxed, and its peers may not be.")
+        if self.workload.gradients and self.inputs.contract.gradient and not self.inputs.needs:
+            self.notes.append("The kernel has no gradients, so only forward passes are timed.")
         ours = self._ours(self.problem)
         peak = self._peak(ours)
         peers, peer_peaks = self._peers()
@@ -120,13 +128,14 @@ class _Contest:
             status="timed",
             note=" ".join(self.notes) or None,
             kernel=self.kernel.kernel.name,
+            precision=self.kernel.kernel.precision,
             gradients=bool(self.inputs.needs),
             milliseconds=statistics.median(own),
             peers=medians,
             ratio=ratio(own, *times.values()) if times else None,
             peak_bytes=peak,
             peer_peak_bytes=peer_peaks[min(medians, key=medians.__getitem__)] if times else None,
-            bytes_moved=_least_traffic(self.inputs),
+            bytes_moved=_least_traffic(self.inputs, self.workload.is_linear),
             # A backward pass has two products for each of the forward pass.
             operations=products(sizes) * (3 if self.inputs.needs else 1) if products else None,
         )
@@ -155,9 +164,15 @@ class _Contest:
         problem = Problem(inputs, self.framework, self.request.device)
         kernels = {kernel.label: kernel for kernel in peers_of(self.kernel, problem.call())}
         steps = {label: problem.on_kernel(kernel) for label, kernel in kernels.items()}
-        peaks = {label: self._peak(step) for label, step in steps.items()}
+        peaks = {}
+        for label, step in list(steps.items()):
+            try:
+                peaks[label] = self._peak(step)
+            except Exception as error:  # It is no fault of the kernel's.
+                self.notes.append(f"The peer {label} raised {type(error).__name__}.")
+                del steps[label]
         if len(steps) > 1:
-            best = min(steps, key=lambda label: _seconds(steps[label]))
+            best = min(steps, key=lambda label: min(_seconds(steps[label]) for _ in range(2)))
             steps = {best: steps[best]}
         if steps and self.request.compiles and self.framework.provides("compile"):
             (label,) = steps
@@ -209,12 +224,12 @@ def _seconds(step: Callable[[], None]) -> float:
     return time.perf_counter() - start
 
 
-def _least_traffic(inputs: Inputs) -> int:
+def _least_traffic(inputs: Inputs, is_linear: bool) -> int:
     """Each pass reads its arrays once and writes its results once."""
     read = sum(array.nbytes for array in arrays_of(inputs.arguments).values())
     written = sum(info.size * np.dtype(info.dtype).itemsize for info in inputs.outputs.values())
     cotangents = sum(array.nbytes for array in inputs.cotangents.values())
-    return read + written + (read + cotangents if inputs.needs else 0)
+    return read + written + cotangents + (read if inputs.needs and not is_linear else 0)
 
 
 def limits(backend: str, device: str, dtype: str, threads: int) -> tuple[float, float]:

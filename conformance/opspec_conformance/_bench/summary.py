@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
@@ -12,6 +13,7 @@ from opspec._fallback import FALLBACK
 from opspec_conformance import _files, _tables
 from opspec_conformance._bench.contest import Timing
 from opspec_conformance._report import environment
+from opspec_conformance._terminal import cores
 from opspec_conformance._text import paragraph, printable
 
 FORMAT = 1
@@ -47,7 +49,7 @@ class Summary:
         document = {
             "format": FORMAT,
             "ok": self.ok,
-            "environment": environment(),
+            "environment": environment() | {"cores": cores(), "variables": _variables()},
             "errors": self.errors,
             "limits": [asdict(limits) for limits in self.limits],
             "results": timings,
@@ -121,6 +123,12 @@ class Summary:
             )
             table.add_row(*map(_tables.plain, cells))
         return table
+
+
+def _variables() -> dict[str, str]:
+    """Those that move timings."""
+    prefixes = ("THP_", "OMP_", "MKL_", "OPENBLAS_", "NUMBA_NUM_", "OPSPEC_CPU_")
+    return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
 
 
 def _marks(peer: str) -> str:

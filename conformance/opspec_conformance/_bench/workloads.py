@@ -45,6 +45,8 @@ class Workload:
     gradients: bool = True
     products: Callable[[Sizes], float] | None = None
     """The floating-point operations of its forward matrix products, if they are its limit."""
+    is_linear: bool = False
+    """If so, its backward pass need not read its input."""
     for_peers: Callable[[Sizes], Arguments] = field(default=lambda sizes: {})
     """The same call in the options that frameworks have."""
 
@@ -194,9 +196,15 @@ _WORKLOADS = (
     _on_rows("layer_norm", "x", "weight bias"),
     _on_rows("swiglu", "gate up"),
     _on_rows("gelu", "x"),
-    _on_rows("dropout", "x", rate=0.1),
+    replace(_on_rows("dropout", "x", rate=0.1), is_linear=True),
     _on_rows("quantize_fp8", "x", scale=32.0),
-    Workload("rotary", "rotary", _rotary, {"batch": 2, "heads": 32, "length": 2048, "depth": 128}),
+    Workload(
+        "rotary",
+        "rotary",
+        _rotary,
+        {"batch": 2, "heads": 32, "length": 2048, "depth": 128},
+        is_linear=True,
+    ),
     Workload("cross_entropy", "cross_entropy", _cross_entropy, {"rows": 1024, "classes": 32000}),
     Workload(
         "linear_cross_entropy",

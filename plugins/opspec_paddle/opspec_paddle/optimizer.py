@@ -129,6 +129,7 @@ class AdamW(paddle.optimizer.Optimizer):
             adjusts = any(g["grad_clip"] or getattr(p, "regularizer", None) for g, p in owners)
             clip = partial(self._adjusted, owners) if adjusts else None
             step_adamw([call for _, call in calls], self._scaling, self._scaling_state, clip=clip)
+        self._has_scaled = False
 
     def _calls(self, group: dict[str, Any], chosen: set[int]) -> Iterator[dict[str, Any]]:
         """The arguments of `adamw` for each set of parameters that can be updated together."""
@@ -165,8 +166,12 @@ class AdamW(paddle.optimizer.Optimizer):
         if not state:
             state["exp_avg"] = paddle.zeros_like(_widened(param))
             state["exp_avg_sq"] = paddle.zeros_like(state["exp_avg"])
-        if param.dtype in _HALVES and group["master_weights"] and "master_param" not in state:
-            state["master_param"] = _widened(param.detach())
+        if param.dtype in _HALVES and group["master_weights"]:  # It follows a write to `param`.
+            now = _widened(param.detach())
+            kept = state.get("master_param", now)
+            state["master_param"] = paddle.where(
+                _widened(kept.astype(param.dtype)) == now, kept, now
+            )
         return state
 
     def _adjusted(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 import opspec
-from opspec.plugin import step_adamw
+from opspec.plugin import check_adamw, step_adamw
 
 __all__ = ["AdamW"]
 
@@ -40,12 +40,12 @@ class AdamW(torch.optim.Optimizer):
         master_weights: bool = True,
         loss_scaling: opspec.LossScaling | None = None,
     ) -> None:
-        if not isinstance(loss_scaling, opspec.LossScaling | None):
-            raise TypeError(f"loss_scaling must be an opspec.LossScaling, got {loss_scaling!r}.")
+        check_adamw(loss_scaling)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "master_weights": master_weights})
         self._scaling, self._has_scaled = loss_scaling, False
         self._scaling_state: list[Tensor] = []
+        self._versions: dict[Tensor, int] = {}  # Of 16-bit parameters, after their last step.
         if loss_scaling is not None:
             device = self.param_groups[0]["params"][0].device
             scale = torch.tensor(loss_scaling.initial_scale, dtype=torch.float32, device=device)
@@ -76,6 +76,9 @@ class AdamW(torch.optim.Optimizer):
         with torch.no_grad():
             calls = [call for group in self.param_groups for call in self._calls(group)]
             step_adamw(calls, self._scaling, self._scaling_state)
+        mastered = (call["params"] for call in calls if "master_params" in call)
+        self._versions |= {param: param._version for params in mastered for param in params}
+        self._has_scaled = False
         return loss
 
     def _calls(self, group: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -108,8 +111,11 @@ class AdamW(torch.optim.Optimizer):
         if not state:
             state["exp_avg"] = torch.zeros_like(param, dtype=_wide(param))
             state["exp_avg_sq"] = torch.zeros_like(param, dtype=_wide(param))
-        if param.dtype in _HALVES and group["master_weights"] and "master_param" not in state:
-            state["master_param"] = param.detach().float()
+        if param.dtype not in _HALVES or not group["master_weights"]:
+            state.pop("master_param", None)
+        elif self._versions.get(param) != param._version:  # Take over what has been written to it.
+            kept = state.get("master_param", param).float()
+            state["master_param"] = torch.where(kept.to(param.dtype) == param, kept, param)
         return state
 
     def state_dict(self) -> dict[str, Any]:
@@ -133,12 +139,14 @@ class AdamW(torch.optim.Optimizer):
         for group in groups:
             _check_hyperparameters(group)
         states = self._restored(groups, state_dict["state"])
+        scaling = self._scaling_state
+        if scaling and "loss_scaling" in state_dict:
+            pairs = zip(_SCALING, scaling, strict=True)
+            scaling = [state_dict["loss_scaling"][name].to(own, copy=True) for name, own in pairs]
         # The base class would round the state to its parameter's dtype.
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.state.update(states)
-        if self._scaling is not None and "loss_scaling" in state_dict:
-            for name, target in zip(_SCALING, self._scaling_state, strict=True):
-                target.copy_(state_dict["loss_scaling"][name])
+        self._scaling_state, self._versions = scaling, {}
 
     def _restored(self, groups: list[dict[str, Any]], saved: dict[int, Any]) -> dict[Tensor, Any]:
         params = [param for group in self.param_groups for param in group["params"]]
@@ -164,7 +172,7 @@ class AdamW(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("_scaling", "_scaling_state", "_has_scaled")}
-        return {**super().__getstate__(), **own}
+        return {**super().__getstate__(), **own, "_versions": {}}
 
 
 def _wide(param: Tensor) -> torch.dtype:
@@ -175,7 +183,6 @@ def _check_hyperparameters(group: dict[str, Any]) -> None:
     for option in ("amsgrad", "maximize"):
         if group.get(option):
             raise ValueError(f"AdamW has no {option}. Use torch.optim.AdamW for it.")
-    options = {name: group[name] for name in _HYPERPARAMETERS}
-    device = options["lr"].device if isinstance(options["lr"], Tensor) else "cpu"
-    lists = ([torch.zeros(0, dtype=torch.float64, device=device)] for _ in range(4))
-    opspec.explain("adamw", *lists, torch.tensor(0, device=device), **options)
+    first, second = group["betas"]
+    numbers = {"lr": float(group["lr"]), "beta1": first, "beta2": second}
+    check_adamw(**numbers, eps=group["eps"], weight_decay=group["weight_decay"])

@@ -99,6 +99,9 @@ def test_a_custom_projection_gives_what_the_operator_gives(scorer, q_compose):
             "unknown option 'seq_len'",
         ),
         (lambda: nn.build_attention({"name": "multihead"}), "Did you mean 'multi_head'"),
+        (lambda: nn.build_attention({"name": "multi_head", "widht": 8}), "Did you mean 'width'"),
+        (lambda: nn.build_attention({"name": "multi_head", "dropuot": None}), "'dropuot'"),
+        (lambda: nn.build_attention({"name": "multi_head", "width": 8}), "lacks 'heads'"),
         (lambda: nn.build_attention({"width": 8}), 'with a "name"'),
         (lambda: nn.register_attention("multi_head")(dict), "already"),
         (lambda: nn.MultiHeadAttention(10, 4), "heads must divide width=10"),
@@ -117,6 +120,11 @@ def test_a_custom_projection_gives_what_the_operator_gives(scorer, q_compose):
 def test_a_mistake_is_explained(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_mask_of_three_axes_is_one_for_each_item():
+    layer, x, mask = nn.MultiHeadAttention(8, 2), torch.randn(2, 4, 8), torch.rand(2, 4, 4) > 0.4
+    close(layer(x, attention_mask=mask), layer(x, attention_mask=mask[:, None]))
 
 
 def test_a_third_party_adds_a_layer_by_name():

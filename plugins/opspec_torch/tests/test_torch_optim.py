@@ -88,12 +88,22 @@ def test_master_weights_add_up_steps_that_rounding_would_lose(master_weights, ex
     assert torch.equal(param, torch.full_like(param, expected))
 
 
+def test_a_master_weight_follows_a_write_to_its_parameter():
+    param = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
+    param.grad, optimizer = torch.ones_like(param), AdamW([param], weight_decay=0)
+    optimizer.step()
+    with torch.no_grad():
+        param[0] = 5
+    optimizer.step()
+    assert optimizer.state[param]["master_param"].tolist() == pytest.approx([4.999, 0.998])
+
+
 def test_an_overflow_in_one_group_skips_all_and_halves_the_scale():
     params = parameters()
     optimizer = AdamW(grouped(params), loss_scaling=opspec.LossScaling(initial_scale=8))
     train(optimizer, params, [1])
     before = copy.deepcopy((params, optimizer.state_dict()["state"]))
-    params[3].grad[0, 0] = torch.inf
+    optimizer.scale_loss(params[3].sum() * torch.inf).backward()
     optimizer.step()
     torch.testing.assert_close((params, optimizer.state_dict()["state"]), before, rtol=0, atol=0)
     assert optimizer.loss_scale == 4
@@ -109,12 +119,12 @@ def test_a_refused_step_changes_nothing():
 
 
 def test_mistakes_are_explained():
-    with pytest.raises(ValueError, match=r"betas\.1 must be"):
+    with pytest.raises(ValueError, match="beta2 must be"):
         AdamW(parameters(), betas=(0.9, 1.5))
-    with pytest.raises(RuntimeError, match="scale_loss"):
-        AdamW(parameters(), loss_scaling=opspec.LossScaling()).step()
     params = parameters()
-    optimizer = AdamW(params)
+    optimizer = AdamW(params, loss_scaling=opspec.LossScaling())
     train(optimizer, params, [1])
+    with pytest.raises(RuntimeError, match="scale_loss"):
+        optimizer.step()
     with pytest.raises(ValueError, match=r"parameter 0 has shape \(3, 4\)"):
         AdamW(params[::-1]).load_state_dict(optimizer.state_dict())

@@ -133,6 +133,29 @@ def test_position_biases_are_learned():
     )
 
 
+def test_a_model_with_attention_of_its_own_is_refused():
+    register()
+    config = transformers.BloomConfig(vocab_size=97, hidden_size=16, n_layer=1, n_head=2)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="opspec")
+    with pytest.raises(NotImplementedError, match="bloom models compute attention themselves"):
+        model(IDS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "kept"),
+    [
+        ("seed_oss", {"residual_dropout": 0.5}, "swiglu"),
+        ("llama", {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 2]}}, "rotary"),
+    ],
+)
+def test_a_part_that_may_do_more_than_the_operator_stays(kind, options, kept):
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY, **options)).eval()
+    replaced = patch(model).replaced.values()
+    assert kept not in replaced
+    assert model.model.norm(hidden_states=torch.ones(32)).shape == (32,)
+    assert "rms_norm" in replaced
+
+
 def test_distilgpt2():
     stock = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     ours, report = on_opspec(stock)

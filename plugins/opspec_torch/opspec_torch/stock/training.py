@@ -8,7 +8,13 @@ from torch import Tensor
 from torch.optim.adamw import adamw as step_adamw
 
 from opspec import Call
+from opspec_torch.native import native_kernel
 from opspec_torch.stock.binding import mixes_dtypes, stock_kernel
+
+
+def defers_adamw(call: Call) -> str | None:
+    is_half = call.dtype in ("bfloat16", "float16")
+    return "it casts the moments down and back, so its time is not PyTorch's" if is_half else None
 
 
 def adamw(
@@ -97,7 +103,9 @@ def update_loss_scale(
 
 KERNELS = [
     *(
-        stock_kernel("adamw", path, partial(adamw, path), partial(declines_adamw, path))
+        native_kernel(
+            "adamw", partial(adamw, path), partial(declines_adamw, path), defers_adamw, path
+        )
         for path in ("fused", "foreach", "loop")
     ),
     stock_kernel("unscale_gradients", "amp", unscale_gradients, declines_unscale),

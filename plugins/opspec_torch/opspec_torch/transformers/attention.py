@@ -1,5 +1,6 @@
 """`attn_implementation="opspec"`."""
 
+import sys
 from typing import Any
 
 import torch
@@ -28,7 +29,19 @@ def register() -> None:
     """Let models be loaded with `attn_implementation="opspec"`."""
     AttentionInterface.register("opspec", attention)
     # Without a mask function, transformers would pass no mask, and padding would be ignored.
-    AttentionMaskInterface.register("opspec", sdpa_mask)
+    AttentionMaskInterface.register("opspec", mask)
+
+
+def mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
+    """That of `sdpa`: boolean, or `None` where `is_causal` says it all."""
+    source = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    # Such a model would take the mask, and read `None` as leave to see the future.
+    if hasattr(source, "PreTrainedModel") and not hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
+        raise NotImplementedError(
+            f"{config.model_type} models compute attention themselves, so opspec's cannot be "
+            'swapped in. Load the model with attn_implementation="eager".'
+        )
+    return sdpa_mask(*args, config=config, **options)
 
 
 def attention(

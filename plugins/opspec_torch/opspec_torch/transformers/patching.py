@@ -79,7 +79,12 @@ def _replacements(module: nn.Module) -> Iterator[tuple[str, Forward]]:
         model, x = _small_copy(module)
         for op, forward in candidates:
             if agree(model.forward, partial(forward, model), x):
-                yield op, partial(forward, module)
+                yield op, partial(_on_its_input, forward, module)
+
+
+def _on_its_input(forward: Forward, module: nn.Module, *args: Tensor, **named: Tensor) -> Tensor:
+    """Each model has its own name for that."""
+    return forward(module, *args, *named.values())
 
 
 def _is_a_vector(weight: Any) -> bool:
@@ -89,6 +94,7 @@ def _is_a_vector(weight: Any) -> bool:
 def _small_copy(module: nn.Module) -> tuple[nn.Module, Tensor]:
     """`module` on the CPU with random weights, and an input whose rows range from tiny to large."""
     model = copy.copy(module)
+    model.training = True  # So that any dropout in it shows.
     model._parameters = {
         n: p if p is None else sample(*p.shape, seed=len(n)) for n, p in module._parameters.items()
     }  # type: ignore[misc]

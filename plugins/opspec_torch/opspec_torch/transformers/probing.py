@@ -15,7 +15,7 @@ def sample(*shape: int, seed: int = 0) -> Tensor:
 
 def agree(theirs: Callable[..., Any], ours: Callable[..., Any], *inputs: Tensor) -> bool:
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.testing.assert_close(ours(*inputs), theirs(*inputs), rtol=1e-4, atol=1e-5)
     except Exception:  # Another meaning may also be another shape, or other arguments.
         return False

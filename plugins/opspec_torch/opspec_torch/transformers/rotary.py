@@ -22,7 +22,11 @@ _forwards: dict[type, Callable[..., Any] | None] = {}
 
 
 def replacement(module: nn.Module) -> Callable[..., Any] | None:
-    return None if _forward_of(type(module)) is None else functools.partial(_forward, module)
+    # With a section for each axis of an image, the halves of a table may differ.
+    has_sections = "section" in str(getattr(getattr(module, "config", None), "rope_parameters", ""))
+    if has_sections or _forward_of(type(module)) is None:
+        return None
+    return functools.partial(_forward, module)
 
 
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
