@@ -61,7 +61,7 @@ def _key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
 
 
 def _traits(values: Iterable[Any]) -> list[Hashable]:
-    traits: list[Hashable] = []
+    traits: list[Any] = []
     for value in values:
         kind = type(value)
         if kind in _fingerprints:

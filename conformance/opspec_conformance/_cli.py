@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -140,7 +140,7 @@ def _default_jobs() -> int:
 
 def _deliver(found: Report, files: Mapping[str, Path | None]) -> int:
     """Print and write the report, and return the exit status."""
-    formats = {
+    formats: dict[str, Callable[[], str]] = {
         "json": found.to_json,
         "junit": found.to_junit,
         "html": found.to_html,

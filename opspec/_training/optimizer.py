@@ -46,8 +46,8 @@ def step_adamw(
         clip: Maps the unscaled gradients of all groups to those that the step takes.
     """
     groups = [{**group, "lr": _as_array(group)} for group in groups]
-    for group in groups[1:]:  # The first is validated before it writes, like any call.
-        prepare(_registry.contract("adamw"), (), group)
+    for later in groups[1:]:  # The first is validated before it writes, like any call.
+        prepare(_registry.contract("adamw"), (), later)
     if scaling is None or not groups:
         for group in _clipped(groups, clip):
             get("adamw")(**group)

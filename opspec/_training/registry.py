@@ -11,7 +11,7 @@ from opspec._training.multi_head import MultiHeadPlan
 from opspec._training.options import check_keys
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_PLANS = {"multi_head": MultiHeadPlan, "compositional": CompositionalPlan}
+_PLANS: dict[str, Any] = {"multi_head": MultiHeadPlan, "compositional": CompositionalPlan}
 _REST = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 

@@ -50,9 +50,10 @@ def bench(
     Exits with 1 if a kernel's result is wrong, and 2 for wrong usage or if nothing ran.
     """
     with usage():
-        lists = (backends, work, op, size, dtype)
-        names = [list(dict.fromkeys(names or ())) for names in lists]
-        programme = driver.Programme(*names, device=device, rounds=rounds, compiles=compiles)  # type: ignore[misc]
+        named, works, ops, sizes, dtypes = (
+            list(dict.fromkeys(given or ())) for given in (backends, work, op, size, dtype)
+        )
+        programme = driver.Programme(named, works, ops, sizes, dtypes, device, rounds, compiles)
         if plot is not None and plot.suffix.lower() != ".svg":
             raise ValueError(f"--plot {plot}: the plot is an SVG. Name it {plot.stem}.svg.")
         _files.check_writable({"--json": json, "--plot": plot})

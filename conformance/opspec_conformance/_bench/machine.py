@@ -36,7 +36,12 @@ def product_rate(framework: Framework, device: str, dtype: str) -> float:
     seconds = [_best(lambda: values @ values)] if device == "cpu" else []
     if framework.provides("namespace"):
         x, xp = framework.to_device(framework.from_numpy(values), device), framework.namespace()
-        seconds.append(_best(lambda: (xp.matmul(x, x), framework.synchronize(device))))
+
+        def multiply() -> None:
+            xp.matmul(x, x)
+            framework.synchronize(device)
+
+        seconds.append(_best(multiply))
     return 2 * size**3 / min(seconds)
 
 

@@ -19,7 +19,7 @@ Array = NDArray[Any]
 def library() -> ctypes.CDLL:
     loaded = np.ctypeslib.load_library("library", Path(__file__).parent)
     floats, doubles = (np.ctypeslib.ndpointer(t, flags="C") for t in (np.float32, np.float64))
-    sizes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_double]
+    sizes: list[Any] = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_double]
     loaded.forward.argtypes = [*[floats] * 3, *sizes]
     loaded.backward.argtypes = [*[floats] * 4, doubles, *sizes]
     return loaded

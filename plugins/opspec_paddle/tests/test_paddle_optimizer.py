@@ -89,6 +89,8 @@ def test_it_resumes_bit_for_bit(tmp_path):
         schedule.step()
     paddle.save(first.state_dict(), str(tmp_path / "state"))
     second.set_state_dict(paddle.load(str(tmp_path / "state")))
+    for param, other in zip(params, others, strict=True):
+        other.set_value(param)
     step(first, params, GRADS[3])
     step(second, others, GRADS[3])
     states = [each.state_dict() for each in (first, second)]

@@ -56,7 +56,7 @@ def patch(model: nn.Module) -> Patch:
             replaced[name] = op
             break
         if _has_the_usual_loss(module):
-            module.loss_function = causal_lm_loss  # type: ignore[assignment]
+            module.loss_function = causal_lm_loss
             replaced[f"{name}.loss_function".lstrip(".")] = "cross_entropy"
     return Patch(replaced)
 
@@ -91,20 +91,19 @@ def _is_a_vector(weight: Any) -> bool:
     return type(weight) is nn.Parameter and weight.ndim == 1
 
 
-def _small_copy(module: nn.Module) -> tuple[nn.Module, Tensor]:
+def _small_copy(module: Any) -> tuple[nn.Module, Tensor]:
     """`module` on the CPU with random weights, and an input whose rows range from tiny to large."""
     model = copy.copy(module)
     model.training = True  # So that any dropout in it shows.
     model._parameters = {
-        n: p if p is None else sample(*p.shape, seed=len(n)) for n, p in module._parameters.items()
-    }  # type: ignore[misc]
-    width = len(module.weight) if model._parameters else 8  # type: ignore[arg-type]
+        name: None if parameter is None else sample(*parameter.shape, seed=seed)
+        for seed, (name, parameter) in enumerate(module._parameters.items(), 1)
+    }
     if module._modules:
-        maps = {
-            name: partial(torch.matmul, other=sample(8, 8, seed=seed))
-            for seed, name in enumerate(sorted(_GATED_PARTS))
-        }
-        model._modules = {**maps, "act_fn": module.act_fn}  # type: ignore[dict-item]
+        names = enumerate(sorted(_GATED_PARTS))
+        maps = {name: partial(torch.matmul, other=sample(8, 8, seed=seed)) for seed, name in names}
+        model._modules = {**maps, "act_fn": module.act_fn}
+    width = len(module.weight) if "weight" in module._parameters else 8
     return model, sample(2, 5, width) * torch.logspace(-3, 2, 5)[:, None]
 
 
