@@ -68,6 +68,15 @@ def test_row_kernels_stay_inside_their_inputs_and_never_write_to_them(dtype, at_
         assert_same_bits(run_all(x, lambda array: fenced(array, at_end)), run_all(x))
 
 
+def test_a_streamed_norm_counts_each_element_of_an_odd_row_once(monkeypatch):
+    monkeypatch.setattr(tiling, "_PAST_CACHE", 0)
+    x, ones = normal(17, 257), np.ones(257, np.float32)
+    y, backward = kernel("layer_norm")(x, None, None, eps=0.0), kernel("layer_norm", "_backward")
+    found = backward(np.ones_like(x), y, x, ones, ones, needs=["x", "weight", "bias"], eps=0.0)
+    np.testing.assert_array_equal(found["bias"], 17)
+    np.testing.assert_allclose(found["weight"], y.sum(0), atol=1e-5)
+
+
 def scrambled(random, shape):
     """Return an array whose axes are permuted, and some of them sliced, flipped or broadcast."""
     order, steps = random.permutation(len(shape)), random.choice([1, 1, 1, 2, -1, 0], len(shape))

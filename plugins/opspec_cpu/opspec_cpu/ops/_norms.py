@@ -13,10 +13,19 @@ from opspec_cpu.arrays import Array, data_address, empty, zeros
 from opspec_cpu.simd.compiler import builder, primitive
 from opspec_cpu.simd.grid import grids, position
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import View, finish_streams, prefetch_far, read, row_of, write_result
+from opspec_cpu.simd.storage import (
+    View,
+    finish_streams,
+    first_streamable,
+    part,
+    prefetch_far,
+    read,
+    row_of,
+    write_result,
+)
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import Tasks
-from opspec_cpu.simd.tiling import Tiling, tile, tiled
+from opspec_cpu.simd.tiling import Tiling, streams_rows, tile, tiled
 from opspec_cpu.simd.vector import (
     Floats,
     Vector,
@@ -47,7 +56,9 @@ def forward(
     affine = _affine(width, weight, offset, bias)
     for grid, (x_, y_) in grids([x, y], x.shape, range(x.ndim)):
         tiling = tiled(grid, y_, cycles=0.8, whole_rows=True)
-        tiling.run(_forward, _Forward(tiling, x_, y_, data_address(affine), eps, centred))
+        tiling.run(
+            _forward, _Forward(tiling, x_, y_, data_address(affine), eps, centred, streams_rows(y))
+        )
     return y
 
 
@@ -68,22 +79,30 @@ def backward(
     affine, parts = _affine(width, weight, offset, None), []
     for grid, (dy_, x_, dx_) in grids([dy, x, dx], x.shape, range(x.ndim)):
         tiling = tiled(grid, x_ if dx is None else dx_, cycles=1.2, whole_rows=True)
-        parts.append(empty((tiling.tasks, 2, pad(width)), np.float32))
+        parts.append(empty((tiling.tasks, 2, pad(width) + LANES), np.float32))
         job = _Backward(
-            tiling, dy_, x_, dx_, data_address(affine), data_address(parts[-1]), eps, centred
+            tiling,
+            dy_,
+            x_,
+            dx_,
+            data_address(affine),
+            data_address(parts[-1]),
+            eps,
+            centred,
+            streams_rows(dx),
         )
         tiling.run(_backward, job)
     with np.errstate(all="ignore"):
         for index, (name, like) in enumerate([("weight", weight), ("bias", bias)]):
             if like is not None and name in needs:
                 gradients[name] = empty(like.shape, like.dtype)
-                gradients[name][...] = sum(part[:, index, :width].sum(0) for part in parts)
+                gradients[name][...] = sum(each[:, index, :width].sum(0) for each in parts)
     return gradients
 
 
 def _affine(width: int, weight: Array | None, offset: float, bias: Array | None) -> Array:
-    """Return the gain and then the bias, in float32, each padded with zeros to whole vectors."""
-    affine = zeros((2, pad(width)), np.float32)
+    """Return the gain and then the bias, in float32, each followed by a vector of zeros or more."""
+    affine = zeros((2, pad(width) + LANES), np.float32)
     affine[0, :width] = 1 if weight is None else weight
     if offset != 0:
         affine[0, :width] += offset
@@ -106,13 +125,14 @@ class _Forward(NamedTuple):
     affine: int
     eps: float
     centred: bool
+    past_cache: bool
 
 
 @Tasks
 def _forward(job: _Forward, task: int, scratch: Floats) -> None:
     first, last, _, width = tile(job.tiling, task)
     gain = floats_at(job.affine)
-    bias = gain + padded(width)
+    bias = gain + padded(width) + LANES
     for row in range(first, last):
         a, b, c = position(job.tiling.grid, row)
         x, y = row_of(job.x, a, b, c), row_of(job.y, a, b, c)
@@ -132,12 +152,16 @@ def _forward(job: _Forward, task: int, scratch: Floats) -> None:
             variance = sum_across(squares) / width
 
         scale, next_x = splat(1.0) / sqrt(variance + job.eps), row_of(job.x, a, b, c + 1)
-        for j in range(0, width, LANES):
-            prefetch_far(next_x, j)
-            value = (read(x, j) - mean) * scale * gain[j]
-            if job.centred:
-                value += bias[j]
-            write_result(y, j, value, job.tiling.past_cache)
+        head = first_streamable(y) if job.past_cache else 0
+        for is_body in range(2):
+            begin, end = (head, width) if is_body else (0, head)
+            target, past_cache = part(y, 0, end), job.past_cache and is_body == 1
+            for j in range(begin, end, LANES):
+                prefetch_far(next_x, j)
+                value = (read(x, j) - mean) * scale * gain[j]
+                if job.centred:
+                    value += bias[j]
+                write_result(target, j, value, past_cache)
     finish_streams()
 
 
@@ -151,14 +175,16 @@ class _Backward(NamedTuple):
     parts: int  # Where each task leaves its share of the gradients of the gain and the bias.
     eps: float
     centred: bool
+    past_cache: bool
 
 
 @Tasks
 def _backward(job: _Backward, task: int, scratch: Floats) -> None:
     first, last, _, width = tile(job.tiling, task)
-    gain, dgain = floats_at(job.affine), floats_at(job.parts) + 2 * task * padded(width)
-    dbias = dgain + padded(width)
-    for j in range(0, 2 * padded(width), LANES):
+    pitch = padded(width) + LANES
+    gain, dgain = floats_at(job.affine), floats_at(job.parts) + 2 * task * pitch
+    dbias = dgain + pitch
+    for j in range(0, 2 * pitch, LANES):
         dgain[j] = splat(0.0)
 
     for row in range(first, last):
@@ -185,13 +211,18 @@ def _backward(job: _Backward, task: int, scratch: Floats) -> None:
             variance, covariance = sum_across(squares) / width, sum_across(products) / width
 
         scale = splat(1.0) / sqrt(variance + job.eps)
-        for j in range(0, width, LANES):
-            prefetch_far(next_dy, j)
-            normal, cotangent = (read(x, j) - mean) * scale, read(dy, j)
-            dgain[j] = fma(cotangent, normal, dgain[j])
-            if job.centred:
-                dbias[j] += cotangent
-            if job.dx.storage:
-                value = cotangent * gain[j] - dmean - normal * (covariance * scale)
-                write_result(dx, j, value * scale, job.tiling.past_cache)
+        head = first_streamable(dx) if job.past_cache else 0
+        for is_body in range(2):
+            begin, end = (head, width) if is_body else (0, head)
+            # Lanes past `end` read a cotangent of zero, and so add nothing.
+            cotangents, target = part(dy, 0, end), part(dx, 0, end)
+            for j in range(begin, end, LANES):
+                prefetch_far(next_dy, j)
+                normal, cotangent = (read(x, j) - mean) * scale, read(cotangents, j)
+                dgain[j] = fma(cotangent, normal, dgain[j])
+                if job.centred:
+                    dbias[j] += cotangent
+                if job.dx.storage:
+                    value = cotangent * gain[j] - dmean - normal * (covariance * scale)
+                    write_result(target, j, value * scale, job.past_cache and is_body == 1)
     finish_streams()

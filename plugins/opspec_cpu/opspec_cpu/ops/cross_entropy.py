@@ -27,7 +27,7 @@ from opspec_cpu.simd.storage import (
 )
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import Tasks
-from opspec_cpu.simd.tiling import Tiling, is_large, tile, tiled
+from opspec_cpu.simd.tiling import Tiling, streams_rows, tile, tiled
 from opspec_cpu.simd.vector import (
     Floats,
     first,
@@ -86,14 +86,13 @@ def _run(
     ignore_index: int,
     smoothing: float,
 ) -> None:
-    past_cache = is_large(logits.size) and logits.dtype == np.float32 and logits.shape[-1] >= 256
     arrays = [dlogits, logits, labels[..., None], per_row[..., None]]
     for grid, (dlogits_, logits_, labels_, per_row_) in grids(
         arrays, logits.shape, range(logits.ndim)
     ):
         tiling = tiled(grid, logits_, cycles=1.2, whole_rows=True)
         views = dlogits_, logits_, labels_, per_row_
-        job = _Job(tiling, *views, ignore_index, smoothing, past_cache)
+        job = _Job(tiling, *views, ignore_index, smoothing, streams_rows(dlogits))
         tiling.run(_kernel, job, scratch=pad(tiling.length) + LANES)
 
 

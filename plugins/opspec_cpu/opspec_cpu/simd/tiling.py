@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from opspec_cpu.arrays import Array, data_address, empty, empty_in_order, memory_order
@@ -45,6 +46,13 @@ def task_count(threads: int) -> int:
 def is_large(size: int) -> bool:
     """Whether no cache would still hold a result of so many elements when it is read."""
     return size >= _PAST_CACHE
+
+
+def streams_rows(result: Array | None) -> bool:
+    """Whether to write each long row past the cache from its first line on, wherever it starts."""
+    if result is None or result.dtype != np.float32:
+        return False
+    return is_large(result.size) and result.shape[-1] >= 256
 
 
 def tiled(grid: Grid, result: View, cycles: float, *, whole_rows: bool = False) -> Tiling:
