@@ -76,8 +76,8 @@ def mha_problem() -> Problem:
         return layer(x)
 
     return Problem(
-        "`mha`",
-        [learned(4, ROWS // 4, WIDTH), *(learned(WIDTH, WIDTH, scale=0.03) for _ in range(4))],
+        f"`mha`, {(2, 128, WIDTH)}",
+        [learned(2, 128, WIDTH), *(learned(WIDTH, WIDTH, scale=0.03) for _ in range(4))],
         lambda x, *weights: opspec.get("mha")(x, opspec.MhaWeights(*weights), heads=HEADS),
         theirs,
     )
