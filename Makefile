@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
+# The tests start hundreds of processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: browser conform dist generated lint test
 
 conform: .venv/installed  ## Judge every installed backend. ARGS="--level quick" passes options on.
@@ -9,7 +12,8 @@ conform: .venv/installed  ## Judge every installed backend. ARGS="--level quick"
 
 test: lint browser dist
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
-	$(BIN)/opspec conform
+	$(BIN)/opspec conform --level quick
+	$(BIN)/opspec conform --scenario all --level quick
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
