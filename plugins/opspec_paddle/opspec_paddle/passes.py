@@ -144,7 +144,7 @@ def _is_fusable(op: pir.Operation) -> bool:
 
 def _has_kernel(dtype: str) -> bool:
     device = paddle.get_device().partition(":")[0]
-    kernels = core._get_all_register_op_kernels("phi")["fused_adam"]  # type: ignore[attr-defined]
+    kernels = core._get_all_register_op_kernels("phi")["fused_adam"]
     wanted = f"{_KERNEL_TYPES.get(dtype, f'::{dtype}')}]"
     return any(wanted in kernel and f"Place({device}" in kernel for kernel in kernels)
 
