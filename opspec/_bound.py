@@ -70,6 +70,7 @@ class BoundKernel:
     ) -> Mapping[str, Array]:
         """Run the kernel's own `backward`, on the arguments that `for_backward` gave."""
         assert self.backward is not None
+        result = result if self.kernel.reads_result else None
         gradients = self.backward({**arguments, "needs": tuple(needs)}, cotangent, result)
         if not isinstance(gradients, dict) or not all(path in gradients for path in needs):
             got = list(gradients) if isinstance(gradients, dict) else type(gradients).__name__

@@ -42,6 +42,7 @@ class Fallback:
             dtypes=FLOAT_DTYPES,
             priority=-1000,
             backward=self.backward if needs_backward else None,
+            reads_result=False,
             name=FALLBACK,
         )
 

@@ -197,14 +197,19 @@ class Framework(ABC):
         return array
 
     def custom_gradient(
-        self, forward: Callable[[Arrays], Arrays], backward: Callable[..., Arrays], arrays: Arrays
+        self,
+        forward: Callable[[Arrays], Arrays],
+        backward: Callable[..., Arrays],
+        arrays: Arrays,
+        keeps_outputs: bool = True,
     ) -> Arrays:
         """`forward(arrays)`, differentiated by `backward`. Provides autograd through a `Kernel`'s.
 
         Call `backward(arrays, outputs, cotangents, wanted, differentiable)` for a gradient or
         `None` for each array. `wanted` has a flag for each array, and an unused output's
         cotangent may be `None`. `differentiable` asks for gradients that can be differentiated
-        again, which are slower. Forward mode must raise.
+        again, which are slower. Without `keeps_outputs`, `outputs` may be empty. Forward mode must
+        raise.
         """
         raise NotImplementedError(f"The {self.name} adapter has no custom gradients.")
 

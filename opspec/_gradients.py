@@ -7,6 +7,7 @@ from opspec._call import Call
 from opspec._contract import name_results, pack_results
 from opspec._dropout import drops
 from opspec._framework import Arrays
+from opspec._operands import unwrapped
 from opspec._trees import Arguments, Array, arrays_of, map_arrays, with_arrays
 
 if TYPE_CHECKING:
@@ -30,7 +31,9 @@ def run_with_gradient(bound: "BoundKernel", arguments: Arguments, call: Call) ->
         for path, array in arrays_of(saving).items()
     )
     passes = _Passes(bound, saving, call)
-    outputs = framework.custom_gradient(passes.forward, passes.backward, arrays)
+    outputs = framework.custom_gradient(
+        passes.forward, passes.backward, arrays, bound.kernel.reads_result
+    )
     results = passes.results(outputs)
     return pack_results({name: results[name] for name in contract.results(call)})
 
@@ -70,9 +73,12 @@ class _Passes:
     ) -> Arrays:
         bound, framework = self.bound, self.bound.framework
         if cotangents[0] is None:  # Kernels need expect `None` only for the lesser results.
-            cotangents = (framework.namespace().zeros_like(outputs[0]), *cotangents[1:])
+            xp, first = framework.namespace(), arrays_of(self.result_infos)[self.result_paths[0]]
+            device = framework.describe(arrays[0]).device
+            zeros = xp.zeros(unwrapped(first.shape), dtype=getattr(xp, first.dtype), device=device)
+            cotangents = (zeros, *cotangents[1:])
         cotangent = pack_results(self.results(cotangents))
-        result = pack_results(self.results(outputs))
+        result = pack_results(self.results(outputs)) if bound.kernel.reads_result else None
         asked = [path for index, path in enumerate(self.paths) if wanted[index]]
         needs = [path for path in asked if bound.contract.has_gradient(path)]
         run = self._reference_gradients if differentiable else bound.gradients

@@ -36,6 +36,8 @@ class Kernel:
         backward: For a function that autograd cannot see through:
             `backward(cotangent, result, *arrays, **options)`, giving a dict from the name of
             each array to its gradient. A parameter `needs` receives the names that are wanted.
+        reads_result: If false, `backward` gets `None` for `result`. Autograd then need not keep
+            the result, and the caller may write to it.
         defers: Returns the reason why another kernel would be faster for a `Call`, or `None`.
             Dispatch then prefers the others, but the suite still tests this one.
         name: Tells it from its backend's other kernels; by default, the function's name.
@@ -51,6 +53,7 @@ class Kernel:
     priority: int = 0
     declines: Objection | None = None
     backward: Callable[..., Any] | None = None
+    reads_result: bool = True
     defers: Objection | None = None
     name: str = ""
 

@@ -62,8 +62,7 @@ def linear_in_fp8(
         return dy, None, None
 
     arrays = (y, _amax(framework, x), _amax(framework, weight))
-    (y,) = framework.custom_gradient(forward, backward, arrays)
-    return xp.astype(y, y.dtype, copy=True)  # The caller may write to it.
+    return framework.custom_gradient(forward, backward, arrays, False)[0]
 
 
 def _amax(framework: Framework, x: Array) -> Array:

@@ -73,7 +73,9 @@ class JaxFramework(Framework):
         pairs = zip(outputs, cotangents, strict=True)
         return outputs, pull_back(tuple(jnp.zeros_like(y) if dy is None else dy for y, dy in pairs))
 
-    def custom_gradient(self, forward: Any, backward: Any, arrays: Any) -> Any:
+    def custom_gradient(
+        self, forward: Any, backward: Any, arrays: Any, keeps_outputs: bool = True
+    ) -> Any:
         wanted = [is_traced(array) for array in arrays]
         function = jax.custom_vjp(forward)
 

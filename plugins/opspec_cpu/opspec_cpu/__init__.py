@@ -53,6 +53,7 @@ def _simd_kernel(op: str) -> Kernel:
         op,
         on_demand(op),
         backward=on_demand(f"{op}_backward") if op in _DIFFERENTIABLE else None,
+        reads_result=op in ("attention", "softmax"),
         framework="numpy",
         devices=["cpu"],
         dtypes=["float32", "bfloat16", "float16"],

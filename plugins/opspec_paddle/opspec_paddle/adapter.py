@@ -125,9 +125,13 @@ class PaddleFramework(Framework):
         return array if array.stop_gradient else array.detach()
 
     def custom_gradient(
-        self, forward: autograd.Forward, backward: autograd.Backward, arrays: Tensors
+        self,
+        forward: autograd.Forward,
+        backward: autograd.Backward,
+        arrays: Tensors,
+        keeps_outputs: bool = True,
     ) -> Tensors:
-        return autograd.apply(forward, backward, arrays)
+        return autograd.apply(forward, backward, arrays, keeps_outputs)
 
     def in_graph(self) -> bool:
         return not paddle.in_dynamic_mode()

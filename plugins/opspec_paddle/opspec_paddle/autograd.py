@@ -14,13 +14,13 @@ Forward: TypeAlias = Callable[[Tensors], Tensors]
 Backward: TypeAlias = Callable[..., tuple[Tensor | None, ...]]
 
 
-def apply(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors:
+def apply(forward: Forward, backward: Backward, tensors: Tensors, keeps_outputs: bool) -> Tensors:
     """Return `forward(tensors)`, with `backward` as its gradient."""
     if not paddle.in_dynamic_mode():
         return _in_graph(forward, backward, tensors)
     watched = [tensor for tensor in tensors if not tensor.stop_gradient]
     anchor = watched[0] if len(watched) == 1 else _Anchor.apply(*watched)
-    return tuple(_Eager.apply(forward, backward, [anchor, *tensors]))
+    return tuple(_Eager.apply(forward, backward, keeps_outputs, [anchor, *tensors]))
 
 
 def _in_graph(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors:
@@ -62,13 +62,16 @@ class _Anchor(paddle.autograd.PyLayer):
 
 class _Eager(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, forward: Forward, backward: Backward, anchored: list[Tensor]) -> Tensors:
+    def forward(
+        ctx: Any, forward: Forward, backward: Backward, keeps: bool, anchored: list[Tensor]
+    ) -> Tensors:
         tensors = tuple(anchored[1:])
         outputs = forward(tensors)
         ctx.run_backward = backward
         ctx.wanted = [not tensor.stop_gradient for tensor in tensors]
-        ctx.versions = [tensor.inplace_version for tensor in (*tensors, *outputs)]
-        ctx.save_for_backward(*tensors, *outputs)
+        saved = (*tensors, *outputs) if keeps else tensors
+        ctx.versions = [tensor.inplace_version for tensor in saved]
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return outputs
 

@@ -137,7 +137,11 @@ class TensorFlowFramework(Framework):
         return tf.stop_gradient(array) if autograd.may_be_differentiated(array) else array
 
     def custom_gradient(
-        self, forward: autograd.Forward, backward: autograd.Backward, arrays: Tensors
+        self,
+        forward: autograd.Forward,
+        backward: autograd.Backward,
+        arrays: Tensors,
+        keeps_outputs: bool = True,
     ) -> Tensors:
         return autograd.apply(forward, backward, arrays)
 

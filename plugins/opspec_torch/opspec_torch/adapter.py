@@ -178,9 +178,13 @@ class TorchFramework(Framework):
         return array.detach()
 
     def custom_gradient(
-        self, forward: autograd.Forward, backward: autograd.Backward, arrays: tuple[Tensor, ...]
+        self,
+        forward: autograd.Forward,
+        backward: autograd.Backward,
+        arrays: tuple[Tensor, ...],
+        keeps_outputs: bool = True,
     ) -> tuple[Tensor, ...]:
-        return autograd.apply(forward, backward, arrays)
+        return autograd.apply(forward, backward, arrays, keeps_outputs)
 
     def in_graph(self) -> bool:
         return modes.is_watched()

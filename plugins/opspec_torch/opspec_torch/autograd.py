@@ -13,12 +13,12 @@ Forward: TypeAlias = Callable[[Tensors], Tensors]
 Backward: TypeAlias = Callable[..., tuple[Tensor | None, ...]]
 
 
-def apply(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors:
+def apply(forward: Forward, backward: Backward, tensors: Tensors, keeps_outputs: bool) -> Tensors:
     """Return `forward(tensors)`, with `backward` as its gradient."""
     if torch.compiler.is_compiling():
         tensors = _distinct(tensors)
     function: Any = _UnderTransforms if modes.in_transform() else _Plain
-    return function.apply(forward, backward, *tensors)
+    return function.apply(forward, backward, keeps_outputs, *tensors)
 
 
 def _distinct(tensors: Tensors) -> Tensors:
@@ -40,18 +40,21 @@ def _save(ctx: Any, backward: Backward, tensors: Tensors, outputs: Tensors) -> N
 def _gradients(ctx: Any, cotangents: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     tensors, outputs = saved[: ctx.input_count], saved[ctx.input_count :]
-    wanted = ctx.needs_input_grad[2:]
+    wanted = ctx.needs_input_grad[3:]
     differentiable = modes.differentiates_backward()
-    return None, None, *ctx.run_backward(tensors, outputs, cotangents, wanted, differentiable)
+    gradients = ctx.run_backward(tensors, outputs, cotangents, wanted, differentiable)
+    return None, None, None, *gradients
 
 
 class _Plain(torch.autograd.Function):
     """Neither class defines `jvp`, so forward mode raises. Defining it would stop compilation."""
 
     @staticmethod
-    def forward(ctx: Any, forward: Forward, backward: Backward, *tensors: Tensor) -> Tensors:
+    def forward(
+        ctx: Any, forward: Forward, backward: Backward, keeps: bool, *tensors: Tensor
+    ) -> Tensors:
         outputs = forward(tensors)
-        _save(ctx, backward, tensors, outputs)
+        _save(ctx, backward, tensors, outputs if keeps else ())
         return outputs
 
     @staticmethod
@@ -65,12 +68,12 @@ class _UnderTransforms(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(forward: Forward, backward: Backward, *tensors: Tensor) -> Tensors:
+    def forward(forward: Forward, backward: Backward, keeps: bool, *tensors: Tensor) -> Tensors:
         return forward(tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        _save(ctx, inputs[1], inputs[2:], output)
+        _save(ctx, inputs[1], inputs[3:], output if inputs[2] else ())
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

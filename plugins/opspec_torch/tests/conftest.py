@@ -71,7 +71,7 @@ def softmax_case(kernel, size):
     return Case(
         "softmax",
         kernel,
-        leaves((3, size, size + 1), (size, size + 1)),
+        leaves((8, size, size + 1), (size, size + 1)),
         lambda x, bias: ((x,), {"bias": bias, "mask": visible(x), "scale": 0.5}),
         lambda x, bias: (x * 0.5 + bias).masked_fill(~visible(x), -math.inf).softmax(-1),
     )

@@ -149,3 +149,13 @@ def test_a_second_plugin_that_bridges_leaves_the_first_ones_operators():
     first = torch.ops.opspec.simd_attention
     assert {kernel.op for kernel in bridged_kernels("torch")} >= {"attention", "softmax"}
     assert torch.ops.opspec.simd_attention is first
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_result_that_the_backward_pass_does_not_read_may_be_written_to(dtype):
+    x = torch.ones(1024, 256, dtype=dtype, requires_grad=True)
+    assert opspec.explain("dropout", x, rate=0.5, seed=1).chosen == "torch/simd"
+    y = opspec.get("dropout")(x, rate=0.5, seed=1)
+    expected = 3 * y.detach()
+    y.mul_(3).sum().backward()
+    assert torch.equal(x.grad, expected)

@@ -68,7 +68,8 @@ def linear_cross_entropy(
         rounded = [as_dtype(g, like.dtype) for g, like in zip(found, chosen, strict=True)]
         return None, *[rounded.pop(0) if need else None for need in needs]
 
-    loss = autograd.apply(forward, backward, (labels.flatten().long(), *inputs))[0]
+    # The gradients are among the outputs, and so is the loss, which the caller may write to.
+    loss = autograd.apply(forward, backward, (labels.flatten().long(), *inputs), True)[0].clone()
     return loss if is_scalar else loss.reshape(labels.shape)
 
 

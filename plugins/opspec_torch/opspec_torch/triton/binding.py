@@ -62,6 +62,7 @@ def triton_kernel(
         priority=20,
         declines=lambda call: needs_capability(call, 80),
         backward=None if backward is None else _as_operator(op, backward, names),
+        reads_result=op == "softmax",
         defers=when_opaque,
         name="triton",
     )
