@@ -27,7 +27,7 @@ def model_of(training: Training) -> paddle.nn.Layer:
     return kind(*(_layer(config, training.parameter_dtype) for config in training.layers))
 
 
-def adamw_options(training: Training) -> dict[str, float]:
+def adamw_options(training: Training) -> dict[str, Any]:
     given = dict(training.optimizer_options)
     if "betas" in given:
         given["beta1"], given["beta2"] = given.pop("betas")

@@ -104,5 +104,6 @@ KERNEL = Kernel(
     precision="relaxed",
     declines=declines,
     backward=backward,
+    reads_result=False,
     name="native",
 )
