@@ -1,4 +1,4 @@
-# Written by `make signatures` from the contracts. Do not edit.
+# Written by `make generated` from the contracts. Do not edit.
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, overload
