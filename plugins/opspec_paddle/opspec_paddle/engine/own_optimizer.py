@@ -1,10 +1,12 @@
 """Paddle's own optimisers and loss scaling, with the methods of the fused optimiser."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import paddle
 from paddle import Tensor, _C_ops
 
+from opspec import LossScaling
 from opspec.plugin import Training
 from opspec_paddle.engine.model import adamw_options
 
@@ -33,13 +35,7 @@ class OwnOptimizer:
             master.grad = parameter.grad.astype("float32")
         if rule := self._rule:
             gradients = [master.grad for master in self._masters]
-            _, found_inf = _C_ops.check_finite_and_unscale_(gradients, self.loss_scale)
-            _C_ops.update_loss_scaling_(
-                *(gradients, found_inf, self.loss_scale, *self._counts),
-                *(rule.growth_interval, rule.backoff_interval),
-                *(rule.growth_factor, rule.backoff_factor, False),
-            )
-            if found_inf:
+            if unscale(rule, gradients, self.loss_scale, self._counts)[1]:
                 return
         self._optimizer.step()
         for parameter, master in copies:
@@ -54,6 +50,17 @@ class OwnOptimizer:
             if master is not self._parameters[index]:
                 state[f"{index}.master_param"] = master
         return state
+
+
+def unscale(
+    rule: LossScaling, gradients: list[Tensor], scale: Tensor, counts: Sequence[Tensor]
+) -> tuple[list[Tensor], Tensor]:
+    """Unscale in place, and advance the scale. Return the gradients, and whether they overflow."""
+    gradients, found_inf = _C_ops.check_finite_and_unscale_(gradients, scale)
+    intervals = rule.growth_interval, rule.backoff_interval
+    options: tuple[Any, ...] = (*intervals, rule.growth_factor, rule.backoff_factor, False)
+    _C_ops.update_loss_scaling_(gradients, found_inf, scale, counts[0], counts[1], *options)
+    return gradients, found_inf
 
 
 def _master(parameter: Tensor) -> Tensor:

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from paddle import _C_ops, static
+from paddle import static
 from paddle.base.dygraph.base import switch_to_static_graph
 
 import opspec
 from opspec.plugin import Trainer, Training, Unavailable
 from opspec_paddle import passes
 from opspec_paddle.engine.model import adamw_options
-from opspec_paddle.engine.own_optimizer import MOMENTS
+from opspec_paddle.engine.own_optimizer import MOMENTS, unscale
 
 _UPDATES = ("pd_op.adamw_", "pd_op.fused_adam_")
 
@@ -74,12 +74,7 @@ class ProgramTrainer(Trainer):
             counts = [_persistent(0, "int32") for _ in range(2)]
             self._variables["loss_scale"] = scale.name
             parameters, gradients = zip(*optimizer.backward(loss * scale), strict=True)
-            unscaled, found_inf = _C_ops.check_finite_and_unscale_(list(gradients), scale)
-            _C_ops.update_loss_scaling_(
-                *(unscaled, found_inf, scale, *counts),
-                *(rule.growth_interval, rule.backoff_interval),
-                *(rule.growth_factor, rule.backoff_factor, False),
-            )
+            unscaled, found_inf = unscale(rule, list(gradients), scale, counts)
             optimizer._set_auxiliary_var("found_inf", found_inf)
             optimizer.apply_gradients(list(zip(parameters, unscaled, strict=True)))
         else:

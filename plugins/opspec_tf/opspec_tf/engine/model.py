@@ -102,7 +102,7 @@ def _optimizer(training: Training, parameters: Mapping[str, Any]) -> tuple[Any, 
         optimizer.build(list(parameters.values()))
         return optimizer, {}
     given = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01, **training.optimizer_options}
-    options = dict(zip(("beta_1", "beta_2"), given["betas"], strict=True))  # type: ignore[call-overload]
+    options = dict(zip(("beta_1", "beta_2"), given["betas"], strict=True))
     options |= {"epsilon": given["eps"], "weight_decay": given["weight_decay"]}
     if training.optimizer == "adamw":
         own = OwnAdamW(parameters, training.loss_scaling, **options)
