@@ -66,6 +66,8 @@ def start(log: str, hints: Hints) -> None:
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     faulthandler.enable(all_threads=False)
+    # Under "spawn", a lock that a library makes has a name, and is reported as leaked at the end.
+    multiprocessing.set_start_method(None, force=True)
     logging.getLogger("opspec").disabled = True
     threading.Thread(target=_follow_parent, daemon=True).start()
 
