@@ -2,17 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
-# The tests start hundreds of processes, and each would compile the sources again.
+# Modules are compiled as they are first imported. The tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: browser conform dist generated lint test
+.PHONY: browser conform dist generated lint quick-cases quick-scenarios test
 
 conform: .venv/installed  ## Judge every installed backend. ARGS="--level quick" passes options on.
 	$(BIN)/opspec conform $(ARGS)
 
-test: lint browser dist
+test:
+	$(MAKE) -j 2 --output-sync browser lint dist
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(MAKE) -j 2 --output-sync quick-cases quick-scenarios
+
+quick-cases: .venv/installed
 	$(BIN)/opspec conform --level quick
+
+quick-scenarios: .venv/installed
 	$(BIN)/opspec conform --scenario all --level quick
 
 lint: .venv/installed-dev
@@ -35,10 +41,10 @@ generated: .venv/installed-dev  ## Write the type stub, the operator reference a
 
 .venv/installed: $(PROJECTS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 -e . -e plugins/opspec_cpu -e plugins/opspec_torch \
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 -e . -e plugins/opspec_cpu -e plugins/opspec_torch \
 		-e plugins/opspec_hpu -e "plugins/opspec_tf[cpu]" -e "plugins/opspec_paddle[cpu]"
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
 	touch $@

@@ -25,7 +25,9 @@ def statuses(installation):
 
 def test_the_table_tells_own_kernels_from_fallbacks_and_declines(installation):
     cases = ("--case", "attention/float32/softcap=1.5", "--case", "attention/bfloat16/causal=true")
-    status, output = installation.run("conform", *cases, "--json", "report.json", "--jobs", "1")
+    status, output = installation.run(
+        "conform", "cpu", "torch", *cases, "--json", "report.json", "--jobs", "1"
+    )
     assert status == 0
     assert "cpu simd 1 ok 1 ok torch simd 1 ok 1 ok" in output
     assert "torch native - 1 ok 1 torch (fallback) 1 ok 1 ok" in output
@@ -110,7 +112,7 @@ def test_an_unavailable_backend_is_listed_with_its_reason_and_runs_nothing(insta
     status, output = installation.run("list")
     assert status == 0
     assert "absent is unavailable: this machine has no [x] card" in output
-    assert "cpu numpy simd: attention, mha, softmax" in output
+    assert "cpu numpy simd: adamw, attention, cross_entropy," in output
     assert installation.run("conform", "absent", "--jobs", "1")[0] == 2
 
 

@@ -403,7 +403,7 @@ class Strict(opspec.Framework):
 
     def cast(self, array, dtype):
         """The library has no fp8, so its values are held in float32."""
-        rounded = self.to_numpy(array).astype(getattr(ml_dtypes, dtype))
+        rounded = self.to_numpy(array).astype(getattr(ml_dtypes, dtype, dtype))
         return self.from_numpy(rounded.astype(np.float32))
 
 

@@ -180,7 +180,8 @@ def test_a_check_on_unknown_sizes_fires_when_the_graph_runs(tmp_path):
         assert run(q, q).shape == q.shape
         with pytest.raises(RuntimeError, match="causal=True needs equal query and key lengths"):
             run(q, paddle.ones([2, 1, 5, 4]))
-        with pytest.raises(RuntimeError, match="with the batch and depth of q"):
+        # The checks on k and on v both fail, and Paddle runs them in either order.
+        with pytest.raises(RuntimeError, match=r"attention: [kv] must have shape"):
             run(q, q[:1])  # Paddle's matmul would broadcast it.
 
 

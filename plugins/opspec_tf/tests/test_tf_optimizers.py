@@ -52,7 +52,6 @@ def test_groups_master_weights_and_an_overflow_go_as_in_pytorch(in_graph):
     tensors = [torch.tensor(x).half() for x in START]
     groups = [{"params": tensors[:1]}, {"params": tensors[1:], "lr": 0.03, "betas": (0.5, 0.999)}]
     theirs = torch_optim.AdamW(groups, 0.01, loss_scaling=scaling)
-    theirs.scale_loss(torch.ones(()))
 
     def step(grads):
         ours.scale_loss(1.0)
@@ -63,6 +62,7 @@ def test_groups_master_weights_and_an_overflow_go_as_in_pytorch(in_graph):
         step(tf.constant(grads, tf.float16))
         for tensor, grad in zip(tensors, grads, strict=True):
             tensor.grad = torch.tensor(grad).half()
+        theirs.scale_loss(torch.ones(()))
         theirs.step()
     assert [int(v) for v in ours.variables if v.name == "step"] == [2, 2]
     assert float(ours.loss_scale) == 4

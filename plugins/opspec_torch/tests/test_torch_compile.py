@@ -35,9 +35,10 @@ def test_a_cold_process_compiles_several_operators_in_one_graph(run_python):
             y = opspec.get("mha")(x, weights, heads=2, causal=True)
             y = opspec.get("linear", backend="torch")(y, out)
             xp = opspec.namespace(y)
-            return opspec.get("softmax")(xp.matmul(y, xp.matrix_transpose(y)), scale=0.1)
+            scores = xp.matmul(y, xp.matrix_transpose(y))
+            return opspec.get("softmax")(scores, mask=torch.arange(370) > 0, scale=0.1)
 
-        shapes = (4, 300, 16), (16, 48), (16, 16)
+        shapes = (4, 370, 16), (16, 48), (16, 16)
         inputs = [(torch.randn(shape) / 2).requires_grad_() for shape in shapes]
         with torch.profiler.profile() as profile:
             got = torch.compile(model, fullgraph=True, backend="aot_eager")(*inputs)
