@@ -189,11 +189,10 @@ def report(
             folder.rmdir()
         raise typer.Exit(_deliver(found, {}))
     status = _deliver(found, files)
-    tested = [name for name in selection.backends if any(r.backend == name for r in found.results)]
     dtypes = ["float32"] if device == "cpu" else ["bfloat16", "float32"]
     with long_run() as progress:
         summary = driver.bench(
-            driver.Programme(tested, dtypes=dtypes, device=device), progress, deadline
+            driver.Programme(backend or [], dtypes=dtypes, device=device), progress, deadline
         )
     is_wrong = _bench.deliver(summary, folder / "bench.json", folder / "bench.svg") == FAILED
     status = FAILED if is_wrong else status

@@ -1,13 +1,13 @@
 """A kernel and its peers, each as a function that takes one step of a workload."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from opspec import Call, Framework, _registry
+from opspec import Backend, Call, Framework, _registry
 from opspec._arguments import resolved
 from opspec._bound import BoundKernel
 from opspec._contract import name_results, pack_results
@@ -130,20 +130,26 @@ class Step:
         return {name: problem.framework.to_numpy(found[name]) for name in problem.inputs.outputs}
 
 
-def peers_of(ours: BoundKernel, call: Call) -> Iterator[BoundKernel]:
-    """The framework's own kernels for `call`, or else the textbook formula in its operations."""
-    framework, backends = ours.kernel.framework, _registry.backends().values()
-    kernels = [
-        kernel
-        for backend in sorted(backends, key=lambda backend: not backend.audit)
-        if backend.framework == framework
-        for kernel in _registry.kernels(backend.name)
-        if kernel.kernel.op == call.op and kernel is not ours
-        if backend.audit or kernel.kernel.name == FALLBACK
-        if not (kernel.declines(call) or kernel.defers(call))
-    ]
-    stock = [kernel for kernel in kernels if kernel.kernel.name != FALLBACK]
-    yield from stock or kernels[:1]
+def is_stock(backend: Backend) -> bool:
+    """Whether it holds a framework's own operators."""
+    return backend.name == f"{backend.framework}-stock"
+
+
+def peers_of(ours: BoundKernel, call: Call) -> list[BoundKernel]:
+    """The framework's own kernels for `call`, or else the reference in its operations."""
+    serving = [b for b in _registry.backends().values() if b.framework == ours.kernel.framework]
+
+    def able(backends: Iterable[Backend]) -> list[BoundKernel]:
+        return [
+            kernel
+            for backend in backends
+            for kernel in _registry.kernels(backend.name)
+            if kernel.kernel.op == call.op and kernel is not ours
+            if not (kernel.declines(call) or kernel.defers(call))
+        ]
+
+    stock = able(filter(is_stock, serving))
+    return stock or [kernel for kernel in able(serving) if kernel.kernel.name == FALLBACK][:1]
 
 
 def _aligned_copy(values: Any) -> Any:

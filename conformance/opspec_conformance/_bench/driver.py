@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from opspec import _registry
 from opspec._names import nearest
 from opspec_conformance._bench import contest
+from opspec_conformance._bench.contenders import is_stock
 from opspec_conformance._bench.contest import Request, Timing
 from opspec_conformance._bench.summary import Limits, Summary
 from opspec_conformance._bench.workloads import WORKLOADS, Workload
@@ -95,6 +96,7 @@ class _Bench:
     async def summary(self) -> Summary:
         self.progress("Loading backends", 0, None)
         programme, timings = self.programme, []
+        operators = await self._survey()
         requests = [
             Request(
                 backend,
@@ -105,8 +107,8 @@ class _Bench:
                 programme.rounds,
                 programme.compiles,
             )
-            for backend, ops in (await self._survey()).items()
             for dtype in programme.dtypes or ["float32"]
+            for backend, ops in operators.items()
             for w in programme.workloads()
             if w.op in ops
         ]
@@ -117,7 +119,7 @@ class _Bench:
 
     async def _survey(self) -> Mapping[str, set[str]]:
         known, named, found = _registry.backends(), self.programme.backends, {}
-        for name in named or [n for n in known if not known[n].audit and n != "reference"]:
+        for name in named or [n for n in known if not is_stock(known[n]) and n != "reference"]:
             survey = await self.lane.survey(name)
             found[name] = {s.op for s in survey.subjects if s.device == self.programme.device}
             if named and not found[name]:

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from opspec import Framework
+from opspec_conformance._tracked import Values
 
 _COPIED = 2**28  # Bytes: more than a cache holds.
+_LONG_ENOUGH = 0.02  # Seconds.
 
 
 def copy_rate(framework: Framework, device: str, threads: int) -> float:
@@ -30,9 +32,17 @@ def copy_rate(framework: Framework, device: str, threads: int) -> float:
 
 def product_rate(framework: Framework, device: str, dtype: str) -> float:
     """Floating-point operations in a second of a large matrix product. A CPU's are float32."""
-    size, dtype = (1536, "float32") if device == "cpu" and "16" in dtype else (1536, dtype)
-    size *= 1 if device == "cpu" else 4
-    values = np.random.default_rng(0).standard_normal((size, size), np.float32).astype(dtype)
+    dtype = "float32" if device == "cpu" and dtype != "float64" else dtype
+    for size in (512, 1024, 2048, 4096, 8192):
+        values = np.random.default_rng(0).standard_normal((size, size), np.float32).astype(dtype)
+        seconds = _product_seconds(framework, device, values)
+        if seconds > _LONG_ENOUGH:
+            break
+    return 2 * size**3 / seconds
+
+
+def _product_seconds(framework: Framework, device: str, values: Values) -> float:
+    """With the quicker of NumPy's BLAS and the framework's."""
     seconds = [_best(lambda: values @ values)] if device == "cpu" else []
     if framework.provides("namespace"):
         x, xp = framework.to_device(framework.from_numpy(values), device), framework.namespace()
@@ -42,7 +52,7 @@ def product_rate(framework: Framework, device: str, dtype: str) -> float:
             framework.synchronize(device)
 
         seconds.append(_best(multiply))
-    return 2 * size**3 / min(seconds)
+    return min(seconds)
 
 
 def _best(function: Callable[[], object]) -> float:

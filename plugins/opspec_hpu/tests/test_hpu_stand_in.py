@@ -13,6 +13,25 @@ CHECKS = Path(__file__).with_name("hpu_checks.py")
 FUSED = {"adamw", "attention", "fp8_linear", "mha", "quantize_fp8", "rms_norm", "rotary", "softmax"}
 
 
+def test_a_kernel_on_a_device_is_checked_and_timed(python):
+    sizes = ["--size", "rows=8", "--size", "width=32", "--rounds", "2", "--no-compile"]
+    command = "from opspec_conformance._cli import app; app()"
+    done = python(
+        "-c",
+        command,
+        "bench",
+        "hpu",
+        "--device",
+        "hpu",
+        "--op",
+        "rms_norm",
+        *sizes,
+        device="GAUDI2",
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "hpu on hpu, float32" in done.stdout
+
+
 def test_the_whole_suite_passes_on_a_lazy_gaudi2(python, tmp_path):
     arguments = ("--level", "quick", "--dtype", "float32", "--jobs", 1, "--json", tmp_path / "r")
     run = python(OPSPEC, "conform", "hpu", *arguments, device="GAUDI2", lazy=True)
