@@ -1,6 +1,6 @@
 """A training step of distilgpt2 on 2 x 512 tokens: opspec against stock transformers.
 
-    python benchmarks/training_step.py [--rounds N] [--no-dropout]
+    python benchmarks/training_step.py [--rounds N] [--no-dropout] [--keep-logits]
 
 Stock is `attn_implementation="sdpa"` with PyTorch's fused AdamW. Each model has a process of its
 own, for its peak memory, and the two take their steps in turn. It needs Linux.
@@ -20,7 +20,7 @@ from opspec_conformance._bench.rounds import ratio, time_rounds
 
 
 @functools.cache
-def trainer(name: str, drops: bool) -> Callable[[], float]:
+def trainer(name: str, drops: bool, keep_logits: bool) -> Callable[[], float]:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -29,13 +29,13 @@ def trainer(name: str, drops: bool) -> Callable[[], float]:
 
     register()
     attention = "opspec" if name == "opspec" else "sdpa"
+    rates = {} if drops else dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
     model = AutoModelForCausalLM.from_pretrained(
-        "distilbert/distilgpt2", attn_implementation=attention
-    )
-    model.train(drops)
+        "distilbert/distilgpt2", attn_implementation=attention, **rates
+    ).train()
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     if name == "opspec":
-        patch(model)
+        patch(model, keep_logits=keep_logits)
         optimizer = AdamW(model.parameters(), 1e-5)
     tokens = torch.randint(50257, (2, 512), generator=torch.Generator().manual_seed(0))
 
@@ -49,9 +49,11 @@ def trainer(name: str, drops: bool) -> Callable[[], float]:
     return step
 
 
-def take_step(name: str, drops: bool) -> tuple[float, float]:
+def take_step(name: str, drops: bool, keep_logits: bool) -> tuple[float, float]:
     """The loss, and the process's peak so far in MiB."""
-    return trainer(name, drops)(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return trainer(name, drops, keep_logits)(), resource.getrusage(
+        resource.RUSAGE_SELF
+    ).ru_maxrss / 1024
 
 
 def main() -> None:
@@ -60,6 +62,7 @@ def main() -> None:
     parser.add_argument(
         "--no-dropout", action="store_true", help="so that stock runs flash attention"
     )
+    parser.add_argument("--keep-logits", action="store_true", help="as `patch` does by default")
     arguments = parser.parse_args()
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     spawn, last = multiprocessing.get_context("spawn"), {}
@@ -67,7 +70,8 @@ def main() -> None:
         pools = {n: stack.enter_context(ProcessPoolExecutor(1, spawn)) for n in ("opspec", "stock")}
 
         def step(name: str) -> None:
-            last[name] = pools[name].submit(take_step, name, not arguments.no_dropout).result()
+            options = not arguments.no_dropout, arguments.keep_logits
+            last[name] = pools[name].submit(take_step, name, *options).result()
 
         steps = {name: functools.partial(step, name) for name in pools}
         time_rounds(steps, 1)

@@ -156,10 +156,34 @@ def test_a_part_that_may_do_more_than_the_operator_stays(kind, options, kept):
     assert "rms_norm" in replaced
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_a_training_step_can_leave_out_its_logits(dtype, tolerance):
+    stock = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **TINY), dtype=dtype)
+    ours = copy.deepcopy(stock.train())
+    assert patch(ours, keep_logits=False).replaced["loss_function"] == "linear_cross_entropy"
+    got, expected = (model(IDS, labels=IDS) for model in (ours, stock))
+    assert got.logits.shape == (2, 12, 0)
+    torch.testing.assert_close(got.loss, expected.loss, rtol=tolerance, atol=0)
+    pairs = ((got, ours), (expected, stock))
+    gradients = [torch.autograd.grad(out.loss, model.lm_head.weight) for out, model in pairs]
+    torch.testing.assert_close(*gradients, rtol=0, atol=tolerance)
+    assert ours(IDS).logits.shape == ours.eval()(IDS, labels=IDS).logits.shape == (2, 12, 97)
+
+
+def test_logits_that_the_model_caps_cannot_be_left_out():
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma2", **TINY)).train()
+    patch(model, keep_logits=False)
+    with pytest.raises(NotImplementedError, match="keep_logits=True"):
+        model(IDS, labels=IDS)
+
+
 def test_distilgpt2():
     stock = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     ours, report = on_opspec(stock)
-    assert str(report) == "opspec now runs: cross_entropy (1), layer_norm (13), gelu (6)."
+    assert (
+        str(report)
+        == "opspec now runs: cross_entropy (1), dropout (19), layer_norm (13), gelu (6)."
+    )
     ids = torch.tensor([[464, 3139, 286, 4881, 318, 6342, 11, 290, 262, 3139, 286, 8031, 318]])
     assert_same_step(stock, ours, input_ids=ids, labels=ids)
     assert torch.equal(*(m.generate(ids, max_new_tokens=5, do_sample=False) for m in (ours, stock)))

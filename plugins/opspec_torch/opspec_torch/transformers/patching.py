@@ -14,15 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin
-from transformers.loss.loss_utils import ForCausalLMLoss
 
 import opspec
-from opspec_torch.transformers import rotary
+from opspec_torch.transformers import loss, rotary
 from opspec_torch.transformers.probing import agree, sample
 
 _OPERATORS = {
-    name: opspec.get(name) for name in ("rms_norm", "layer_norm", "gelu", "swiglu", "cross_entropy")
+    name: opspec.get(name) for name in ("rms_norm", "layer_norm", "gelu", "swiglu", "dropout")
 }
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
@@ -40,10 +38,14 @@ class Patch:
         return f"opspec now runs: {parts}." if parts else "opspec replaced nothing."
 
 
-def patch(model: nn.Module) -> Patch:
-    """Run `model`'s norms, activations, rotary embedding and loss on opspec, in place.
+def patch(model: nn.Module, *, keep_logits: bool = True) -> Patch:
+    """Run `model`'s norms, activations, dropout, rotary embedding and loss on opspec, in place.
 
     Its parameters and their names stay as they are, and no other model changes.
+
+    Args:
+        keep_logits: If false, a training step with `labels` never holds its logits, and returns
+            empty ones.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model)}. Load it first.")
@@ -55,15 +57,16 @@ def patch(model: nn.Module) -> Patch:
             module.forward = forward
             replaced[name] = op
             break
-        if _has_the_usual_loss(module):
-            module.loss_function = causal_lm_loss
-            replaced[f"{name}.loss_function".lstrip(".")] = "cross_entropy"
+        if loss_op := loss.replace(module, keep_logits):
+            replaced[f"{name}.loss_function".lstrip(".")] = loss_op
     return Patch(replaced)
 
 
 def _replacements(module: nn.Module) -> Iterator[tuple[str, Forward]]:
     if forward := rotary.replacement(module):
         yield "rotary", forward
+    if type(module) is nn.Dropout and module.p > 0 and not module.inplace:
+        yield "dropout", partial(_on_its_input, _dropout, module)
     if len(inspect.signature(module.forward).parameters) != 1:
         return
     kind, children = type(module).__name__.lower(), dict(module.named_children())
@@ -128,37 +131,9 @@ def _gelu(module: nn.Module, x: Tensor, *, approximate: bool) -> Tensor:
     return _OPERATORS["gelu"](x, approximate=approximate)
 
 
+def _dropout(module: Any, x: Tensor) -> Tensor:
+    return _OPERATORS["dropout"](x, rate=module.p) if module.training else x
+
+
 def _swiglu(module: Any, x: Tensor) -> Tensor:
     return module.down_proj(_OPERATORS["swiglu"](module.gate_proj(x), module.up_proj(x)))
-
-
-def _has_the_usual_loss(module: Any) -> bool:
-    if not isinstance(module, GenerationMixin):
-        return False
-    calls_it = "loss_function" in inspect.unwrap(type(module).forward).__code__.co_names
-    return calls_it and module.loss_function is ForCausalLMLoss
-
-
-def causal_lm_loss(
-    logits: Tensor,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **_: Any,
-) -> Tensor:
-    """transformers' `ForCausalLMLoss`, but 0 and not NaN if every label is ignored."""
-    if shift_labels is None:
-        shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    loss = _OPERATORS["cross_entropy"](
-        logits.float().reshape(-1, vocab_size),
-        shift_labels.reshape(-1).to(logits.device),
-        ignore_index=ignore_index,
-        reduction="mean" if num_items_in_batch is None else "sum",
-    )
-    return (
-        loss
-        if num_items_in_batch is None
-        else loss / torch.as_tensor(num_items_in_batch).to(loss.device)
-    )
