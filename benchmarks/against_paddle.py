@@ -1,6 +1,6 @@
 """Time opspec on CPU tensors against Paddle's own operators, eagerly and in a `to_static` graph.
 
-    GLIBC_TUNABLES=glibc.malloc.hugetlb=1 python benchmarks/against_paddle.py [eager] [graphs]
+    GLIBC_TUNABLES=glibc.malloc.hugetlb=1 python benchmarks/against_paddle.py [TABLE ...]
 
 Times are of one forward and one backward pass in float32. NumPy asks for huge pages by default;
 without that setting Paddle would lose on page faults alone. Paddle's BLAS is given every core.
@@ -21,6 +21,7 @@ from paddle.static.amp.amp_nn import check_finite_and_unscale
 
 import opspec
 from opspec_conformance._bench.rounds import ratio, time_rounds
+from opspec_paddle.optimizer import AdamW
 
 SOFTMAX_SHAPES = [(1, 16, 4, 512, 512), (1, 21, 3, 350, 701), (2, 8, 4, 256, 1000)]
 ATTENTION_SHAPES = [(2, 12, 512, 64), (3, 10, 301, 72), (1, 12, 1024, 64)]
@@ -132,6 +133,17 @@ def graph_problems() -> Iterator[Problem]:
     )
 
 
+def optimizer_problem(count: int, shape: tuple[int, ...]) -> Problem:
+    def step_of(kind: Any) -> Callable[[], None]:
+        parameters = [paddle.create_parameter(shape, "float32") for _ in range(count)]
+        for parameter in parameters:
+            parameter.grad = constant(*shape)
+        return kind(parameters=parameters).step
+
+    label = f"`AdamW.step`, {count} of {shape}"
+    return Problem(label, [], step_of(AdamW), step_of(paddle.optimizer.AdamW), is_comparable=False)
+
+
 def in_graph(function: Callable[..., Any]) -> Callable[..., Any]:
     call = paddle.jit.marker.unified(lambda arrays: function(*arrays))
 
@@ -171,7 +183,7 @@ def print_row(problem: Problem, rounds: int, wrap: Callable[..., Any] = lambda f
 
 
 def main() -> None:
-    tables = ["eager", "graphs"]
+    tables = ["eager", "adamw", "graphs"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; by default, all")
     parser.add_argument("--rounds", type=int, default=15, help="timed rounds for each row")
@@ -193,6 +205,10 @@ def main() -> None:
             print_row(softmax_problem(shape), rounds)
         for size in ATTENTION_SHAPES:
             print_row(attention_problem(size), rounds)
+    if "adamw" in chosen:
+        print(f"\nThe optimisers\n\n{header}")
+        print_row(optimizer_problem(64, (WIDTH, WIDTH)), rounds)
+        print_row(optimizer_problem(2000, (WIDTH,)), rounds)
     if "graphs" in chosen:
         print(f"\nIn a graph, on {ROWS} rows of {WIDTH} unless stated\n\n{header}")
         for problem in graph_problems():
