@@ -146,17 +146,23 @@ def _deliver(found: Report, files: Mapping[str, Path | None]) -> int:
         "html": found.to_html,
         "write-expect": lambda: as_expect_file(found.results),
     }
+    try:
+        _print(found)
+    finally:  # A closed pipe must not cost the files, nor a full disk the printed report.
+        with usage():
+            for name, path in files.items():
+                if path is not None:
+                    _files.write_whole(f"--{name}", path, formats[name]())
+    return 0 if found.ok else FAILED if found.ran else WRONG_USAGE
+
+
+def _print(found: Report) -> None:
     console = Console()
     if details := found.details():
         typer.echo(details + "\n")
     if found.results:
         console.print(_tables.outcomes(found.results), "")
     console.print(found.summary(), style="bold green" if found.ok else "bold red", highlight=False)
-    with usage():  # Last, so that a full disk does not cost the results too.
-        for name, path in files.items():
-            if path is not None:
-                _files.write_whole(f"--{name}", path, formats[name]())
-    return 0 if found.ok else FAILED if found.ran else WRONG_USAGE
 
 
 app.command()(_bench.bench)

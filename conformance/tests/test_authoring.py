@@ -49,7 +49,7 @@ def test_a_function_in_a_file_is_judged(installation, shifts, arguments, status,
 
 
 def announce(installation, project):
-    """What installing would do. `scripts/check_packages.py` does install one."""
+    """What installing would do. `tests/test_packages.py` does install one."""
     ((name, module),) = tomllib.loads((project / "pyproject.toml").read_text())["project"][
         "entry-points"
     ]["opspec"].items()

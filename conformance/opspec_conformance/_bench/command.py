@@ -64,11 +64,13 @@ def bench(
 
 def deliver(summary: Summary, json: Path | None, plot: Path | None) -> int:
     """Print and write the timings, and return the exit status."""
-    for part in summary.parts():
-        Console().print(part)
-    with usage():
-        if json is not None:
-            _files.write_whole("--json", json, summary.to_json())
-        if plot is not None:
-            _files.write_whole("--plot", plot, summary.to_svg())
+    try:
+        for part in summary.parts():
+            Console().print(part)
+    finally:  # Even if the pipe is closed.
+        with usage():
+            if json is not None:
+                _files.write_whole("--json", json, summary.to_json())
+            if plot is not None:
+                _files.write_whole("--plot", plot, summary.to_svg())
     return 0 if summary.ok else FAILED if summary.ran else WRONG_USAGE
