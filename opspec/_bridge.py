@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from opspec import _registry
 from opspec._bound import BoundKernel
 from opspec._call import ArrayInfo, Call
-from opspec._contract import pack_results
+from opspec._contract import pack_outputs
 from opspec._dropout import signed, with_seed
 from opspec._framework import Arrays, Framework
 from opspec._gradients import shares_reference_bits
 from opspec._kernel import Kernel
 from opspec._sizes import describe
 from opspec._threads import limit_threads
-from opspec._trees import Arguments, Array, arrays_of, map_arrays, with_arrays
+from opspec._trees import Arguments, Array, arrays_of, map_arrays
 
 _SOURCE = "cpu"
 
@@ -109,8 +109,7 @@ class _Host:
         if len(outputs) == 1:
             return outputs[0]
         results = self.contract.results(describe(self.contract.name, self.framework, arguments))
-        paths = arrays_of(results)
-        return pack_results(with_arrays(results, dict(zip(paths, outputs, strict=True))))
+        return pack_outputs(results, outputs)
 
     def update(self, arguments: Arguments) -> None:
         self._on_views(lambda views: self.source.forward(views) or (), arguments)

@@ -6,7 +6,7 @@ from typing import Any
 
 from opspec._call import ArrayInfo, Call
 from opspec._names import nearest
-from opspec._trees import Arguments, Array, root
+from opspec._trees import Arguments, Array, arrays_of, root, with_arrays
 
 
 class Contract:
@@ -114,3 +114,8 @@ def pack_results(results: Mapping[str, Any]) -> Any:
     """The inverse of `name_results`."""
     values = tuple(results.values())
     return values[0] if len(values) == 1 else values
+
+
+def pack_outputs(results: Mapping[str, Any], outputs: Sequence[Array]) -> Any:
+    """What an operator returns, from the infos of its `results` and their arrays in a flat list."""
+    return pack_results(with_arrays(results, dict(zip(arrays_of(results), outputs, strict=True))))

@@ -6,7 +6,7 @@ from typing import Any
 from opspec import Framework
 from opspec._arguments import validated
 from opspec._bound import BoundKernel
-from opspec._contract import name_results, pack_results
+from opspec._contract import name_results, pack_outputs
 from opspec._framework import Arrays
 from opspec._tracing import unconverted
 from opspec._trees import Arguments, Array, arrays_of, map_arrays, root, with_arrays
@@ -50,8 +50,7 @@ class Graphs:
             raise Declined(self._reason)
         if inputs.contract.in_place:
             return None
-        paths = arrays_of(inputs.results)
-        return pack_results(with_arrays(inputs.results, dict(zip(paths, outputs, strict=True))))
+        return pack_outputs(inputs.results, outputs)
 
     def _as_function(self, inputs: Inputs) -> Callable[..., Arrays]:
         kernel, contract = self._kernel, inputs.contract

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from opspec import _checks as check
 from opspec._dispatch import get
 from opspec._registry import framework_of
-from opspec._sizes import is_certain
 from opspec._tracing import frame_fallback, unconverted
 from opspec._training import fp8
 from opspec._training.options import as_call, check_keys
@@ -71,7 +70,7 @@ class LayerPlan(ABC):
     def _check_input(self, name: str, x: Array, axes: str, width: int) -> None:
         shape = framework_of(self.title, {name: x}).describe(x).shape
         has_rank = len(shape) == 3 if axes != "..." else len(shape) > 0
-        if not has_rank or (shape[-1] is not None and is_certain(shape[-1] != width)):
+        if not has_rank or (shape[-1] is not None and shape[-1] != width):
             raise ValueError(f"{self.title}: {name} must be ({axes}, {width}), got shape {shape}.")
 
 
