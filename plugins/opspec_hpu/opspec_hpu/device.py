@@ -57,6 +57,7 @@ def fused_kernel(
     function: Callable[..., Any],
     declines: Callable[[Call], str | None] | None = None,
     backward: Callable[..., Any] | None = None,
+    reads_result: bool = True,
 ) -> Kernel:
     """A kernel made of the bridge's operators. It outranks PyTorch's own."""
 
@@ -79,6 +80,7 @@ def fused_kernel(
             priority=10,
             declines=objection,
             backward=backward,
+            reads_result=reads_result,
             name="fused",
         )
     )

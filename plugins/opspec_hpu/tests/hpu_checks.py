@@ -21,6 +21,11 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _preferred(monkeypatch):
+    monkeypatch.setenv("OPSPEC_BACKENDS", "hpu,torch")
+
+
 @pytest.fixture
 def model(request, monkeypatch):
     monkeypatch.setattr(_chip, "NAME", request.param)
@@ -114,6 +119,37 @@ def test_second_derivatives_match_the_cpu(call):
     torch.testing.assert_close(second("hpu", "hpu"), second("cpu", "torch"), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_attention_does_not_round_its_scores(dtype):
+    # The scores are 4096 and 4097, which are one number in 16 bits.
+    rows = [[64, 1]], [[64, 0], [64, 1]], [[0, 0], [1, 1]]
+    q, k, v = (torch.tensor([[x]], dtype=dtype).to("hpu") for x in rows)
+    assert opspec.explain("attention", q, k, v).chosen == "hpu/fused"
+    y = opspec.get("attention")(q, k, v, scale=1.0)
+    torch.testing.assert_close(y.cpu(), torch.ones(y.shape).sigmoid().to(dtype))
+
+
+def test_attention_takes_a_query_of_one_element():
+    q, v = randn(1, 1, 1, 1), randn(1, 1, 1, 1)
+    assert torch.equal(opspec.get("attention")(q, q, v).cpu(), v.cpu())
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "options"),
+    [
+        ("rotary", [(1, 2, 3, 4), (3, 2), (3, 2)], {"interleaved": False}),
+        ("rotary", [(1, 2, 3, 4), (3, 2), (3, 2)], {"interleaved": True}),
+        ("fp8_linear", [(2, 3), (3, 3)], {}),
+    ],
+)
+def test_a_result_that_the_gradient_does_not_need_may_be_overwritten(op, shapes, options):
+    x, *others = (randn(*shape) for shape in shapes)
+    assert opspec.explain(op, x.requires_grad_(), *others).chosen == "hpu/fused"
+    (once,) = torch.autograd.grad(opspec.get(op)(x, *others, **options).sum(), x)
+    (twice,) = torch.autograd.grad(opspec.get(op)(x, *others, **options).mul_(2).sum(), x)
+    torch.testing.assert_close(twice.cpu(), 2 * once.cpu())
+
+
 def test_a_learned_bias_goes_to_a_kernel_that_gives_its_gradient():
     q, bias = randn(1, 2, 3, 4), randn(3, 3).requires_grad_()
     explanation = opspec.explain("attention", q, q, q, bias=bias)
@@ -200,6 +236,10 @@ def test_the_stand_in_fails_the_other_modes_signature_in_either_mode(monkeypatch
 def test_the_stand_in_fails_a_plain_cast_to_e4m3(model):
     (plain,) = (kernel for kernel in fallback_kernels("torch") if kernel.op == "quantize_fp8")
     assert not check(plain, device="hpu", dtypes=["float32"], level="quick").ok
+
+
+def test_the_stand_in_fails_pytorchs_exact_gelu():
+    assert "element" in rules_broken("gelu", lambda x: torch.nn.functional.gelu(x), "float32/plain")
 
 
 def test_the_stand_in_fails_float64():

@@ -28,7 +28,9 @@ def attention(
 ) -> Tensor:
     dtype = q.dtype
     terms = [term.dtype for term in (mask, bias) if term is not None and term.dtype != torch.bool]
-    if terms not in ([], [dtype]):  # The one mask has the dtype of q, and must not be rounded.
+    # Neither the one mask, which has the dtype of q, nor the scores may be rounded. The bridge
+    # offers a float32 softmax for bfloat16, but not for float16.
+    if terms not in ([], [dtype]) or dtype == torch.float16:
         q, k, v = q.float(), k.float(), v.float()
 
     is_causal = plain_bool(
@@ -39,7 +41,8 @@ def attention(
     merged = one_mask(rules, mask, bias, q.dtype)
     added, sees_nothing = (None, None) if merged is None else _additive(merged, q, k)
 
-    output = FusedSDPA.apply(q, k, v, added, float(dropout), is_causal, scale)
+    softmax_mode = "fp32" if q.dtype == torch.bfloat16 else "None"
+    output = FusedSDPA.apply(q, k, v, added, float(dropout), is_causal, scale, softmax_mode)
     if dropout == 0:
         options = {"is_causal": is_causal, "scale": scale, "enable_gqa": True}
         plain = functools.partial(unfused, options=options)
@@ -68,6 +71,8 @@ def declines(call: Call) -> str | None:
         return "the bridge gives a bias no gradient"
     if call["dropout"] == 1:
         return "the bridge would divide by zero"
+    if call.arrays["q"].size == 1:
+        return "the bridge would take a q of one element for its seed"
     return None
 
 

@@ -30,12 +30,13 @@ def fp8_linear(
     y = _product(_operand(x, x_scale), _operand(weight, weight_scale), x.dtype)
     if bias is not None:
         y = y + bias
-    return y.to(x.dtype).reshape(*x.shape[:-1], -1)
+    # Autograd would refuse a write to a plain view.
+    return torch.ops.aten._unsafe_view(y.to(x.dtype), (*x.shape[:-1], weight.shape[1]))
 
 
 def backward(
     dy: Tensor,
-    y: Tensor,
+    y: None,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -81,4 +82,4 @@ def _product(
     )
 
 
-KERNEL = fused_kernel("fp8_linear", fp8_linear, lacks_fp8, backward)
+KERNEL = fused_kernel("fp8_linear", fp8_linear, lacks_fp8, backward, reads_result=False)

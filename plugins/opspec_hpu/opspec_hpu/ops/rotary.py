@@ -9,6 +9,10 @@ from opspec_hpu.device import fused_kernel
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
+    return _turn(x, cos, sin, interleaved).detach()  # Autograd would refuse a write to a view.
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     # As (1 or batch, length, pairs). Float32 tables would give a float32 result.
     cos, sin = (table.to(x.dtype).reshape(-1, *table.shape[-2:]) for table in (cos, sin))
     return _pairwise(x, cos, sin) if interleaved else _blockwise(x, cos, sin)
@@ -31,9 +35,9 @@ def _blockwise(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def backward(
-    dy: Tensor, y: Tensor, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool
+    dy: Tensor, y: None, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool
 ) -> dict[str, Tensor]:
-    return {"x": rotary(dy, cos, -sin, interleaved=interleaved)}
+    return {"x": _turn(dy, cos, -sin, interleaved)}
 
 
-KERNEL = fused_kernel("rotary", rotary, backward=backward)
+KERNEL = fused_kernel("rotary", rotary, backward=backward, reads_result=False)

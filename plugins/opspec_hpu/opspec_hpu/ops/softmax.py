@@ -13,14 +13,15 @@ def softmax(
     x: Tensor, *, mask: Tensor | None, bias: Tensor | None, scale: float, axis: int
 ) -> Tensor:
     added = _added(mask, bias, x)
-    # The bridge takes one dtype, and the contract lets no mask be rounded.
+    # The bridge takes only bfloat16, and the contract lets no mask be rounded.
     dtype = torch.bfloat16 if x.dtype == added.dtype == torch.bfloat16 else torch.float32
     scores, added = (t.to(dtype).expand_as(x).movedim(axis, -1) for t in (x, added))
-    rows = (1, 1, -1, scores.shape[-1])
-    y = torch.ops.hpu.scaled_masked_softmax(
-        scores.reshape(rows).contiguous(), added.reshape(rows).contiguous(), scale
-    )
-    # It promises nothing for a row with no visible score. A NaN is not hidden, and stays.
+    if dtype == torch.bfloat16:
+        rows = (t.reshape(1, 1, -1, t.shape[-1]).contiguous() for t in (scores, added))
+        y = torch.ops.hpu.scaled_masked_softmax(*rows, scale)
+    else:
+        y = torch.softmax(torch.add(added, scores, alpha=scale), -1)
+    # Neither promises anything for a row with no visible score. A NaN is not hidden, and stays.
     is_hidden = (torch.minimum(scores, added) == -math.inf).all(-1, keepdim=True)
     return y.reshape(scores.shape).masked_fill(is_hidden, 0).movedim(-1, axis).to(x.dtype)
 

@@ -5,7 +5,7 @@ import os
 import torch
 
 NAME = os.environ["STAND_IN_DEVICE"]
-IS_LAZY = os.environ.get("PT_HPU_LAZY_MODE", "1") == "1"
+IS_LAZY = os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 is_acquired = False

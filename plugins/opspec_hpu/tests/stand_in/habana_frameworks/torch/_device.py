@@ -80,6 +80,8 @@ def _run(op, *args, **kwargs):
         args = args[0], torch.tensor(args[1])  # It was a tensor until it reached Python.
     if "device" in kwargs:
         kwargs["device"] = "cpu"
+    if op.overloadpacket in (aten.gelu, aten.gelu_backward):  # The bridge's default, for any call.
+        kwargs["approximate"] = "tanh"
     result = _each(take, op(*args, **kwargs))
     _chip.queued = 0 if op is aten._local_scalar_dense.default else _chip.queued + _chip.IS_LAZY
     return result

@@ -24,7 +24,7 @@ def operator(signature):
 
 @operator("(Tensor input, Tensor mask, float scale) -> Tensor")
 def scaled_masked_softmax(input, mask, scale):
-    require(input.dtype in _WIDE_FLOATS, f"softmax takes no {input.dtype}")
+    require(input.dtype == torch.bfloat16, f"softmax takes no {input.dtype}")
     require(input.numel() > 0, "the input is empty")
     require((mask.shape, mask.dtype) == (input.shape, input.dtype), "the mask is unlike the input")
     return torch.softmax(input.float() * scale + mask.float(), -1).to(input.dtype)

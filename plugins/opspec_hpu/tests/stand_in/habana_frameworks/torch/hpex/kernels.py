@@ -25,11 +25,16 @@ class FusedSDPA(torch.autograd.Function):
         seq_padding_type="left",
         return_dropout_mask=False,
         return_attn_probs=False,
+        window_size=(-1, -1),
+        sink=None,
     ):
         require(q.dtype == k.dtype == v.dtype, "q, k and v must have one dtype")
         require(min(q.numel(), k.numel(), v.numel()) > 0, "an input is empty")
         require(type(is_causal) is bool and type(dropout_p) is not bool, "options are out of order")
-        require(softmax_mode == "None" and valid_seq_len is None, "the stand-in lacks that option")
+        require(q.numel() > 1 or dropout_p > 0, "a q of one element is taken for the seed")
+        require(softmax_mode != "fp32" or q.dtype == torch.bfloat16, "that mode is for bfloat16")
+        is_plain = valid_seq_len is None and sink is None and window_size == (-1, -1)
+        require(is_plain and softmax_mode in ("None", "fp32"), "the stand-in lacks that option")
         (batch, heads, length, depth), keys = q.shape, k.shape[2]
         ctx.scale = 1 / math.sqrt(depth) if scale is None else scale
         scores = q.float() @ _for_each_head(k, heads).mT * ctx.scale
@@ -41,6 +46,8 @@ class FusedSDPA(torch.autograd.Function):
             scores = scores + attn_mask.float()
         if is_causal:
             scores = scores.masked_fill(torch.ones_like(scores).triu(1) > 0, -math.inf)
+        if softmax_mode != "fp32":  # The bridge then keeps each row's maximum in q's dtype.
+            scores = scores.to(q.dtype).float()
         weights = scores.softmax(-1)
         keep = torch.ones_like(weights)
         if dropout_p > 0:
@@ -59,7 +66,7 @@ class FusedSDPA(torch.autograd.Function):
         dq = dscores @ _for_each_head(k, heads)
         dk, dv = dscores.mT @ q.float(), (weights * keep).mT @ dout
         dk, dv = (full.unflatten(1, (k.shape[1], -1)).sum(2) for full in (dk, dv))
-        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), *[None] * 10
+        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), *[None] * 12
 
 
 def _for_each_head(tensor, heads):
