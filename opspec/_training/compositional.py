@@ -232,5 +232,7 @@ class CompositionalPlan(LayerPlan):
         each = xp.broadcast_to(selector, (*framework.shape(retrieved)[:4], width))
         both = xp.concat([retrieved, each], axis=-1)
         if self.scorer == "nonlinear":
-            both = xp.clip(linear("hidden", both), 0.0, None)
+            hidden = linear("hidden", both)
+            zeros = xp.zeros_like(hidden)  # Frameworks disagree on the slope of `clip` at 0.
+            both = xp.where(xp.less_equal(hidden, zeros), zeros, hidden)
         return linear("score", both)

@@ -113,11 +113,16 @@ def _forward(
     else:
         each = xp.broadcast_to(selector, (*xp.shape(retrieved)[:4], selector.shape[4]))
         scored = xp.concat([retrieved, each], axis=-1)
-        inner = xp.clip(maps.apply("hidden", scored), 0.0, None) if scorer == "nonlinear" else None
+        inner = _relu(xp, maps.apply("hidden", scored)) if scorer == "nonlinear" else None
         scores = maps.apply("score", scored if inner is None else inner)
     shares = xp.stored(normalise(xp, xp.stored(scores), -2)[0])
     joined = join_heads(xp, xp.shape, xp.stored(xp.sum(shares * retrieved, axis=-2)))
     return _Steps(q, k, v, retrieved, selector, scored, inner, shares, joined)
+
+
+def _relu(xp: Namespace, x: Array) -> Array:
+    """With no slope at 0, whatever a framework gives `clip` there."""
+    return xp.where(x == 0, 0.0, xp.clip(x, 0.0, None))
 
 
 def gradient(

@@ -24,7 +24,8 @@ def gelu(xp: Namespace, x: Array, *, approximate: bool = False) -> Array:
     Left open: an infinity.
     """
     near = xp.clip(x, -_SATURATED, _SATURATED)
-    return xp.where(x > _SATURATED, x, near * ((1 + _sigmoidal(xp, near, approximate)) * 0.5))
+    # The bound itself takes the first branch: frameworks disagree on the slope of `clip` there.
+    return xp.where(x >= _SATURATED, x, near * ((1 + _sigmoidal(xp, near, approximate)) * 0.5))
 
 
 def _sigmoidal(xp: Namespace, x: Array, approximate: bool) -> Array:
