@@ -1,27 +1,50 @@
 PYTHON ?= python3
+TORCH ?= 2.13.0
 BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --no-compile
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
+
+# What each framework adds to the core and the SIMD kernels.
+CORE := -e . -e plugins/opspec_cpu
+PyTorch := torch==$(TORCH) -e plugins/opspec_torch -e plugins/opspec_hpu
+TensorFlow := -e "plugins/opspec_tf[cpu]"
+Paddle := -e "plugins/opspec_paddle[cpu]"
+FRAMEWORKS := PyTorch TensorFlow Paddle
+
+# Stamps of what is installed. They are made again when another version of PyTorch is asked for.
+INSTALLED := .venv/installed-$(TORCH)
+DEV := $(INSTALLED)/dev
 
 # Modules are compiled as they are first imported. The tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: browser conform dist generated lint quick-cases quick-scenarios test
+.PHONY: browser conform dist emulator extended generated lint neon quick-cases quick-scenarios \
+	test test-all
 
-conform: .venv/installed  ## Judge every installed backend. ARGS="--level quick" passes options on.
+conform: $(addprefix $(INSTALLED)/,$(FRAMEWORKS))  ## Judge every backend. ARGS="--level quick" passes options on.
 	$(BIN)/opspec conform $(ARGS)
 
-test:
-	$(MAKE) -j 2 --output-sync browser lint dist
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
-	$(MAKE) -j 2 --output-sync quick-cases quick-scenarios
+test: $(DEV)  ## The linters, the tests, and every backend at the quick level.
+	$(MAKE) -j 2 --output-sync quick-cases quick-scenarios lint browser ARGS=
+	$(PYTEST) -m "not extended" $(ARGS)
 
-quick-cases: .venv/installed
-	$(BIN)/opspec conform --level quick
+test-all: dist  ## What `make test` leaves out: packaging, other versions and emulation.
+	$(MAKE) -j 2 --output-sync neon extended ARGS=
 
-quick-scenarios: .venv/installed
-	$(BIN)/opspec conform --scenario all --level quick
+extended: dist
+	$(PYTEST) -m extended $(ARGS)
 
-lint: .venv/installed-dev
+neon: $(DEV) emulator  ## The SIMD kernels for Arm, under QEMU. It needs micromamba.
+	scripts/neon.sh .venv/neon --level quick --jobs 1 $(ARGS)
+
+quick-cases: $(DEV)
+	$(BIN)/opspec conform reference cpu torch tf paddle --level quick --jobs 1
+
+quick-scenarios: $(DEV)
+	$(BIN)/opspec conform torch tf paddle --scenario all --level quick
+
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -30,21 +53,35 @@ lint: .venv/installed-dev
 browser:  ## The tests open the HTML report in Chromium.
 	command -v chromium >/dev/null || (apt-get -qq update && apt-get -qq install chromium >/dev/null)
 
-dist: .venv/installed-dev  ## Build an sdist of each distribution, and a wheel from that.
+emulator:
+	command -v qemu-aarch64-static >/dev/null || \
+		(apt-get -qq update && apt-get -qq install qemu-user-static >/dev/null)
+
+dist: $(DEV)  ## Build an sdist of each distribution, and a wheel from that.
 	rm -rf dist
 	for project in $(dir $(PROJECTS)); do \
 		$(BIN)/python -m build -qq --no-isolation --outdir dist $$project || exit; \
 	done
 
-generated: .venv/installed-dev  ## Write the type stub, the operator reference and the public names.
+generated: $(DEV)  ## Write the type stub, the operator reference and the public names.
 	$(BIN)/python scripts/generate.py
 
-.venv/installed: $(PROJECTS)
+$(INSTALLED)/venv:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0 -e . -e plugins/opspec_cpu -e plugins/opspec_torch \
-		-e plugins/opspec_hpu -e "plugins/opspec_tf[cpu]" -e "plugins/opspec_paddle[cpu]"
+	rm -rf .venv/installed*
+	mkdir $(@D)
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
+$(INSTALLED)/core: $(INSTALLED)/venv $(PROJECTS)
+	$(PIP) $(CORE)
 	touch $@
+
+# Not every platform has every framework. One that is left out is tried again the next time.
+$(addprefix $(INSTALLED)/,$(FRAMEWORKS)): $(INSTALLED)/core
+	$(PIP) $($(@F)) && touch $@ || \
+		echo "Left out: $(@F), which pip could not install on $$(uname -sm)." >&2
+
+# The tests need them all.
+$(DEV): $(INSTALLED)/venv $(PROJECTS)
+	$(PIP) -e ".[dev]" -e plugins/opspec_cpu $(foreach name,$(FRAMEWORKS),$($(name)))
+	cd $(@D) && touch core && touch $(FRAMEWORKS) dev

@@ -3,7 +3,6 @@
 pip install onnxruntime && python benchmarks/against_onnxruntime.py
 """
 
-import os
 import statistics
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from onnx import TensorProto, helper
 
 import opspec
 from opspec_conformance._bench.rounds import ratio, time_rounds
+from opspec_conformance._terminal import cores
 
 SHAPES = [(4, 12, 512, 64), (1, 8, 2048, 128)]
 ROUNDS = 9
@@ -27,7 +27,7 @@ def session(causal: bool) -> Any:
     graph = helper.make_graph([node], "attention", inputs, [output])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    options.intra_op_num_threads = cores()
     # Its threads spin within a run, as by default, but not through opspec's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(model.SerializeToString(), options)

@@ -7,7 +7,6 @@ without that setting Paddle would lose on page faults alone. Paddle's BLAS is gi
 """
 
 import argparse
-import os
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,6 +20,7 @@ from paddle.static.amp.amp_nn import check_finite_and_unscale
 
 import opspec
 from opspec_conformance._bench.rounds import ratio, time_rounds
+from opspec_conformance._terminal import cores
 from opspec_paddle.optimizer import AdamW
 
 SOFTMAX_SHAPES = [(1, 16, 4, 512, 512), (1, 21, 3, 350, 701), (2, 8, 4, 256, 1000)]
@@ -194,7 +194,7 @@ def main() -> None:
     if rounds < 2:
         parser.error(f"--rounds must be at least 2, got {rounds}")
 
-    threads = len(os.sched_getaffinity(0))
+    threads = cores()
     paddle.base.core.set_num_threads(threads)
     print(f"Paddle {paddle.__version__}, {threads} threads")
     print("Ratio: Paddle's time over opspec's, as the median of the rounds.")

@@ -35,13 +35,21 @@ class BoundKernel:
         kernel = self.kernel
         if call.dtype not in kernel.dtypes:
             return f"it does not take {call.dtype}"
-        if kernel.devices is not None and call.device not in kernel.devices:
+        if not self.runs_on(call.device):
             return f"it does not run on {call.device}"
         return self.forward.objection(call.arguments) or _ask(kernel.declines, call)
 
     def defers(self, call: Call) -> str | None:
         """The reason why another kernel should run `call`, if there is one."""
         return _ask(self.kernel.defers, call)
+
+    def runs_on(self, device: str) -> bool:
+        return self.kernel.devices is None or device.partition(":")[0] in self.kernel.devices
+
+    def is_unproven(self, device: str) -> bool:
+        """Whether the kernel would run on `device`, but never has on such hardware."""
+        has_run_on = self.kernel.has_run_on
+        return has_run_on is not None and self.runs_on(device) and not has_run_on(device)
 
     def run(self, arguments: Arguments, call: Call | None = None) -> Any:
         """Run a call that the kernel accepts. Passing its `call` saves describing it again."""

@@ -41,6 +41,9 @@ def compose_mha(attention: Kernel, linear: Kernel) -> Kernel:
     def defers(call: Call) -> str | None:
         return attention.defers(mha.attention_call(call)) if attention.defers else None
 
+    def caveat(call: Call) -> str | None:
+        return linear.caveat(next(iter(mha.linear_calls(call)))) if linear.caveat else None
+
     precision = attention.precision if linear.precision == "strict" else linear.precision
     return replace(
         attention,
@@ -50,4 +53,5 @@ def compose_mha(attention: Kernel, linear: Kernel) -> Kernel:
         declines=declines,
         defers=defers,
         backward=None,
+        caveat=caveat,
     )

@@ -10,7 +10,7 @@ from opspec import _products, _registry
 from opspec._arguments import prepare, size_needed
 from opspec._bound import BoundKernel
 from opspec._call import Call
-from opspec._kernel import Precision, check_precision
+from opspec._kernel import NEVER_RUN, Precision, check_precision
 from opspec._operands import SizeUnknown
 from opspec._shortcuts import Shortcuts
 from opspec._tracing import frame_fallback, runs_eagerly, runs_while_tracing, unconverted
@@ -57,11 +57,11 @@ def _operator(name: str, backend: str | None, precision: Precision) -> Callable[
         chosen, reasons = choose(call, framework.name, backend, precision)
         if chosen is None:
             raise NotImplementedError(str(Explanation(name, framework.name, None, reasons)))
-        exact = precision == "strict" and _products.multiplies_in_float32(contract, call)
-        if exact:
-            _products.warn_once(framework.name, call.device, 1)
+        is_strict = precision == "strict"
+        if is_strict and (caveat := _products.caveat(chosen, call)):
+            _products.warn_once(caveat, 1)
         if runs_eagerly():
-            shortcuts.add(args, kwargs, chosen, call, exact)
+            shortcuts.add(args, kwargs, chosen, call, is_strict)
         return _run(chosen, arguments, call)
 
     # Its own code object gives it its own name in tracebacks, and its own cache in compilers.
@@ -86,7 +86,7 @@ def choose(
     """The kernel to run, and why each that ranks above it was passed over."""
     reasons: dict[str, str] = {}
     deferring = None
-    for candidate in _candidates(call.op, framework, backend):
+    for candidate in _candidates(call.op, framework, backend, _device_of(call)):
         kernel = candidate.kernel
         if precision == "strict" and kernel.precision != "strict":
             reason: str | None = 'it is relaxed; ask for precision="relaxed" to admit it'
@@ -102,14 +102,25 @@ def choose(
     return deferring, reasons
 
 
+def _device_of(call: Call) -> str:
+    """With its index, since the GPUs of one machine may differ."""
+    return next(iter(call.arrays.values())).device
+
+
 @runs_while_tracing
-def _candidates(op: str, framework: str, backend: str | None) -> tuple[BoundKernel, ...]:
-    return _ranked(op, framework, backend or os.environ.get("OPSPEC_BACKENDS", ""))
+def _candidates(
+    op: str, framework: str, backend: str | None, device: str
+) -> tuple[BoundKernel, ...]:
+    return _ranked(op, framework, backend or os.environ.get("OPSPEC_BACKENDS", ""), device)
 
 
 @functools.cache
-def _ranked(op: str, framework: str, named: str) -> tuple[BoundKernel, ...]:
-    """The kernels of `op`, best first: by the order of the `named` backends, then by priority."""
+def _ranked(op: str, framework: str, named: str, device: str) -> tuple[BoundKernel, ...]:
+    """The kernels of `op`, best first.
+
+    The order of the `named` backends decides, then whether a kernel has run on such hardware, and
+    then its priority.
+    """
     names = [name.strip() for name in named.split(",") if name.strip()]
     try:
         groups = [_registry.require_backend(name) for name in names]
@@ -119,12 +130,11 @@ def _ranked(op: str, framework: str, named: str) -> tuple[BoundKernel, ...]:
         backends = _registry.backends().values()
         serving = [b.name for b in backends if not b.audit and b.framework in (None, framework)]
         groups = [tuple(kernel for name in serving for kernel in _registry.kernels(name))]
-    return tuple(
-        bound
-        for group in groups
-        for bound in sorted(group, key=lambda bound: -bound.kernel.priority)
-        if bound.kernel.op == op and bound.kernel.framework == framework
-    )
+    ranked: list[BoundKernel] = []
+    for group in groups:
+        suited = [b for b in group if (b.kernel.op, b.kernel.framework) == (op, framework)]
+        ranked += sorted(suited, key=lambda b: (b.is_unproven(device), -b.kernel.priority))
+    return tuple(ranked)
 
 
 @dataclass(frozen=True)
@@ -138,11 +148,14 @@ class Explanation:
     """Each other kernel, with the reason."""
     caveat: str | None = None
     """Why the result may miss `strict` all the same."""
+    unproven: bool = False
+    """Whether the chosen kernel has never run on this hardware."""
 
     def __str__(self) -> str:
         reasons = [f"  {label}: {reason}" for label, reason in self.passed_over.items()]
         if self.chosen is not None:
-            lines = [f"{self.op} on {self.framework} runs {self.chosen}", *reasons, self.caveat]
+            chosen = f"{self.chosen}, which has {NEVER_RUN}" if self.unproven else self.chosen
+            lines = [f"{self.op} on {self.framework} runs {chosen}", *reasons, self.caveat]
             return "\n".join(filter(None, lines))
         problem = f"{self.op}: no kernel accepts this call on {self.framework} arrays."
         remedy = "Allow other backends (`backend=`, OPSPEC_BACKENDS); `opspec list` shows them."
@@ -163,12 +176,16 @@ def explain(
     _check_request(name, backend, precision)
     framework, _, call = prepare(_registry.contract(name), args, kwargs)
     chosen, reasons = choose(call, framework.name, backend, precision)
-    passed_over = {
-        other.label: reasons.get(other.label) or other.declines(call) or "it ranks lower"
-        for other in _candidates(name, framework.name, backend)
-        if other is not chosen
-    }
-    caveat = None
-    if precision == "strict" and _products.multiplies_in_float32(_registry.contract(name), call):
-        caveat = _products.caveat(framework.name, call.device)
-    return Explanation(name, framework.name, chosen.label if chosen else None, passed_over, caveat)
+    device = _device_of(call)
+
+    def why_not(other: BoundKernel) -> str:
+        rank = f"it has {NEVER_RUN}" if other.is_unproven(device) else "it ranks lower"
+        return reasons.get(other.label) or other.declines(call) or rank
+
+    candidates = _candidates(name, framework.name, backend, device)
+    passed_over = {other.label: why_not(other) for other in candidates if other is not chosen}
+    if chosen is None:
+        return Explanation(name, framework.name, None, passed_over)
+    caveat = _products.caveat(chosen, call) if precision == "strict" else None
+    is_unproven = chosen.is_unproven(device)
+    return Explanation(name, framework.name, chosen.label, passed_over, caveat, is_unproven)

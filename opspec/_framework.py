@@ -105,6 +105,10 @@ class Framework(ABC):
     def to_device(self, array: Array, device: str) -> Array:
         return array
 
+    def placed_on(self, device: str) -> AbstractContextManager[Any]:
+        """A context in which the suite runs a case, if operations do not follow their operands."""
+        return nullcontext()
+
     def synchronize(self, device: str) -> None:
         """Wait for the work queued on this kind of device, and raise any error that it met."""
         return

@@ -12,6 +12,7 @@ Precision: TypeAlias = Literal["strict", "relaxed"]
 Objection: TypeAlias = Callable[[Call], str | None]
 
 API_VERSION = 1
+NEVER_RUN = "never run on this hardware"
 
 
 def check_precision(precision: str) -> None:
@@ -41,6 +42,11 @@ class Kernel:
         defers: Returns the reason why another kernel would be faster for a `Call`, or `None`.
             Dispatch then prefers the others, but the suite still tests this one.
         name: Tells it from its backend's other kernels; by default, the function's name.
+        has_run_on: Says whether the kernel has passed the suite on hardware like a device, such
+            as "cuda:0". Where it has not, it ranks below every kernel that has, and `explain` and
+            `opspec list` say so. A kernel without this is trusted everywhere.
+        caveat: Returns how a setting of the program's may cost a `Call` the `strict` class, and
+            the remedy, or `None`. Dispatch warns of it once, and `explain` gives it.
     """
 
     op: str
@@ -56,6 +62,8 @@ class Kernel:
     reads_result: bool = True
     defers: Objection | None = None
     name: str = ""
+    has_run_on: Callable[[str], bool] | None = None
+    caveat: Objection | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.function):

@@ -35,9 +35,8 @@ class Shortcuts:
         kwargs: Mapping[str, Any],
         chosen: BoundKernel,
         call: Call,
-        exact: bool,
+        is_strict: bool,
     ) -> None:
-        """`exact` says that the caller expects float32 matrix products that are not rounded."""
         framework = chosen.framework
         modes = framework.modes()
         if modes is None:
@@ -49,7 +48,7 @@ class Shortcuts:
         if len(self._known) >= _MOST_KEPT:
             self._known.clear()
         shortcuts = self._known.setdefault(key, (framework, {}))[1]
-        shortcuts[modes] = _shortcut(chosen, call, args, kwargs, exact)
+        shortcuts[modes] = _shortcut(chosen, call, args, kwargs, is_strict)
 
 
 def _key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
@@ -76,7 +75,7 @@ def _traits(values: Iterable[Any]) -> list[Hashable]:
 
 
 def _shortcut(
-    chosen: BoundKernel, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], exact: bool
+    chosen: BoundKernel, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], is_strict: bool
 ) -> Shortcut:
     contract, framework, device = chosen.contract, chosen.framework, call.device
     # The options are part of the key, so only the arguments that hold arrays can differ.
@@ -87,12 +86,13 @@ def _shortcut(
     named = [name for name in kwargs if name in holders]
     lists = [name for name in holders if isinstance(first[name], list)]
     checks_arrays = contract.in_place or bool(contract.value_rules)
+    checks_settings = is_strict and _products.depends_on_settings(chosen, call)
     needs_context = not isinstance(framework.plain_arithmetic(device), nullcontext)
     template, run = dict(call.arguments), chosen.runner(call)
 
     def shortcut(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if exact and framework.rounds_products(device):
-            _products.warn_once(framework.name, device, 2)
+        if checks_settings and (caveat := _products.caveat(chosen, call)):
+            _products.warn_once(caveat, 2)
         arguments = template.copy()
         for name, index in places:
             arguments[name] = args[index]

@@ -166,3 +166,52 @@ def test_a_repeated_update_still_refuses_shared_and_read_only_arrays():
     with pytest.raises(ValueError, match="read-only"):
         adamw([p], [g], [m], [v], step)
     assert step == 1
+
+
+UNPROVEN = """
+def kernel(number, name, **options):
+    def function(x):
+        return np.full_like(x, number)
+
+    return opspec.Kernel(
+        "softmax", function, framework="numpy", devices=["cpu"], dtypes=["float32"], name=name,
+        **options,
+    )
+
+@hookimpl
+def opspec_backends():
+    new = kernel(1, "new", priority=90, has_run_on=lambda device: device != "cpu")
+    old = kernel(2, "old", priority=80, caveat=lambda call: "the moon is full")
+    return [
+        opspec.Backend("newer", [new], api_version=1),
+        opspec.Backend("older", [old], api_version=1),
+    ]
+"""
+
+
+def test_a_kernel_that_has_never_run_on_the_hardware_runs_only_when_asked_for(run_python):
+    script = """
+import os
+x = np.zeros(1, np.float32)
+ran(); ran(backend="newer")
+print(opspec.explain("softmax", x).passed_over["newer/new"])
+os.environ["OPSPEC_BACKENDS"] = "newer,older"
+print(str(opspec.explain("softmax", x)).splitlines()[0])
+"""
+    assert run_python(PRELUDE + script, {"mine": UNPROVEN}).stdout.splitlines() == [
+        "2.0 1.0 it has never run on this hardware",
+        "softmax on numpy runs newer/new, which has never run on this hardware",
+    ]
+
+
+def test_a_kernels_caveat_is_given_once_and_only_under_strict(run_python):
+    script = """
+import warnings
+warnings.simplefilter("always")
+for precision in ("relaxed", "strict", "strict"):
+    ran(precision=precision)
+    print(opspec.explain("softmax", np.zeros(1, np.float32), precision=precision).caveat)
+"""
+    done = run_python(PRELUDE + script, {"mine": UNPROVEN})
+    assert done.stdout.splitlines() == ["2.0 None", *["2.0 the moon is full"] * 2]
+    assert done.stderr.count("RuntimeWarning: opspec: the moon is full") == 1

@@ -178,11 +178,12 @@ def report(
         Path | None, typer.Option(metavar="FOLDER", help="By default, opspec-report-DEVICE.")
     ] = None,
     minutes: Annotated[
-        float, typer.Option(min=0, metavar="N", help="No benchmark starts later than this.")
+        float,
+        typer.Option(min=0, metavar="N", help="For the benchmarks. None starts later than this."),
     ] = 7,
 ) -> None:
     """Judge and time every kernel on a device, and write all the reports to a folder."""
-    deadline, folder = time.monotonic() + 60 * minutes, out or Path(f"opspec-report-{device}")
+    folder = out or Path(f"opspec-report-{device}")
     files = {name: folder / f"conformance.{name}" for name in ("json", "html")}
     with usage():
         selection = Selection(backend or [], (), (), device, (), "standard", 0, None)
@@ -195,6 +196,7 @@ def report(
             folder.rmdir()
         raise typer.Exit(_deliver(found, {}))
     status = _deliver(found, files)
+    deadline = time.monotonic() + 60 * minutes
     dtypes = ["float32"] if device == "cpu" else ["bfloat16", "float32"]
     with long_run() as progress:
         summary = driver.bench(

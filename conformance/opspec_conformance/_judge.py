@@ -107,7 +107,7 @@ def examine(
     """Judge `kernel` by its own precision class, or by `precision`, and keep what it returned."""
     examination = _Examination(kernel, trial, device, precision or kernel.kernel.precision)
     try:
-        with watched(kernel.framework, device):
+        with watched(kernel.framework, device), kernel.framework.placed_on(device):
             examination.run(only_once)
     except Declined as reason:
         return Verdict(declined=True, note=str(reason))

@@ -32,15 +32,12 @@ def to_junit(
                 index = cause_of.get((result.subject, result.case))
                 _add_failure(test, result, None if index is None else causes[index], replay(result))
             elif result.status != "passed":
-                _add(test, "skipped", message=result.note or "a known failure")
+                _add_outcome(test, "skipped", result.note or "a known failure")
     if errors:
         suite = _add(root, "testsuite", name="opspec")
         for error in errors:
-            _add(
-                _add(suite, "testcase", classname="opspec", name=error.partition(" ")[0]),
-                "error",
-                message=error,
-            )
+            test = _add(suite, "testcase", classname="opspec", name=error.partition(" ")[0])
+            _add_outcome(test, "error", error)
     for group in (root, *root):
         group.set("tests", str(sum(1 for _ in group.iter("testcase"))))
         group.attrib |= {
@@ -53,13 +50,17 @@ def to_junit(
 def _add_failure(test: Element, result: Result, cause: Cause | None, replay: str) -> None:
     mistake = cause.suggestion.mistake if cause and cause.suggestion else None
     first = result.findings[0]
-    failure = _add(
-        test,
-        "failure" if result.status == "failed" else "error",
-        type=first.rule,
-        message=mistake or first.message,
-    )
-    failure.text = "\n".join([*_text.evidence(result), f"Replay: {_text.printable(replay)}"])
+    tag = "failure" if result.status == "failed" else "error"
+    details = [*_text.evidence(result), f"Replay: {_text.printable(replay)}"]
+    _add_outcome(test, tag, mistake or first.message, details, type=first.rule)
+
+
+def _add_outcome(
+    test: Element, tag: str, message: str, details: Sequence[str] = (), **attributes: str
+) -> None:
+    """Some services show the attribute `message`, and GitLab shows only the text."""
+    outcome = _add(test, tag, **attributes, message=message)
+    outcome.text = "\n".join([_text.printable(message), *details])
 
 
 def _add(parent: Element, tag: str, /, **attributes: str) -> Element:

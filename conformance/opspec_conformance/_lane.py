@@ -19,6 +19,7 @@ _T = TypeVar("_T")
 
 _LOAD_TIMEOUT = 300.0
 _MOST_LINES = 8
+_SIGKILL = 9  # Windows has no name for it.
 
 
 class WorkerLost(Exception):
@@ -100,5 +101,5 @@ def _pool(log: Path, hints: Hints) -> ProcessPool:
 def _death(code: int) -> str:
     if code >= 0:
         return f"exit status {code}"
-    hint = ", as when memory runs out" if -code == signal.SIGKILL else ""
+    hint = ", as when memory runs out" if -code == _SIGKILL else ""
     return f"{signal.strsignal(-code)}{hint}"

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from opspec import Contract, _registry
 from opspec._fallback import FALLBACK
+from opspec._kernel import NEVER_RUN
 from opspec_conformance._bench.workloads import WORKLOADS
 from opspec_conformance._case import as_text
 from opspec_conformance._results import Result
@@ -87,6 +88,9 @@ def backends(surveys: Mapping[str, Survey]) -> Table:
         for _, kernel, op in survey.kernels:
             ops[kernel].append(op)
         lines = [_kernel_name(name, k) + plain(f": {_listed(ops[k])}") for k in ops]
+        for device in dict.fromkeys(subject.device for subject in survey.unproven):
+            kernels = dict.fromkeys(s.kernel for s in survey.unproven if s.device == device)
+            lines.append(plain(f"On {device}, {NEVER_RUN}: {', '.join(kernels)}", "yellow"))
         if survey.problem:
             lines.append(plain(survey.problem, "red"))
         if name in _registry.backends() and (note := _registry.backends()[name].note):

@@ -53,6 +53,8 @@ class Survey(NamedTuple):
     kernels: Sequence[tuple[str, str, str]] = ()
     """The framework, name and operator of each, whether or not this machine has its device."""
     untested: Sequence[str] = ()
+    unproven: Sequence[Subject] = ()
+    """Those of `subjects` that have never run on such hardware."""
 
 
 _hints = Hints()
@@ -85,16 +87,17 @@ def survey(backend: str) -> Survey:
     if not kernels and backend in _registry.failures():
         is_broken = not isinstance(_registry.failures()[backend], _registry.Unavailable)
         return Survey({}, _registry.explain_failure(backend), is_broken)
+    subjects = {
+        Subject(bound.kernel.op, backend, bound.kernel.name, device): bound
+        for bound in kernels
+        for device in filter(bound.runs_on, bound.framework.devices())
+    }
     return Survey(
-        {
-            Subject(bound.kernel.op, backend, bound.kernel.name, device): _abilities(bound, device)
-            for bound in kernels
-            for device in bound.framework.devices()
-            if bound.kernel.devices is None or device in bound.kernel.devices
-        },
+        {subject: _abilities(bound, subject.device) for subject, bound in subjects.items()},
         devices=sorted({device for bound in kernels for device in bound.framework.devices()}),
         kernels=[(b.kernel.framework, b.kernel.name, b.kernel.op) for b in kernels],
         untested=[what for bound in kernels if names_a_file(backend) for what in _untested(bound)],
+        unproven=[s for s, bound in subjects.items() if bound.is_unproven(s.device)],
     )
 
 

@@ -1,10 +1,15 @@
 import json
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
+from typer.testing import CliRunner
 
+import opspec
+from opspec_conformance import _cli, check
 from opspec_conformance._bench import contest
 from opspec_conformance._bench.rounds import ratio, time_rounds
+from opspec_conformance._bench.summary import Summary
 from opspec_conformance._bench.workloads import WORKLOADS
 
 SMALL = ("--work", "softmax", "--size", "groups=2", "--size", "rows=8", "--rounds", "2")
@@ -83,3 +88,22 @@ def test_one_command_writes_every_report_for_a_device(installation):
     names = sorted(path.name for path in (installation.folder / "a/b").iterdir())
     assert names == ["bench.json", "bench.svg", "conformance.html", "conformance.json"]
     assert "the time allowed for the run was over" in output
+
+
+def test_judging_takes_none_of_the_minutes_for_benchmarks(monkeypatch, tmp_path):
+    clock, allowed = [0.0], []
+
+    def conform(*_):
+        clock[0] += 3600
+        return check("softmax", opspec.get("softmax"), cases=["softmax/float32/plain"])
+
+    def bench(programme, progress, deadline):
+        allowed.append(deadline - clock[0])
+        return Summary([], [], [])
+
+    monkeypatch.setattr(_cli, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(_cli._runner, "conform", conform)
+    monkeypatch.setattr(_cli.driver, "bench", bench)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    CliRunner().invoke(_cli.app, ["report", "cpu", "--out", str(tmp_path)])
+    assert allowed == [7 * 60]

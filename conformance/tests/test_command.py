@@ -109,9 +109,11 @@ def test_a_broken_plugin_is_reported_and_the_rest_goes_on(installation, body, ca
 
 def test_an_unavailable_backend_is_listed_with_its_reason_and_runs_nothing(installation):
     installation.add("absent", "def kernels(): raise Unavailable('this machine has no [x] card')")
+    installation.add("new", "kernels = [kernel(right, has_run_on=lambda device: False)]")
     status, output = installation.run("list")
     assert status == 0
     assert "absent is unavailable: this machine has no [x] card" in output
+    assert "new numpy right: softmax On cpu, never run on this hardware: right" in output
     assert "cpu numpy simd: adamw, attention, cross_entropy," in output
     assert installation.run("conform", "absent", "--jobs", "1")[0] == 2
 

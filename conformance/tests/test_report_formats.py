@@ -46,6 +46,14 @@ def test_junit_counts_every_case_and_keeps_text_as_text(report):
     assert 'cases=["softmax/float32/width=9"]' in failure.text
 
 
+def test_junit_repeats_each_message_in_the_text_which_gitlab_shows(report):
+    root = ElementTree.fromstring(report.to_junit().encode())
+    outcomes = root.findall(".//testcase/*")
+    assert {outcome.tag for outcome in outcomes} == {"failure", "skipped"}
+    for outcome in outcomes:
+        assert outcome.text.startswith(outcome.get("message"))
+
+
 def test_the_heat_map_shows_where_the_errors_are(report):
     (heat,) = (cause.heat for cause in report.causes if cause.heat)
     wrong = np.array(heat.cells) > 1

@@ -1,6 +1,7 @@
 """What this machine can do at best, and how much memory a step takes."""
 
 import ctypes
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -68,8 +69,9 @@ def peak_memory(step: Callable[[], object], framework: Framework, device: str) -
     """Run `step`, and return the most bytes that it held at once, if that can be known."""
     if device != "cpu":
         return framework.peak_memory(step, device)
-    libc, reset = ctypes.CDLL(None), Path("/proc/self/clear_refs")
-    if not (reset.exists() and hasattr(libc, "malloc_trim")):
+    reset = Path("/proc/self/clear_refs")
+    libc = ctypes.CDLL(None) if os.access(reset, os.W_OK) else None
+    if libc is None or not hasattr(libc, "malloc_trim"):  # It takes Linux, and glibc.
         step()
         return None
     libc.malloc_trim(0)  # Freed memory that the C library keeps would be reused unseen.

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -70,7 +71,7 @@ def _on_cpu(backend: str) -> str:
 def join(rank: int, ports: Sequence[int]) -> None:
     _engine.join(rank, ports)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # TensorFlow takes it for a mere notice.
-    if ports:
+    if ports and sys.platform == "linux":  # No other system can rebind a server that is listening.
         _keep_to_loopback()
 
 

@@ -131,6 +131,7 @@ def has_avx2():
     return platform.machine() == "x86_64" and cpuinfo.exists() and "avx2" in cpuinfo.read_text()
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(not has_avx2(), reason="runs AVX2 code")
 @pytest.mark.parametrize(
     ("name", "features", "lanes"), [("haswell", "+avx2,+fma,+f16c", 8), ("generic", "", 4)]

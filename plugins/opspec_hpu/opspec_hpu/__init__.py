@@ -8,7 +8,7 @@ from opspec_hpu.fastfold import fused_softmax, fused_softmax_bias
 
 __all__ = ["fused_softmax", "fused_softmax_bias"]
 
-_NOTE = "It has never run on Gaudi hardware. To check it, run: opspec conform hpu"
+_NOTE = "For Gaudi, but never run on this hardware. To check it, run: opspec conform hpu"
 
 
 @hookimpl

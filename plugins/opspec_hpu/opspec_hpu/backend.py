@@ -18,7 +18,8 @@ def kernels() -> list[Kernel]:
         raise Unavailable("the bridge finds no Gaudi. Check the driver with `hl-smi`.")
     fused = [module.KERNEL for module in _FUSED]
     mha = compose_mha(attention.KERNEL, on_gaudi(linear.KERNEL))
-    return [*fused, mha, *map(_reference, fallback_kernels("torch"))]
+    found = [*fused, mha, *map(_reference, fallback_kernels("torch"))]
+    return [replace(kernel, has_run_on=lambda device: False) for kernel in found]
 
 
 def _reference(kernel: Kernel) -> Kernel:

@@ -21,11 +21,6 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True)
-def _preferred(monkeypatch):
-    monkeypatch.setenv("OPSPEC_BACKENDS", "hpu,torch")
-
-
 @pytest.fixture
 def model(request, monkeypatch):
     monkeypatch.setattr(_chip, "NAME", request.param)
@@ -245,3 +240,16 @@ def test_the_stand_in_fails_pytorchs_exact_gelu():
 def test_the_stand_in_fails_float64():
     (plain,) = (kernel for kernel in fallback_kernels("torch") if kernel.op == "gelu")
     assert "element" in rules_broken("gelu", plain, "float64/plain")
+
+
+def test_dispatch_says_that_no_kernel_has_run_on_a_gaudi():
+    explanation = opspec.explain("rms_norm", randn(3, 8))
+    assert "runs hpu/fused, which has never run on this hardware" in str(explanation)
+    assert explanation.passed_over["torch/native"] == "it has never run on this hardware"
+    assert not opspec.explain("rms_norm", torch.ones(3, 8)).unproven
+
+
+def test_dispatch_keeps_the_exact_gelu_from_pytorchs():
+    x = randn(100)
+    torch.testing.assert_close(opspec.get("gelu")(x).cpu(), torch.nn.functional.gelu(x.cpu()))
+    assert opspec.explain("gelu", x, approximate=True).chosen == "torch/native"

@@ -8,6 +8,8 @@ import pytest
 
 from opspec import _registry
 
+pytestmark = pytest.mark.extended
+
 OPSPEC = Path(sys.executable).with_name("opspec")
 CHECKS = Path(__file__).with_name("hpu_checks.py")
 FUSED = {"adamw", "attention", "fp8_linear", "mha", "quantize_fp8", "rms_norm", "rotary", "softmax"}

@@ -1,7 +1,7 @@
 """Paddle as opspec sees it."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import paddle
@@ -12,7 +12,7 @@ from paddle.pir import Value
 
 from opspec import ArrayInfo, Framework
 from opspec.plugin import ArrayNamespace, Engine
-from opspec_paddle import autograd, casts, graphs, memory, primitives, to_static
+from opspec_paddle import autograd, casts, devices, graphs, memory, primitives, to_static
 from opspec_paddle.autograd import Tensors
 
 
@@ -21,7 +21,9 @@ class PaddleFramework(Framework):
     plain_types = (Tensor, EagerParamBase)
 
     def __init__(self) -> None:
-        graphs.leave_unread(ArrayNamespace, PaddleFramework, casts, graphs, memory, primitives)
+        graphs.leave_unread(
+            ArrayNamespace, PaddleFramework, casts, devices, graphs, memory, primitives
+        )
         self._namespace = ArrayNamespace(self, primitives)
 
     def owns(self, value: object) -> bool:
@@ -57,7 +59,9 @@ class PaddleFramework(Framework):
         )
 
     def modes(self) -> Hashable:
-        return None if self.in_graph() or paddle.is_autocast_enabled() else paddle.is_grad_enabled()
+        if self.in_graph() or paddle.is_autocast_enabled():
+            return None
+        return paddle.is_grad_enabled(), devices.current()
 
     def peek(self, array: Any) -> NDArray[Any] | None:
         return None if self.in_graph() else super().peek(array)
@@ -70,6 +74,28 @@ class PaddleFramework(Framework):
 
     def identity(self, array: Any) -> Hashable:
         return graphs.identity(array) if isinstance(array, Value) else id(array)
+
+    def devices(self) -> Sequence[str]:
+        return ("cpu", *devices.accelerators())
+
+    def to_device(self, array: Any, device: str) -> Any:
+        return array if self.in_graph() else memory.to_device(array, device)
+
+    def placed_on(self, device: str) -> AbstractContextManager[Any]:
+        return devices.placed_on(device)
+
+    def synchronize(self, device: str) -> None:
+        if device != "cpu":
+            paddle.device.synchronize(device)
+
+    def device_name(self, device: str) -> str:
+        return paddle.device.cuda.get_device_name() if device == "gpu" else device
+
+    def rounds_products(self, device: str) -> str | None:
+        return devices.rounding(device)
+
+    def exact_products(self) -> AbstractContextManager[Any]:
+        return devices.exact_products()
 
     def replica_max(self, array: Any, group: Any) -> Any:
         if paddle.distributed.is_initialized():
@@ -90,7 +116,7 @@ class PaddleFramework(Framework):
         return paddle.get_autocast_dtype() if paddle.is_autocast_enabled() else None
 
     def plain_arithmetic(self, device: str) -> AbstractContextManager[Any]:
-        return paddle.amp.auto_cast(False) if paddle.is_autocast_enabled() else nullcontext()
+        return _uncast_on(device) if paddle.is_autocast_enabled() else devices.placed_on(device)
 
     def draw_seed(self, like: Any) -> Any:
         return paddle.randint(0, 2**31 - 1, ())
@@ -157,3 +183,9 @@ class PaddleFramework(Framework):
     def mark_written(self, arrays: Sequence[Tensor]) -> None:
         for array in arrays:
             array._bump_inplace_version()
+
+
+@contextmanager
+def _uncast_on(device: str) -> Iterator[None]:
+    with devices.placed_on(device), paddle.amp.auto_cast(False):
+        yield

@@ -1,5 +1,7 @@
 """The kernels of the backend `paddle`."""
 
+from dataclasses import replace
+
 from opspec import Call, Kernel
 from opspec.plugin import framework_kernels
 from opspec_paddle import native
@@ -10,7 +12,8 @@ _SMALLEST = 2**15
 
 
 def kernels() -> list[Kernel]:
-    return framework_kernels("paddle", native.KERNELS, defers=_defers)
+    found = framework_kernels("paddle", native.KERNELS, defers=_defers)
+    return [replace(kernel, has_run_on=lambda device: device == "cpu") for kernel in found]
 
 
 def _defers(call: Call) -> str | None:

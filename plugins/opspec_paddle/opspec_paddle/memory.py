@@ -1,14 +1,16 @@
 """Tensors and NumPy arrays over the same memory."""
 
+import functools
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import paddle
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 from paddle import Tensor
 
-# NumPy's DLPack does not carry its extension dtypes, so they cross as integers of the same width.
 _EXTENSIONS = {
     paddle.bfloat16: np.dtype(ml_dtypes.bfloat16),
     paddle.float8_e4m3fn: np.dtype(ml_dtypes.float8_e4m3fn),
@@ -16,7 +18,6 @@ _EXTENSIONS = {
 }
 _PADDLE_EXTENSIONS = {extension: dtype for dtype, extension in _EXTENSIONS.items()}
 _CPU = paddle.CPUPlace()
-_INTEGERS = {1: paddle.int8, 2: paddle.int16}
 
 
 def device_of(array: Any) -> str:
@@ -29,13 +30,30 @@ def device_of(array: Any) -> str:
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
     """A view of a CPU tensor, or a copy of any other. `Tensor.numpy` would always copy."""
-    extension = _EXTENSIONS.get(tensor.dtype)
+    dtype = _numpy_dtype(tensor.dtype)
     if 0 in tensor.shape:  # It may have no memory to point to.
-        return np.empty(tensor.shape, extension or tensor.dtype.name.lower())
-    tensor = tensor.detach()
-    if extension is None:
-        return np.from_dlpack(tensor if tensor.place.is_cpu_place() else tensor.cpu())
-    return to_numpy(tensor.view(_INTEGERS[extension.itemsize])).view(extension)
+        return np.empty(tensor.shape, dtype)
+    # An alias keeps the memory, even if `tensor` is given other memory later.
+    owner = tensor.detach() if tensor.place.is_cpu_place() else tensor.detach().cpu()
+    # Through DLPack, NumPy before 2.2.5 would make the view read-only.
+    interface = {
+        "version": 3,
+        "data": (owner.data_ptr(), False),
+        "typestr": _plain(dtype).str,
+        "shape": tuple(owner.shape),
+        "strides": tuple(stride * dtype.itemsize for stride in owner.strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
+
+
+@functools.cache
+def _numpy_dtype(dtype: paddle.dtype) -> np.dtype[Any]:
+    return _EXTENSIONS.get(dtype) or np.dtype(dtype.name.lower())
+
+
+def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Neither Paddle nor the array interface has NumPy's extension dtypes: they go as integers."""
+    return np.dtype(f"i{dtype.itemsize}") if dtype in _PADDLE_EXTENSIONS else dtype
 
 
 def from_numpy(array: NDArray[Any]) -> Tensor:
@@ -46,7 +64,7 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
     extension = _PADDLE_EXTENSIONS.get(array.dtype)
     if extension is None:
         return _adopted(array)
-    return _adopted(array.view(f"i{array.itemsize}")).view(extension)
+    return _adopted(array.view(_plain(array.dtype))).view(extension)
 
 
 def _adopted(array: NDArray[Any]) -> Tensor:
@@ -54,9 +72,27 @@ def _adopted(array: NDArray[Any]) -> Tensor:
     if array.flags.c_contiguous:
         return Tensor(array, _CPU, False, array.size > 0)  # The last flag asks for no copy.
     strides = [stride // array.itemsize for stride in array.strides]
-    span = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True))
-    whole = np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,))
-    return paddle.as_strided(_adopted(whole), array.shape, strides)
+    return paddle.as_strided(_adopted(_with_gaps(array)), array.shape, strides)
+
+
+def _with_gaps(view: NDArray[Any]) -> NDArray[Any]:
+    """All the memory from a view's first element to its last, as one axis."""
+    reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+    span = 1 + reach // view.itemsize
+    return as_strided(view.view(_plain(view.dtype)), (span,), (view.itemsize,)).view(view.dtype)
+
+
+def to_device(tensor: Tensor, device: str) -> Tensor:
+    """Like `Tensor.to`, which would make a view dense, and leave an empty tensor where it is."""
+    if device in (device_of(tensor), device_of(tensor).partition(":")[0]):
+        return tensor
+    if 0 in tensor.shape:
+        with paddle.device.device_guard(device):
+            return paddle.empty(tensor.shape, tensor.dtype)
+    if tensor.is_contiguous() or not tensor.place.is_cpu_place() or not tensor.stop_gradient:
+        return tensor.to(device)
+    whole = from_numpy(_with_gaps(to_numpy(tensor)))
+    return paddle.as_strided(whole.to(device), tensor.shape, tensor.strides)
 
 
 def overwrite(target: Any, values: Any) -> None:

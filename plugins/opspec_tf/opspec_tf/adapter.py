@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -79,8 +79,13 @@ class TensorFlowFramework(Framework):
     def to_device(self, array: Tensor, device: str) -> Tensor:
         if self.in_graph() or self._device(array) in (device, f"{device}:0"):
             return array
-        with tf.device(f"/device:{device.upper()}"):
+        with self.placed_on(device):
             return tf.identity(array)
+
+    def placed_on(self, device: str) -> AbstractContextManager[Any]:
+        """Left to itself, TensorFlow runs an operation on a GPU wherever its operands are."""
+        kind, _, index = device.partition(":")
+        return tf.device(f"/device:{kind.upper()}:{index or '*'}")
 
     def replica_max(self, array: Tensor, group: Any) -> Tensor:
         return variables.replica_max(array, group)

@@ -148,15 +148,17 @@ class AdamW(keras.optimizers.Optimizer):
             return
         if self._overrides is None or len(self._overrides) != len(variables):
             self._overrides = self._overrides_for(variables)
-        super().build(variables)
-        self._slots = [self._add_slots(variable) for variable in variables]
         kinds = [
             (tf.as_dtype(variable.dtype).name, *sorted(own.items()))
             for variable, own in zip(variables, self._overrides, strict=True)
         ]
         calls = list(dict.fromkeys(kinds))
         self._call_of = [calls.index(kind) for kind in kinds]
-        self._steps = [self.add_variable((), dtype="int64", name="step") for _ in calls]
+        # Before Keras 3.16, a mirrored variable that is made inside a graph cannot be initialised.
+        with tf.init_scope():
+            super().build(variables)
+            self._slots = [self._add_slots(variable) for variable in variables]
+            self._steps = [self.add_variable((), dtype="int64", name="step") for _ in calls]
 
     def _add_slots(self, variable: Any) -> dict[str, keras.Variable]:
         is_half = variable.dtype in _HALVES

@@ -4,8 +4,8 @@ from opspec import Backend, Framework, Kernel
 from opspec.plugin import FrameworkLoader, hookimpl
 
 _UNPROVEN = (
-    "These kernels have never run on a GPU. `opspec conform torch` tests them, but dispatch picks "
-    "them only when asked: set OPSPEC_BACKENDS=triton,torch."
+    "For NVIDIA GPUs, but never run on this hardware. `opspec conform torch` tests them. To have "
+    "dispatch pick them, set OPSPEC_BACKENDS=triton,torch."
 )
 
 

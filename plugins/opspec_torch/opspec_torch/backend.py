@@ -5,6 +5,8 @@ from dataclasses import replace
 from opspec import Call, Kernel
 from opspec.plugin import framework_kernels
 from opspec_torch.crossover import defers
+from opspec_torch.devices import device_objection, is_cpu_or_nvidia
+from opspec_torch.native import NATIVE
 from opspec_torch.ops import (
     adamw,
     attention,
@@ -21,7 +23,7 @@ from opspec_torch.ops import (
     swiglu,
     unscale_gradients,
 )
-from opspec_torch.triton import unproven_kernels
+from opspec_torch.triton import available_kernels
 
 _NATIVE = (
     adamw,
@@ -42,19 +44,14 @@ _NATIVE = (
 
 
 def kernels() -> list[Kernel]:
-    own = [*unproven_kernels(), *(module.KERNEL for module in _NATIVE)]
+    own = [*available_kernels(), *(module.KERNEL for module in _NATIVE)]
     found = framework_kernels("torch", own, defers=defers)
-    return [_wary_of_gaudi(kernel) if kernel.devices is None else kernel for kernel in found]
+    return [_on_any_device(kernel) if kernel.devices is None else kernel for kernel in found]
 
 
-def _wary_of_gaudi(kernel: Kernel) -> Kernel:
-    """Kernels for any device take PyTorch's dtypes at their word, which a Gaudi does not keep."""
-
+def _on_any_device(kernel: Kernel) -> Kernel:
     def declines(call: Call) -> str | None:
-        if call.device == "hpu" and call.dtype == "float64":
-            return "a Gaudi computes float64 as float32"
-        if call.device == "hpu" and call.op in ("quantize_fp8", "fp8_linear"):
-            return "fp8 differs from one Gaudi to another, so it is left to the plugin opspec-hpu"
-        return kernel.declines(call) if kernel.declines else None
+        reason = None if call.device == "cpu" else device_objection(call, kernel.name == NATIVE)
+        return reason or (kernel.declines(call) if kernel.declines else None)
 
-    return replace(kernel, declines=declines)
+    return replace(kernel, declines=declines, has_run_on=is_cpu_or_nvidia)

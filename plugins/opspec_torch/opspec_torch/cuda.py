@@ -1,9 +1,30 @@
 """What a kernel needs to know of an NVIDIA GPU."""
 
 import torch
+from torch import Tensor
 
 from opspec import Call
 from opspec_torch import modes
+
+ALIGNMENT = 16
+"""In bytes: the widest load, which faults at any other address."""
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """`tensor`, or a dense copy unless each of its rows is contiguous and starts aligned."""
+    *outer, inner = tensor.stride()
+    has_aligned_steps = all([stride * tensor.itemsize % ALIGNMENT == 0 for stride in outer])  # noqa: C419
+    if inner == 1 and has_aligned_steps and starts_aligned(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def starts_aligned(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # Inductor aligns the operands of fused kernels itself.
+        return True
+    if modes.all_hold_memory([tensor]):
+        return tensor.data_ptr() % ALIGNMENT == 0
+    return tensor.storage_offset() * tensor.itemsize % ALIGNMENT == 0
 
 
 def needs_capability(call: Call, least: int) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from types import MappingProxyType
@@ -17,6 +18,7 @@ from opspec.plugin import Engine, Trainer, Training, Unavailable
 from opspec_torch import memory, nn, optim
 
 _LAYERS = {"linear": nn.Linear, "relu": torch.nn.ReLU, "sigmoid": torch.nn.Sigmoid}
+_LOOPBACK = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}
 _SLOTS = ("exp_avg", "exp_avg_sq", "master_param")
 
 
@@ -36,7 +38,7 @@ class TorchEngine(Engine):
         if not ports:
             distributed.init_process_group("gloo")
             return
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.environ["GLOO_SOCKET_IFNAME"] = _LOOPBACK.get(sys.platform, "lo0")
         address = "127.0.0.1", ports[0]
         # Without a socket to take over, the store would listen on every interface.
         listener = socket.create_server(address).detach() if rank == 0 else None

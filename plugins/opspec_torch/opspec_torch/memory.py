@@ -12,6 +12,7 @@ from torch import Tensor
 _EXTENSIONS = {getattr(torch, name): name for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")}
 _TORCH_EXTENSIONS = {name: dtype for dtype, name in _EXTENSIONS.items()}
 _INTEGERS = {1: torch.uint8, 2: torch.uint16}
+_WIDEST_LOAD = 16  # Bytes. No GPU asks for more alignment than this.
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
@@ -44,9 +45,12 @@ def _writeable_alias(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def to_device(tensor: Tensor, device: str) -> Tensor:
-    """Like `Tensor.to`, which would close the gaps in a slice and fill out a broadcast."""
+    """Like `Tensor.to`, which would close a slice's gaps, fill out a broadcast and align both."""
     if tensor.device == torch.device(device) or tensor.numel() == 0:
         return tensor.to(device)
     shape, strides = tensor.shape, tensor.stride()
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return tensor.as_strided((span,), (1,)).to(device).as_strided(shape, strides)
+    offset = tensor.data_ptr() % _WIDEST_LOAD // tensor.itemsize
+    moved = torch.empty(offset + span, dtype=tensor.dtype, device=device)
+    moved[offset:].copy_(tensor.as_strided((span,), (1,)))
+    return moved.as_strided(shape, strides, offset)

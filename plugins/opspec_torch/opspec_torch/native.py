@@ -10,13 +10,16 @@ from opspec import Call, Kernel
 from opspec.plugin import FLOAT_DTYPES
 from opspec_torch import modes
 
+NATIVE = "native"
+
 
 def native_kernel(
     op: str,
     function: Callable[..., Any],
     declines: Callable[[Call], str | None] | None = None,
     defers: Callable[[Call], str | None] | None = None,
-    name: str = "native",
+    name: str = NATIVE,
+    caveat: Callable[[Call], str | None] | None = None,
 ) -> Kernel:
     return Kernel(
         op,
@@ -27,6 +30,7 @@ def native_kernel(
         declines=declines,
         defers=defers,
         name=name,
+        caveat=caveat,
     )
 
 

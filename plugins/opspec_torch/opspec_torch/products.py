@@ -1,4 +1,4 @@
-"""The flags that let float32 matrix products round their operands, to TF32 or bfloat16."""
+"""The flags that let matrix products round: float32 operands, or the sums of 16-bit ones."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,8 +6,15 @@ from typing import Any
 
 import torch
 
+from opspec import Call
+from opspec_torch import modes
+
 _FLAGS: dict[str, Any] = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
 _EXACT = ("none", "ieee")
+_SUM_FLAGS = {
+    "bfloat16": ("allow_bf16_reduced_precision_reduction",),
+    "float16": ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation"),
+}
 
 
 def rounding(device: str) -> str | None:
@@ -20,12 +27,49 @@ def rounding(device: str) -> str | None:
 
 def _cpu_multiplies_in(precision: str) -> bool:
     if precision == "bf16":
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        return has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return torch.cpu._is_amx_fp16_supported()
+
+
+def narrow_sums(call: Call) -> str | None:
+    """The caveat of a kernel that gives 16-bit operands to cuBLAS."""
+    return _narrow_sums(call.dtype) if call.device == "cuda" else None
+
+
+@modes.constant_when_traced
+def _narrow_sums(dtype: str) -> str | None:
+    flags = [flag for flag in _SUM_FLAGS.get(dtype, ()) if getattr(_FLAGS["cuda"], flag)]
+    if not flags:
+        return None
+    remedy = " and ".join(f"torch.backends.cuda.matmul.{flag} = False" for flag in flags)
+    return (
+        f"torch lets cuBLAS add parts of a {dtype} matrix product in {dtype}, so results may meet "
+        f'only the relaxed precision class. Pass precision="relaxed" to accept that, or set '
+        f"{remedy}."
+    )
 
 
 @contextmanager
 def exact() -> Iterator[None]:
+    with _exact_operands(), _wide_sums():
+        yield
+
+
+@contextmanager
+def _wide_sums() -> Iterator[None]:
+    allowed = [f for flags in _SUM_FLAGS.values() for f in flags if getattr(_FLAGS["cuda"], f)]
+    for flag in allowed:
+        setattr(_FLAGS["cuda"], flag, False)
+    try:
+        yield
+    finally:
+        for flag in allowed:
+            setattr(_FLAGS["cuda"], flag, True)
+
+
+@contextmanager
+def _exact_operands() -> Iterator[None]:
     """PyTorch has an old setting beside these flags, and raises wherever they disagree."""
     before = {device: flag.fp32_precision for device, flag in _FLAGS.items()}
     for flag in _FLAGS.values():

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 import opspec
 from opspec_conformance import check
+from opspec_torch import memory
 from opspec_torch.ops import adamw, attention, fp8_linear
 
 
@@ -43,6 +44,59 @@ def test_a_fused_attention_gets_an_additive_mask_with_every_key():
 @pytest.mark.parametrize("options", [{"scale": -1.0}, {"scale": 0.0}, {"dropout": 1.0}])
 def test_attention_is_unfused_where_cuda_would_be_wrong(options):
     assert fused_calls(**options) == []
+
+
+def unaligned(layout):
+    match layout:
+        case "padded":
+            return torch.empty(2, 2, 32, 11, device="meta")[..., :8]
+        case "offset":
+            return torch.empty(1 + 2 * 2 * 32 * 8, device="meta")[1:].view(2, 2, 32, 8)
+        case "stepped":
+            return torch.empty(2, 2, 32, 16, device="meta")[..., ::2]
+
+
+def is_aligned(x):
+    steps = [x.storage_offset(), *x.stride()[:-1]]
+    return x.stride(-1) == 1 and all(step * x.itemsize % 16 == 0 for step in steps)
+
+
+@pytest.mark.parametrize("layout", ["padded", "offset", "stepped"])
+def test_a_fused_attention_gets_aligned_rows_in_both_passes(layout):
+    x, cotangents = unaligned(layout).requires_grad_(), []
+    mask = torch.empty(1 + 32 * 32, device="meta")[1:].view(32, 32)
+    assert not is_aligned(x)
+    with Calls(scaled_dot_product_attention) as calls:
+        output = attention.attention(x, x, x, mask=mask)
+    [(operands, _)] = calls.seen
+    assert all(map(is_aligned, operands))
+    output.grad_fn.register_prehook(cotangents.extend)
+    output.backward(unaligned(layout))
+    assert is_aligned(cotangents[0])
+
+
+def test_aligned_views_are_not_copied():
+    q, k, v = torch.empty(2, 32, 3, 2, 8, device="meta").permute(2, 0, 3, 1, 4)
+    with Calls(scaled_dot_product_attention) as calls:
+        attention.attention(q, k, v)
+    assert [x.stride() for x in calls.seen[0][0][:3]] == [q.stride()] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_finite_mask_survives_a_change_to_base_two(dtype):
+    most = torch.finfo(dtype).max
+    ordinary = torch.tensor([-math.inf, -1e30, -1e9, -3.0, 0.0, 1e-30, 1e30], dtype=dtype)
+    huge = torch.tensor([-most, -most / 2, -most / 4, most / 2, most], dtype=dtype)
+    assert torch.equal(attention._within_range(ordinary), ordinary)
+    in_base_two = attention._within_range(huge).float() * math.log2(math.e)
+    assert in_base_two.isfinite().all()
+    assert (in_base_two.diff() > 0).all()
+
+
+def test_the_suite_keeps_a_views_gaps_and_misalignment_on_a_device():
+    view = torch.zeros(3, 40, dtype=torch.bfloat16)[:, 3:35]
+    moved = memory.to_device(memory.from_numpy(memory.to_numpy(view)), "meta")
+    assert (moved.shape, moved.stride(), moved.storage_offset()) == (view.shape, (40, 1), 3)
 
 
 def test_adamw_declines_a_float64_rate_on_a_gpu():

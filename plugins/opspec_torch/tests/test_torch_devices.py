@@ -106,6 +106,30 @@ def test_the_warning_does_not_break_a_graph():
     assert torch.equal(y, 2 * x)
 
 
+def test_the_suite_has_cublas_add_in_float32_for_strict_kernels():
+    flags = ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
+    with products.exact():
+        assert not any(getattr(CUDA, flag) for flag in flags)
+    assert all(getattr(CUDA, flag) for flag in flags)
+
+
+@pytest.mark.parametrize(("dtype", "flag"), [("bfloat16", "bf16"), ("float16", "fp16")])
+def test_a_16_bit_product_on_cuda_has_a_caveat_until_its_sums_are_wide(dtype, flag):
+    def caveat(op, kernel, device):
+        x, w = (opspec.ArrayInfo(shape, dtype, device) for shape in ((1, 4, 8), (8, 8)))
+        given = {"linear": (x, w), "mha": (x, opspec.MhaWeights(w, w, w, w))}[op]
+        arguments = _registry.contract(op).bind(given, {"heads": 2} if op == "mha" else {})
+        kernels = {(b.kernel.op, b.kernel.name): b for b in _registry.kernels("torch")}
+        return _products.caveat(kernels[op, kernel], opspec.Call(op, arguments))
+
+    for op in ("linear", "mha"):
+        assert f"allow_{flag}_reduced_precision_reduction = False" in caveat(op, "native", "cuda:0")
+        assert caveat(op, "native", "cpu") is None
+        assert caveat(op, "reference", "cuda:0") is None
+        with products.exact():
+            assert caveat(op, "native", "cuda:0") is None
+
+
 def test_a_failed_allocation_is_not_a_wrong_answer():
     def greedy(x):
         return torch.empty(2**60, dtype=torch.uint8)

@@ -20,6 +20,7 @@ def run(*command, **variables):
     return done.stdout
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_kernels_conform_and_decline_nothing(tmp_path, dtype):
     report = tmp_path / "report.json"
@@ -30,10 +31,12 @@ def test_the_kernels_conform_and_decline_nothing(tmp_path, dtype):
     assert {result["status"] for result in results} == {"passed"}
 
 
+@pytest.mark.extended
 def test_in_the_interpreter():
     run(sys.executable, "-m", "pytest", "-q", PROGRAMS / "interpreted.py", TRITON_INTERPRET="1")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_compile_to_wide_loads_and_spill_nothing(tmp_path, capability):
     program = PROGRAMS / "ahead_of_time.py"

@@ -13,7 +13,10 @@ from opspec_paddle.engine.program import ProgramTrainer
 
 
 class PaddleEngine(Engine):
-    strategies = MappingProxyType({"dataparallel": "processes"})
+    # Not every platform's build of Paddle has the collective operations.
+    strategies = MappingProxyType(
+        {"dataparallel": "processes"} if paddle.is_compiled_with_distribute() else {}
+    )
 
     def __init__(self) -> None:
         paddle.set_device("cpu")

@@ -1,16 +1,23 @@
 import functools
 import math
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opspec import Call
+from opspec_torch import modes
+from opspec_torch.cuda import aligned, starts_aligned
 from opspec_torch.fused_attention import attend, plain_bool
 from opspec_torch.native import as_dtype, native_kernel, widened
 
 Window = tuple[int, int]
 
 _WIDEST_VECTOR = 16
+_HUGE = 2.0**124
+_ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attention(
@@ -38,18 +45,42 @@ def attention(
         and (scale is None or scale > 0)
     )
     rules = [] if is_causal else place_rules(q, k, causal, window, key_lengths, segments)
+    is_added = bias is not None or (mask is not None and mask.dtype != torch.bool)
     mask = one_mask(rules, mask, bias, q.dtype)
+    options: dict[str, Any] = {
+        "is_causal": plain_bool(is_causal),
+        "scale": scale,
+        "dropout": dropout,
+    }
+    if not q.is_cpu:
+        return _on_accelerator(q, k, v, _within_range(mask) if is_added else mask, options)
     # The CPU kernel's row maximum skips a NaN outside a whole vector, so the row passes for hidden.
     is_short = k.shape[2] < _WIDEST_VECTOR or (is_causal and q.shape[2] < _WIDEST_VECTOR)
-    fused = not is_short
-    if not q.is_cpu:
-        # CUDA's kernels scale the -inf that they pad a row with, and divide by 1 - dropout.
-        fused = (scale is None or scale > 0) and dropout < 1
-        mask = None if mask is None else _for_cuda(mask, q, k)
-    output = attend(
-        q, k, v, mask, is_causal=plain_bool(is_causal), scale=scale, dropout=dropout, fused=fused
-    )
-    return as_dtype(output, dtype)
+    return as_dtype(attend(q, k, v, mask, **options, fused=not is_short), dtype)
+
+
+def _on_accelerator(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    scale, dropout = options["scale"], options["dropout"]
+    # CUDA's kernels scale the -inf that they pad a row with, and divide by 1 - dropout. Apple's
+    # has no dropout.
+    fused = (scale is None or scale > 0) and (dropout == 0 if q.is_mps else dropout < 1)
+    mask = None if mask is None else _for_cuda(mask, q, k)
+    # cuDNN's dropout gives rows of a head the same mask.
+    with sdpa_kernel(_ALL_BUT_CUDNN) if dropout > 0 and q.is_cuda else nullcontext():
+        # The fused kernels are chosen without a look at alignment, and then rely on it.
+        output = attend(aligned(q), aligned(k), aligned(v), mask, **options, fused=fused)
+    if output.requires_grad and not modes.is_watched():
+        output.register_hook(functools.partial(_laid_out, strides=output.stride()))  # type: ignore[no-untyped-call]
+    return output
+
+
+def _laid_out(cotangent: Tensor | None, strides: tuple[int, ...]) -> Tensor | None:
+    """cuDNN's backward pass reads a cotangent with the strides of the first one that it met."""
+    if cotangent is None or (cotangent.stride() == strides and starts_aligned(cotangent)):
+        return cotangent
+    return cotangent.new_empty_strided(cotangent.shape, strides).copy_(cotangent)
 
 
 def place_rules(
@@ -100,13 +131,25 @@ def one_mask(
     return None if merged is None else merged[(None,) * (4 - merged.ndim)]
 
 
+def _within_range(added: Any) -> Tensor:
+    """`added`, with what lies beyond 2**125 halved, and all in the same order.
+
+    CUDA's fused kernels multiply masked scores by log2(e). A row of `finfo.min` would
+    overflow there, and pass for hidden.
+    """
+    if added.dtype == torch.float16:
+        return added
+    half = added * 0.5
+    return added.clamp(half - _HUGE, half + _HUGE)
+
+
 def _for_cuda(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """For cuDNN PyTorch 2.11 turns false into -65504, which hides nothing if a whole row has it."""
     if mask.dtype == torch.bool:
         mask = torch.where(mask, q.new_zeros(()), -math.inf)
     if mask.shape[3] != k.shape[2]:  # The memory-efficient kernel cannot broadcast along the keys.
         mask = mask.expand(-1, -1, -1, k.shape[2]).contiguous()
-    return mask
+    return mask if starts_aligned(mask) else mask.clone()
 
 
 def declines(call: Call) -> str | None:

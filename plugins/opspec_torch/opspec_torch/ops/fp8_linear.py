@@ -8,7 +8,8 @@ from torch import Tensor
 
 from opspec import Call, Kernel
 from opspec_torch.cuda import needs_capability
-from opspec_torch.native import as_dtype
+from opspec_torch.devices import is_cpu_or_nvidia
+from opspec_torch.native import NATIVE, as_dtype
 
 Scale = float | Tensor
 
@@ -105,5 +106,6 @@ KERNEL = Kernel(
     declines=declines,
     backward=backward,
     reads_result=False,
-    name="native",
+    name=NATIVE,
+    has_run_on=is_cpu_or_nvidia,
 )

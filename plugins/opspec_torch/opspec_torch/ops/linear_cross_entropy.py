@@ -16,6 +16,7 @@ from opspec_torch.custom_ops import as_custom_op
 from opspec_torch.native import as_dtype, native_kernel, widened
 from opspec_torch.ops.cross_entropy import counted, cross_entropy, reduced, row_losses
 from opspec_torch.ops.linear import linear
+from opspec_torch.products import narrow_sums
 
 _FEW_LOGITS = 2**17  # So few that chunks would cost time and save nothing.
 
@@ -191,4 +192,8 @@ def declines(call: Call) -> str | None:
     return None
 
 
-KERNEL = native_kernel("linear_cross_entropy", linear_cross_entropy, declines)
+def caveat(call: Call) -> str | None:
+    return narrow_sums(call) if call.dtype == "bfloat16" else None  # float16 is widened.
+
+
+KERNEL = native_kernel("linear_cross_entropy", linear_cross_entropy, declines, caveat=caveat)

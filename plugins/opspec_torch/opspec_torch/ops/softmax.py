@@ -17,7 +17,9 @@ def softmax(
 ) -> Tensor:
     if not x.is_cpu and mask is None and bias is None and scale == 1:
         # The contract leaves a row of -inf open here, so one pass will do.
-        return torch.softmax(x, axis)
+        # In 16 bits, the backward pass would round each product of a weight and its cotangent.
+        wide = widened(x) if modes.may_be_differentiated(x) else x
+        return as_dtype(torch.softmax(wide, axis), x.dtype)
     scores = widened(x) if scale == 1 else widened(x) * scale
     if bias is not None:
         scores = scores + widened(bias)

@@ -1,14 +1,13 @@
 """Triton kernels for NVIDIA GPUs. Importing this loads no Triton.
 
-The backend `torch` holds them, so that the suite runs them, and passes over them in dispatch.
-The backend `triton` holds them alone, for those who ask.
+The backend `torch` holds them beside its other kernels. The backend `triton` holds them alone, for
+those who want them on a GPU where they have never run.
 """
 
 import functools
 import importlib
 import importlib.util
 import os
-from dataclasses import replace
 
 import torch
 
@@ -16,7 +15,6 @@ from opspec import Kernel
 from opspec.plugin import Unavailable
 
 _OPERATORS = ("cross_entropy", "quantize_fp8", "rms_norm", "rotary", "softmax", "swiglu")
-_UNPROVEN = "it has never run on a GPU; set OPSPEC_BACKENDS=triton,torch to use it"
 
 
 @functools.cache
@@ -30,9 +28,8 @@ def kernels() -> list[Kernel]:
     return [importlib.import_module(f"{__name__}.{op}").KERNEL for op in _OPERATORS]
 
 
-def unproven_kernels() -> list[Kernel]:
-    """Those that can run here, in a form that dispatch takes only as a last resort."""
+def available_kernels() -> list[Kernel]:
     try:
-        return [replace(kernel, defers=lambda call: _UNPROVEN) for kernel in kernels()]
+        return kernels()
     except Unavailable:
         return []

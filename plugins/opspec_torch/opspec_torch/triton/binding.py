@@ -65,6 +65,7 @@ def triton_kernel(
         reads_result=op == "softmax",
         defers=when_opaque,
         name="triton",
+        has_run_on=lambda device: False,
     )
 
 

@@ -25,7 +25,7 @@ def test_dispatch_picks_them_only_when_asked(monkeypatch):
     x = torch.randn(3, 5)
     unasked = opspec.explain("softmax", x)
     assert unasked.chosen == "torch/native"
-    assert "never run on a GPU" in unasked.passed_over["torch/triton"]
+    assert "never run on this hardware" in unasked.passed_over["torch/triton"]
     monkeypatch.setenv("OPSPEC_BACKENDS", "triton,torch")
     assert opspec.explain("softmax", x).chosen == "triton/triton"
     assert opspec.explain("gelu", x).chosen == "torch/native"

@@ -1,0 +1,27 @@
+"""Where PyTorch's devices differ, for the kernels that run on any of them."""
+
+import torch
+
+from opspec import Call
+
+_FP8_OPERATORS = ("quantize_fp8", "fp8_linear")
+
+
+def is_cpu_or_nvidia(device: str) -> bool:
+    """AMD's GPUs go by "cuda" too."""
+    return device == "cpu" or (device.startswith("cuda") and torch.version.cuda is not None)
+
+
+def device_objection(call: Call, is_native: bool) -> str | None:
+    """Why the call's device would not give what PyTorch's dtypes and operators promise."""
+    if call.device == "mps" and call.op in _FP8_OPERATORS:
+        return "Apple's GPUs have no fp8"
+    if call.device != "hpu":
+        return None
+    if call.dtype == "float64":
+        return "a Gaudi computes float64 as float32"
+    if call.op in _FP8_OPERATORS:
+        return "fp8 differs from one Gaudi to another, so it is left to the plugin opspec-hpu"
+    if is_native and call.op == "gelu" and not call["approximate"]:
+        return "on a Gaudi, PyTorch's gelu takes the tanh form by default"
+    return None
