@@ -13,6 +13,8 @@ from shutil import copytree
 
 import pytest
 
+pytestmark = pytest.mark.extended
+
 ROOT = Path(__file__).parent.parent
 PROJECTS = [ROOT, *sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))]
 QUICK = "--level quick --dtype float32 --jobs 1"
