@@ -81,7 +81,10 @@ $(addprefix $(INSTALLED)/,$(FRAMEWORKS)): $(INSTALLED)/core
 	$(PIP) $($(@F)) && touch $@ || \
 		echo "Left out: $(@F), which pip could not install on $$(uname -sm)." >&2
 
-# The tests need them all.
+# The tests need them all. uv is several times quicker, but pip finds a CPU build of PyTorch if
+# it has been told of one.
 $(DEV): $(INSTALLED)/venv $(PROJECTS)
-	$(PIP) -e ".[dev]" -e plugins/opspec_cpu $(foreach name,$(FRAMEWORKS),$($(name)))
+	$(PIP) uv torch==$(TORCH)
+	$(BIN)/uv pip install --quiet --python .venv -e ".[dev]" -e plugins/opspec_cpu \
+		$(foreach name,$(FRAMEWORKS),$($(name)))
 	cd $(@D) && touch core && touch $(FRAMEWORKS) dev

@@ -6,6 +6,7 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "transformer_block.py"
 
 
 # Between them, each framework comes before and after each other one.
+@pytest.mark.extended
 @pytest.mark.parametrize("order", ["torch tensorflow paddle", "paddle tensorflow torch"])
 def test_one_block_gives_the_same_on_every_framework(run_python, order):
     script = f"import runpy; runpy.run_path({str(EXAMPLE)!r})['main']({order.split()})"

@@ -55,7 +55,8 @@ def test_each_processor_gets_a_tensorflow_that_is_built_for_it(processor, packag
 def test_make_conform_leaves_out_a_framework_that_make_test_insists_on(tmp_path):
     copy(ROOT / "Makefile", tmp_path)
     (tmp_path / "pyproject.toml").touch()
-    programs = {"pip": 'case "$*" in *paddle*) exit 1;; esac', "opspec": 'echo "ran $*"'}
+    installer = 'case "$*" in *paddle*) exit 1;; esac'
+    programs = {"pip": installer, "uv": installer, "opspec": 'echo "ran $*"'}
     (tmp_path / ".venv/bin").mkdir(parents=True)
     for name, script in programs.items():
         (tmp_path / ".venv/bin" / name).write_text(f"#!/bin/sh\n{script}\n")

@@ -25,6 +25,7 @@ NEWEST = [
 ENDS = {"oldest": ("3.11", ["--resolution", "lowest-direct"]), "newest": ("3.13", NEWEST)}
 # The optimisers build on their frameworks' classes, which change most from version to version.
 OPTIMISER_TESTS = sorted(map(str, ROOT.glob("plugins/*/tests/test_*_optim*.py")))
+CASE_ID_TEST = "tests/test_stored_formats.py::test_an_old_case_id_builds_the_same_call"
 
 
 def run(*command, **variables):
@@ -58,4 +59,4 @@ def test_the_quick_level_passes(end, venv, tmp_path):
         "2.11." if end == "oldest" else "2.16."
     )
     run(*conform, "--scenario", "all")
-    run(venv / "bin/pytest", "-q", "-p", "no:cacheprovider", *OPTIMISER_TESTS)
+    run(venv / "bin/pytest", "-q", "-p", "no:cacheprovider", *OPTIMISER_TESTS, CASE_ID_TEST)

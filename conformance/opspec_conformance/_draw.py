@@ -69,6 +69,8 @@ class Draw:
         dtype = dtype or self.dtype
         largest = min(FORMATS[dtype].largest, FORMATS["float32"].largest)
         clipped = np.where(np.isinf(values), values, np.clip(values, -largest, largest))
+        if dtype == "bfloat16":
+            clipped = _rounded_to_odd(clipped)
         return clipped.astype(dtype, order="C")
 
     def laid_out(self, array: Values) -> Values:
@@ -92,3 +94,15 @@ class Draw:
                 stored = np.broadcast_to(np.ones((), info.dtype), info.shape)
             cotangents[name] = laid_out(stored, kind) if kind in LAYOUTS else self.laid_out(stored)
         return cotangents
+
+
+@np.errstate(all="ignore")
+def _rounded_to_odd(values: Values) -> Values:
+    """In float32, such that a further rounding gives what a single one would.
+
+    `ml_dtypes` before 0.7 goes through float32, and a case's data must not depend on its version.
+    """
+    near = values.astype(np.float32)
+    is_even = near.view(np.uint32) % 2 == 0
+    towards = np.where(values > near, np.inf, -np.inf).astype(np.float32)
+    return np.where(is_even & (abs(values - near) > 0), np.nextafter(near, towards), near)

@@ -60,6 +60,7 @@ def announce(installation, project):
     (installation.folder / module).symlink_to(project / module)
 
 
+@pytest.mark.extended
 def test_a_new_plugin_conforms_on_every_framework(installation):
     names = {f"my-{framework}": framework for framework in ("numpy", "torch", "tf", "paddle")}
     for name, framework in names.items():

@@ -76,9 +76,9 @@ def test_shapes_on_both_sides_of_the_crossover(make_case):
     ("name", "backend"),
     [
         ("attention-simd", "aot_eager"),
-        ("attention-simd", "inductor"),
+        pytest.param("attention-simd", "inductor", marks=pytest.mark.extended),
         ("attention-reference", "aot_eager"),
-        ("attention-reference", "inductor"),
+        pytest.param("attention-reference", "inductor", marks=pytest.mark.extended),
     ],
 )
 def test_seeds_and_float_options_share_a_graph(make_case, near, name, backend):
@@ -119,6 +119,7 @@ def test_scales_share_a_graph(make_case, near, name):
     assert counter.frame_count <= 2
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["softmax-simd", "mha-simd"])
 def test_inductor_on_transposed_inputs(make_case, name):
     case = make_case(name)

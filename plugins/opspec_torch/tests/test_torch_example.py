@@ -2,9 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[3] / "examples" / "distilgpt2_attention.py"
 
 
+@pytest.mark.extended
 def test_distilgpt2_runs_on_the_simd_kernel_and_agrees_with_transformers():
     done = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -177,6 +177,7 @@ def test_logits_that_the_model_caps_cannot_be_left_out():
         model(IDS, labels=IDS)
 
 
+@pytest.mark.extended
 def test_distilgpt2():
     stock = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     ours, report = on_opspec(stock)
