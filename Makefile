@@ -2,6 +2,7 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile
+UV := $(BIN)/uv pip install --quiet --python .venv
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
@@ -29,7 +30,7 @@ test: $(DEV)  ## The linters, the tests, and every backend at the quick level.
 	$(MAKE) -j 2 --output-sync quick-cases quick-scenarios lint browser ARGS=
 	$(PYTEST) -m "not extended" $(ARGS)
 
-test-all: dist  ## What `make test` leaves out: packaging, other versions and emulation.
+test-all: $(DEV)  ## What `make test` leaves out: packaging, other versions and emulation.
 	$(MAKE) -j 2 --output-sync neon extended ARGS=
 
 extended: dist
@@ -76,15 +77,17 @@ $(INSTALLED)/core: $(INSTALLED)/venv $(PROJECTS)
 	$(PIP) $(CORE)
 	touch $@
 
-# Not every platform has every framework. One that is left out is tried again the next time.
+# Not every platform has every framework. One that is left out is tried again the next time. A
+# version of PyTorch that the user has named is not left out.
 $(addprefix $(INSTALLED)/,$(FRAMEWORKS)): $(INSTALLED)/core
-	$(PIP) $($(@F)) && touch $@ || \
-		echo "Left out: $(@F), which pip could not install on $$(uname -sm)." >&2
+	$(PIP) $($(@F)) && touch $@ || { \
+		echo "Left out: $(@F), which pip could not install on $$(uname -sm)." >&2; \
+		[ $(@F) != PyTorch ] || [ "$(origin TORCH)" = file ]; }
 
 # The tests need them all. uv is several times quicker, but pip finds a CPU build of PyTorch if
 # it has been told of one.
 $(DEV): $(INSTALLED)/venv $(PROJECTS)
 	$(PIP) uv torch==$(TORCH)
-	$(BIN)/uv pip install --quiet --python .venv -e ".[dev]" -e plugins/opspec_cpu \
-		$(foreach name,$(FRAMEWORKS),$($(name)))
+	$(UV) $(CORE) $(foreach name,$(FRAMEWORKS),$($(name)))
+	$(UV) -e ".[dev]"  # Apart, since a CUDA build of PyTorch asks for another Triton.
 	cd $(@D) && touch core && touch $(FRAMEWORKS) dev

@@ -42,7 +42,14 @@ def compose_mha(attention: Kernel, linear: Kernel) -> Kernel:
         return attention.defers(mha.attention_call(call)) if attention.defers else None
 
     def caveat(call: Call) -> str | None:
-        return linear.caveat(next(iter(mha.linear_calls(call)))) if linear.caveat else None
+        parts = (linear, mha.linear_calls(call)[0]), (attention, mha.attention_call(call))
+        for kernel, part in parts:
+            if kernel.caveat and (found := kernel.caveat(part)):
+                return found
+        return None
+
+    def has_run_on(device: str) -> bool:
+        return not (attend.is_unproven(device) or project.is_unproven(device))
 
     precision = attention.precision if linear.precision == "strict" else linear.precision
     return replace(
@@ -53,5 +60,6 @@ def compose_mha(attention: Kernel, linear: Kernel) -> Kernel:
         declines=declines,
         defers=defers,
         backward=None,
-        caveat=caveat,
+        caveat=caveat if linear.caveat or attention.caveat else None,
+        has_run_on=has_run_on,
     )

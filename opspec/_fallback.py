@@ -44,6 +44,7 @@ class Fallback:
             backward=self.backward if needs_backward else None,
             reads_result=False,
             name=FALLBACK,
+            has_run_on=lambda device: device == "cpu",
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -88,6 +88,14 @@ class ReferenceNamespace:
         rounded = self._framework.cast(xp.clip(product, -largest, largest), dtype)
         return xp.astype(self._framework.cast(rounded, "float32"), x.dtype)
 
+    def quotient(self, number: float, x: Array) -> Array:
+        """`number / x`, correctly rounded for a float32 `x`, which `/` need not be.
+
+        Many devices divide by refining a reciprocal. In float64 they may miss by several units and
+        still round rightly, since no quotient of two float32s comes that near a tie.
+        """
+        return self._xp.astype(number / self._framework.cast(x, "float64"), x.dtype)
+
     def shape(self, x: Array) -> tuple[Any, ...]:
         """The sizes of `x`, which may be symbolic."""
         return self._framework.shape(x)

@@ -47,15 +47,28 @@ def test_exact_results_need_no_exact_division_root_or_exponential(op, towards):
 
 
 @pytest.mark.parametrize(("format", "largest"), [("e4m3", 448), ("e5m2", 57344)])
-@pytest.mark.parametrize("framework", ["numpy", "torch", "tf", "paddle"])
-def test_the_fp8_scale_is_the_correctly_rounded_quotient(framework, format, largest):
+@pytest.mark.parametrize(
+    ("framework", "calls"),
+    [
+        *((framework, "eager") for framework in ("numpy", "torch", "tf", "paddle")),
+        *(("tf", "traced"), ("tf", "compiled"), ("paddle", "traced")),
+        pytest.param("torch", "compiled", marks=pytest.mark.extended),
+    ],
+)
+def test_the_fp8_scale_is_the_correctly_rounded_quotient(framework, calls, format, largest):
     rng, adapter = np.random.default_rng(0), _registry.framework(framework)
     binades = np.arange(1, 255)[:, None] << 23
     significands = [0, 1, 0x5FFFFF, 0x600000, 0x600001, 0x7FFFFF, *rng.integers(2**23, size=250)]
     amax = (binades + significands).astype(np.uint32).view(np.float32)
     expected = np.minimum(largest / amax.astype(np.float64), np.finfo(np.float32).max)
-    arrays = map(adapter.from_numpy, (np.ones_like(amax), amax[None]))
-    scale, _ = opspec.get("update_fp8_scale")(*arrays, format=format)
+    operator = opspec.get("update_fp8_scale")
+
+    def update(scale, history):
+        return operator(scale, history, format=format)
+
+    if calls != "eager":
+        update = adapter.trace(update, [[], []]) if calls == "traced" else adapter.compile(update)
+    scale, _ = update(*map(adapter.from_numpy, (np.ones_like(amax), amax[None])))
     np.testing.assert_array_equal(adapter.to_numpy(scale), expected.astype(np.float32))
 
 

@@ -15,17 +15,23 @@ ROOT = Path(__file__).parent.parent
 UV = Path(sys.executable).with_name("uv")
 PROJECTS = [
     ".",
-    *(f"plugins/opspec_{name}" for name in ("cpu", "torch", "tf[cpu]", "paddle[cpu]")),
+    *(
+        f"plugins/opspec_{name}"
+        for name in ("cpu", "torch[transformers]", "tf[cpu]", "paddle[cpu]")
+    ),
 ]
 # Pinned, so that another project's release fails no commit. docs/platforms.md lists both ends.
 NEWEST = [
     *("numpy==2.5.5", "numba==0.68.1", "torch==2.16.0"),
-    *("tensorflow-cpu==2.22.0", "keras==3.16.0", "paddlepaddle==3.3.1"),
+    *("tensorflow-cpu==2.22.0", "keras==3.16.0", "paddlepaddle==3.3.1", "transformers==5.27.1"),
 ]
 ENDS = {"oldest": ("3.11", ["--resolution", "lowest-direct"]), "newest": ("3.13", NEWEST)}
 # The optimisers build on their frameworks' classes, which change most from version to version.
 OPTIMISER_TESTS = sorted(map(str, ROOT.glob("plugins/*/tests/test_*_optim*.py")))
-CASE_ID_TEST = "tests/test_stored_formats.py::test_an_old_case_id_builds_the_same_call"
+OTHER_TESTS = [
+    "plugins/opspec_torch/tests/test_torch_transformers.py",
+    "tests/test_stored_formats.py::test_an_old_case_id_builds_the_same_call",
+]
 
 
 def run(*command, **variables):
@@ -59,4 +65,13 @@ def test_the_quick_level_passes(end, venv, tmp_path):
         "2.11." if end == "oldest" else "2.16."
     )
     run(*conform, "--scenario", "all")
-    run(venv / "bin/pytest", "-q", "-p", "no:cacheprovider", *OPTIMISER_TESTS, CASE_ID_TEST)
+    run(
+        venv / "bin/pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "not extended",
+        *OPTIMISER_TESTS,
+        *OTHER_TESTS,
+    )

@@ -15,7 +15,7 @@ from edits import edits, is_condition, parts
 from opspec import Contract
 from opspec._xp import ReferenceNamespace
 
-OWN_FUNCTIONS = ("shift", "fp8")
+OWN_FUNCTIONS = ("shift", "fp8", "quotient")
 """Those of `xp` that opspec defines. It also has `kept`, whose bits no contract fixes."""
 PASS_MARKS_ONLY = ("lse_roundings",)
 

@@ -47,8 +47,7 @@ def update_fp8_scale(
     """
     amax = xp.max(history, axis=0) if algorithm == "max" else history[0, ...]
     usable = (amax > 0) & (amax < math.inf)
-    ratio = _quotient(xp, FP8_FORMATS[format].largest, xp.where(usable, amax, 1.0))
-    ratio = xp.clip(ratio, None, check.FLOAT32_MAX)
+    ratio = xp.clip(xp.quotient(FP8_FORMATS[format].largest, amax), None, check.FLOAT32_MAX)
     if power_of_two:
         ratio = _power_of_two_below(xp, ratio)
     updated = xp.where(usable, xp.clip(ratio * 2.0**-margin, _SMALLEST, None), scale)
@@ -59,32 +58,6 @@ def update_fp8_scale(
         rolled = xp.concat([rolled, history[1:, ...][1:, ...], newest], axis=0)
     is_due = (xp.astype(xp.zeros_like(scale), xp.int64) + step) % interval == 0
     return xp.where(is_due, updated, scale), xp.where(is_due, rolled, history)
-
-
-def _quotient(xp: Namespace, number: float, x: Array) -> Array:
-    """`number / x` for a positive float32 `x`, correctly rounded, which `/` need not be.
-
-    Many devices divide by refining a reciprocal, and some have no float64 to hide that in. So the
-    significands are divided as integers, seven bits at a time, none of which passes 2**31.
-    """
-    factor = _normaliser(xp, x)
-    divisor = xp.astype(x * factor * 2.0**22, xp.int64)
-    fraction, exponent = math.frexp(number)
-    quotient, remainder = 0, int(fraction * 2**24)
-    for _ in range(4):
-        remainder = remainder * 2**7
-        quotient, remainder = quotient * 2**7 + remainder // divisor, remainder % divisor
-    # No such quotient lies halfway between two floats. The odd bit keeps it from seeming to.
-    return xp.astype(quotient | 1, x.dtype) * 2.0 ** (exponent - 30) * factor
-
-
-def _normaliser(xp: Namespace, x: Array) -> Array:
-    """The power of two that brings `x` to at least 2, and below 4. It is never subnormal."""
-    factor = xp.zeros_like(x) + 2.0**127
-    for exponent in (126, 64, 32, 16, 8, 4, 2, 1):
-        smaller = factor * 2.0**-exponent
-        factor = xp.where(x * smaller >= 2, smaller, factor)
-    return factor
 
 
 def _power_of_two_below(xp: Namespace, x: Array) -> Array:

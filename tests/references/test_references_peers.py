@@ -136,7 +136,7 @@ def torch_fp8_linear(
 
 def torch_update_fp8_scale(scale, history, format="e4m3", margin=0, power_of_two=False):
     amax = history.amax(0)
-    ratio = torch.full_like(amax, torch.finfo(FP8[format]).max) / amax
+    ratio = torch.finfo(FP8[format]).max / amax
     updated = (2 ** ratio.log2().floor() if power_of_two else ratio) / 2**margin
     rolled = history.roll(-1, 0).index_fill(0, torch.tensor(0), 0)
     return updated.where((amax > 0) & amax.isfinite(), scale), rolled
@@ -241,7 +241,7 @@ def loss_scale(scale, good_steps, found_inf):
 
 
 WIDE = np.array([-1e100, -800, -10.5, -10, -6, -1e-9, 0, 1e-9, 6, 10, 10.5, 800, 1e100])
-AMAXES = np.float32([[2, 0, 1, 3, 0.01], [8, 0, np.inf, np.nan, 0.02], [1, 0, 1, 1, 0.03]])
+AMAXES = np.array([[2, 0, 1, 3, 0.01], [8, 0, np.inf, np.nan, 0.02], [1, 0, 1, 1, 0.03]])
 HIDES_A_ROW = (rng.random((5, 7)) < 0.6) & (np.arange(5) != 2)[:, None]
 IDS = (np.array([[0, 0, 1, 1, 5]] * 2), np.array([[0, 1, 0, 1, 1, 2, 2]] * 2))
 CALLS = [
@@ -322,10 +322,10 @@ CALLS = [
         for format in ("hybrid", "e4m3")
     ),
     *(
-        ("update_fp8_scale", {"scale": np.arange(1, 6, dtype="f4"), "history": AMAXES} | options)
+        ("update_fp8_scale", {"scale": np.arange(1.0, 6), "history": AMAXES} | options)
         for options in ({}, {"format": "e5m2", "margin": 3}, {"power_of_two": True, "margin": 1})
     ),
-    ("update_fp8_scale", {"scale": np.array(1, "f4"), "history": np.float32([3])}),
+    ("update_fp8_scale", {"scale": np.array(1.0), "history": np.array([3.0])}),
     ("adamw", adamw_state(0)),
     ("adamw", adamw_state(999) | {"lr": 0.1, "eps": 0.3, "weight_decay": 0.5}),
     ("adamw", adamw_state(2) | {"betas": (0.0, 0.5), "weight_decay": 0.0}),
@@ -404,7 +404,7 @@ class Strict(opspec.Framework):
     def cast(self, array, dtype):
         """The library has no fp8, so its values are held in float32."""
         rounded = self.to_numpy(array).astype(getattr(ml_dtypes, dtype, dtype))
-        return self.from_numpy(rounded.astype(np.float32))
+        return self.from_numpy(rounded.astype(np.float32) if rounded.itemsize == 1 else rounded)
 
 
 def assert_same_on_array_api_strict(op, given):
@@ -430,12 +430,7 @@ CALLS_WITH_ARRAY_OPTIONS = [
     ("adamw", adamw_state(2) | {"lr": np.array(0.1), "skip": np.array(False)}),
     (
         "update_fp8_scale",
-        {
-            "scale": np.ones(5, "f4"),
-            "history": AMAXES,
-            "algorithm": "most_recent",
-            "step": np.array(2),
-        },
+        {"scale": np.ones(5), "history": AMAXES, "algorithm": "most_recent", "step": np.array(2)},
     ),
 ]
 

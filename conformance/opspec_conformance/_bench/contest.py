@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 import opspec
-from opspec import _registry
+from opspec import Framework, _registry
 from opspec._bound import BoundKernel
 from opspec._dispatch import choose
 from opspec._dropout import drops
@@ -88,7 +88,13 @@ def contest(request: Request) -> Timing:
         inputs = inputs_of(workload, request.dtype, gradients)
     except ValueError as error:
         return Timing.untimed(request, "declined", f"these sizes do not go together. {error}")
-    framework = kernels[0].framework
+    with kernels[0].framework.placed_on(request.device):
+        return _placed_contest(request, workload, inputs, kernels[0].framework)
+
+
+def _placed_contest(
+    request: Request, workload: Workload, inputs: Inputs, framework: Framework
+) -> Timing:
     problem = Problem(inputs, framework, request.device)
     kernel, reasons = choose(problem.call(), framework.name, request.backend, "relaxed")
     if kernel is None and inputs.needs:
@@ -235,6 +241,6 @@ def _least_traffic(inputs: Inputs, is_linear: bool) -> int:
 def limits(backend: str, device: str, dtype: str, threads: int) -> tuple[float, float]:
     """The machine's copy rate and matrix-product rate."""
     framework = _registry.kernels(backend)[0].framework
-    return machine.copy_rate(framework, device, threads), machine.product_rate(
-        framework, device, dtype
-    )
+    with framework.placed_on(device):
+        copy_rate = machine.copy_rate(framework, device, threads)
+        return copy_rate, machine.product_rate(framework, device, dtype)

@@ -24,7 +24,8 @@ def current() -> str:
 
 def placed_on(device: str) -> AbstractContextManager[Any]:
     """Make new tensors on this kind of device. A constant elsewhere would draw results there."""
-    if current().partition(":")[0] == device:
+    is_place_to_compute = device in ("cpu", *accelerators())  # Pinned memory is none.
+    if current().partition(":")[0] == device or not is_place_to_compute:
         return nullcontext()
     return paddle.device.device_guard(device)
 

@@ -18,6 +18,7 @@ _EXTENSIONS = {
 }
 _PADDLE_EXTENSIONS = {extension: dtype for dtype, extension in _EXTENSIONS.items()}
 _CPU = paddle.CPUPlace()
+_INTEGERS = {1: paddle.int8, 2: paddle.int16}
 
 
 def device_of(array: Any) -> str:
@@ -33,17 +34,18 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     dtype = _numpy_dtype(tensor.dtype)
     if 0 in tensor.shape:  # It may have no memory to point to.
         return np.empty(tensor.shape, dtype)
-    # An alias keeps the memory, even if `tensor` is given other memory later.
-    owner = tensor.detach() if tensor.place.is_cpu_place() else tensor.detach().cpu()
-    # Through DLPack, NumPy before 2.2.5 would make the view read-only.
-    interface = {
-        "version": 3,
-        "data": (owner.data_ptr(), False),
-        "typestr": _plain(dtype).str,
-        "shape": tuple(owner.shape),
-        "strides": tuple(stride * dtype.itemsize for stride in owner.strides),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
+    tensor = tensor.detach() if tensor.place.is_cpu_place() else tensor.detach().cpu()
+    if tensor.dtype in _EXTENSIONS:
+        tensor = tensor.view(_INTEGERS[dtype.itemsize])
+    # This holds the memory even if the tensor is given other memory later.
+    view = np.from_dlpack(tensor)
+    return (view if view.flags.writeable else _writeable_alias(view)).view(dtype)
+
+
+def _writeable_alias(view: NDArray[Any]) -> NDArray[Any]:
+    """NumPy before 2.2.5 takes whatever comes through DLPack for read-only."""
+    interface = {**view.__array_interface__, "data": (view.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=view))
 
 
 @functools.cache

@@ -215,3 +215,12 @@ def test_an_empty_batch_gives_a_weight_a_gradient_of_zeros():
     opspec.get("linear")(x, weight).sum().backward()
     assert weight.grad.tolist() == [[0, 0]] * 3
     assert x.stop_gradient
+
+
+def test_a_view_keeps_its_memory_when_the_tensor_is_given_other_memory():
+    tensor = paddle.ones([1000])
+    view = memory.to_numpy(tensor)
+    paddle.assign(paddle.zeros([2000]), tensor)
+    others = [paddle.full([1000], 7.0) for _ in range(20)]
+    assert not any(np.shares_memory(view, memory.to_numpy(other)) for other in others)
+    assert (view == 1).all()

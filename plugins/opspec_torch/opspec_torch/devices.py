@@ -16,6 +16,8 @@ def device_objection(call: Call, is_native: bool) -> str | None:
     """Why the call's device would not give what PyTorch's dtypes and operators promise."""
     if call.device == "mps" and call.op in _FP8_OPERATORS:
         return "Apple's GPUs have no fp8"
+    if call.device == "mps" and call.op == "update_fp8_scale":
+        return "it divides in float64, which Apple's GPUs lack"
     if call.device != "hpu":
         return None
     if call.dtype == "float64":
