@@ -21,7 +21,7 @@ DEV := $(INSTALLED)/dev
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: browser conform dist emulator extended generated lint neon quick-cases quick-scenarios \
-	test test-all
+	test test-all versions
 
 conform: $(addprefix $(INSTALLED)/,$(FRAMEWORKS))  ## Judge every backend. ARGS="--level quick" passes options on.
 	$(BIN)/opspec conform $(ARGS)
@@ -32,9 +32,13 @@ test: $(DEV)  ## The linters, the tests, and every backend at the quick level.
 
 test-all: $(DEV)  ## What `make test` leaves out: packaging, other versions and emulation.
 	$(MAKE) -j 2 --output-sync neon extended ARGS=
+	$(MAKE) versions ARGS=
 
 extended: dist
-	$(PYTEST) -m extended $(ARGS)
+	$(PYTEST) -m extended --ignore tests/test_versions.py $(ARGS)
+
+versions: $(DEV)  # Apart, so that each of its two long tests has a core.
+	$(BIN)/pytest -n 2 tests/test_versions.py $(ARGS)
 
 neon: $(DEV) emulator  ## The SIMD kernels for Arm, under QEMU. It needs micromamba.
 	scripts/neon.sh .venv/neon --level quick --jobs 1 $(ARGS)
