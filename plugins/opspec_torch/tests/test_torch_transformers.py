@@ -1,12 +1,16 @@
 import copy
 import pickle
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from opspec_torch.transformers import patch, register
+import opspec
+from opspec_torch.transformers import patch, register, unpatch, verify
 from opspec_torch.transformers.attention import attention
 
 TINY = {
@@ -22,14 +26,13 @@ TINY = {
     "initializer_range": 0.2,
 }
 MODELS = {
-    "llama": ({}, {"rms_norm", "swiglu", "rotary", "cross_entropy"}),
-    "mistral": ({"sliding_window": 5}, {"rms_norm", "swiglu", "rotary", "cross_entropy"}),
+    "llama": ({}, {"rms_norm", "swiglu", "cross_entropy"}),
+    "mistral": ({"sliding_window": 5}, {"rms_norm", "swiglu", "cross_entropy"}),
     "gemma2": (
         {"sliding_window": 4, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 3},
-        {"rms_norm", "gelu", "rotary", "cross_entropy"},
+        {"rms_norm", "gelu", "cross_entropy"},
     ),
-    "gpt_neox": ({}, {"layer_norm", "gelu", "rotary", "cross_entropy"}),
-    # Its tables and its rotation are of another kind, so that part must stay.
+    "gpt_neox": ({}, {"layer_norm", "gelu", "cross_entropy"}),
     "cohere": ({}, {"layer_norm", "swiglu", "cross_entropy"}),
 }
 IDS = torch.randint(1, 97, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -141,19 +144,90 @@ def test_a_model_with_attention_of_its_own_is_refused():
         model(IDS)
 
 
-@pytest.mark.parametrize(
-    ("kind", "options", "kept"),
-    [
-        ("seed_oss", {"residual_dropout": 0.5}, "swiglu"),
-        ("llama", {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 2]}}, "rotary"),
-    ],
-)
-def test_a_part_that_may_do_more_than_the_operator_stays(kind, options, kept):
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY, **options)).eval()
-    replaced = patch(model).replaced.values()
-    assert kept not in replaced
+def tiny(kind, **options):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY, **options)).eval()
+
+
+def test_a_part_that_may_do_more_than_the_operator_stays():
+    model = tiny("seed_oss", residual_dropout=0.5)
+    report = patch(model)
+    assert "does not give what swiglu does" in report.skipped["model.layers.0.mlp"]
+    assert set(report.replaced.values()) == {"rms_norm", "cross_entropy"}
     assert model.model.norm(hidden_states=torch.ones(32)).shape == (32,)
-    assert "rms_norm" in replaced
+
+
+@pytest.mark.parametrize("hooked", ["before", "after"])
+def test_a_hook_on_an_activation_sees_the_models_data_and_no_other(hooked):
+    model, seen = tiny("llama"), []
+    if hooked == "after":
+        patch(model)
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, x, y: seen.append(y.shape))
+    patch(model)
+    model(IDS)
+    assert seen == [(2, 12, 48)]
+
+
+def test_trying_a_part_leaves_its_buffers_alone():
+    norm = torch.nn.BatchNorm1d(5)
+    before = copy.deepcopy(norm.state_dict())
+    assert patch(norm).skipped == {"": "it has buffers"}
+    torch.testing.assert_close(norm.state_dict(), before, rtol=0, atol=0)
+
+
+def test_unpatch_gives_back_the_stock_model():
+    stock, model = tiny("llama").train(), tiny("llama").train()
+    first = patch(model, keep_logits=False)
+    unpatch(model)
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert not model._forward_pre_hooks
+    got, expected = (each(IDS, labels=IDS) for each in (model, stock))
+    assert torch.equal(got.logits, expected.logits)
+    assert patch(model, keep_logits=False) == first
+
+
+def test_verify_accepts_a_right_model_and_leaves_it_alone(pair):
+    _, ours = pair
+    assert verify(
+        ours,
+        {
+            "input_ids": IDS,
+            "attention_mask": LEFT_PADDED,
+            "labels": IDS.masked_fill(LEFT_PADDED.roll(1, 1) == 0, -100),
+        },
+    )
+    assert ours.config._attn_implementation == "opspec"
+    assert all(p.grad is None for p in ours.parameters())
+
+
+@pytest.mark.parametrize("fault", ["future", "gradient"])
+def test_verify_names_what_is_wrong(monkeypatch, fault):
+    right = opspec.get("attention")
+
+    def wrong(q, k, v, causal, **options):
+        if fault == "future":
+            return right(q, k, v, **options)
+        return right(q, k.detach(), v, causal=causal, **options)
+
+    monkeypatch.setattr(sys.modules[attention.__module__], "_attention", wrong)
+    verdict = verify(on_opspec(tiny("llama"))[0], {"input_ids": IDS})
+    assert not verdict
+    assert (verdict.errors["logits"] > verdict.tolerance) == (fault == "future")
+    assert verdict.errors["d(model.layers.0.self_attn.k_proj.weight)"] > 0.1
+    assert "differ" in str(verdict)
+
+
+# A decoder and an encoder whose `is_causal` is untrue, learned biases in a mask, and audio.
+@pytest.mark.parametrize("model_type", ["pegasus_x", "splinter", "beit", "wav2vec2", "bart"])
+def test_a_sample_of_the_sweep_of_architectures(model_type):
+    sweep = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/architectures.py"))
+    assert sweep["outcome"](model_type) == ("matches", "")
+
+
+def test_a_learned_bias_that_arrives_as_the_mask_is_trained():
+    q, bias = torch.randn(1, 2, 5, 4), torch.zeros(1, 2, 5, 5, requires_grad=True)
+    attention(torch.nn.Module(), q, q, q, bias)[0].square().sum().backward()
+    assert bias.grad.any()
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])

@@ -1,14 +1,16 @@
 """`attn_implementation="opspec"`."""
 
+import functools
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 import opspec
+from opspec_torch import modes
 
 _attention = opspec.get("attention")
 
@@ -33,15 +35,47 @@ def register() -> None:
 
 
 def mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
-    """That of `sdpa`: boolean, or `None` where `is_causal` says it all."""
-    source = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
-    # Such a model would take the mask, and read `None` as leave to see the future.
-    if hasattr(source, "PreTrainedModel") and not hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
+    """That of `sdpa` where the model allows it: boolean, or `None` if `is_causal` says it all."""
+    if _has_own_attention(type(config).__module__):
         raise NotImplementedError(
             f"{config.model_type} models compute attention themselves, so opspec's cannot be "
             'swapped in. Load the model with attn_implementation="eager".'
         )
-    return sdpa_mask(*args, config=config, **options)
+    return (sdpa_mask if declares_sdpa(config) else eager_mask)(*args, config=config, **options)
+
+
+def declares_sdpa(part: Any) -> bool:
+    """Whether the models of a config, or of a layer without one, keep `is_causal` true to life.
+
+    The others have met only eager attention, where the mask alone decides what is seen.
+    """
+    return _declares_sdpa(type(part).__module__)
+
+
+@modes.constant_when_traced
+def _declares_sdpa(module: str) -> bool:
+    models = _models_beside(module)
+    return bool(models) and all(model._supports_sdpa for model in models)
+
+
+@modes.constant_when_traced
+def _has_own_attention(module: str) -> bool:
+    return bool(_models_beside(module)) and not hasattr(_source(module), "ALL_ATTENTION_FUNCTIONS")
+
+
+def _source(module: str) -> Any:
+    return sys.modules.get(module.replace(".configuration_", ".modeling_"))
+
+
+def _models_beside(module: str) -> tuple[Any, ...]:
+    return () if _source(module) is None else _models_in(_source(module))
+
+
+@functools.cache
+def _models_in(source: Any) -> tuple[Any, ...]:
+    classes = [kind for kind in vars(source).values() if isinstance(kind, type)]
+    own = [kind for kind in classes if kind.__module__ == source.__name__]
+    return tuple(kind for kind in own if issubclass(kind, PreTrainedModel))
 
 
 def attention(
@@ -68,22 +102,34 @@ def attention(
             )
     length, keys = query.shape[2], key.shape[2]
     options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": softcap or None}
+    biases = [] if position_bias is None else [_beside(query, position_bias)]
     if attention_mask is not None:  # It holds causality, windows, padding and packing.
-        options["mask"] = _beside(query, attention_mask[..., :keys])
-    else:
+        added = _beside(query, attention_mask[..., :keys])
+        if added.requires_grad:  # Some models add a learned bias to it, and a mask has no gradient.
+            biases.append(added)
+        else:
+            options["mask"] = added
+    elif _trusts_is_causal(module):
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         # One query follows its cache. Several fill a static cache from its start.
         if is_causal and (length > 1 or sliding_window):
             options["causal"] = "top_left" if length > 1 else "bottom_right"
         if sliding_window:  # Theirs counts the query's own position.
             options["window"] = (sliding_window - 1, sliding_window - 1)
-    if position_bias is not None:
-        options["bias"] = _beside(query, position_bias)
+    if biases:
+        options["bias"] = functools.reduce(torch.add, biases)
     if cu_seq_lens_q is not None:
         options["segments"] = _segments(query, key, cu_seq_lens_q, cu_seq_lens_k)
     if len(query) != len(key):  # Such as learned queries, which every item shares.
         query = query.expand(len(key), -1, -1, -1)
     return _attention(query, key, value, **options).transpose(1, 2).contiguous(), None
+
+
+def _trusts_is_causal(module: nn.Module) -> bool:
+    """It must agree with `mask`. A layer of the user's own gets what `sdpa` would give it."""
+    if hasattr(module, "config"):
+        return declares_sdpa(module.config)
+    return declares_sdpa(module) or not type(module).__module__.startswith("transformers")
 
 
 def _beside(query: Tensor, added: Tensor) -> Tensor:

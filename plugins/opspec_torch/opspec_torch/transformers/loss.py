@@ -10,6 +10,7 @@ from transformers import GenerationMixin
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import opspec
+from opspec_torch.transformers.probing import has_hooks
 
 _cross_entropy = opspec.get("cross_entropy")
 _linear_cross_entropy = opspec.get("linear_cross_entropy")
@@ -24,11 +25,21 @@ def replace(model: Any, keep_logits: bool) -> str | None:
         return None
     model.loss_function = causal_lm_loss
     head = model.get_output_embeddings()
-    if keep_logits or type(head) is not nn.Linear or "forward" in vars(head):
+    if keep_logits or type(head) is not nn.Linear or "forward" in vars(head) or has_hooks(head):
         return "cross_entropy"
-    vars(head).update(forward=partial(_project, head), waits_for_loss=False)
-    model.register_forward_pre_hook(_tell_the_head, with_kwargs=True)
+    hook = model.register_forward_pre_hook(_tell_the_head, with_kwargs=True)
+    vars(head).update(forward=partial(_project, head), waits_for_loss=False, model_hook=hook)
     return "linear_cross_entropy"
+
+
+def restore(module: nn.Module) -> None:
+    """Undo what `replace` did to a model, or to its head."""
+    own = vars(module)
+    if own.get("_loss_function") is causal_lm_loss:
+        module.loss_function = ForCausalLMLoss
+    if getattr(own.get("forward"), "func", None) is _project:
+        own.pop("model_hook").remove()
+        del own["forward"], own["waits_for_loss"]
 
 
 def _tell_the_head(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -66,7 +77,7 @@ def causal_lm_loss(
     elif "factors" in vars(logits):
         hidden, head = vars(logits).pop("factors")
         # Row by row for 16-bit data, whose sum would be rounded to 16 bits.
-        is_wide = hidden.itemsize > 2 and not torch.is_autocast_enabled(hidden.device.type)
+        is_wide = hidden.itemsize > 2
         loss = _linear_cross_entropy(
             hidden.flatten(0, -2),
             head.weight.T,

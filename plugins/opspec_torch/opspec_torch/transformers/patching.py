@@ -7,8 +7,8 @@ the same values as its replacement on a small input.
 import copy
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 import opspec
-from opspec_torch.transformers import loss, rotary
-from opspec_torch.transformers.probing import agree, sample
+from opspec_torch.transformers import loss
+from opspec_torch.transformers.probing import agree, has_hooks, sample
 
 _OPERATORS = {
     name: opspec.get(name) for name in ("rms_norm", "layer_norm", "gelu", "swiglu", "dropout")
@@ -31,6 +31,8 @@ Forward = Callable[..., Tensor]
 class Patch:
     replaced: dict[str, str]
     """The operator that now runs each part, by the part's name in the model."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Why each part that looks like one of opspec's operators stays as it was."""
 
     def __str__(self) -> str:
         counts = Counter(self.replaced.values())
@@ -39,7 +41,7 @@ class Patch:
 
 
 def patch(model: nn.Module, *, keep_logits: bool = True) -> Patch:
-    """Run `model`'s norms, activations, dropout, rotary embedding and loss on opspec, in place.
+    """Run `model`'s norms, activations, dropout and loss on opspec, in place.
 
     Its parameters and their names stay as they are, and no other model changes.
 
@@ -47,42 +49,77 @@ def patch(model: nn.Module, *, keep_logits: bool = True) -> Patch:
         keep_logits: If false, a training step with `labels` never holds its logits, and returns
             empty ones.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model)}. Load it first.")
-    replaced = {}
+    _check_model(model)
+    replaced, skipped = {}, {}
     for name, module in model.named_modules():
-        if "forward" in vars(module):  # Patched already, by this or by another library.
-            continue
-        for op, forward in _replacements(module):
-            module.forward = forward
-            replaced[name] = op
-            break
+        if candidates := _candidates(module):
+            try:
+                replaced[name], forward = _tried(module, candidates)
+                module.forward = partial(_on_its_input, forward, module)
+            except _Stays as reason:
+                skipped[name] = str(reason)
         if loss_op := loss.replace(module, keep_logits):
             replaced[f"{name}.loss_function".lstrip(".")] = loss_op
-    return Patch(replaced)
+    return Patch(replaced, skipped)
 
 
-def _replacements(module: nn.Module) -> Iterator[tuple[str, Forward]]:
-    if forward := rotary.replacement(module):
-        yield "rotary", forward
-    if type(module) is nn.Dropout and module.p > 0 and not module.inplace:
-        yield "dropout", partial(_on_its_input, _dropout, module)
-    if len(inspect.signature(module.forward).parameters) != 1:
-        return
+def unpatch(model: nn.Module) -> None:
+    """Undo `patch`, in place. Attention stays as the model was loaded."""
+    _check_model(model)
+    for module in model.modules():
+        loss.restore(module)
+        if _is_patched(module):
+            del module.forward
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model)}. Load it first.")
+
+
+def _is_patched(module: nn.Module) -> bool:
+    return getattr(vars(module).get("forward"), "func", None) is _on_its_input
+
+
+class _Stays(Exception):
+    pass
+
+
+def _candidates(module: nn.Module) -> list[tuple[str, Forward]]:
+    """The operators that `module` may be, by its name and its parts."""
     kind, children = type(module).__name__.lower(), dict(module.named_children())
-    candidates: list[tuple[str, Forward]] = []
+    if type(module) is nn.Dropout and module.p > 0 and not module.inplace:
+        return [("dropout", _dropout)]
     if "norm" in kind and not children and _is_a_vector(getattr(module, "weight", None)):
-        candidates = [("rms_norm", partial(_rms_norm, offset=offset)) for offset in (0.0, 1.0)]
-        candidates.append(("layer_norm", _layer_norm))
-    elif "gelu" in kind and not children:
-        candidates = [("gelu", partial(_gelu, approximate=form)) for form in (False, True)]
-    elif children.keys() == _GATED_PARTS:
-        candidates = [("swiglu", _swiglu)]
-    if candidates:
-        model, x = _small_copy(module)
-        for op, forward in candidates:
-            if agree(model.forward, partial(forward, model), x):
-                yield op, partial(_on_its_input, forward, module)
+        rms = [("rms_norm", partial(_rms_norm, offset=offset)) for offset in (0.0, 1.0)]
+        return [*rms, ("layer_norm", _layer_norm)]
+    if "gelu" in kind and not children:
+        return [("gelu", partial(_gelu, approximate=form)) for form in (False, True)]
+    if children.keys() == _GATED_PARTS:
+        return [("swiglu", partial(_swiglu, activation=children["act_fn"]))]
+    return []
+
+
+def _tried(module: nn.Module, candidates: list[tuple[str, Forward]]) -> tuple[str, Forward]:
+    """The candidate that gives what `module` does. The trial leaves no trace on the model."""
+    if "forward" in vars(module):
+        raise _Stays(f"{'opspec' if _is_patched(module) else 'another library'} has patched it")
+    if type(module) is nn.Dropout:
+        return candidates[0]
+    if len(inspect.signature(module.forward).parameters) != 1:
+        raise _Stays("it takes more than one input")
+    activation = getattr(module, "act_fn", None)
+    if isinstance(activation, nn.Module) and (has_hooks(activation) or activation.state_dict()):
+        raise _Stays("its activation has hooks or state")
+    if any(True for _ in module.buffers(recurse=False)):
+        raise _Stays("it has buffers")
+    model, x = _small_copy(module)
+    for op, forward in candidates:
+        trial = partial(_gated, model) if op == "swiglu" else partial(forward, model)
+        if agree(model.forward, trial, x):
+            return op, forward
+    operators = " or ".join(dict.fromkeys(op for op, _ in candidates))
+    raise _Stays(f"on a small input, it does not give what {operators} does")
 
 
 def _on_its_input(forward: Forward, module: nn.Module, *args: Tensor, **named: Tensor) -> Tensor:
@@ -105,7 +142,7 @@ def _small_copy(module: Any) -> tuple[nn.Module, Tensor]:
     if module._modules:
         names = enumerate(sorted(_GATED_PARTS))
         maps = {name: partial(torch.matmul, other=sample(8, 8, seed=seed)) for seed, name in names}
-        model._modules = {**maps, "act_fn": module.act_fn}
+        model._modules = {**maps, "act_fn": copy.copy(module.act_fn).forward}
     width = len(module.weight) if "weight" in module._parameters else 8
     return model, sample(2, 5, width) * torch.logspace(-3, 2, 5)[:, None]
 
@@ -135,5 +172,11 @@ def _dropout(module: Any, x: Tensor) -> Tensor:
     return _OPERATORS["dropout"](x, rate=module.p) if module.training else x
 
 
-def _swiglu(module: Any, x: Tensor) -> Tensor:
+def _swiglu(module: Any, x: Tensor, *, activation: nn.Module) -> Tensor:
+    if module.act_fn is not activation or has_hooks(activation):  # Either may have come since.
+        return type(module).forward(module, x)
+    return _gated(module, x)
+
+
+def _gated(module: Any, x: Tensor) -> Tensor:
     return module.down_proj(_OPERATORS["swiglu"](module.gate_proj(x), module.up_proj(x)))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def sample(*shape: int, seed: int = 0) -> Tensor:
@@ -20,3 +20,13 @@ def agree(theirs: Callable[..., Any], ours: Callable[..., Any], *inputs: Tensor)
     except Exception:  # Another meaning may also be another shape, or other arguments.
         return False
     return True
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of `module` would run hooks of its own, which a replacement must not skip."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
