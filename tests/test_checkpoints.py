@@ -83,7 +83,7 @@ def test_pytorchs_optimiser():
     assert layout(saved["state"][0].items()) == [*MOMENTS, STEP]
     assert layout(saved["loss_scaling"].items()) == [("scale", (), F), *COUNTS]
     options = {"params", "lr", "betas", "eps", "weight_decay", "master_weights"}
-    assert set(saved["param_groups"][0]) == options
+    assert set(saved["param_groups"][0]) == options | {"loss_scale", "good_steps", "bad_steps"}
 
 
 def test_paddles_optimiser():

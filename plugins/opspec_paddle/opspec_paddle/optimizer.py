@@ -134,11 +134,13 @@ class AdamW(paddle.optimizer.Optimizer):
     def _calls(self, group: dict[str, Any], chosen: set[int]) -> Iterator[dict[str, Any]]:
         """The arguments of `adamw` for each set of parameters that can be updated together."""
         sets: dict[Any, list[Tensor]] = defaultdict(list)
-        for param in {id(p): p for p in group["params"] if id(p) in chosen}.values():
-            count = id(self._state_of(param, group).get("step"))
-            sets[self._rate_factor(param, group), param.dtype, str(param.place), count].append(
-                param
-            )
+        taken = {id(p): (p, self._state_of(p, group)) for p in group["params"] if id(p) in chosen}
+        steps = {id(state.get("step")): state.get("step", 0) for _, state in taken.values()}
+        # Equal counts share a call again. Reading waits for the device, so a lone one is not read.
+        counts = {key: int(step) if len(steps) > 1 else None for key, step in steps.items()}
+        for param, state in taken.values():
+            factor, count = self._rate_factor(param, group), counts[id(state.get("step"))]
+            sets[factor, param.dtype, str(param.place), count].append(param)
         for (factor, *_), params in sets.items():
             states = [self._states[id(param)] for param in params]
             # A set shares one count, which must not also move for a parameter that is left out.
@@ -218,6 +220,7 @@ class AdamW(paddle.optimizer.Optimizer):
                 if key != "master_param" or (saved is not None and param.dtype in _HALVES):
                     state[key] = _restored(f"{index}.{key}", saved, param)
         schedule, scaling = left.pop("LR_Scheduler", None), [left.pop(k, None) for k in _SCALING]
+        left.pop("StructuredToParameterName@@", None)  # `paddle.save` adds this table of names.
         if left:
             raise ValueError(
                 f"AdamW: the state has {next(iter(left))!r}, which fits no parameter. Load a "

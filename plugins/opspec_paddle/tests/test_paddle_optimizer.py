@@ -130,3 +130,14 @@ def test_it_skips_the_step_in_which_paddles_scaler_finds_an_overflow():
 def test_a_mistake_is_explained(act, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         act(parameters())
+
+
+def test_a_paddle_model_resumes_from_its_own_checkpoint(tmp_path):
+    layer, x = paddle.nn.Linear(4, 4), paddle.ones([2, 4])
+    model, optimizer = paddle.Model(layer), AdamW(0.1, parameters=layer.parameters())
+    model.prepare(optimizer, paddle.nn.MSELoss())
+    model.train_batch([x], [x])
+    model.save(str(tmp_path / "model"))
+    model.train_batch([x], [x])
+    model.load(str(tmp_path / "model"))
+    assert int(optimizer.state_dict()["0.step"]) == 1

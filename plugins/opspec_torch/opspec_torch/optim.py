@@ -17,12 +17,17 @@ _HALVES = (torch.bfloat16, torch.float16)
 _HYPERPARAMETERS = ("lr", "betas", "eps", "weight_decay")
 _LISTS = {"exp_avgs": "exp_avg", "exp_avg_sqs": "exp_avg_sq", "master_params": "master_param"}
 _SCALING = ("scale", "good_steps", "bad_steps")
+# The same in the first group, since PyTorch's distributed checkpoints keep no other entry.
+_SCALING_IN_GROUP = ("loss_scale", "good_steps", "bad_steps")
+_NO_STEPS = torch.tensor(0, device="cpu")  # Never written to: each call gets a copy.
+_UNSUPPORTED = ("amsgrad", "maximize", "capturable", "differentiable")
 
 
 class AdamW(torch.optim.Optimizer):
     """`torch.optim.AdamW`, in one call of the operator `adamw` for each group and dtype.
 
-    Moments are float32 beside 16-bit parameters.
+    Moments are float32 beside 16-bit parameters. `foreach` and `fused` make no difference, and
+    `amsgrad`, `maximize`, `capturable` and `differentiable` must be false.
 
     Args:
         master_weights: Update float32 copies of 16-bit parameters, so that small steps add up.
@@ -36,20 +41,31 @@ class AdamW(torch.optim.Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
+        amsgrad: bool = False,
         *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         master_weights: bool = True,
         loss_scaling: opspec.LossScaling | None = None,
     ) -> None:
         check_adamw(loss_scaling)
+        flags = amsgrad, maximize, capturable, differentiable
+        _refuse_unsupported(dict(zip(_UNSUPPORTED, flags, strict=True)))
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "master_weights": master_weights})
         self._scaling, self._has_scaled = loss_scaling, False
-        self._scaling_state: list[Tensor] = []
-        self._versions: dict[Tensor, int] = {}  # Of 16-bit parameters, after their last step.
         if loss_scaling is not None:
             device = self.param_groups[0]["params"][0].device
             scale = torch.tensor(loss_scaling.initial_scale, dtype=torch.float32, device=device)
-            self._scaling_state = [scale, *(torch.tensor(0, device=device) for _ in range(2))]
+            state = scale, *(torch.tensor(0, device=device) for _ in range(2))
+            self.param_groups[0].update(zip(_SCALING_IN_GROUP, state, strict=True))
+
+    @property
+    def _scaling_state(self) -> list[Tensor]:
+        return [self.param_groups[0][name] for name in _SCALING_IN_GROUP] if self._scaling else []
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         _check_hyperparameters({**self.defaults, **param_group})
@@ -68,30 +84,30 @@ class AdamW(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if self._scaling is not None and not self._has_scaled:
+        scaling = self._scaling if self._has_scaled else None
+        # PyTorch's checkpoint functions make the state by taking a step at a rate of 0.
+        if scaling is not self._scaling and any(group["lr"] for group in self.param_groups):
             raise RuntimeError(
                 "With loss_scaling, the gradients must be those of the scaled loss. "
                 "Call optimizer.scale_loss(loss).backward()."
             )
         with torch.no_grad():
             calls = [call for group in self.param_groups for call in self._calls(group)]
-            step_adamw(calls, self._scaling, self._scaling_state)
-        mastered = (call["params"] for call in calls if "master_params" in call)
-        self._versions |= {param: param._version for params in mastered for param in params}
+            step_adamw(calls, scaling, self._scaling_state)
         self._has_scaled = False
         return loss
 
     def _calls(self, group: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The arguments of `adamw` for each set of parameters that can be updated together."""
+        chosen = [(p, self._state_of(p, group)) for p in group["params"] if p.grad is not None]
+        counts = _read_if_several([state["step"] for _, state in chosen])
         sets: dict[Any, list[Tensor]] = defaultdict(list)
-        for param in group["params"]:
-            if param.grad is not None:
-                state = self._state_of(param, group)
-                sets[param.dtype, param.device, id(state.get("step"))].append(param)
+        for param, state in chosen:
+            sets[param.dtype, param.device, type(param), counts[id(state["step"])]].append(param)
         for params in sets.values():
             states = [self.state[param] for param in params]
             # A set shares one count, which must not also move for a parameter that is left out.
-            step = states[0].get("step", torch.tensor(0)).to(params[0].device, copy=True)
+            step = states[0]["step"].to(params[0].device, copy=True)
             for state in states:
                 state["step"] = step
             yield {
@@ -113,40 +129,58 @@ class AdamW(torch.optim.Optimizer):
             state["exp_avg_sq"] = torch.zeros_like(param, dtype=_wide(param))
         if param.dtype not in _HALVES or not group["master_weights"]:
             state.pop("master_param", None)
-        elif self._versions.get(param) != param._version:  # Take over what has been written to it.
-            kept = state.get("master_param", param).float()
+        else:  # Take over what has been written to the parameter. Through `.data`, nothing tells.
+            kept = state["master_param"] if "master_param" in state else param.float()
             state["master_param"] = torch.where(kept.to(param.dtype) == param, kept, param)
+        state.setdefault("step", _NO_STEPS)
         return state
 
     def state_dict(self) -> dict[str, Any]:
         """That of `torch.optim.AdamW`, with master copies and the loss scale."""
-        saved = super().state_dict()
-        # Each gets a count of its own, which is what PyTorch's optimiser expects to load.
-        saved["state"] = {
-            index: {**state, "step": state["step"].clone()}
-            for index, state in saved["state"].items()
-            if "step" in state
-        }
-        if self._scaling is not None:
-            saved["loss_scaling"] = dict(
-                zip(_SCALING, map(torch.clone, self._scaling_state), strict=True)
-            )
-        return saved
+
+        def complete(_: object, saved: dict[str, Any]) -> None:
+            # Each gets a count of its own, which is what PyTorch's optimiser expects to load.
+            saved["state"] = {
+                index: {**state, "step": state["step"].clone()}
+                for index, state in saved["state"].items()
+                if state
+            }
+            if self._scaling is not None:
+                copies = [tensor.clone() for tensor in self._scaling_state]
+                saved["param_groups"][0].update(zip(_SCALING_IN_GROUP, copies, strict=True))
+                saved["loss_scaling"] = dict(zip(_SCALING, map(torch.clone, copies), strict=True))
+
+        with self.register_state_dict_post_hook(complete, prepend=True):  # The user's see it whole.
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict`, or from that of `torch.optim.AdamW`."""
-        groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
-        for group in groups:
-            _check_hyperparameters(group)
-        states = self._restored(groups, state_dict["state"])
-        scaling = self._scaling_state
-        if scaling and "loss_scaling" in state_dict:
-            pairs = zip(_SCALING, scaling, strict=True)
-            scaling = [state_dict["loss_scaling"][name].to(own, copy=True) for name, own in pairs]
-        # The base class would round the state to its parameter's dtype.
-        super().load_state_dict({"state": {}, "param_groups": groups})
-        self.state.update(states)
-        self._scaling_state, self._versions = scaling, {}
+        states: dict[Tensor, Any] = {}
+
+        def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            """The base class would round it to its parameter's dtype."""
+            groups = [{**self.defaults, **group} for group in saved["param_groups"]]
+            for group in groups:
+                _check_hyperparameters(group)
+            states.update(self._restored(groups, saved["state"]))
+            groups[0].update(self._restored_scaling(saved))
+            return {"state": {}, "param_groups": groups}
+
+        # Inside the user's hooks, so that those see the whole state.
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _restored_scaling(self, saved: dict[str, Any]) -> dict[str, Tensor]:
+        apart = saved.get("loss_scaling", {})
+        return {
+            name: apart.get(key, saved["param_groups"][0].get(name, own)).to(own, copy=True)
+            for key, name, own in zip(
+                _SCALING, _SCALING_IN_GROUP, self._scaling_state, strict=False
+            )
+        }
 
     def _restored(self, groups: list[dict[str, Any]], saved: dict[int, Any]) -> dict[Tensor, Any]:
         params = [param for group in self.param_groups for param in group["params"]]
@@ -171,18 +205,38 @@ class AdamW(torch.optim.Optimizer):
         return states
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_scaling", "_scaling_state", "_has_scaled")}
-        return {**super().__getstate__(), **own, "_versions": {}}
+        own = {name: getattr(self, name) for name in ("_scaling", "_has_scaled")}
+        return {**super().__getstate__(), **own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        scaling = state.pop("_scaling_state", ())  # Where a pickle of version 0.1.0 has it.
+        state["param_groups"][0].update(zip(_SCALING_IN_GROUP, scaling, strict=False))
+        super().__setstate__(state)
+
+
+def _read_if_several(steps: list[Tensor]) -> dict[int, int | None]:
+    """Each count, by its tensor's `id`, so that equal ones share a call again.
+
+    Reading waits for the device, so a count that all share is left unread.
+    """
+    distinct = {id(step): step for step in steps}
+    return {key: int(step) if len(distinct) > 1 else None for key, step in distinct.items()}
 
 
 def _wide(param: Tensor) -> torch.dtype:
     return torch.float32 if param.dtype in _HALVES else param.dtype
 
 
+def _refuse_unsupported(options: dict[str, Any]) -> None:
+    for name, given in options.items():
+        if given:
+            raise ValueError(
+                f"AdamW has no {name}, got {name}={given}. Use torch.optim.AdamW for it."
+            )
+
+
 def _check_hyperparameters(group: dict[str, Any]) -> None:
-    for option in ("amsgrad", "maximize"):
-        if group.get(option):
-            raise ValueError(f"AdamW has no {option}. Use torch.optim.AdamW for it.")
+    _refuse_unsupported({name: group.get(name) for name in ("amsgrad", "maximize")})
     first, second = group["betas"]
     numbers = {"lr": float(group["lr"]), "beta1": first, "beta2": second}
     check_adamw(**numbers, eps=group["eps"], weight_decay=group["weight_decay"])

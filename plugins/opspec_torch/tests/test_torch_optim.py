@@ -1,8 +1,12 @@
 import copy
 import io
+import pickle
+import signal
 
 import pytest
 import torch
+from torch.distributed.checkpoint import state_dict as checkpoints
+from torch.overrides import TorchFunctionMode
 
 import opspec
 from opspec_torch.optim import AdamW
@@ -88,12 +92,12 @@ def test_master_weights_add_up_steps_that_rounding_would_lose(master_weights, ex
     assert torch.equal(param, torch.full_like(param, expected))
 
 
-def test_a_master_weight_follows_a_write_to_its_parameter():
+@pytest.mark.parametrize("through", [torch.Tensor.detach, lambda param: param.data])
+def test_a_master_weight_follows_a_write_to_its_parameter(through):
     param = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
     param.grad, optimizer = torch.ones_like(param), AdamW([param], weight_decay=0)
     optimizer.step()
-    with torch.no_grad():
-        param[0] = 5
+    through(param)[0] = 5
     optimizer.step()
     assert optimizer.state[param]["master_param"].tolist() == pytest.approx([4.999, 0.998])
 
@@ -128,3 +132,86 @@ def test_mistakes_are_explained():
         optimizer.step()
     with pytest.raises(ValueError, match=r"parameter 0 has shape \(3, 4\)"):
         AdamW(params[::-1]).load_state_dict(optimizer.state_dict())
+
+
+def test_it_takes_the_arguments_of_pytorchs():
+    flags = {"amsgrad": False, "maximize": False, "capturable": False, "differentiable": False}
+    AdamW(parameters(), fused=True, foreach=False, **flags)
+    for name in flags:
+        with pytest.raises(ValueError, match=f"has no {name}"):
+            AdamW(parameters(), **{name: True})
+
+
+def test_ctrl_c_waits_for_the_step_of_every_group():
+    class Impatient(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch._fused_adamw_:
+                signal.raise_signal(signal.SIGINT)
+            return function(*args, **kwargs or {})
+
+    params, expected = parameters(), parameters()
+    train(AdamW(grouped(expected)), expected, [1])
+    optimizer, before = (
+        AdamW(grouped(params)),
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    try:
+        with pytest.raises(KeyboardInterrupt), Impatient():
+            train(optimizer, params, [1])
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    torch.testing.assert_close(params, expected, rtol=0, atol=0)
+    assert [int(optimizer.state[param]["step"]) for param in params] == [1] * 4
+
+
+def test_parameters_whose_counts_meet_again_share_a_call():
+    params = parameters()
+    optimizer = AdamW(params)
+    for chosen in (params[:2], params[2:], params):
+        optimizer.zero_grad()
+        sum(param.sum() for param in chosen).backward()
+        optimizer.step()
+    assert len({id(optimizer.state[param]["step"]) for param in params}) == 1
+
+
+def scaled(steps):
+    model = torch.nn.ParameterList(parameters(torch.bfloat16))
+    scaling = opspec.LossScaling(initial_scale=4.0, growth_interval=2)
+    optimizer = AdamW(model.parameters(), loss_scaling=scaling)
+    train(optimizer, list(model), range(1, steps + 1))
+    return model, optimizer
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("steps", [0, 1])
+def test_pytorchs_distributed_checkpoints_keep_the_loss_scale(steps, flatten):
+    options = checkpoints.StateDictOptions(flatten_optimizer_state_dict=flatten)
+    old, new = scaled(5), scaled(steps)
+    saved = copy.deepcopy(checkpoints.get_optimizer_state_dict(*old, options=options))
+    checkpoints.set_optimizer_state_dict(*new, saved, options=options)
+    assert new[1].loss_scale == 16
+    for key in ("state", "loss_scaling"):
+        torch.testing.assert_close(*(o.state_dict()[key] for _, o in (new, old)), rtol=0, atol=0)
+
+
+def test_a_checkpoint_with_the_loss_scale_outside_its_groups_loads():
+    saved, (_, optimizer) = scaled(5)[1].state_dict(), scaled(0)
+    for name in ("loss_scale", "good_steps", "bad_steps"):
+        del saved["param_groups"][0][name]
+    optimizer.load_state_dict(saved)
+    assert optimizer.loss_scale == pickle.loads(pickle.dumps(optimizer)).loss_scale == 16
+
+
+def test_hooks_see_the_whole_state_and_may_change_it():
+    (_, optimizer), seen = scaled(2), []
+
+    def forget_one(_, saved):
+        seen.append(len(saved["state"]))
+        return saved | {"state": {index: saved["state"][index] for index in range(3)}}
+
+    optimizer.register_state_dict_post_hook(lambda _, saved: seen.append("loss_scaling" in saved))
+    optimizer.register_load_state_dict_pre_hook(forget_one)
+    optimizer.register_load_state_dict_post_hook(lambda self: seen.append(len(self.state)))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [True, 4, 3]
