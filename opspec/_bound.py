@@ -1,5 +1,6 @@
 """A kernel joined to its contract and its framework: the form in which it is run."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from opspec._framework import Framework
 from opspec._gradients import run_with_gradient
 from opspec._kernel import Kernel, Objection
 from opspec._operands import SizeUnknown
+from opspec._signals import uninterrupted
 from opspec._sizes import describe
 from opspec._trees import Arguments, Array
 
@@ -57,13 +59,16 @@ class BoundKernel:
             call = call or describe(self.contract.name, self.framework, arguments)
             if self._is_differentiated(call):
                 return run_with_gradient(self, arguments, call)
+        if self.contract.in_place:
+            return uninterrupted(self.forward, arguments)
         return self.forward(arguments)
 
     def runner(self, call: Call) -> Callable[[Arguments], Any]:
         """`run` for many calls like `call`, with all that they share worked out now."""
         if self.joins_autograd and self._is_differentiated(call):
             return lambda arguments: run_with_gradient(self, arguments, call)
-        return self.forward.for_calls_like(call.arguments)
+        run = self.forward.for_calls_like(call.arguments)
+        return functools.partial(uninterrupted, run) if self.contract.in_place else run
 
     def _is_differentiated(self, call: Call) -> bool:
         return any(self.contract.has_gradient(path) for path in call.needs_gradient)

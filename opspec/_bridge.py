@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from opspec import _registry
 from opspec._bound import BoundKernel
 from opspec._call import ArrayInfo, Call
-from opspec._contract import pack_outputs
+from opspec._contract import name_results, pack_outputs
 from opspec._dropout import signed, with_seed
 from opspec._framework import Arrays, Framework
-from opspec._gradients import shares_reference_bits
+from opspec._gradients import changed_since_forward, shares_reference_bits
 from opspec._kernel import Kernel
 from opspec._sizes import describe
 from opspec._threads import limit_threads
@@ -58,10 +58,11 @@ def bridge(source: BoundKernel, framework: Framework) -> Kernel:
     def declines(call: Call) -> str | None:
         if not runs_in_graphs and framework.in_graph():
             return "it reads memory, which a graph's arrays do not have"
-        if framework.mixes_devices:
-            for path, info in call.arrays.items():
-                if info.device != "cpu" and path != "seed":
-                    return f"{path} is on {info.device}"
+        for path, info in call.arrays.items():
+            if not info.is_plain:
+                return f"it reads memory, and {path} is not a plain array"
+            if info.device != "cpu" and path != "seed":
+                return f"{path} is on {info.device}"
         return source.kernel.declines(call) if source.kernel.declines else None
 
     @shares_reference_bits
@@ -123,10 +124,26 @@ class _Host:
     def backward(self, arguments: Arguments) -> Arrays:
         def run(views: Arguments) -> Iterable[NDArray[Any]]:
             cotangent, result, needs = (views.pop(key) for key in ("cotangent", "result", "needs"))
+            self._check_saved(views, cotangent, result)
             gradients = self.source.gradients(cotangent, result, views, needs)
             return [gradients[path] for path in needs]
 
         return self._on_views(run, arguments)
+
+    def _check_saved(self, views: Arguments, cotangent: Any, result: Any) -> None:
+        """The kernels index raw memory, and the arrays may have been given other data since."""
+        call = describe(self.contract.name, self.source.framework, views)
+        try:
+            self.contract.validate(call)
+        except (TypeError, ValueError) as error:
+            raise changed_since_forward(call.op, str(error)) from None
+        expected = self.contract.results(call)
+        infos = arrays_of(expected)
+        for saved in (cotangent, result) if result is not None else (cotangent,):
+            for path, array in arrays_of(name_results(list(expected), saved)).items():
+                if array.shape != infos[path].shape:
+                    problem = f"{path} had shape {array.shape}, and would have {infos[path].shape}."
+                    raise changed_since_forward(call.op, problem)
 
     def backward_results(self, arguments: Arguments) -> Sequence[ArrayInfo]:
         arrays = arrays_of(arguments)

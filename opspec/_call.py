@@ -23,6 +23,9 @@ class ArrayInfo:
     strides: tuple[int, ...] | None = None
     """In elements; `None` where the framework has no strides."""
     needs_gradient: bool = False
+    is_plain: bool = True
+    """False if its values are not simply its memory, as for a sharded or a quantised tensor. Only
+    the framework's own operations can read such an array."""
 
     @property
     def ndim(self) -> int:

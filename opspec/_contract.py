@@ -27,6 +27,8 @@ class Contract:
         value_rules: By parameter, `rule(call, values)`, which raises for a NumPy array that the
             operator refuses. They run only in eager calls on the CPU.
         autocast: The parameters that a framework's autocast lowers to 16 bits.
+        under_autocast: `under_autocast(xp, operator, *arrays, **options)` then gives the result,
+            from the lowered arguments. Autocast is off inside it.
         saves: Options that make a kernel return what its `backward` needs.
         cases: The name of the module whose `CASES` the conformance suite runs.
         version: Rises when the operator's meaning is corrected.
@@ -47,6 +49,7 @@ class Contract:
         saves: Mapping[str, Any] | None = None,
         cases: str | None = None,
         version: int = 1,
+        under_autocast: Callable[..., Any] | None = None,
     ) -> None:
         self.name = reference.__name__
         self.doc = inspect.getdoc(reference) or ""
@@ -59,6 +62,7 @@ class Contract:
         self.in_place = in_place
         self.value_rules = dict(value_rules or {})
         self.autocast = tuple(autocast)
+        self.under_autocast = under_autocast
         self.saves = dict(saves or {})
         self.cases = cases
         self.version = version

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from opspec import _products, _registry
 from opspec._arguments import prepare, size_needed
 from opspec._bound import BoundKernel
 from opspec._call import Call
+from opspec._contract import Contract
+from opspec._framework import Framework
 from opspec._kernel import NEVER_RUN, Precision, check_precision
 from opspec._operands import SizeUnknown
 from opspec._shortcuts import Shortcuts
@@ -44,9 +47,22 @@ def _check_request(name: str, backend: str | None, precision: str) -> None:
         _registry.require_backend(backend)
 
 
+def validate(name: str, arguments: Arguments) -> None:
+    """Raise what `get(name)(**arguments)` would raise before it ran a kernel."""
+    if runs_eagerly() and (shortcut := _shortcuts(name, None, "strict").find((), arguments)):
+        shortcut((), arguments, runs=False)
+    else:
+        prepare(_registry.contract(name), (), arguments)
+
+
+@functools.cache
+def _shortcuts(name: str, backend: str | None, precision: Precision) -> Shortcuts:
+    return Shortcuts()
+
+
 @functools.cache
 def _operator(name: str, backend: str | None, precision: Precision) -> Callable[..., Any]:
-    contract, shortcuts = _registry.contract(name), Shortcuts()
+    contract, shortcuts = _registry.contract(name), _shortcuts(name, backend, precision)
 
     @unconverted
     def operator(*args: Any, **kwargs: Any) -> Any:
@@ -54,6 +70,8 @@ def _operator(name: str, backend: str | None, precision: Precision) -> Callable[
         if runs_eagerly() and (shortcut := shortcuts.find(args, kwargs)):
             return shortcut(args, kwargs)
         framework, arguments, call = prepare(contract, args, kwargs)
+        if contract.under_autocast is not None and framework.autocast_dtype(call.device):
+            return _under_autocast(contract, operator, framework, call, arguments)
         chosen, reasons = choose(call, framework.name, backend, precision)
         if chosen is None:
             raise NotImplementedError(str(Explanation(name, framework.name, None, reasons)))
@@ -66,10 +84,34 @@ def _operator(name: str, backend: str | None, precision: Precision) -> Callable[
 
     # Its own code object gives it its own name in tracebacks, and its own cache in compilers.
     operator.__code__ = operator.__code__.replace(co_name=name)
-    operator.__name__ = operator.__qualname__ = name
+    operator.__name__ = name
+    operator.__module__, operator.__qualname__ = (
+        "opspec._operators",
+        _label(name, backend, precision),
+    )
     operator.__doc__ = contract.doc
     operator.__signature__ = contract.signature  # type: ignore[attr-defined]
     return operator
+
+
+def _label(name: str, backend: str | None, precision: Precision) -> str:
+    """The operator's name in a pickle, where a dot would mean an attribute."""
+    if backend is None and precision == "strict":
+        return name
+    quoted = re.sub("[%.:]", lambda mark: f"%{ord(mark[0]):x}", backend or "")
+    return f"{name}:{quoted}:{precision}"
+
+
+def _under_autocast(
+    contract: Contract,
+    operator: Callable[..., Any],
+    framework: Framework,
+    call: Call,
+    arguments: Arguments,
+) -> Any:
+    assert contract.under_autocast is not None
+    with framework.plain_arithmetic(call.device):
+        return contract.under_autocast(framework.namespace(), operator, **arguments)
 
 
 def _run(chosen: BoundKernel, arguments: Arguments, call: Call) -> Any:

@@ -22,6 +22,13 @@ def shares_reference_bits(backward: _F) -> _F:
     return backward
 
 
+def changed_since_forward(op: str, problem: str) -> RuntimeError:
+    return RuntimeError(
+        f"{op}: an array has been given another shape or dtype since the forward pass. {problem} "
+        "Change it after the backward pass, or pass a clone."
+    )
+
+
 def run_with_gradient(bound: "BoundKernel", arguments: Arguments, call: Call) -> Any:
     """Run the kernel so that autograd calls its `backward`."""
     contract, framework = bound.contract, bound.framework
@@ -46,7 +53,7 @@ class _Passes:
 
     def __init__(self, bound: "BoundKernel", saving: Arguments, call: Call) -> None:
         self.bound = bound
-        self.device = call.device
+        self.device, self.infos = call.device, call.arrays
         self.paths = tuple(arrays_of(saving))
         self.blank_arguments = map_arrays(lambda path, _: _BLANK, saving)
         saves = {name: saving[name] for name in bound.contract.saves}
@@ -72,6 +79,8 @@ class _Passes:
         differentiable: bool,
     ) -> Arrays:
         bound, framework = self.bound, self.bound.framework
+        if not framework.in_graph():
+            self._check_unchanged(arrays)
         if cotangents[0] is None:  # Kernels need expect `None` only for the lesser results.
             xp, first = framework.namespace(), arrays_of(self.result_infos)[self.result_paths[0]]
             device = framework.describe(arrays[0]).device
@@ -85,6 +94,14 @@ class _Passes:
         with framework.plain_arithmetic(self.device):
             gradients = run(cotangent, result, self.arguments(arrays), needs)
         return tuple(gradients[path] if path in needs else None for path in self.paths)
+
+    def _check_unchanged(self, arrays: Arrays) -> None:
+        """Autograd notices a write, but not an assignment to `.data`."""
+        for path, array in zip(self.paths, arrays, strict=True):
+            was, now = self.infos.get(path), self.bound.framework.describe(array)
+            if was is not None and (was.shape, was.dtype) != (now.shape, now.dtype):
+                problem = f"{path} was {was.dtype} {was.shape}, and is {now.dtype} {now.shape}."
+                raise changed_since_forward(self.bound.contract.name, problem)
 
     def _reference_gradients(
         self, cotangent: Any, result: Any, arguments: Arguments, needs: Sequence[str]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 from opspec import _products
 from opspec._arguments import check_arrays
@@ -12,9 +12,14 @@ from opspec._call import Call
 from opspec._framework import Framework
 from opspec._trees import root
 
-Shortcut: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
-_MOST_KEPT = 256  # For each operator. Ever-changing sizes or seeds must not fill the memory.
+class Shortcut(Protocol):
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], runs: bool = True) -> Any:
+        """Make the checks that the earlier call has not settled and, if it `runs`, the call."""
+
+
+# For each operator. Ever-changing sizes, seeds or rates must not fill the memory.
+_MOST_CALLS, _MOST_ARRAYS = 256, 2**15
 _CONSTANTS = frozenset([type(None), bool, int, float, str])
 _fingerprints: dict[type, Callable[[Any], Hashable]] = {}
 
@@ -24,6 +29,7 @@ class Shortcuts:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[Framework, dict[Hashable, Shortcut]]] = {}
+        self._arrays = 0
 
     def find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Shortcut | None:
         known = self._known.get(_key(args, kwargs))
@@ -45,8 +51,12 @@ class Shortcuts:
         key = _key(args, kwargs)
         if key is None:
             return
-        if len(self._known) >= _MOST_KEPT:
+        if len(self._known) >= _MOST_CALLS or self._arrays > max(
+            _MOST_ARRAYS, 2 * len(call.arrays)
+        ):
             self._known.clear()
+            self._arrays = 0
+        self._arrays += len(call.arrays)
         shortcuts = self._known.setdefault(key, (framework, {}))[1]
         shortcuts[modes] = _shortcut(chosen, call, args, kwargs, is_strict)
 
@@ -90,7 +100,7 @@ def _shortcut(
     needs_context = not isinstance(framework.plain_arithmetic(device), nullcontext)
     template, run = dict(call.arguments), chosen.runner(call)
 
-    def shortcut(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def shortcut(args: Sequence[Any], kwargs: Mapping[str, Any], runs: bool = True) -> Any:
         if checks_settings and (caveat := _products.caveat(chosen, call)):
             _products.warn_once(caveat, 2)
         arguments = template.copy()
@@ -102,6 +112,8 @@ def _shortcut(
             arguments[name] = tuple(arguments[name])
         if checks_arrays:
             check_arrays(contract, framework, arguments, call)
+        if not runs:
+            return None
         if not needs_context:
             return run(arguments)
         with framework.plain_arithmetic(device):

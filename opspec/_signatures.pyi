@@ -1,7 +1,7 @@
 # Written by `make generated` from the contracts. Do not edit.
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 from opspec._kernel import Precision
 from opspec._trees import Array
@@ -10,6 +10,8 @@ from opspec.ops.attention import Causal
 from opspec.ops.compositional_attention import Scorer
 from opspec.ops.cross_entropy import Reduction
 from opspec.ops.quantize_fp8 import Fp8Format
+
+_Input = TypeVar("_Input")
 
 class _Adamw(Protocol):
     def __call__(
@@ -29,9 +31,10 @@ class _Adamw(Protocol):
     ) -> Any: ...
 
 class _Attention(Protocol):
+    @overload
     def __call__(
         self,
-        q: Array,
+        q: _Input,
         k: Array,
         v: Array,
         *,
@@ -45,13 +48,51 @@ class _Attention(Protocol):
         softcap: float | None = None,
         key_lengths: Array | None = None,
         segments: tuple[Array, Array] | None = None,
-        return_lse: bool = False,
+        return_lse: Literal[False] = False,
+    ) -> _Input: ...
+    @overload
+    def __call__(
+        self,
+        q: _Input,
+        k: Array,
+        v: Array,
+        *,
+        mask: Array | None = None,
+        bias: Array | None = None,
+        causal: Causal = False,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        seed: int | Array | None = None,
+        window: tuple[int, int] | None = None,
+        softcap: float | None = None,
+        key_lengths: Array | None = None,
+        segments: tuple[Array, Array] | None = None,
+        return_lse: Literal[True],
+    ) -> tuple[_Input, _Input]: ...
+    @overload
+    def __call__(
+        self,
+        q: _Input,
+        k: Array,
+        v: Array,
+        *,
+        mask: Array | None = None,
+        bias: Array | None = None,
+        causal: Causal = False,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        seed: int | Array | None = None,
+        window: tuple[int, int] | None = None,
+        softcap: float | None = None,
+        key_lengths: Array | None = None,
+        segments: tuple[Array, Array] | None = None,
+        return_lse: bool,
     ) -> Any: ...
 
 class _CompositionalAttention(Protocol):
     def __call__(
         self,
-        query: Array,
+        query: _Input,
         key: Array,
         value: Array,
         weights: CompositionalWeights,
@@ -64,26 +105,26 @@ class _CompositionalAttention(Protocol):
         causal: Causal = False,
         dropout: float = 0.0,
         seed: int | Array | None = None,
-    ) -> Any: ...
+    ) -> _Input: ...
 
 class _CrossEntropy(Protocol):
     def __call__(
         self,
-        logits: Array,
+        logits: _Input,
         labels: Array,
         *,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
-    ) -> Any: ...
+    ) -> _Input: ...
 
 class _Dropout(Protocol):
-    def __call__(self, x: Array, *, rate: float, seed: int | Array | None = None) -> Any: ...
+    def __call__(self, x: _Input, *, rate: float, seed: int | Array | None = None) -> _Input: ...
 
 class _Fp8Linear(Protocol):
     def __call__(
         self,
-        x: Array,
+        x: _Input,
         weight: Array,
         bias: Array | None = None,
         *,
@@ -91,28 +132,28 @@ class _Fp8Linear(Protocol):
         weight_scale: float | Array = 1.0,
         gradient_scale: float | Array = 1.0,
         format: Literal["hybrid", "e4m3"] = "hybrid",
-    ) -> Any: ...
+    ) -> _Input: ...
 
 class _Gelu(Protocol):
-    def __call__(self, x: Array, *, approximate: bool = False) -> Any: ...
+    def __call__(self, x: _Input, *, approximate: bool = False) -> _Input: ...
 
 class _LayerNorm(Protocol):
     def __call__(
         self,
-        x: Array,
+        x: _Input,
         weight: Array | None = None,
         bias: Array | None = None,
         *,
         eps: float = 1e-05,
-    ) -> Any: ...
+    ) -> _Input: ...
 
 class _Linear(Protocol):
-    def __call__(self, x: Array, weight: Array, bias: Array | None = None) -> Any: ...
+    def __call__(self, x: _Input, weight: Array, bias: Array | None = None) -> _Input: ...
 
 class _LinearCrossEntropy(Protocol):
     def __call__(
         self,
-        x: Array,
+        x: _Input,
         weight: Array,
         labels: Array,
         *,
@@ -120,12 +161,13 @@ class _LinearCrossEntropy(Protocol):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
-    ) -> Any: ...
+    ) -> _Input: ...
 
 class _Mha(Protocol):
+    @overload
     def __call__(
         self,
-        x: Array,
+        x: _Input,
         weights: MhaWeights,
         *,
         heads: int,
@@ -140,41 +182,87 @@ class _Mha(Protocol):
         softcap: float | None = None,
         key_lengths: Array | None = None,
         segments: tuple[Array, Array] | None = None,
-        return_lse: bool = False,
+        return_lse: Literal[False] = False,
+    ) -> _Input: ...
+    @overload
+    def __call__(
+        self,
+        x: _Input,
+        weights: MhaWeights,
+        *,
+        heads: int,
+        context: Array | None = None,
+        mask: Array | None = None,
+        bias: Array | None = None,
+        causal: Causal = False,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        seed: int | Array | None = None,
+        window: tuple[int, int] | None = None,
+        softcap: float | None = None,
+        key_lengths: Array | None = None,
+        segments: tuple[Array, Array] | None = None,
+        return_lse: Literal[True],
+    ) -> tuple[_Input, _Input]: ...
+    @overload
+    def __call__(
+        self,
+        x: _Input,
+        weights: MhaWeights,
+        *,
+        heads: int,
+        context: Array | None = None,
+        mask: Array | None = None,
+        bias: Array | None = None,
+        causal: Causal = False,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        seed: int | Array | None = None,
+        window: tuple[int, int] | None = None,
+        softcap: float | None = None,
+        key_lengths: Array | None = None,
+        segments: tuple[Array, Array] | None = None,
+        return_lse: bool,
     ) -> Any: ...
 
 class _QuantizeFp8(Protocol):
-    def __call__(self, x: Array, scale: float | Array, *, format: Fp8Format = "e4m3") -> Any: ...
+    def __call__(
+        self, x: _Input, scale: float | Array, *, format: Fp8Format = "e4m3"
+    ) -> tuple[_Input, _Input]: ...
 
 class _RmsNorm(Protocol):
     def __call__(
-        self, x: Array, weight: Array | None = None, *, eps: float = 1e-06, offset: float = 0.0
-    ) -> Any: ...
+        self, x: _Input, weight: Array | None = None, *, eps: float = 1e-06, offset: float = 0.0
+    ) -> _Input: ...
 
 class _Rotary(Protocol):
-    def __call__(self, x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Any: ...
+    def __call__(
+        self, x: _Input, cos: Array, sin: Array, *, interleaved: bool = False
+    ) -> _Input: ...
 
 class _Softmax(Protocol):
     def __call__(
         self,
-        x: Array,
+        x: _Input,
         *,
         mask: Array | None = None,
         bias: Array | None = None,
         scale: float = 1.0,
         axis: int = -1,
-    ) -> Any: ...
+    ) -> _Input: ...
 
 class _Swiglu(Protocol):
-    def __call__(self, gate: Array, up: Array) -> Any: ...
+    def __call__(self, gate: _Input, up: Array) -> _Input: ...
 
 class _UnscaleGradients(Protocol):
-    def __call__(self, grads: Sequence[Array], scale: float | Array) -> Any: ...
+    def __call__(
+        self, grads: Sequence[_Input], scale: float | Array
+    ) -> tuple[tuple[_Input, ...], _Input]: ...
 
 class _UpdateFp8Scale(Protocol):
     def __call__(
         self,
-        scale: Array,
+        scale: _Input,
         history: Array,
         *,
         format: Fp8Format = "e4m3",
@@ -183,12 +271,12 @@ class _UpdateFp8Scale(Protocol):
         power_of_two: bool = False,
         interval: int = 1,
         step: int | Array = 0,
-    ) -> Any: ...
+    ) -> tuple[_Input, _Input]: ...
 
 class _UpdateLossScale(Protocol):
     def __call__(
         self,
-        scale: Array,
+        scale: _Input,
         good_steps: Array,
         bad_steps: Array,
         found_inf: Array,
@@ -198,7 +286,7 @@ class _UpdateLossScale(Protocol):
         growth_interval: int = 2000,
         backoff_interval: int = 1,
         min_scale: float = 0.0,
-    ) -> Any: ...
+    ) -> tuple[_Input, _Input, _Input]: ...
 
 @overload
 def get(

@@ -10,8 +10,8 @@ from opspec._hooks import FrameworkLoader, hookimpl
 from opspec._namespace import ArrayNamespace
 from opspec._registry import Unavailable
 from opspec._threads import thread_limit
-from opspec._training.compositional import CompositionalPlan
-from opspec._training.multi_head import MultiHeadPlan
+from opspec._training.compositional import CompositionalOptions, CompositionalPlan
+from opspec._training.multi_head import MultiHeadOptions, MultiHeadPlan
 from opspec._training.optimizer import check_adamw, step_adamw
 from opspec._training.plan import LinearPlan
 from opspec._training.recipes import current_fp8
@@ -20,11 +20,13 @@ from opspec._training.registry import LayerRegistry
 __all__ = [
     "FLOAT_DTYPES",
     "ArrayNamespace",
+    "CompositionalOptions",
     "CompositionalPlan",
     "Engine",
     "FrameworkLoader",
     "LayerRegistry",
     "LinearPlan",
+    "MultiHeadOptions",
     "MultiHeadPlan",
     "Trainer",
     "Training",

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "opspec"
@@ -12,7 +13,7 @@ HEADER = """\
 # Written by `make generated` from the contracts. Do not edit.
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 from opspec._kernel import Precision
 from opspec._trees import Array
@@ -31,16 +32,39 @@ def stub() -> str:
             imports.append(f"from opspec.ops.{op} import {', '.join(types)}")
         protocol = "_" + op.title().replace("_", "")
         protocols.append(f"class {protocol}(Protocol):")
-        protocols.append(f"    def __call__({ast.unparse(reference.args)}) -> Any: ...")
+        protocols += (textwrap.indent(call, "    ") for call in calls(reference))
         overloads.append(f'@overload\ndef get(name: Literal["{op}"], {OPTIONS}) -> {protocol}: ...')
     overloads.append(f"@overload\ndef get(name: str, {OPTIONS}) -> Callable[..., Any]: ...")
     return subprocess.run(
         [sys.executable, "-m", "ruff", "format", "--stdin-filename", STUB],
-        input=HEADER + "\n".join(imports + protocols + overloads),
+        input=HEADER + "\n".join([*imports, '_Input = TypeVar("_Input")', *protocols, *overloads]),
         capture_output=True,
         check=True,
         text=True,
     ).stdout
+
+
+def calls(reference: ast.FunctionDef) -> list[str]:
+    """The signatures of `__call__`. Its results have the type of its first array."""
+    assert reference.returns is not None
+    result = ast.unparse(reference.returns).replace("Array", "_Input")
+    parameters = ast.unparse(reference.args)
+    if "_Input" in result:
+        parameters = parameters.replace("Array", "_Input", 1)
+    flag = "return_lse: bool=False"
+    if flag not in parameters:
+        return [f"def __call__({parameters}) -> {result}: ..."]
+    forms = {
+        "Literal[False] = False": result,
+        "Literal[True]": f"tuple[{result}, {result}]",
+        "bool": "Any",
+    }
+    return [
+        f"@overload\ndef __call__({parameters}) -> {returns}: ...".replace(
+            flag, f"return_lse: {kind}"
+        )
+        for kind, returns in forms.items()
+    ]
 
 
 def defined_in(module: ast.Module) -> set[str]:

@@ -1,6 +1,7 @@
 """Which kernel runs a call."""
 
 import inspect
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import opspec
+from opspec import _dispatch
 
 # Each kernel returns its own number.
 PLUGIN = """
@@ -215,3 +217,18 @@ for precision in ("relaxed", "strict", "strict"):
     done = run_python(PRELUDE + script, {"mine": UNPROVEN})
     assert done.stdout.splitlines() == ["2.0 None", *["2.0 the moon is full"] * 2]
     assert done.stderr.count("RuntimeWarning: opspec: the moon is full") == 1
+
+
+@pytest.mark.parametrize("how", [{}, {"backend": "torch"}, {"precision": "relaxed"}])
+def test_an_operator_is_pickled_by_name(how, run_python):
+    operator = opspec.get("gelu", **how)
+    script = f"import pickle; print(pickle.loads({pickle.dumps(operator)!r}).__qualname__)"
+    assert pickle.loads(pickle.dumps(operator)) is operator
+    assert run_python(script).stdout.strip() == operator.__qualname__
+
+
+def test_a_scheduled_rate_does_not_fill_the_memory():
+    lists, step = [[np.ones(4, "f4") for _ in range(2000)] for _ in range(4)], np.array(0)
+    for index in range(10):
+        opspec.get("adamw")(*lists, step, lr=1e-3 / (index + 1))
+    assert 0 < len(_dispatch._shortcuts("adamw", None, "strict")._known) <= 5

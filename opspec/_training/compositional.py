@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypedDict
 
 from opspec import _checks as check
 from opspec._dispatch import get
@@ -21,6 +21,20 @@ from opspec.ops.attention import Causal
 from opspec.ops.compositional_attention import Scorer
 
 _INPUTS = ("query", "key", "value")
+
+
+class CompositionalOptions(TypedDict, total=False):
+    """The keywords of `CompositionalPlan`, for type checkers."""
+
+    rules: int | None
+    value_width: int | None
+    selection_width: int | None
+    scorer: Scorer
+    q_compose: bool
+    projections: str
+    use_bias: bool
+    causal: Causal
+    dropout: float
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,23 @@ from opspec._training.plan import LayerPlan, Parameter, linear_map
 from opspec._trees import Array
 from opspec._weights import MhaWeights
 from opspec.ops.attention import Causal
+
+
+class MultiHeadOptions(TypedDict, total=False):
+    """The keywords of `MultiHeadPlan`, for type checkers."""
+
+    depth: int | None
+    out_width: int | None
+    cross: bool
+    context_width: int | None
+    causal: Causal
+    dropout: float
+    use_bias: bool
+    batch_first: bool
+    input_norm: bool
+    norm_eps: float
+    return_bias: bool
+    return_normalized: bool
 
 
 @dataclass(frozen=True)

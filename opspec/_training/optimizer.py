@@ -8,9 +8,9 @@ import numpy as np
 
 from opspec import _checks as check
 from opspec import _registry
-from opspec._arguments import prepare
 from opspec._call import Call
-from opspec._dispatch import get
+from opspec._dispatch import get, validate
+from opspec._signals import uninterrupted
 from opspec._tracing import unconverted
 from opspec._training.recipes import LossScaling
 from opspec._trees import Array, is_array
@@ -47,7 +47,17 @@ def step_adamw(
     """
     groups = [{**group, "lr": _as_array(group)} for group in groups]
     for later in groups[1:]:  # The first is validated before it writes, like any call.
-        prepare(_registry.contract("adamw"), (), later)
+        validate("adamw", later)
+    uninterrupted(_step, groups, scaling, state, clip)
+
+
+@unconverted
+def _step(
+    groups: Sequence[Mapping[str, Any]],
+    scaling: LossScaling | None,
+    state: Sequence[Array],
+    clip: Clip | None,
+) -> None:
     if scaling is None or not groups:
         for group in _clipped(groups, clip):
             get("adamw")(**group)

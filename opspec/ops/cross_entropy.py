@@ -36,6 +36,8 @@ def cross_entropy(
     Any other label must be in [0, classes). One that is not raises `ValueError` in an eager call
     on the CPU, and elsewhere makes its row's loss NaN. A kernel may do either.
 
+    Under autocast the loss is float32, as PyTorch's is.
+
     Gradients: `logits`. A kernel may work from a float32 log-sum-exp while the logits are below
     1e4 in magnitude, so a loss below 1e-7 may come out as 0. It may round each row's loss and
     cotangent to the dtype of `logits`.
@@ -167,6 +169,16 @@ def results(call: Call) -> dict[str, ArrayInfo]:
     return {"loss": ArrayInfo(shape, call.dtype)}
 
 
+def under_autocast(
+    xp: Namespace, operator: Callable[..., Array], logits: Array, **rest: Any
+) -> Array:
+    return operator(widened(xp, logits), **rest)
+
+
+def widened(xp: Namespace, x: Array) -> Array:
+    return x if x.dtype == xp.float64 else xp.astype(x, xp.float32, copy=False)
+
+
 CONTRACT = Contract(
     cross_entropy,
     validate=validate,
@@ -174,4 +186,5 @@ CONTRACT = Contract(
     gradient=gradient,
     differentiable=("logits",),
     value_rules={"labels": labels_in_range("logits")},
+    under_autocast=under_autocast,
 )

@@ -1,3 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
 from opspec import _checks as check
 from opspec._call import Call
 from opspec._contract import Contract
@@ -26,7 +29,8 @@ def linear_cross_entropy(
         loss = cross_entropy(linear(x, weight, bias), labels, ...)
 
     `x` is (..., width), `weight` is (width, classes) and `labels` is (...). The other arguments
-    and what is left open are those of `linear` and `cross_entropy`.
+    and what is left open are those of `linear` and `cross_entropy`. Under autocast the products
+    and each row's loss are 16-bit, and the result is float32.
 
     Gradients: `x`, `weight` and `bias`. A kernel may round what those two operators allow, the
     logits and their gradient.
@@ -104,6 +108,18 @@ def validate(call: Call) -> None:
     cross_entropy.validate_labels(call, "x", classes)
 
 
+def under_autocast(
+    xp: Namespace, operator: Callable[..., Array], reduction: Reduction, **rest: Any
+) -> Array:
+    """A 16-bit sum of the rows' losses would soon overflow."""
+    losses = cross_entropy.widened(xp, operator(**rest, reduction="none"))
+    if reduction != "mean":
+        return losses if reduction == "none" else xp.sum(losses)
+    labels = xp.astype(rest["labels"], xp.int64)
+    count = xp.sum(xp.not_equal(labels, xp.full_like(labels, rest["ignore_index"])))
+    return xp.divide(xp.sum(losses), xp.astype(xp.clip(count, 1, None), losses.dtype))
+
+
 CONTRACT = Contract(
     linear_cross_entropy,
     validate=validate,
@@ -113,4 +129,5 @@ CONTRACT = Contract(
     autograd=False,
     autocast=("x", "weight", "bias"),
     value_rules={"labels": cross_entropy.labels_in_range("weight")},
+    under_autocast=under_autocast,
 )

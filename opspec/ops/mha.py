@@ -175,8 +175,10 @@ def attention_call(call: Call) -> Call:
     def split(source: ArrayInfo, weight: ArrayInfo, bias: ArrayInfo | None, n: int) -> ArrayInfo:
         (batch, length, _), width = source.shape, weight.shape[1]
         strides = (length * width, width // n, width, 1)
-        needs = any(part is not None and part.needs_gradient for part in (source, weight, bias))
-        return ArrayInfo((batch, n, length, width // n), x.dtype, x.device, strides, needs)
+        parts = [part for part in (source, weight, bias) if part is not None]
+        needs, is_plain = any(p.needs_gradient for p in parts), all(p.is_plain for p in parts)
+        shape = batch, n, length, width // n
+        return ArrayInfo(shape, x.dtype, x.device, strides, needs, is_plain)
 
     arrays = {
         "q": split(x, weights.query, weights.query_bias, heads),

@@ -8,7 +8,7 @@ import torch
 from ml_dtypes import bfloat16
 
 import opspec
-from opspec_cpu.ops.attention import attention, attention_backward, backward, forward
+from opspec_cpu.ops.attention import attention, attention_backward, backward, forward, visibility
 
 TOLERANCES = {np.float32: 5e-6, bfloat16: 2e-2, np.float16: 2e-3}
 DEFAULTS = {"causal": False, "dropout": 0.0, "return_lse": True} | dict.fromkeys(
@@ -258,3 +258,12 @@ def test_memory_is_linear_in_length():
 
     run(*arrays())
     assert peak(8192) < 4.5 * peak(2048)
+
+
+def test_the_backward_pass_visits_only_the_queries_that_a_block_of_keys_may_have():
+    lengths = np.array([1000, 300, 0])
+    spans = visibility.key_spans(1000, 1000, True, (50, 0), lengths)
+    ranges = visibility.queries_of_blocks(spans, 1000, 256)[:, 0]
+    assert ranges[0].tolist() == [[0, 306], [256, 562], [512, 818], [768, 1000]]
+    assert ranges[1, :2, 0].tolist() == [0, 256]
+    assert (ranges[1:, 2:, 0] >= ranges[1:, 2:, 1]).all()

@@ -118,6 +118,17 @@ def test_second_process_compiles_nothing():
     assert "data saved" not in log
 
 
+@pytest.mark.extended
+def test_a_damaged_cache_is_compiled_again(tmp_path):
+    call = "assert np.allclose(softmax(x[:2]).sum(1), 1)"
+    script(call, NUMBA_CACHE_DIR=str(tmp_path))
+    for pattern, kept in (("*.nbc", 0), ("*.nbi", 20)):
+        for file in tmp_path.rglob(pattern):
+            file.write_bytes(file.read_bytes()[:kept])
+        script(call, NUMBA_CACHE_DIR=str(tmp_path))
+    assert "data saved" not in script(call, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
+
+
 def test_runs_with_nowhere_to_cache():
     script("""
         from numba.core.caching import CacheImpl

@@ -3,13 +3,21 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 import paddle
 from paddle import ParamAttr, Tensor, nn
 
 from opspec import DelayedScaling, MhaWeights
-from opspec.plugin import CompositionalPlan, LayerRegistry, LinearPlan, MultiHeadPlan, current_fp8
+from opspec.plugin import (
+    CompositionalOptions,
+    CompositionalPlan,
+    LayerRegistry,
+    LinearPlan,
+    MultiHeadOptions,
+    MultiHeadPlan,
+    current_fp8,
+)
 from opspec_paddle import memory
 
 __all__ = [
@@ -25,6 +33,24 @@ register_attention, build_attention = _REGISTRY.register, _REGISTRY.build
 
 _HABITS = ("weight_attr", "bias_attr", "dtype")
 _RECIPE = tuple(vars(DelayedScaling()))
+
+
+class _Habits(TypedDict, total=False):
+    weight_attr: Any
+    bias_attr: Any
+    dtype: Any
+
+
+class _LinearOptions(_Habits, total=False):
+    use_bias: bool
+
+
+class _MultiHeadOptions(_Habits, MultiHeadOptions):
+    pass
+
+
+class _CompositionalOptions(_Habits, CompositionalOptions):
+    pass
 
 
 @paddle.jit.marker.unified
@@ -100,7 +126,7 @@ def _attr_for(name: str, given: Any, is_shared: bool) -> ParamAttr:
 class Linear(_Layer):
     """`x @ weight + bias`, in fp8 under `opspec.fp8_autocast`. `weight` is (width, out_width)."""
 
-    def __init__(self, width: int, out_width: int, **options: Any) -> None:
+    def __init__(self, width: int, out_width: int, **options: Unpack[_LinearOptions]) -> None:
         super().__init__(LinearPlan.of, width=width, out_width=out_width, **options)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -111,7 +137,7 @@ class Linear(_Layer):
 class MultiHeadAttention(_Layer):
     """Self or cross attention, with the options of `opspec.plugin.MultiHeadPlan`."""
 
-    def __init__(self, width: int, heads: int, **options: Any) -> None:
+    def __init__(self, width: int, heads: int, **options: Unpack[_MultiHeadOptions]) -> None:
         super().__init__(MultiHeadPlan.of, width=width, heads=heads, **options)
 
     def forward(self, x: Tensor, context: Tensor | None = None, **options: Any) -> Any:
@@ -144,7 +170,12 @@ class CompositionalAttention(_Layer):
     """
 
     def __init__(
-        self, width: int, heads: int, *, in_projection: nn.Layer | None = None, **options: Any
+        self,
+        width: int,
+        heads: int,
+        *,
+        in_projection: nn.Layer | None = None,
+        **options: Unpack[_CompositionalOptions],
     ) -> None:
         make_plan = partial(CompositionalPlan.around, in_projection)
         super().__init__(make_plan, width=width, heads=heads, **options)

@@ -2,14 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 import keras
 import tensorflow as tf
 from tensorflow import Tensor
 
 from opspec import MhaWeights
-from opspec.plugin import CompositionalPlan, LayerRegistry, LinearPlan, MultiHeadPlan
+from opspec.plugin import (
+    CompositionalOptions,
+    CompositionalPlan,
+    LayerRegistry,
+    LinearPlan,
+    MultiHeadOptions,
+    MultiHeadPlan,
+)
 
 __all__ = [
     "CompositionalAttention",
@@ -33,6 +40,32 @@ _HABITS = {
         ("constraint", keras.constraints),
     )
 }
+
+
+class _Habits(TypedDict, total=False):
+    activity_regularizer: Any
+    autocast: Any
+    dtype: Any
+    name: Any
+    trainable: Any
+    kernel_initializer: Any
+    kernel_regularizer: Any
+    kernel_constraint: Any
+    bias_initializer: Any
+    bias_regularizer: Any
+    bias_constraint: Any
+
+
+class _LinearOptions(_Habits, total=False):
+    use_bias: bool
+
+
+class _MultiHeadOptions(_Habits, MultiHeadOptions):
+    pass
+
+
+class _CompositionalOptions(_Habits, CompositionalOptions):
+    pass
 
 
 class _Layer(keras.layers.Layer):
@@ -105,7 +138,7 @@ def _implicit_mask(x: Any) -> Tensor | None:
 class Linear(_Layer):
     """`x @ weight + bias`, in fp8 under `opspec.fp8_autocast`. `weight` is (width, out_width)."""
 
-    def __init__(self, width: int, out_width: int, **options: Any) -> None:
+    def __init__(self, width: int, out_width: int, **options: Unpack[_LinearOptions]) -> None:
         super().__init__(LinearPlan.of, width=width, out_width=out_width, **options)
 
     def call(self, x: Tensor, training: bool | None = None) -> Tensor:
@@ -117,7 +150,14 @@ class Linear(_Layer):
 class MultiHeadAttention(_Attention):
     """Self or cross attention, with the options of `opspec.plugin.MultiHeadPlan`."""
 
-    def __init__(self, width: int, heads: int, *, seed: int | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        seed: int | None = None,
+        **options: Unpack[_MultiHeadOptions],
+    ) -> None:
         super().__init__(MultiHeadPlan.of, seed, width=width, heads=heads, **options)
 
     def call(
@@ -212,7 +252,7 @@ class CompositionalAttention(_Attention):
         *,
         in_projection: keras.Layer | None = None,
         seed: int | None = None,
-        **options: Any,
+        **options: Unpack[_CompositionalOptions],
     ) -> None:
         make_plan = partial(CompositionalPlan.around, in_projection)
         super().__init__(make_plan, seed, width=width, heads=heads, **options)

@@ -125,7 +125,7 @@ def sizes(x: Tensor) -> tuple[Any, ...]:
     known = tuple(x.shape)
     if None not in known:
         return known
-    found = tf.unstack(tf.shape(x, tf.int64))
+    found = tf.shape(x, tf.int64)  # It is indexed, since TFLite cannot unstack int64.
     return tuple(found[axis] if size is None else size for axis, size in enumerate(known))
 
 

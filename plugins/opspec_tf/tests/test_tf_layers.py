@@ -185,3 +185,24 @@ def taken_over(shape=(2, 3, 8), **options):
 def test_a_mistake_is_explained(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.Linear(32, 8),
+        lambda: layers.MultiHeadAttention(32, 4, causal=True, input_norm=True),
+        lambda: layers.CompositionalAttention(32, 4, scorer="nonlinear"),
+    ],
+    ids=["linear", "multi-head", "compositional"],
+)
+def test_a_layer_runs_on_tflites_own_operators(make, tmp_path):
+    given = keras.Input((12, 32), batch_size=2)
+    model = keras.Model(given, make()(given))
+    model.export(tmp_path, verbose=False)
+    converted = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path)).convert()
+    run = tf.lite.Interpreter(model_content=converted).get_signature_runner("serving_default")
+    x = np.random.default_rng(0).standard_normal((2, 12, 32), np.float32)
+    (y,) = run(**dict.fromkeys(run.get_input_details(), x)).values()
+    np.testing.assert_allclose(y, model(x), atol=1e-5)

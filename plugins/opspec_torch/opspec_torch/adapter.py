@@ -52,6 +52,7 @@ class TorchFramework(Framework):
             "cpu" if array.is_cpu else str(array.device),
             array.stride(),
             modes.may_be_differentiated(array),
+            modes.is_plain(array),
         )
 
     def peek(self, array: Tensor) -> NDArray[Any] | None:
@@ -67,6 +68,7 @@ class TorchFramework(Framework):
             array.device,
             array.requires_grad,
             array.layout,
+            array.is_neg(),
         )
 
     def modes(self) -> Hashable:

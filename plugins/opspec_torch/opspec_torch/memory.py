@@ -1,5 +1,6 @@
 """Tensors and NumPy arrays over the same memory."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,19 +12,46 @@ from torch import Tensor
 # PyTorch does not know NumPy's extension dtypes, so they cross as integers of the same width.
 _EXTENSIONS = {getattr(torch, name): name for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")}
 _TORCH_EXTENSIONS = {name: dtype for dtype, name in _EXTENSIONS.items()}
-_INTEGERS = {1: torch.uint8, 2: torch.uint16}
 _WIDEST_LOAD = 16  # Bytes. No GPU asks for more alignment than this.
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
-    """A view of a CPU tensor, or a copy of any other."""
-    extension = _EXTENSIONS.get(tensor.dtype)
-    if extension is None:
-        return tensor.numpy(force=True)
-    import ml_dtypes  # It takes a second to load.
+    """A view of a CPU tensor, or a copy of any other.
 
-    bits = tensor.detach().resolve_neg().view(_INTEGERS[tensor.itemsize])
-    return bits.numpy(force=True).view(getattr(ml_dtypes, extension))
+    `Tensor.numpy` would stop its storage from ever being resized, which is how FSDP frees it.
+    """
+    owner, dtype = tensor.detach().cpu().resolve_conj().resolve_neg(), _numpy_dtype(tensor.dtype)
+    if owner.numel() == 0:
+        return np.empty(owner.shape, dtype)
+    if owner.untyped_storage().nbytes() < (owner.storage_offset() + _span(owner)) * dtype.itemsize:
+        raise RuntimeError(
+            f"A tensor of shape {tuple(owner.shape)} has had its memory freed or shrunk. Restore "
+            "its storage before it is used."
+        )
+    interface = {
+        "version": 3,
+        "data": (owner.data_ptr(), False),
+        "typestr": f"=u{dtype.itemsize}" if tensor.dtype in _EXTENSIONS else dtype.str,
+        "shape": tuple(owner.shape),
+        "strides": tuple([stride * dtype.itemsize for stride in owner.stride()]),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
+
+
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    if dtype not in _EXTENSIONS:
+        return np.dtype(str(dtype).removeprefix("torch."))
+    import ml_dtypes  # It may take a second to load.
+
+    return np.dtype(getattr(ml_dtypes, _EXTENSIONS[dtype]))
+
+
+def _span(tensor: Tensor) -> int:
+    """How many elements lie from its first to its last."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def from_numpy(array: NDArray[Any]) -> Tensor:
@@ -48,9 +76,7 @@ def to_device(tensor: Tensor, device: str) -> Tensor:
     """Like `Tensor.to`, which would close a slice's gaps, fill out a broadcast and align both."""
     if tensor.device == torch.device(device) or tensor.numel() == 0:
         return tensor.to(device)
-    shape, strides = tensor.shape, tensor.stride()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    offset = tensor.data_ptr() % _WIDEST_LOAD // tensor.itemsize
+    span, offset = _span(tensor), tensor.data_ptr() % _WIDEST_LOAD // tensor.itemsize
     moved = torch.empty(offset + span, dtype=tensor.dtype, device=device)
     moved[offset:].copy_(tensor.as_strided((span,), (1,)))
-    return moved.as_strided(shape, strides, offset)
+    return moved.as_strided(tensor.shape, tensor.stride(), offset)

@@ -5,11 +5,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import _C, Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _PLAIN = (Tensor, Parameter)
+_STAND_INS = (FakeTensor, FunctionalTensor)
 
 
 def constant_when_traced(function: _F) -> _F:
@@ -41,6 +44,13 @@ def is_exporting() -> bool:
 @constant_when_traced
 def _compiles_for_export() -> bool:
     return torch.compiler.is_exporting()  # If it traces this, PyTorch 2.11 always finds it true.
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's values are its memory, or a tracer's stand-in for such a tensor."""
+    if torch.compiler.is_compiling():
+        return type(tensor) in _PLAIN + _STAND_INS
+    return type(tensor) in _PLAIN + _STAND_INS and not tensor.is_neg()
 
 
 def may_be_differentiated(tensor: Tensor) -> bool:

@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from opspec import MhaWeights
-from opspec.plugin import CompositionalPlan, LayerRegistry, LinearPlan, MultiHeadPlan
+from opspec.plugin import (
+    CompositionalOptions,
+    CompositionalPlan,
+    LayerRegistry,
+    LinearPlan,
+    MultiHeadOptions,
+    MultiHeadPlan,
+)
 from opspec_torch import memory
 
 __all__ = [
@@ -98,7 +105,7 @@ class MultiHeadAttention(_Layer[MultiHeadPlan]):
         *,
         device: _Device = None,
         dtype: torch.dtype | None = None,
-        **options: Any,
+        **options: Unpack[MultiHeadOptions],
     ) -> None:
         super().__init__(MultiHeadPlan.of(width=width, heads=heads, **options), device, dtype)
 
@@ -143,7 +150,7 @@ class CompositionalAttention(_Layer[CompositionalPlan]):
         in_projection: nn.Module | None = None,
         device: _Device = None,
         dtype: torch.dtype | None = None,
-        **options: Any,
+        **options: Unpack[CompositionalOptions],
     ) -> None:
         plan = CompositionalPlan.around(in_projection, width=width, heads=heads, **options)
         super().__init__(plan, device, dtype)

@@ -111,7 +111,7 @@ def outcome(function, args, options):
     return [*results, *gradients, *arrays]
 
 
-@pytest.mark.parametrize("op", CALLS)
+@pytest.mark.parametrize("op", [op for op in CALLS if op != "linear_cross_entropy"])
 def test_autocast_lowers_only_the_operands_of_products(op):
     def under_autocast(*args, **options):
         with torch.autocast("cpu", torch.bfloat16):
@@ -139,7 +139,7 @@ def test_autocast_inside_a_compiled_graph(op, near):
 
     call = CALLS[op](7)
     got, expected = (outcome(function, *call) for function in (compiled(eager), eager))
-    assert got[0].dtype == torch.bfloat16
+    assert got[0].dtype == (torch.float32 if op == "linear_cross_entropy" else torch.bfloat16)
     near(got, expected, 1e-2)
 
 

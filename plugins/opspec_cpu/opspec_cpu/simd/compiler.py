@@ -18,6 +18,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import numba
 from llvmlite import binding, ir
 from numba.core import cgutils, types
+from numba.core.caching import FunctionCache
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from opspec_cpu.simd import target
@@ -121,8 +122,13 @@ def cached(decorator: Any, function: Callable[..., Any], **options: Any) -> Any:
     # Numba's own key misses an edit to another file, and processes that compile for
     # different targets at once can swap their numbered data files.
     function.__qualname__ = f"{function.__name__}_{_DIGEST}"
+    compile_cached = decorator(_signature(function), cache=True, **options)
     try:
-        return decorator(_signature(function), cache=True, **options)(function)
+        try:
+            return compile_cached(function)
+        except Exception:  # A damaged file can raise anything. A true error will come again.
+            FunctionCache(function).flush()
+            return compile_cached(function)
     except (RuntimeError, OSError):  # Nowhere to write.
         return decorator(_signature(function), **options)(function)
 

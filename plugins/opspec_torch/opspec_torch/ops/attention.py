@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opspec import Call
@@ -55,8 +56,14 @@ def attention(
     if not q.is_cpu:
         return _on_accelerator(q, k, v, _within_range(mask) if is_added else mask, options)
     # The CPU kernel's row maximum skips a NaN outside a whole vector, so the row passes for hidden.
-    is_short = k.shape[2] < _WIDEST_VECTOR or (is_causal and q.shape[2] < _WIDEST_VECTOR)
+    is_short = _is_short(k.shape[2]) or (is_causal and _is_short(q.shape[2]))
     return as_dtype(attend(q, k, v, mask, **options, fused=not is_short), dtype)
+
+
+def _is_short(length: int) -> bool:
+    """An exported graph must serve lengths on both sides, as PyTorch's own attention does."""
+    is_short = length < _WIDEST_VECTOR
+    return statically_known_true(is_short) if modes.is_exporting() else is_short
 
 
 def _on_accelerator(

@@ -14,7 +14,7 @@ def gelu(x: Tensor, *, approximate: bool) -> Tensor:
     if x.dtype == torch.float16 or _is_moderate(x):
         return functional.gelu(x, approximate=form)
     # For a huge `x`, the tanh form's gradient overflows, and so does the erf form's result.
-    near = functional.gelu(functional.hardtanh(x, -_SATURATED, _SATURATED), approximate=form)
+    near = functional.gelu(x.clamp(-_SATURATED, _SATURATED), approximate=form)
     return torch.where(x >= _SATURATED, x, near)
 
 

@@ -33,7 +33,8 @@ def linear_cross_entropy(
 ) -> Tensor:
     parameters = (weight,) if bias is None else (weight, bias)
     options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    if labels.numel() * weight.shape[1] <= _FEW_LOGITS:
+    is_plain = modes.is_plain(x) and modes.is_plain(weight)  # The chunks go in plain buffers.
+    if _cannot_chunk() or not is_plain or labels.numel() * weight.shape[1] <= _FEW_LOGITS:
         return _unfused(labels, x, *parameters, **options, reduction=reduction)
 
     inputs = x.reshape(labels.numel(), x.shape[-1]), *parameters
@@ -72,6 +73,11 @@ def linear_cross_entropy(
     # The gradients are among the outputs, and so is the loss, which the caller may write to.
     loss = autograd.apply(forward, backward, (labels.flatten().long(), *inputs), True)[0].clone()
     return loss if is_scalar else loss.reshape(labels.shape)
+
+
+def _cannot_chunk() -> bool:
+    """The chunks have no forward-mode derivative, and their number would tie down a size."""
+    return modes.in_forward_mode() or modes.is_exporting()
 
 
 def _unfused(
@@ -185,11 +191,9 @@ _opaque_sweep = as_custom_op("linear_cross_entropy", lambda given: _sweep(**give
 
 
 def declines(call: Call) -> str | None:
-    if call["labels"].size * call["weight"].shape[1] <= _FEW_LOGITS:
+    if _cannot_chunk() or call["labels"].size * call["weight"].shape[1] <= _FEW_LOGITS:
         return None
-    if modes.in_transform() or modes.in_forward_mode() or modes.is_exporting():
-        return "its chunks work only under autograd's backward mode, and are not exported"
-    return None
+    return "its chunks work only under autograd's backward mode" if modes.in_transform() else None
 
 
 def caveat(call: Call) -> str | None:

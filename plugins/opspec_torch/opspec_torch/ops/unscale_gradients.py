@@ -11,7 +11,8 @@ def unscale_gradients(
     grads: Sequence[Tensor], scale: float | Tensor
 ) -> tuple[tuple[Tensor, ...], Tensor]:
     unscaled = [grad.detach().to(torch.float32, copy=True) for grad in grads]
-    found_inf = unscaled[0].new_zeros(())
+    # A plain tensor even beside sharded ones, whose ranks then agree on it.
+    found_inf = torch.zeros((), dtype=torch.float32, device=unscaled[0].device)
     inverse = torch.ones_like(found_inf) / scale
     torch._amp_foreach_non_finite_check_and_unscale_(unscaled, found_inf, inverse)
     return tuple(unscaled), found_inf.bool()

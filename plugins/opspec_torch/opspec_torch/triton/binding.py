@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opspec import ArrayInfo, Kernel
+from opspec import ArrayInfo, Call, Kernel
 from opspec_torch.crossover import when_opaque
 from opspec_torch.cuda import needs_capability
 from opspec_torch.custom_ops import Results, as_custom_op
@@ -26,6 +26,13 @@ def new_like(tensor: Tensor, wanted: bool = True) -> Any:
 
 def _like_input(arguments: dict[str, Any]) -> list[ArrayInfo]:
     return [info_of(next(iter(arguments.values())))]
+
+
+def _declines(call: Call) -> str | None:
+    for path, info in call.arrays.items():
+        if not info.is_plain:
+            return f"it reads memory, and {path} is not a plain tensor"
+    return needs_capability(call, 80)
 
 
 def triton_kernel(
@@ -60,7 +67,7 @@ def triton_kernel(
         devices=["cpu", "cuda"] if INTERPRETED else ["cuda"],
         dtypes=["float32", "bfloat16", "float16"],
         priority=20,
-        declines=lambda call: needs_capability(call, 80),
+        declines=_declines,
         backward=None if backward is None else _as_operator(op, backward, names),
         reads_result=op == "softmax",
         defers=when_opaque,

@@ -55,7 +55,7 @@ def attention_backward(
     problem = _Problem(q, k, **options)
     dlse = _ZERO if dlse is None else np.asarray(dlse, np.float32)
     saved = backward.Saved(output, do, *_normalisers(problem, v, lse), dlse)
-    return backward.run(problem.scores, inputs, saved, needs)
+    return backward.run(problem.scores, problem.spans, inputs, saved, needs)
 
 
 class _Problem:

@@ -26,6 +26,7 @@ from opspec_cpu.ops.attention.scores import (
     last_seen,
     locate,
 )
+from opspec_cpu.ops.attention.visibility import queries_of_blocks
 from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.copies import add_to_row, write_row
 from opspec_cpu.simd.dropout import dropped
@@ -37,6 +38,7 @@ from opspec_cpu.simd.storage import (
     View,
     address_of,
     float_at,
+    integer_at,
     moved,
     prefetch_far,
     read,
@@ -59,7 +61,7 @@ class Saved(NamedTuple):
 
 
 def run(
-    s: Scores, inputs: dict[str, Array], saved: Saved, needs: Collection[str]
+    s: Scores, spans: Array, inputs: dict[str, Array], saved: Saved, needs: Collection[str]
 ) -> dict[str, Array]:
     """Return the gradients of the `inputs` that `needs` names."""
     q, v = inputs["q"], inputs["v"]
@@ -82,10 +84,12 @@ def run(
         dbias_parts = view(sums.reshape(*copies, -1))
 
     at, scratch = _lay_out(depth, value_depth, s.rows)
+    queries = queries_of_blocks(spans, s.keys, plan.block)
     job = _Job(
         scores=s,
         plan=plan,
         at=at,
+        queries=view(queries),
         v=view(v),
         output=view(saved.output),
         do=view(saved.do),
@@ -180,6 +184,7 @@ class _Job(NamedTuple):
     scores: Scores
     plan: _Plan
     at: _Layout
+    queries: View  # The range that may see each block of keys.
     v: View
     output: View
     do: View
@@ -251,6 +256,8 @@ def _differentiate_block(
     kv_head: int,
     block: int,
     block_end: int,
+    first_row: int,
+    end_row: int,
     dbias_part: int,
     scratch: Floats,
 ) -> None:
@@ -267,7 +274,7 @@ def _differentiate_block(
     pack_transposed(keys_t, queries, s.k, batch, kv_head, block, block_end)
     pack_transposed(values_t, do, job.v, batch, kv_head, block, block_end)
     pack_keys(keys, s.k, batch, kv_head, block, block_end)
-    for top in range(0, s.rows, ROWS):
+    for top in range(first_row // ROWS * ROWS, end_row, ROWS):
         rows = min(ROWS, s.rows - top)
         begin = first_seen(s, batch, kv_head, top, rows, block, block_end)
         if begin == block_end:
@@ -319,9 +326,11 @@ def _differentiate_head(
         count = min(plan.block, s.keys - block)
         fill(dk, count * depth, 0.0)
         fill(dv, count * value_depth, 0.0)
-        reach = last_seen(s, batch, kv_head, 0, s.rows, block, block + count)
+        address = address_of(job.queries, batch, 0, number)
+        top, end = integer_at(address) * s.group, integer_at(address + job.queries.step) * s.group
+        reach = last_seen(s, batch, kv_head, top, end - top, block, block + count)
         if reach > block:
-            _differentiate_block(job, batch, kv_head, block, reach, dbias_part, scratch)
+            _differentiate_block(job, batch, kv_head, block, reach, top, end, dbias_part, scratch)
         for j in range(count):
             write_row(job.dk, batch, kv_head, block + j, dk + j * depth, 1.0)
             write_row(job.dv, batch, kv_head, block + j, dv + j * value_depth, 1.0)

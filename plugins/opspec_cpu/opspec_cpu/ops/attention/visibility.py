@@ -64,3 +64,24 @@ def within_segments(spans: Array, query_codes: Array, key_codes: Array) -> Array
     end = np.where(high > low, order[high - 1] % keys + 1, 0)
     narrowed = np.maximum(spans[:, 0, :, 0], begin), np.minimum(spans[:, 0, :, 1], end)
     return np.stack(narrowed, axis=-1)[:, None]
+
+
+def queries_of_blocks(spans: Array, keys: int, block: int) -> Array:
+    """Return, for each block of keys, a range of queries outside which none sees any of them.
+
+    The shape is (batch or 1, 1, blocks, 2).
+    """
+    items, _, queries, _ = spans.shape
+    if keys <= block:
+        return np.array([[[[0, queries]]]], np.int64)
+    # Made monotonic within an item, and then across the items, so that one search serves all.
+    item = np.arange(items)[:, None]
+    begins, ends = np.moveaxis(spans[:, 0].clip(0, keys), -1, 0) + item * (keys + 1)
+    begins, ends = (
+        np.minimum.accumulate(begins[:, ::-1], 1)[:, ::-1],
+        np.maximum.accumulate(ends, 1),
+    )
+    starts = np.arange(0, keys, block)
+    first = np.searchsorted(ends.ravel(), starts + item * (keys + 1), "right")
+    last = np.searchsorted(begins.ravel(), np.minimum(starts + block, keys) + item * (keys + 1))
+    return (np.stack([first, last], axis=-1) - item[..., None] * queries)[:, None].astype(np.int64)
