@@ -3,9 +3,9 @@
 from opspec import Backend, Framework, Kernel
 from opspec.plugin import FrameworkLoader, hookimpl
 
-_UNPROVEN = (
-    "For NVIDIA GPUs, but never run on this hardware. `opspec conform torch` tests them. To have "
-    "dispatch pick them, set OPSPEC_BACKENDS=triton,torch."
+_TRITON_NOTE = (
+    "They have passed on an H100. Of any GPU that is not sm_90: never run on this hardware. To put "
+    "them first, set OPSPEC_BACKENDS=triton,torch."
 )
 
 
@@ -20,7 +20,7 @@ def opspec_backends() -> list[Backend]:
         Backend("torch", _kernels, api_version=1, framework="torch"),
         Backend("torch-stock", _stock_kernels, api_version=1, framework="torch", audit=True),
         # `torch` holds these kernels too, so a run of the suite that names neither has them once.
-        Backend("triton", _triton, api_version=1, framework="torch", audit=True, note=_UNPROVEN),
+        Backend("triton", _triton, api_version=1, framework="torch", audit=True, note=_TRITON_NOTE),
     ]
 
 

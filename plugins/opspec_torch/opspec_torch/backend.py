@@ -23,7 +23,7 @@ from opspec_torch.ops import (
     swiglu,
     unscale_gradients,
 )
-from opspec_torch.triton import available_kernels
+from opspec_torch.triton import deferring_kernels
 
 _NATIVE = (
     adamw,
@@ -44,7 +44,7 @@ _NATIVE = (
 
 
 def kernels() -> list[Kernel]:
-    own = [*available_kernels(), *(module.KERNEL for module in _NATIVE)]
+    own = [*deferring_kernels(), *(module.KERNEL for module in _NATIVE)]
     found = framework_kernels("torch", own, defers=defers)
     return [_on_any_device(kernel) if kernel.devices is None else kernel for kernel in found]
 

@@ -34,6 +34,10 @@ def needs_capability(call: Call, least: int) -> str | None:
     return None
 
 
+def is_hopper(device: str) -> bool:
+    return device.startswith("cuda") and _capability(device) == 90
+
+
 @modes.constant_when_traced
 def _capability(device: str) -> int:
     if torch.version.cuda is None:  # AMD's GPUs go by "cuda" too, and have other fp8 formats.

@@ -1,17 +1,18 @@
 """Triton kernels for NVIDIA GPUs. Importing this loads no Triton.
 
 The backend `torch` holds them beside its other kernels. The backend `triton` holds them alone, for
-those who want them on a GPU where they have never run.
+those who want them first.
 """
 
 import functools
 import importlib
 import importlib.util
 import os
+from dataclasses import replace
 
 import torch
 
-from opspec import Kernel
+from opspec import Call, Kernel
 from opspec.plugin import Unavailable
 
 _OPERATORS = ("cross_entropy", "quantize_fp8", "rms_norm", "rotary", "softmax", "swiglu")
@@ -28,8 +29,13 @@ def kernels() -> list[Kernel]:
     return [importlib.import_module(f"{__name__}.{op}").KERNEL for op in _OPERATORS]
 
 
-def available_kernels() -> list[Kernel]:
+def deferring_kernels() -> list[Kernel]:
+    """Those that can run here, in a form that leaves a call to PyTorch's quicker launches."""
     try:
-        return kernels()
+        return [replace(kernel, defers=_defers) for kernel in kernels()]
     except Unavailable:
         return []
+
+
+def _defers(call: Call) -> str | None:
+    return "its launch costs more than it saves; OPSPEC_BACKENDS=triton,torch puts it first"

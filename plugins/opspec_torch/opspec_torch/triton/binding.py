@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opspec import ArrayInfo, Call, Kernel
 from opspec_torch.crossover import when_opaque
-from opspec_torch.cuda import needs_capability
+from opspec_torch.cuda import is_hopper, needs_capability
 from opspec_torch.custom_ops import Results, as_custom_op
 from opspec_torch.triton.casts import INTERPRETED
 
@@ -72,7 +72,7 @@ def triton_kernel(
         reads_result=op == "softmax",
         defers=when_opaque,
         name="triton",
-        has_run_on=lambda device: False,
+        has_run_on=is_hopper,
     )
 
 
