@@ -5,10 +5,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from opspec._dispatch import get
+from opspec._registry import contracts
 
 
 def __getattr__(label: str) -> Callable[..., Any]:
-    if label.startswith("__"):
-        raise AttributeError(label)
-    name, backend, precision = label.split(":") if ":" in label else (label, "", "strict")
+    name, backend, precision = label.split(":") if label.count(":") == 2 else (label, "", "strict")
+    if name not in contracts():
+        raise AttributeError(f"opspec has no operator {name!r}. Install the plugin that adds it.")
     return get(name, backend=unquote(backend) or None, precision=precision)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import sys
 import tracemalloc
 
 import numpy as np
@@ -224,6 +225,7 @@ def test_an_operator_is_pickled_by_name(how, run_python):
     operator = opspec.get("gelu", **how)
     script = f"import pickle; print(pickle.loads({pickle.dumps(operator)!r}).__qualname__)"
     assert pickle.loads(pickle.dumps(operator)) is operator
+    assert not hasattr(sys.modules[operator.__module__], "pytestmark")
     assert run_python(script).stdout.strip() == operator.__qualname__
 
 
