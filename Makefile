@@ -84,7 +84,8 @@ $(INSTALLED)/core: $(INSTALLED)/venv $(PROJECTS)
 # Not every platform has every framework. One that is left out is tried again the next time. A
 # version of PyTorch that the user has named is not left out.
 $(addprefix $(INSTALLED)/,$(FRAMEWORKS)): $(INSTALLED)/core
-	$(PIP) $($(@F)) && touch $@ || { \
+	@echo "Installing $(@F)."
+	@$(PIP) $($(@F)) && touch $@ || { \
 		echo "Left out: $(@F), which pip could not install on $$(uname -sm)." >&2; \
 		[ $(@F) != PyTorch ] || [ "$(origin TORCH)" = file ]; }
 

@@ -94,7 +94,9 @@ class ReferenceNamespace:
         Many devices divide by refining a reciprocal. In float64 they may miss by several units and
         still round rightly, since no quotient of two float32s comes that near a tie.
         """
-        return self._xp.astype(number / self._framework.cast(x, "float64"), x.dtype)
+        xp, wide = self._xp, self._framework.cast(x, "float64")
+        # PyTorch divides a bare number by way of a reciprocal, and a Gaudi's float64 is float32.
+        return xp.astype((xp.zeros_like(wide) + number) / wide, x.dtype)
 
     def shape(self, x: Array) -> tuple[Any, ...]:
         """The sizes of `x`, which may be symbolic."""

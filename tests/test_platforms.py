@@ -68,7 +68,7 @@ def test_make_conform_leaves_out_a_framework_that_make_test_insists_on(tmp_path)
 
     for _ in range(2):
         done = make("conform")
-        assert (done.returncode, done.stdout) == (0, "ran conform\n")
+        assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "ran conform")
         assert "Left out: Paddle" in done.stderr
         assert done.stderr.count("Left out") == 1
     assert "ran" not in (done := make("test")).stdout
