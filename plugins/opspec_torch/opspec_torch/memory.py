@@ -9,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from opspec_torch.cuda import ALIGNMENT
+
 # PyTorch does not know NumPy's extension dtypes, so they cross as integers of the same width.
 _EXTENSIONS = {getattr(torch, name): name for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")}
 _TORCH_EXTENSIONS = {name: dtype for dtype, name in _EXTENSIONS.items()}
-_WIDEST_LOAD = 16  # Bytes. No GPU asks for more alignment than this.
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
@@ -76,7 +77,7 @@ def to_device(tensor: Tensor, device: str) -> Tensor:
     """Like `Tensor.to`, which would close a slice's gaps, fill out a broadcast and align both."""
     if tensor.device == torch.device(device) or tensor.numel() == 0:
         return tensor.to(device)
-    span, offset = _span(tensor), tensor.data_ptr() % _WIDEST_LOAD // tensor.itemsize
+    span, offset = _span(tensor), tensor.data_ptr() % ALIGNMENT // tensor.itemsize
     moved = torch.empty(offset + span, dtype=tensor.dtype, device=device)
     moved[offset:].copy_(tensor.as_strided((span,), (1,)))
     return moved.as_strided(tensor.shape, tensor.stride(), offset)

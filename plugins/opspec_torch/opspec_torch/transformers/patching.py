@@ -49,7 +49,7 @@ def patch(model: nn.Module, *, keep_logits: bool = True) -> Patch:
         keep_logits: If false, a training step with `labels` never holds its logits, and returns
             empty ones.
     """
-    _check_model(model)
+    check_model(model)
     replaced, skipped = {}, {}
     for name, module in model.named_modules():
         if candidates := _candidates(module):
@@ -65,14 +65,14 @@ def patch(model: nn.Module, *, keep_logits: bool = True) -> Patch:
 
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`, in place. Attention stays as the model was loaded."""
-    _check_model(model)
+    check_model(model)
     for module in model.modules():
         loss.restore(module)
         if _is_patched(module):
             del module.forward
 
 
-def _check_model(model: object) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model)}. Load it first.")
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from opspec_torch.transformers.attention import declares_sdpa
-from opspec_torch.transformers.patching import unpatch
+from opspec_torch.transformers.patching import check_model, unpatch
 from opspec_torch.transformers.probing import sample
 
 _MOST_SHOWN = 5
@@ -46,8 +46,7 @@ def verify(model: nn.Module, inputs: Mapping[str, Any]) -> Verification:
     Both run in eval mode, as copies that share the parameters, so `model` stays as it is.
     Positions that `attention_mask` pads are left out.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model)}. Load it first.")
+    check_model(model)
     if not isinstance(inputs, Mapping):
         raise TypeError(
             f"inputs must be the keyword arguments of one call, got a {type(inputs).__name__}. "
