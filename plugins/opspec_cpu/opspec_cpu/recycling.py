@@ -39,14 +39,21 @@ class _Loan:
 
 
 def _take(size: int) -> Bytes:
-    """Blocks of other sizes are let go on the way, so that they do not add to the peak."""
-    while True:
-        try:
-            block = _spare.pop()
-        except IndexError:
-            return np.empty(size, np.uint8)
-        if block.size == size:
-            return block
+    block = _spare_of(size)
+    return np.empty(size, np.uint8) if block is None else block
+
+
+def _spare_of(size: int) -> Bytes | None:
+    """If none fits, the spare blocks are let go, so that they do not add to the peak."""
+    others = []
+    try:
+        while (block := _spare.pop()).size != size:
+            others.append(block)
+    except IndexError:
+        return None
+    for other in reversed(others):
+        _keep(other)
+    return block
 
 
 def _keep(block: Bytes) -> None:
