@@ -8,6 +8,7 @@ import torch
 from ml_dtypes import bfloat16
 
 import opspec
+from opspec_cpu import recycling
 from opspec_cpu.ops.attention import attention, attention_backward, backward, forward, visibility
 
 TOLERANCES = {np.float32: 5e-6, bfloat16: 2e-2, np.float16: 2e-3}
@@ -267,3 +268,66 @@ def test_the_backward_pass_visits_only_the_queries_that_a_block_of_keys_may_have
     assert ranges[0].tolist() == [[0, 306], [256, 562], [512, 818], [768, 1000]]
     assert ranges[1, :2, 0].tolist() == [0, 256]
     assert (ranges[1:, 2:, 0] >= ranges[1:, 2:, 1]).all()
+
+
+BANDS = {
+    "causal": {"causal": "top_left", "window": (40, 0)},
+    "both sides": {"window": (300, 30)},
+    "diagonal": {"window": (0, 0)},
+    "short keys": {"window": (9, 70), "key_lengths": np.array([700, 0])},
+    "late queries": {
+        "causal": "bottom_right",
+        "window": (40, 0),
+        "key_lengths": np.array([9, 999]),
+    },
+    "packed": {"segments": (np.arange(4000).reshape(2, 2000) // 130,) * 2},
+    "bias of keys": {"window": (40, 40), "bias": normal(2000)},
+    "bias of rows": {"window": (40, 40), "bias": normal(2000, 1)},
+}
+
+
+@pytest.mark.parametrize("name", BANDS)
+def test_a_narrow_band_on_any_thread_count(monkeypatch, name):
+    inputs = arrays(2, 2, 1, 2000, 2000, 8, 20)
+    monkeypatch.setattr(backward, "thread_count", lambda cycles: 1)
+    expected = check(*inputs, **BANDS[name])
+    needs, dlse = expected.keys() - {"o", "lse"}, normal(2, 2, 2000, seed=5)
+    for threads in (4, 6, 10, 32):
+        monkeypatch.setattr(backward, "thread_count", lambda cycles, threads=threads: threads)
+        for wanted in (needs, {"k"}):
+            for key, got in run(*inputs, wanted, dlse, **BANDS[name]).items():
+                np.testing.assert_allclose(got, expected[key], atol=2e-5, err_msg=key)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1500, 4000), (4000, 1500)])
+@pytest.mark.parametrize("causal", ["top_left", "bottom_right"])
+def test_a_narrow_band_that_misses_some_queries_or_keys(monkeypatch, queries, keys, causal):
+    monkeypatch.setattr(backward, "thread_count", lambda cycles: 2)
+    check(*arrays(1, 1, 1, queries, keys, 8, 8, bfloat16), causal=causal, window=(20, 0))
+
+
+@pytest.mark.parametrize("threads", [1, 8])
+@pytest.mark.parametrize("causal", [False, "top_left"])
+def test_a_window_needs_little_memory_beside_its_results(monkeypatch, threads, causal):
+    monkeypatch.setattr(backward, "thread_count", lambda cycles: threads)
+    q, k, v = arrays(1, 1, 1, 30_000, 30_000, 32, 32)
+    options = DEFAULTS | {"causal": causal, "window": (16, 16)}
+    result = attention(q, k, v, **options)
+    run(*arrays())
+    tracemalloc.start()
+    attention_backward((q, None), result, q, k, v, needs="qkv", **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3.7 * q.nbytes
+
+
+def test_gradients_of_two_sizes_all_reuse_the_last_steps_memory(monkeypatch):
+    monkeypatch.setattr(recycling, "_SMALLEST", 1 << 20)
+    monkeypatch.setattr(recycling, "_spare", type(recycling._spare)())
+    monkeypatch.setattr(backward, "thread_count", lambda cycles: 1)
+    inputs = arrays(1, 2, 1, 8192, 8192, 32, 32)
+    run(*inputs, window=(4, 4))
+    blocks = list(recycling._spare)
+    results = run(*inputs, window=(4, 4))
+    for name in "oqkv":
+        assert any(np.shares_memory(results[name], block) for block in blocks), name

@@ -3,6 +3,10 @@
 A task owns whole key heads, so it needs no locks. With too few heads for the threads, tasks
 also split a head's key blocks, and each sums its own part of the queries' gradient. Heads that
 share a bias go to one task, or else add to separate parts of its gradient.
+
+The rows that see a block of keys form a band, which only moves forward. A task holds that band in
+a ring, so under a window its scratch memory does not grow with the length. If the band is narrow,
+each split is a run of blocks and a run of rows, and the queries' gradient needs no parts.
 """
 
 import functools
@@ -26,7 +30,7 @@ from opspec_cpu.ops.attention.scores import (
     last_seen,
     locate,
 )
-from opspec_cpu.ops.attention.visibility import queries_of_blocks
+from opspec_cpu.ops.attention.visibility import equal_runs, queries_of_blocks
 from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.copies import add_to_row, write_row
 from opspec_cpu.simd.dropout import dropped
@@ -49,6 +53,8 @@ from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import Tasks, offsets, pieces, share, thread_count
 from opspec_cpu.simd.vector import Floats, fill, first, fma, pad, padded, splat, sum_across, where
 
+_TERMS = ROWS + LANES  # A tile's row terms. Each is stored as a vector, so the last needs room.
+
 
 class Saved(NamedTuple):
     """What the forward pass gave, and the cotangents. A weight is `exp(score - shift) * norm`."""
@@ -70,11 +76,17 @@ def run(
     cycles = s.batch * s.kv_heads * (s.rows + 16) * s.keys * (3 * depth + 2 * value_depth + 16)
     threads = thread_count(cycles // LANES)
     plan, copies = _plan(s, bias, threads)
+    queries = queries_of_blocks(spans, s.keys, plan.block)
+    ring = _widest_band(queries, s.group)
+    # Runs repeat some work where they meet, which must be a small share of each.
+    is_narrow = plan.splits > 1 and 2 * plan.splits * ring * ROWS <= s.rows
+    runs = equal_runs(queries, plan.splits) if is_narrow else None
 
     # Each gradient has a first axis for its parts.
     parts = {name: empty((1, *inputs[name].shape), v.dtype) for name in "kv" if name in needs}
     if "q" in needs:
-        parts["q"] = empty((plan.splits, *q.shape), q.dtype if plan.splits == 1 else np.float32)
+        count = 1 if is_narrow else plan.splits
+        parts["q"] = empty((count, *q.shape), q.dtype if count == 1 else np.float32)
     dbias = dbias_parts = ABSENT
     if bias is not None:
         summed = bias.size < s.batch * s.kv_heads * s.rows * s.keys
@@ -83,13 +95,14 @@ def run(
         dbias = view(sums[0, 0, 0, ...], s.keys)
         dbias_parts = view(sums.reshape(*copies, -1))
 
-    at, scratch = _lay_out(depth, value_depth, s.rows)
-    queries = queries_of_blocks(spans, s.keys, plan.block)
+    at, scratch = _lay_out(depth, value_depth, ring)
     job = _Job(
         scores=s,
         plan=plan,
         at=at,
+        ring=ring,
         queries=view(queries),
+        runs=view(runs),
         v=view(v),
         output=view(saved.output),
         do=view(saved.do),
@@ -105,6 +118,14 @@ def run(
     tasks = plan.batch_groups * plan.head_groups * plan.splits
     _differentiate.run(job, tasks=tasks, threads=threads, scratch=scratch)
     return {name: sum_parts(array, inputs[name].dtype) for name, array in parts.items()}
+
+
+def _widest_band(queries: Array, group: int) -> int:
+    """Return the most tiles of rows that see one block of keys."""
+    if queries.size == 2:  # Short calls have one block, and would feel the cost of NumPy's calls.
+        return math.ceil(queries.item(1) * group / ROWS)
+    rows = queries * group
+    return int((-(-rows[..., 1] // ROWS) - rows[..., 0] // ROWS).max(initial=1))
 
 
 def _end_to_end(parts: Array | None) -> View:
@@ -160,7 +181,7 @@ class _Layout(NamedTuple):
 
 
 @functools.lru_cache
-def _lay_out(depth: int, value_depth: int, rows: int) -> tuple[_Layout, int]:
+def _lay_out(depth: int, value_depth: int, ring: int) -> tuple[_Layout, int]:
     sizes = _Layout(
         keys=KEYS * depth,
         keys_t=depth * STRIDE,
@@ -170,10 +191,10 @@ def _lay_out(depth: int, value_depth: int, rows: int) -> tuple[_Layout, int]:
         weights=ROWS * STRIDE,
         dscores=ROWS * STRIDE,
         slopes=STRIDE,
-        dq=rows * depth,
+        dq=ring * ROWS * depth,
         dk=KEYS * depth,
         dv=KEYS * value_depth,
-        row_terms=rows + LANES,
+        row_terms=ring * _TERMS,
     )
     *starts, total = offsets(*sizes)
     return _Layout(*starts), total
@@ -184,7 +205,9 @@ class _Job(NamedTuple):
     scores: Scores
     plan: _Plan
     at: _Layout
+    ring: int  # How many tiles of `dq` and of row terms a task holds.
     queries: View  # The range that may see each block of keys.
+    runs: View  # Each split's range of blocks. If absent, the blocks are dealt out.
     v: View
     output: View
     do: View
@@ -199,21 +222,45 @@ class _Job(NamedTuple):
 
 
 @inline
-def _find_row_terms(job: _Job, batch: int, kv_head: int, scratch: Floats) -> None:
-    """Find what the softmax's gradient subtracts in each row: `sum(do * output) - dlse`."""
+def _range_at(ranges: View, batch: int, index: int) -> tuple[int, int]:
+    address = address_of(ranges, batch, 0, index)
+    return integer_at(address), integer_at(address + ranges.step)
+
+
+@inline
+def _in_ring(job: _Job, top: int, scratch: Floats) -> tuple[Floats, Floats]:
+    """Return where the `dq` and the row terms of the tile at `top` lie."""
+    slot = top // ROWS % job.ring
+    dq = scratch + job.at.dq + slot * ROWS * padded(job.scores.q.length)
+    return dq, scratch + job.at.row_terms + slot * _TERMS
+
+
+@inline
+def _open_tile(job: _Job, batch: int, kv_head: int, top: int, scratch: Floats) -> None:
+    """Clear its `dq`, and find what the softmax's gradient subtracts: `sum(do * output) - dlse`."""
     s, depth = job.scores, padded(job.v.length)
     do, output = matrix(scratch + job.at.do, depth), matrix(scratch + job.at.dv, depth)
-    for top in range(0, s.rows, ROWS):
-        rows = min(ROWS, s.rows - top)
-        pack_queries(do, job.do, s, batch, kv_head, top, rows, 1.0)
-        pack_queries(output, job.output, s, batch, kv_head, top, rows, 1.0)
-        for i in range(rows):
-            head, query = locate(s, kv_head, top + i)
-            total = splat(0.0)
-            for d in range(0, depth, LANES):
-                total = fma(do[i][d], output[i][d], total)
-            term = sum_across(total) - float_at(address_of(job.dlse, batch, head, query))
-            scratch[job.at.row_terms + top + i] = term  # The next row overwrites all but one lane.
+    dq, terms = _in_ring(job, top, scratch)
+    rows = min(ROWS, s.rows - top)
+    fill(dq, rows * padded(s.q.length), 0.0)
+    pack_queries(do, job.do, s, batch, kv_head, top, rows, 1.0)
+    pack_queries(output, job.output, s, batch, kv_head, top, rows, 1.0)
+    for i in range(rows):
+        head, query = locate(s, kv_head, top + i)
+        total = splat(0.0)
+        for d in range(0, depth, LANES):
+            total = fma(do[i][d], output[i][d], total)
+        term = sum_across(total) - float_at(address_of(job.dlse, batch, head, query))
+        terms[i] = term  # The next row overwrites all but one lane.
+
+
+@inline
+def _close_tile(job: _Job, dq_batch: int, kv_head: int, top: int, scratch: Floats) -> None:
+    s = job.scores
+    dq = matrix(_in_ring(job, top, scratch)[0], padded(s.q.length))
+    for i in range(min(ROWS, s.rows - top)):
+        head, query = locate(s, kv_head, top + i)
+        write_row(job.dq, dq_batch, head, query, dq[i], s.scale)
 
 
 @inline
@@ -258,13 +305,14 @@ def _differentiate_block(
     block_end: int,
     first_row: int,
     end_row: int,
+    is_own: bool,
     dbias_part: int,
     scratch: Floats,
 ) -> None:
-    """Add what one block of keys gives to `dq`, `dk` and `dv` in scratch, and to `dbias`."""
+    """Add what a block of keys gives to `dq` and, if it `is_own`, to `dk`, `dv` and `dbias`."""
     s, at = job.scores, job.at
     depth, value_depth = padded(s.q.length), padded(job.v.length)
-    queries, dq = matrix(scratch + at.queries, depth), matrix(scratch + at.dq, depth)
+    queries = matrix(scratch + at.queries, depth)
     keys, dk = matrix(scratch + at.keys, depth), matrix(scratch + at.dk, depth)
     do, dv = matrix(scratch + at.do, value_depth), matrix(scratch + at.dv, value_depth)
     keys_t, values_t = matrix(scratch + at.keys_t, STRIDE), matrix(scratch + at.values_t, STRIDE)
@@ -281,6 +329,7 @@ def _differentiate_block(
             continue
         seen = last_seen(s, batch, kv_head, top, rows, begin, block_end) - begin
         width, skip = padded(seen), begin - block
+        dq, terms = _in_ring(job, top, scratch)
 
         pack_queries(queries, s.q, s, batch, kv_head, top, rows, s.scale)
         pack_queries(do, job.do, s, batch, kv_head, top, rows, 1.0)
@@ -288,10 +337,10 @@ def _differentiate_block(
         multiply(dscores, do, corner(values_t, 0, skip), rows, job.v.length, width, False)
         for i in range(rows):
             head, query = locate(s, kv_head, top + i)
-            row, drow, term = weights[i], dscores[i], first(scratch[at.row_terms + top + i])
+            row, drow, term = weights[i], dscores[i], first(terms[i])
             finish_scores(row, slopes, s, batch, head, query, begin, width)
             _differentiate_row(job, row, drow, term, batch, head, query, begin, width)
-            if job.dbias.storage:
+            if is_own and job.dbias.storage:
                 upcoming = moved(row_of(job.dbias, batch, head, query + AHEAD), dbias_part)
                 for j in range(begin, begin + width, LANES):
                     prefetch_far(upcoming, j)
@@ -300,12 +349,22 @@ def _differentiate_block(
                 for j in range(0, width, LANES):  # A hidden key's slope may be NaN.
                     drow[j] = where(drow[j] == 0.0, drow[j], drow[j] * slopes[j])
 
-        if job.dv.storage:
+        if is_own and job.dv.storage:
             multiply(corner(dv, skip, 0), transposed(weights), do, seen, rows, value_depth, True)
-        if job.dk.storage:  # The packed queries already carry the scale.
+        if is_own and job.dk.storage:  # The packed queries already carry the scale.
             multiply(corner(dk, skip, 0), transposed(dscores), queries, seen, rows, depth, True)
         if job.dq.storage:
-            multiply(corner(dq, top, 0), dscores, corner(keys, skip, 0), rows, seen, depth, True)
+            multiply(matrix(dq, depth), dscores, corner(keys, skip, 0), rows, seen, depth, True)
+
+
+@inline
+def _first_row_of_run(job: _Job, batch: int, number: int, blocks: int) -> int:
+    """Return where the rows of the run from block `number` start. None before sees that block."""
+    if number == 0:
+        return 0
+    if number == blocks:
+        return job.scores.rows
+    return _range_at(job.queries, batch, number)[0] * job.scores.group // ROWS * ROWS
 
 
 @inline
@@ -313,30 +372,51 @@ def _differentiate_head(
     job: _Job, batch: int, kv_head: int, split: int, dbias_part: int, scratch: Floats
 ) -> None:
     s, plan = job.scores, job.plan
-    dq, dk, dv = scratch + job.at.dq, scratch + job.at.dk, scratch + job.at.dv
+    dk, dv = scratch + job.at.dk, scratch + job.at.dv
     depth, value_depth = padded(s.q.length), padded(job.v.length)
-    _find_row_terms(job, batch, kv_head, scratch)
-    fill(dq, s.rows * depth, 0.0)
-    for number in range((s.keys + plan.block - 1) // plan.block):
+    blocks, held = (s.keys + plan.block - 1) // plan.block, job.ring * ROWS
+    first_block, end_block, dq_batch = 0, blocks, split * s.batch + batch
+    if job.runs.storage:
+        first_block, end_block = _range_at(job.runs, batch, split)
+        dq_batch = batch
+    first_row = _first_row_of_run(job, batch, first_block, blocks)
+    end_row = _first_row_of_run(job, batch, end_block, blocks)
+    if first_block == end_block:
+        return
+
+    opened = first_row
+    for number in range(end_block):
         # Dealing the blocks out there and back gives each split an equal share of a triangle.
         turn = number % (2 * plan.splits)
-        if min(turn, 2 * plan.splits - 1 - turn) != split:
+        if not job.runs.storage and min(turn, 2 * plan.splits - 1 - turn) != split:
             continue
+        top, end = _range_at(job.queries, batch, number)
+        top, end, is_own = top * s.group, end * s.group, number >= first_block
+        if not is_own:  # An earlier run's block, which this run's first rows may see.
+            top, end = max(top, first_row), min(end, end_row)
+            if top >= end or not job.dq.storage:
+                continue
+        while opened < end:
+            if first_row <= opened - held < end_row:
+                _close_tile(job, dq_batch, kv_head, opened - held, scratch)
+            _open_tile(job, batch, kv_head, opened, scratch)
+            opened += ROWS
         block = number * plan.block
         count = min(plan.block, s.keys - block)
         fill(dk, count * depth, 0.0)
         fill(dv, count * value_depth, 0.0)
-        address = address_of(job.queries, batch, 0, number)
-        top, end = integer_at(address) * s.group, integer_at(address + job.queries.step) * s.group
         reach = last_seen(s, batch, kv_head, top, end - top, block, block + count)
         if reach > block:
-            _differentiate_block(job, batch, kv_head, block, reach, top, end, dbias_part, scratch)
-        for j in range(count):
+            _differentiate_block(
+                job, batch, kv_head, block, reach, top, end, is_own, dbias_part, scratch
+            )
+        for j in range(count if is_own else 0):
             write_row(job.dk, batch, kv_head, block + j, dk + j * depth, 1.0)
             write_row(job.dv, batch, kv_head, block + j, dv + j * value_depth, 1.0)
-    for row in range(s.rows):
-        head, query = locate(s, kv_head, row)
-        write_row(job.dq, split * s.batch + batch, head, query, dq + row * depth, s.scale)
+    for top in range(max(first_row, opened - held), end_row, ROWS):
+        if top >= opened:  # No block reached it.
+            fill(_in_ring(job, top, scratch)[0], ROWS * depth, 0.0)
+        _close_tile(job, dq_batch, kv_head, top, scratch)
 
 
 @Tasks

@@ -69,7 +69,7 @@ def within_segments(spans: Array, query_codes: Array, key_codes: Array) -> Array
 def queries_of_blocks(spans: Array, keys: int, block: int) -> Array:
     """Return, for each block of keys, a range of queries outside which none sees any of them.
 
-    The shape is (batch or 1, 1, blocks, 2).
+    The shape is (batch or 1, 1, blocks, 2). Neither end of the range ever moves back.
     """
     items, _, queries, _ = spans.shape
     if keys <= block:
@@ -85,3 +85,15 @@ def queries_of_blocks(spans: Array, keys: int, block: int) -> Array:
     first = np.searchsorted(ends.ravel(), starts + item * (keys + 1), "right")
     last = np.searchsorted(begins.ravel(), np.minimum(starts + block, keys) + item * (keys + 1))
     return (np.stack([first, last], axis=-1) - item[..., None] * queries)[:, None].astype(np.int64)
+
+
+def equal_runs(queries: Array, count: int) -> Array:
+    """Cut the blocks of `queries_of_blocks` into `count` ranges of about equal work.
+
+    The shape is (batch or 1, 1, count, 2). A range may be empty.
+    """
+    # A block that no query sees still has its gradients to clear.
+    work = np.cumsum((queries[..., 1] - queries[..., 0]).clip(0) + 16, axis=-1)[:, :, None]
+    shares = work[..., -1:] * np.arange(count + 1)[:, None] // count
+    cuts = (work <= shares).sum(-1, dtype=np.int64)
+    return np.stack([cuts[..., :-1], cuts[..., 1:]], axis=-1)
