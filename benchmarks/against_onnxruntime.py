@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 
 import opspec
 from opspec_conformance._bench.rounds import ratio, time_rounds
-from opspec_conformance._terminal import cores
+from opspec_conformance._runner.processes import cores
 
 SHAPES = [(4, 12, 512, 64), (1, 8, 2048, 128)]
 ROUNDS = 9

@@ -20,7 +20,7 @@ from paddle.static.amp.amp_nn import check_finite_and_unscale
 
 import opspec
 from opspec_conformance._bench.rounds import ratio, time_rounds
-from opspec_conformance._terminal import cores
+from opspec_conformance._runner.processes import cores
 from opspec_paddle.optimizer import AdamW
 
 SOFTMAX_SHAPES = [(1, 16, 4, 512, 512), (1, 21, 3, 350, 701), (2, 8, 4, 256, 1000)]

@@ -1,4 +1,4 @@
-"""Measure the suite on its own honest and faulty kernels.
+"""Measure the suite on its own correct and faulty kernels.
 
 python benchmarks/detection.py rules       # beside two fixed tolerances
 python benchmarks/detection.py seeds       # false alarms over many seeds
@@ -12,14 +12,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from opspec import Contract, _registry
-from opspec._bound import BoundKernel
+from opspec import Contract
+from opspec._dispatch import registry
+from opspec._kernels.bound import BoundKernel
 from opspec_conformance import check
-from opspec_conformance._generation import generate
-from opspec_conformance._judge import Trial, Verdict, examine, trial_of
-from opspec_conformance._precision import TESTED_DTYPES
-from opspec_conformance._specimens import Fault, Specimen
-from opspec_conformance._suite import suite_for
+from opspec_conformance._cases.generation import generate
+from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._judge.judge import Verdict, judge
+from opspec_conformance._judge.prepared_case import PreparedCase
+from opspec_conformance._test_kernels.kernel import Fault, TestKernel
+from opspec_conformance._tolerances.formats import TESTED_DTYPES
 
 # Relative and absolute, by the output's dtype. The first are those of torch.testing.assert_close.
 TOLERANCES = {
@@ -33,28 +35,28 @@ TOLERANCES = {
 RULES = ("opspec", *TOLERANCES)
 
 
-def trials(contract: Contract, level: str, seed: int = 0) -> Iterator[Trial]:
+def cases(contract: Contract, level: str, seed: int = 0) -> Iterator[PreparedCase]:
     """The dtypes take turns, so that a fault of one is met early."""
     lists = [generate(contract, dtype, level, seed) for dtype in TESTED_DTYPES]
-    numbered = [(index, case.id) for cases in lists for index, case in enumerate(cases)]
-    return (trial_of(case_id) for _, case_id in sorted(numbered))
+    numbered = [((index, case.id), case) for some in lists for index, case in enumerate(some)]
+    return (case.prepared() for _, case in sorted(numbered))
 
 
-def bound(specimens: Sequence[Specimen], contract: Contract) -> dict[Specimen, BoundKernel]:
-    return {each: _registry.bind(each.kernel(contract), "specimen") for each in specimens}
+def bound(kernels: Sequence[TestKernel], contract: Contract) -> dict[TestKernel, BoundKernel]:
+    return {each: registry.bind(each.kernel(contract), "test") for each in kernels}
 
 
 @np.errstate(all="ignore")
-def rejects(rule: str, trial: Trial, verdict: Verdict) -> bool:
+def rejects(rule: str, case: PreparedCase, verdict: Verdict) -> bool:
     """A tolerance is applied to the same float64 answer, rounded to the output's dtype."""
     if rule == "opspec" or not verdict.outputs:
         return bool(verdict.findings)
-    if verdict.share is None:  # Dropout without a seed: there is no answer to compare with.
+    if verdict.error_ratio is None:  # Dropout without a seed: there is no answer to compare with.
         return False
-    oracle = trial.oracle("strict", verdict.kept)
+    oracle = case.oracle("strict", verdict.kept)
     for name, got in verdict.outputs.items():
         exact = oracle.exact(name)
-        expected = oracle[name].value.astype(got.dtype) if exact is None else exact
+        expected = oracle.expected(name).value.astype(got.dtype) if exact is None else exact
         rtol, atol = TOLERANCES[rule].get(got.dtype.name, (0, 0))
         if not np.allclose(got.astype(float), expected.astype(float), rtol, atol, equal_nan=True):
             return True
@@ -66,50 +68,48 @@ def compare_rules(contracts: Sequence[Contract], level: str) -> bool:
     totals: Counter[str] = Counter()
     for contract in contracts:
         suite = suite_for(contract)
-        kernels = bound([*suite.honest, *suite.faults], contract)
-        accepting = {specimen: set(RULES) for specimen in kernels}
-        for trial in trials(contract, level):
-            for specimen, kernel in kernels.items():
-                is_honest = not isinstance(specimen, Fault)
-                if is_honest or accepting[specimen]:
-                    verdict = examine(kernel, trial, only_once=True)
-                    passing = {rule for rule in RULES if not rejects(rule, trial, verdict)}
-                    accepting[specimen] &= passing
-                    if is_honest:
-                        totals["honest runs"] += 1
-                        accepted.update((rule, "honest runs") for rule in passing)
-        for specimen, rules in accepting.items():
-            kind = "faulty kernels" if isinstance(specimen, Fault) else "honest kernels"
+        kernels = bound([*suite.correct, *suite.faults], contract)
+        accepting = {each: set(RULES) for each in kernels}
+        for case in cases(contract, level):
+            for each, kernel in kernels.items():
+                is_correct = not isinstance(each, Fault)
+                if is_correct or accepting[each]:
+                    verdict = judge(kernel, case, only_once=True)
+                    passing = {rule for rule in RULES if not rejects(rule, case, verdict)}
+                    accepting[each] &= passing
+                    if is_correct:
+                        totals["correct runs"] += 1
+                        accepted.update((rule, "correct runs") for rule in passing)
+        for each, rules in accepting.items():
+            kind = "faulty kernels" if isinstance(each, Fault) else "correct kernels"
             totals[kind] += 1
             accepted.update((rule, kind) for rule in rules)
-            if isinstance(specimen, Fault) == ("opspec" in rules):
-                print(f"misjudged: {contract.name} {specimen.name}", flush=True)
-    kinds = ("honest kernels", "honest runs", "faulty kernels")
+            if isinstance(each, Fault) == ("opspec" in rules):
+                print(f"misjudged: {contract.name} {each.name}", flush=True)
+    kinds = ("correct kernels", "correct runs", "faulty kernels")
     print(
         "| Rule |", *(f"{kind.capitalize()} accepted |" for kind in kinds), "\n" + "|---" * 4 + "|"
     )
     for rule in RULES:
         print(f"| {rule} |", *(f"{accepted[rule, kind]} of {totals[kind]} |" for kind in kinds))
-    all_honest = accepted["opspec", "honest kernels"] == totals["honest kernels"]
-    return all_honest and not accepted["opspec", "faulty kernels"]
+    all_correct = accepted["opspec", "correct kernels"] == totals["correct kernels"]
+    return all_correct and not accepted["opspec", "faulty kernels"]
 
 
 def count_false_alarms(contracts: Sequence[Contract], level: str, seeds: range) -> bool:
     runs, alarms, worst = 0, 0, 0.0
     for seed in seeds:
         for contract in contracts:
-            kernels = bound(suite_for(contract).honest, contract)
-            for trial in trials(contract, level, seed):
+            kernels = bound(suite_for(contract).correct, contract)
+            for case in cases(contract, level, seed):
                 for kernel in kernels.values():
-                    verdict = examine(kernel, trial, only_once=True)
-                    runs, worst = runs + 1, max(worst, verdict.share or 0)
+                    verdict = judge(kernel, case, only_once=True)
+                    runs, worst = runs + 1, max(worst, verdict.error_ratio or 0)
                     if verdict.findings:
                         alarms += 1
-                        print(
-                            f"false alarm: {kernel.kernel.name} {trial.name} {verdict.findings[0]}"
-                        )
+                        print(f"false alarm: {kernel.kernel.name} {case.id} {verdict.findings[0]}")
         print(
-            f"to seed {seed}: {alarms} false alarms in {runs} runs; worst share {worst:.2f}",
+            f"to seed {seed}: {alarms} false alarms in {runs} runs; worst error ratio {worst:.2f}",
             flush=True,
         )
     return alarms == 0
@@ -133,9 +133,9 @@ def measure_diagnosis(contracts: Sequence[Contract]) -> bool:
             outcomes["right" if said == fault.mistake else "wrong" if said else "silent"] += 1
             if said != fault.mistake:
                 print(f"{contract.name} {fault.name}: {said}", flush=True)
-    share = outcomes["right"] / outcomes.total()
-    print(f"{dict(outcomes)} of {outcomes.total()} faulty kernels: {share:.1%} right")
-    return share >= 0.9
+    fraction = outcomes["right"] / outcomes.total()
+    print(f"{dict(outcomes)} of {outcomes.total()} faulty kernels: {fraction:.1%} right")
+    return fraction >= 0.9
 
 
 def main() -> bool:
@@ -143,13 +143,11 @@ def main() -> bool:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("measure", choices=["rules", "seeds", "diagnosis"])
-    parser.add_argument(
-        "--op", action="append", choices=list(_registry.contracts()), metavar="NAME"
-    )
+    parser.add_argument("--op", action="append", choices=list(registry.contracts()), metavar="NAME")
     parser.add_argument("--level", default="standard", help="for rules and seeds")
     parser.add_argument("--seeds", type=int, nargs=2, default=[0, 20], metavar=("FROM", "BELOW"))
     given = parser.parse_args()
-    contracts = [_registry.contract(op) for op in given.op or _registry.contracts()]
+    contracts = [registry.contract(op) for op in given.op or registry.contracts()]
     if given.measure == "rules":
         return compare_rules(contracts, given.level)
     if given.measure == "seeds":

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from opspec._dispatch import get
-from opspec._registry import contracts
+from opspec._dispatch.operators import get
+from opspec._dispatch.registry import contracts
 
 
 def __getattr__(label: str) -> Callable[..., Any]:

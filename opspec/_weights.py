@@ -3,9 +3,9 @@
 from numbers import Integral
 from typing import NamedTuple
 
-from opspec._registry import framework_of
-from opspec._tracing import frame_fallback, unconverted
-from opspec._trees import Array
+from opspec._base.tracer_marks import frame_fallback, unconverted
+from opspec._base.trees import Array
+from opspec._dispatch.registry import framework_of
 
 
 class MhaWeights(NamedTuple):

@@ -1,16 +1,16 @@
 """What a plugin needs beyond `opspec.Kernel`, `opspec.Backend` and `opspec.Framework`."""
 
-from opspec._assembly import framework_kernels
-from opspec._bridge import bridged_kernels
-from opspec._call import FLOAT_DTYPES
-from opspec._compose import compose_mha
-from opspec._engine import Engine, Trainer, Training
-from opspec._fallback import fallback_kernels
-from opspec._hooks import FrameworkLoader, hookimpl
-from opspec._namespace import ArrayNamespace
-from opspec._registry import Unavailable
-from opspec._threads import thread_limit
+from opspec._adapters.array_api import ArrayNamespace
+from opspec._backends.assembly import framework_kernels
+from opspec._backends.bridge import bridged_kernels
+from opspec._backends.composition import compose_mha
+from opspec._backends.fallback import fallback_kernels
+from opspec._backends.threads import thread_limit
+from opspec._base.call import FLOAT_DTYPES
+from opspec._dispatch.hooks import FrameworkLoader, hookimpl
+from opspec._dispatch.registry import Unavailable
 from opspec._training.compositional import CompositionalOptions, CompositionalPlan
+from opspec._training.engine import Engine, Trainer, Training
 from opspec._training.multi_head import MultiHeadOptions, MultiHeadPlan
 from opspec._training.optimizer import check_adamw, step_adamw
 from opspec._training.plan import LinearPlan

@@ -2,8 +2,8 @@
 
 import textwrap
 
-from opspec import _registry
-from opspec_conformance._text import signature
+from opspec._dispatch import registry
+from opspec_conformance._report.text import signature
 
 HEADER = """\
 # Operator reference
@@ -14,7 +14,7 @@ of the operator's cases. [Using the operators](operators.md) has the conventions
 
 
 def page() -> str:
-    contracts = [c for c in _registry.contracts().values() if c.cases is None]
+    contracts = [c for c in registry.contracts().values() if c.cases is None]
     links = " · ".join(f"[{contract.name}](#{contract.name})" for contract in contracts)
     sections = (
         f"## {contract.name}\n\n```\n{signature(contract)}\n```\n\n{contract.doc}\n"

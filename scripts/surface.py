@@ -7,7 +7,7 @@ from typing import Any
 
 import typer.main
 
-from opspec import _registry
+from opspec._dispatch import registry
 from opspec_conformance._cli import app
 
 HEADER = "# Written by `make generated`. A line may be added or extended, but never taken away."
@@ -23,7 +23,7 @@ MODULES = (
 
 def listing() -> str:
     lines = [HEADER]
-    for name, contract in _registry.contracts().items():
+    for name, contract in registry.contracts().items():
         lines.append(f"operator {name}{bare(contract.signature)}")
     for name, command in sorted(typer.main.get_command(app).commands.items()):  # type: ignore[attr-defined]
         flags = [flag for p in command.params for flag in (*p.opts, *p.secondary_opts)]

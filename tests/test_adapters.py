@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opspec import _registry
-from opspec._xp import ADAPTER_SUBSET
+from opspec._contracts.primitives import ADAPTER_SUBSET
+from opspec._dispatch import registry
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(2, 2, 3, 4)).astype(np.float32)
@@ -14,7 +14,7 @@ INDICES = RNG.integers(-4, 4, (2, 3, 2))
 
 @pytest.fixture(params=["numpy", "torch", "tf", "paddle"])
 def adapter(request):
-    return _registry.framework(request.param)
+    return registry.framework(request.param)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
@@ -85,7 +85,7 @@ GLUE = {
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("framework", ["tf", "paddle"])
 def test_a_built_namespace_agrees_with_numpys(framework, dtype, name):
-    adapter, arrays = _registry.framework(framework), (X.astype(dtype), Y.astype(dtype), INDICES)
+    adapter, arrays = registry.framework(framework), (X.astype(dtype), Y.astype(dtype), INDICES)
     expected = np.asarray(GLUE[name](np, *arrays))
     got = adapter.to_numpy(GLUE[name](adapter.namespace(), *map(adapter.from_numpy, arrays)))
     tolerance = 4 * np.finfo(expected.dtype).eps if expected.dtype.kind == "f" else 0
@@ -110,7 +110,7 @@ def test_a_seeded_generator_repeats_and_moves_on(adapter):
 
 @pytest.mark.parametrize("framework", ["torch", "tf", "paddle"])
 def test_autograd_calls_a_custom_gradient(framework):
-    adapter = _registry.framework(framework)
+    adapter = registry.framework(framework)
     xp = adapter.namespace()
 
     def backward(arrays, outputs, cotangents, wanted, differentiable):

@@ -14,10 +14,9 @@ import pytest
 from packaging.requirements import Requirement
 
 import opspec
-from opspec import _registry
-from opspec_conformance import _lane
+from opspec._dispatch import registry
 from opspec_conformance._bench import machine
-from opspec_conformance.scenarios import _worker
+from opspec_conformance._runner import processes, scenario_worker
 
 ROOT = Path(__file__).parent.parent
 
@@ -79,7 +78,7 @@ def test_a_benchmark_runs_without_linuxs_memory_counters(monkeypatch):
     monkeypatch.setattr(os, "access", lambda *_: False)
     monkeypatch.delattr(ctypes, "CDLL")
     steps = []
-    assert machine.peak_memory(lambda: steps.append(1), _registry.framework("numpy"), "cpu") is None
+    assert machine.peak_memory(lambda: steps.append(1), registry.framework("numpy"), "cpu") is None
     assert steps == [1]
 
 
@@ -87,23 +86,23 @@ def test_a_cluster_is_joined_without_proc(monkeypatch):
     joined = []
     engine = SimpleNamespace(join=lambda *place: joined.append(place))
     with monkeypatch.context() as patch:
-        patch.setattr(_worker, "_engine", engine, raising=False)
+        patch.setattr(scenario_worker, "_engine", engine, raising=False)
         patch.setattr(signal, "signal", lambda *_: None)
         patch.setattr(sys, "platform", "darwin")
         patch.delattr(os, "listdir")
-        _worker.join(0, [1, 2])
+        scenario_worker.join(0, [1, 2])
     assert joined == [(0, [1, 2])]
 
 
 def test_a_death_is_described_without_sigkill(monkeypatch):
     monkeypatch.delattr(signal, "SIGKILL")
-    assert _lane._death(-signal.SIGTERM).startswith("Terminated")
+    assert processes._death(-signal.SIGTERM).startswith("Terminated")
 
 
 @pytest.mark.parametrize("op", ["quantize_fp8", "fp8_linear"])
 def test_fp8_is_declined_on_apples_gpus(op):
     x = opspec.ArrayInfo((16, 16), "float32", "mps:0")
-    contract = _registry.contract(op)
+    contract = registry.contract(op)
     call = opspec.Call(op, contract.bind((x, 1.0 if op == "quantize_fp8" else x), {}))
-    reasons = {b.declines(call) for b in _registry.kernels("torch") if b.kernel.op == op}
+    reasons = {b.declines(call) for b in registry.kernels("torch") if b.kernel.op == op}
     assert reasons == {"it does not run on mps", "Apple's GPUs have no fp8"}

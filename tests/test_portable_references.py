@@ -8,13 +8,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opspec
-from opspec import _registry
+from opspec._dispatch import registry
 from opspec.plugin import fallback_kernels
 from opspec_conformance import check
-from opspec_conformance._suite import suite_for
+from opspec_conformance._cases.suite import suite_for
 from opspec_torch.namespace import NAMESPACE
 
-EXACT = [name for name, contract in _registry.contracts().items() if suite_for(contract).is_exact]
+EXACT = [name for name, contract in registry.contracts().items() if suite_for(contract).is_exact]
 INEXACT_ON_SOME_DEVICES = {
     *("div", "true_divide", "reciprocal", "sqrt", "rsqrt"),
     *("exp", "exp2", "expm1", "log", "log2", "pow"),
@@ -37,7 +37,7 @@ class OneUnitOff(TorchDispatchMode):
 @pytest.mark.parametrize("towards", [-math.inf, math.inf])
 @pytest.mark.parametrize("op", EXACT)
 def test_exact_results_need_no_exact_division_root_or_exponential(op, towards):
-    kernels = [b.kernel for b in _registry.kernels("torch") if b.kernel.op == op]
+    kernels = [b.kernel for b in registry.kernels("torch") if b.kernel.op == op]
     assert kernels
     with OneUnitOff(towards):
         assert torch.tensor(448.0) / torch.tensor(7.0) != 64
@@ -56,7 +56,7 @@ def test_exact_results_need_no_exact_division_root_or_exponential(op, towards):
     ],
 )
 def test_the_fp8_scale_is_the_correctly_rounded_quotient(framework, calls, format, largest):
-    rng, adapter = np.random.default_rng(0), _registry.framework(framework)
+    rng, adapter = np.random.default_rng(0), registry.framework(framework)
     binades = np.arange(1, 255)[:, None] << 23
     significands = [0, 1, 0x5FFFFF, 0x600000, 0x600001, 0x7FFFFF, *rng.integers(2**23, size=250)]
     amax = (binades + significands).astype(np.uint32).view(np.float32)

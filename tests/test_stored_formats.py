@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opspec._trees import arrays_of
-from opspec_conformance._case import Case
+from opspec._base.trees import arrays_of
+from opspec_conformance._cases.case import Case
 
 SAMPLES = Path(__file__).parent / "samples"
 KERNEL = "import numpy as np\nsoftmax = lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True)\n"

@@ -15,7 +15,8 @@ from pathlib import Path
 from mutants import Definition, Mutant, mutants_of, reached_by
 from trials import Difference, Kill, differences, kills
 
-from opspec import Contract, _registry
+from opspec import Contract
+from opspec._dispatch import registry
 
 KILLED = ("wrong value", "exception")
 VERDICTS = ("equivalent", "rounding", "left open", "missed")
@@ -23,7 +24,7 @@ COLUMNS = (*KILLED, *VERDICTS, "unexplained")
 
 
 def main() -> int:
-    contracts = sorted(_registry.contracts().values(), key=lambda c: len(reached_by(c)))
+    contracts = sorted(registry.contracts().values(), key=lambda c: len(reached_by(c)))
     names = sorted(contract.name for contract in contracts)
     parser = argparse.ArgumentParser(prog="benchmarks/mutation", description=__doc__.split("\n")[0])
     parser.add_argument("--op", action="append", choices=names, metavar="NAME", help="repeatable")

@@ -46,7 +46,7 @@ SIBLINGS = {
     "False": "True",
 }
 MARKERS = ("xp.stored", "xp.slack")
-"""They widen the pass mark and change no value in a kernel. Only their first argument counts."""
+"""They widen the tolerance and change no value in a kernel. Only their first argument counts."""
 CONTEXT = ("xp", "xp.shape", "shape", "maps")
 """Arguments that hold no data."""
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from edits import edits, is_condition, parts
 
 from opspec import Contract
-from opspec._xp import ReferenceNamespace
+from opspec._contracts.primitives import ReferenceNamespace
 
 OWN_FUNCTIONS = ("shift", "fp8", "quotient")
 """Those of `xp` that opspec defines. It also has `kept`, whose bits no contract fixes."""
@@ -51,7 +51,7 @@ class Mutant:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Every caller sees the change, so pass marks must be derived outside this block."""
+        """Every caller sees the change, so tolerances must be derived outside this block."""
         _, holder, name = self.definition
         if isinstance(self.replacement, CodeType):
             holder, name = self.definition.value, "__code__"

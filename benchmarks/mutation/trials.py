@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from mutants import Mutant
 
-from opspec import Contract, _registry
-from opspec._bound import BoundKernel
-from opspec._contract import pack_results
-from opspec._dropout import drops
-from opspec._trees import map_arrays
-from opspec._xp import ReferenceNamespace
-from opspec_conformance._case import Case
-from opspec_conformance._generation import generate
-from opspec_conformance._inputs import Inputs
-from opspec_conformance._judge import Trial, examine
-from opspec_conformance._precision import FORMATS, TESTED_DTYPES
-from opspec_conformance._specimens import Specimen
-from opspec_conformance._tracked import Values
+from opspec import Contract
+from opspec._base.trees import map_arrays
+from opspec._contracts.contract import pack_results
+from opspec._contracts.primitives import ReferenceNamespace
+from opspec._dispatch import registry
+from opspec._kernels.bound import BoundKernel
+from opspec_conformance._cases.case import Case
+from opspec_conformance._cases.generation import generate
+from opspec_conformance._judge.judge import judge
+from opspec_conformance._oracles.inputs import Inputs
+from opspec_conformance._test_kernels.kernel import TestKernel
+from opspec_conformance._tolerances.formats import FORMATS, TESTED_DTYPES, Values
 
 CRASHES = ("raised", "type", "shape", "dtype")
 LARGEST_COMPARED = 200_000
@@ -47,15 +46,15 @@ def kills(contract: Contract, mutants: Sequence[Mutant]) -> dict[Mutant, Kill]:
     for case in _cheap_first(contract, "standard", seed=0):
         if not (alive := [mutant for mutant in mutants if mutant not in found]):
             break
-        trial = Trial(case.id, case.build())
-        for mutant, _ in _differing(trial.inputs, alive, "float32"):
-            if findings := examine(kernels[mutant], trial, only_once=True).findings:
+        prepared = case.prepared()
+        for mutant, _ in _differing(prepared.inputs, alive, "float32"):
+            if findings := judge(kernels[mutant], prepared, only_once=True).findings:
                 found[mutant] = Kill(case.id, findings[0].rule not in CRASHES)
     return found
 
 
 def differences(contract: Contract, mutants: Sequence[Mutant]) -> dict[Mutant, Difference]:
-    """How far each mutant strays in float64, on other cases and data. No pass mark takes part."""
+    """How far each mutant strays in float64, on other cases and data. No tolerance takes part."""
     found: dict[Mutant, Difference] = {}
     for case in _cheap_first(contract, "full", seed=1) if mutants else ():
         if case.dtype == "float32" and case.cost <= LARGEST_COMPARED and not case.is_huge:
@@ -77,8 +76,8 @@ def _kernel(contract: Contract, mutant: Mutant) -> BoundKernel:
         return mutant.applied()(function)
 
     gradient = contract.gradient and mutated(contract.gradient)
-    specimen = Specimen("mutant", forward=mutated(contract.reference), gradient=gradient)
-    return _registry.bind(specimen.kernel(contract), "mutation")
+    specimen = TestKernel("mutant", forward=mutated(contract.reference), gradient=gradient)
+    return registry.bind(specimen.kernel(contract), "mutation")
 
 
 def _differing(
@@ -104,9 +103,9 @@ def _runner(inputs: Inputs, dtype: str) -> Callable[[], list[Values]]:
     def widen(_: str, x: Values) -> Values:
         return x.astype(dtype) if x.dtype.name in FORMATS else x
 
-    contract, xp = inputs.contract, ReferenceNamespace(_registry.framework("numpy"))
+    contract, xp = inputs.contract, ReferenceNamespace(registry.framework("numpy"))
     arguments = map_arrays(widen, inputs.arguments)
-    if drops(arguments) and arguments["seed"] is None:
+    if contract.is_random(arguments) and arguments["seed"] is None:
         arguments["seed"] = 0
     cotangent = pack_results(dict.fromkeys(inputs.results) | map_arrays(widen, inputs.cotangents))
 

@@ -1,9 +1,9 @@
 """The conformance suite: does a kernel compute what its operator's contract says?"""
 
 from opspec_conformance._check import assert_conforms, check
-from opspec_conformance._comparison import Comparison, compare_runs
-from opspec_conformance._report import Report
+from opspec_conformance._report.report import Report
 from opspec_conformance._results import Result
-from opspec_conformance._runs import Run
+from opspec_conformance._runs.comparison import Comparison, compare_runs
+from opspec_conformance._runs.record import Run
 
 __all__ = ["Comparison", "Report", "Result", "Run", "assert_conforms", "check", "compare_runs"]

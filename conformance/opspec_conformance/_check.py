@@ -7,25 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from opspec import Contract, Framework, Kernel, _registry
-from opspec._arguments import prepare
-from opspec._binding import parameters_of
-from opspec._bound import BoundKernel
-from opspec._kernel import Precision
-from opspec._trees import arrays_of, map_arrays
-from opspec_conformance import _text
-from opspec_conformance._case import Case, check_dtype
-from opspec_conformance._causes import diagnose, find_causes
-from opspec_conformance._devices import late_error
-from opspec_conformance._execution import has_gradients
-from opspec_conformance._generation import generate
-from opspec_conformance._inputs import Inputs
-from opspec_conformance._judge import Trial, judge, trial_of
-from opspec_conformance._pins import left_out, pins_for
-from opspec_conformance._precision import FORMATS, TESTED_DTYPES
-from opspec_conformance._report import Report
-from opspec_conformance._results import Result
-from opspec_conformance._suite import suite_for
+from opspec import Contract, Framework, Kernel
+from opspec._base.trees import arrays_of, map_arrays
+from opspec._dispatch import registry
+from opspec._dispatch.arguments import prepare
+from opspec._kernels.binding import parameters_of
+from opspec._kernels.bound import BoundKernel
+from opspec._kernels.kernel import Precision
+from opspec_conformance._cases.case import Case, check_dtype
+from opspec_conformance._cases.constraints import constraints_for, left_out
+from opspec_conformance._cases.generation import generate
+from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._diagnosis.causes import diagnose, find_causes
+from opspec_conformance._judge.errors import late_error
+from opspec_conformance._judge.execution import has_gradients
+from opspec_conformance._judge.judge import judge
+from opspec_conformance._oracles.inputs import Inputs
+from opspec_conformance._report import text
+from opspec_conformance._report.report import Report
+from opspec_conformance._results import Result, Rule
+from opspec_conformance._tolerances.formats import FORMATS, TESTED_DTYPES
 
 LARGEST_INPUT = 2**26
 
@@ -68,30 +69,32 @@ def check(
     fixed = dict(fixed or {})
     changes = {"precision": precision, "backward": backward}
     kernel = _as_kernel(op, function, framework, {k: v for k, v in changes.items() if v})
-    contract = _registry.contract(kernel.op)
+    contract = registry.contract(kernel.op)
     adapter = (
-        framework if isinstance(framework, Framework) else _registry.framework(kernel.framework)
+        framework if isinstance(framework, Framework) else registry.framework(kernel.framework)
     )
     bound = BoundKernel(_assuming(kernel, contract, fixed), contract, adapter, "check")
     device = _device(device, kernel, adapter)
-    pins = pins_for(bound, fixed, sizes or {}, gradients)
+    constraints = constraints_for(bound, fixed, sizes or {}, gradients)
     if type(seed) is not int or seed < 0:
         raise ValueError(f"seed must be an integer from 0 up, got {seed!r}.")
     if cases is None:
         dtypes = _dtypes(dtypes, kernel)
-        chosen = [case for dtype in dtypes for case in generate(contract, dtype, level, seed, pins)]
-    else:
         chosen = [
-            _case_of(contract, text) for text in ([cases] if isinstance(cases, str) else cases)
+            case for dtype in dtypes for case in generate(contract, dtype, level, seed, constraints)
         ]
+    else:
+        ids = [cases] if isinstance(cases, str) else cases
+        chosen = list(dict.fromkeys(_case_of(contract, case_id) for case_id in ids))
     if not chosen and (fixed or sizes):
         raise ValueError(
             f"No case has all of {fixed | dict(sizes or {})}. Check that they go together."
         )
     devices = {} if device == "cpu" else {device: adapter.device_name(device)}
-    results = list(_judged(bound, chosen, device))
+    judged = dict(_judged(bound, chosen, device))
+    results = list(judged.values())
     untested = list(_untested(bound, results, fixed, sizes or {}))
-    is_spoilt = late_error(adapter, device) is not None
+    device_failed = late_error(adapter, device) is not None
     if len(results) < len(chosen):
         untested.append(
             f"{len(chosen) - len(results)} cases: after {results[-1].case}, this process cannot "
@@ -99,7 +102,7 @@ def check(
         )
     return Report(
         results,
-        causes=lambda: find_causes(results) if is_spoilt else diagnose(bound, results),
+        causes=lambda: find_causes(judged) if device_failed else diagnose(bound, device, judged),
         replay=lambda result: f'the same call of check, with cases=["{result.case}"]',
         settings={"level": level, "seed": seed},
         advice=_narrowing(contract),
@@ -108,13 +111,15 @@ def check(
     )
 
 
-def _judged(kernel: BoundKernel, cases: Sequence[Case], device: str) -> Iterator[Result]:
+def _judged(
+    kernel: BoundKernel, cases: Sequence[Case], device: str
+) -> Iterator[tuple[Case, Result]]:
     """The results, for as long as the device works."""
     may_raise = suite_for(kernel.contract).may_raise
     if may_raise and device != "cpu":  # A kernel may answer these by asserting, so they go last.
-        cases = sorted(cases, key=lambda case: may_raise(trial_of(case.id).inputs))
+        cases = sorted(cases, key=lambda case: may_raise(case.prepared().inputs))
     for case in cases:
-        yield judge(kernel, trial_of(case.id), device)
+        yield case, judge(kernel, case.prepared(), device).result
         if late_error(kernel.framework, device) is not None:
             return
 
@@ -128,14 +133,14 @@ def assert_conforms(
     all of them for a `Kernel` with a `backward`.
     """
     __tracebackhide__ = True
-    contract = _registry.contract(op)
+    contract = registry.contract(op)
     adapter, arguments, call = prepare(contract, args, options)
     bound = BoundKernel(_as_kernel(op, function, adapter, {}), contract, adapter, "check")
     results = arrays_of(contract.results(call))
     for name, info in {**call.arrays, **results}.items():
         if info.size > LARGEST_INPUT:
             raise ValueError(
-                f"{name} has {info.size:,} elements, and pass marks are derived for at most "
+                f"{name} has {info.size:,} elements, and tolerances are derived for at most "
                 f"{LARGEST_INPUT:,}. Pass a slice of the inputs."
             )
     needs = call.arrays if bound.backward else call.needs_gradient
@@ -149,14 +154,13 @@ def assert_conforms(
             for name, r in results.items()
         },
     )
-    result = judge(
-        bound, Trial("the given inputs", inputs), next(iter(call.arrays.values())).device
-    )
+    case = suite_for(contract).prepare("the given inputs", inputs)
+    result = judge(bound, case, next(iter(call.arrays.values())).device).result
     if result.status == "declined":
         raise AssertionError(f"{result.kernel} declines this call of {op}: {result.note}.")
     if result.is_failure:
         raise AssertionError(
-            "\n".join([f"{result.kernel} does not conform to {op}:", *_text.evidence(result)])
+            "\n".join([f"{result.kernel} does not conform to {op}:", *text.evidence(result)])
         )
     if result.note:
         raise AssertionError(f"This call of {op} could not be judged in full: {result.note}.")
@@ -216,20 +220,18 @@ def _dtypes(dtypes: Sequence[str] | None, kernel: Kernel) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _case_of(contract: Contract, text: str) -> Case:
-    case = Case.parse(text)
-    if case.op != contract.name:
-        raise ValueError(f"{text} is a case of {case.op}, not of {contract.name}.")
+def _case_of(contract: Contract, case_id: str) -> Case:
+    case = Case.parse(case_id)
+    if case.contract.name != contract.name:
+        raise ValueError(f"{case_id} is a case of {case.contract.name}, not of {contract.name}.")
     return case
 
 
 def _narrowing(contract: Contract) -> str:
-    example = ""
-    if "key_lengths" in contract.parameters:
-        example = ', as in fixed={"causal": [False, True]} or sizes={"kv_heads": ["same"]}'
+    example = suite_for(contract).narrowing
     return (
         "To leave out what the kernel is not meant to cover, pass `fixed` or `sizes`"
-        f"{example}. `opspec show {contract.name}` lists the factors."
+        f"{example and f', as in {example}'}. `opspec show {contract.name}` lists the factors."
     )
 
 
@@ -246,7 +248,7 @@ def _untested(
     failures = [result for result in results if result.is_failure]
     if (
         kernel.framework.name == "numpy"
-        and sum(f.findings[0].rule == "raised" for f in failures) > len(results) / 2
+        and sum(f.findings[0].rule == Rule.RAISED for f in failures) > len(results) / 2
     ):
         yield 'any arrays but NumPy\'s. For others, say so, as in framework="torch".'
     if contract.gradient and results and not any(result.gradients for result in results):

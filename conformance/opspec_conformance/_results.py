@@ -1,13 +1,57 @@
 """The outcome of one kernel on one case."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Literal, TypeAlias
-
-from opspec_conformance._findings import Finding
 
 Status: TypeAlias = Literal["passed", "failed", "crashed", "timeout", "declined", "expected"]
 
-GRADIENTS_DECLINED = "gradients declined: "
+
+class Rule(StrEnum):
+    """What a kernel can fail. Stored reports hold these values, so they never change."""
+
+    ELEMENT, SPECIAL, RMS, BIAS, BITS = "element", "special", "rms", "gain", "bits"
+    INVARIANT, DIVERGENCE, NO_GRADIENT = "invariant", "divergence", "no gradient"
+    TYPE, SHAPE, DTYPE, DEVICE = "type", "shape", "dtype", "device"
+    INPUT_CHANGED, STRAY_WRITE = "input changed", "stray write"
+    SHARED_BUFFER, UNREPEATABLE = "shared buffer", "unrepeatable"
+    DROPOUT_RATE, DROPOUT_REPEATS = "dropout rate", "dropout repeats"
+    DROPOUT_CORRELATED = "dropout correlated"
+    RAISED, CRASHED, TIMEOUT, NOT_RUN = "raised", "crashed", "timeout", "not run"
+    DEVICE_ERROR, OUT_OF_MEMORY = "device error", "out of memory"
+    SUITE_ERROR, NEW_DECLINE, NOW_PASSES = "error", "new decline", "gone"
+
+    __repr__ = str.__repr__  # To users, a rule is a string.
+
+
+VALUE_RULES = {Rule.ELEMENT, Rule.SPECIAL, Rule.RMS, Rule.BIAS, Rule.BITS, Rule.INVARIANT}
+DROPOUT_RULES = {Rule.DROPOUT_RATE, Rule.DROPOUT_REPEATS, Rule.DROPOUT_CORRELATED}
+UNJUDGED_RULES = {Rule.SUITE_ERROR, Rule.NEW_DECLINE, Rule.NOW_PASSES}
+"""Failures that say nothing of the kernel's answer."""
+DEVICE_FAILURES = {Rule.DEVICE_ERROR, Rule.OUT_OF_MEMORY}
+"""They count as crashes: there is no answer, and the process is not to be trusted again."""
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    got: float
+    expected: float
+    pass_mark: float
+    """The largest error that would have passed."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: Rule
+    message: str
+    output: str | None = None
+    """The result, or "d(x)" for the gradient of x."""
+    ratio: float | None = None
+    """How many times its tolerance the error is."""
+    worst: Element | None = None
+    step: int | None = None
+    """In a scenario, the step at which two runs diverge."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +68,7 @@ class Result:
     note: str | None = None
     """Why it was declined, or what part of it was not judged."""
     share: float | None = None
-    """The worst element's error over its pass mark."""
+    """The worst element's error over its tolerance."""
     gradients: bool = False
     """Whether any gradient was judged."""
     printed: str = ""

@@ -3,8 +3,8 @@
 Give the `Contract` the name of a module as `cases`, and set that module's `CASES` to a `Cases`.
 """
 
-from opspec_conformance._draw import Draw
-from opspec_conformance._outside import Cases
-from opspec_conformance._space import option, size
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import option, size
+from opspec_conformance._cases.suite import Cases
 
 __all__ = ["Cases", "Draw", "option", "size"]

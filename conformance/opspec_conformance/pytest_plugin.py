@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 
 import pytest
 
-from opspec import _registry
-from opspec_conformance import _text, _worker
-from opspec_conformance._causes import diagnose
-from opspec_conformance._runner import replay_command
-from opspec_conformance._selection import Selection
+from opspec._dispatch import registry
+from opspec_conformance._report import text
+from opspec_conformance._runner import worker
+from opspec_conformance._runner.runner import replay_command
+from opspec_conformance._runner.selection import Selection
 
 __all__ = ["backend_tests"]
 
@@ -36,8 +36,8 @@ def backend_tests(
     """
     ops, dtypes = ([names] if isinstance(names, str) else names for names in (ops, dtypes))
     selection = Selection([backend], ops, dtypes, device, (), level, seed, None)
-    _registry.require_backend(backend)
-    subjects = {s: a for s, a in _worker.survey(backend).subjects.items() if selection.includes(s)}
+    registry.require_backend(backend)
+    subjects = {s: a for s, a in worker.survey(backend).subjects.items() if selection.includes(s)}
     items = [
         pytest.param(subject, case.id, id=f"{_label(subject)}-{case.id}")
         for case, suited in selection.plan(subjects, [])
@@ -50,21 +50,21 @@ def backend_tests(
     diagnosed = set()
 
     @pytest.mark.parametrize(("subject", "case"), items)
-    def test(subject: _worker.Subject, case: str) -> None:
-        result = _worker.run(subject, case)
+    def test(subject: worker.Subject, case: str) -> None:
+        result = worker.run(subject, case)
         if result.status == "declined":
-            pytest.skip(_text.printable(f"declined: {result.note}"))
+            pytest.skip(text.printable(f"declined: {result.note}"))
         if not result.is_failure:
             return
-        lines = [*_text.evidence(result), f"  Replay: {_text.printable(replay_command(result))}"]
+        lines = [*text.evidence(result), f"  Replay: {text.printable(replay_command(result))}"]
         if subject not in diagnosed:  # It is slow, and a kernel's failures mostly share a cause.
             diagnosed.add(subject)
-            (cause,) = diagnose(_worker.kernel_of(subject), [result])
-            lines[:0] = [_text.paragraph(line, 2) for line in _text.mistake(cause)]
+            (cause,) = worker.investigate(subject, [result])
+            lines[:0] = [text.paragraph(line, 2) for line in text.mistake(cause)]
         pytest.fail("\n".join([f"{case} does not conform", *lines]), pytrace=False)
 
     return test
 
 
-def _label(subject: _worker.Subject) -> str:
+def _label(subject: worker.Subject) -> str:
     return subject.kernel if subject.device == "cpu" else f"{subject.kernel}-{subject.device}"

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from opspec_conformance import _scaffold
+from opspec_conformance._cli import scaffold
 
 KERNELS = """
 import numpy as np
@@ -64,7 +64,7 @@ def announce(installation, project):
 def test_a_new_plugin_conforms_on_every_framework(installation):
     names = {f"my-{framework}": framework for framework in ("numpy", "torch", "tf", "paddle")}
     for name, framework in names.items():
-        announce(installation, _scaffold.create(name, framework, installation.folder))
+        announce(installation, scaffold.create(name, framework, installation.folder))
     status, output = installation.run("conform", *names, "--jobs", "1")
     assert status == 0, output
     assert all(f"{name} swiglu" in output for name in names)
@@ -81,11 +81,11 @@ def test_new_never_overwrites_and_refuses_a_bad_name(installation):
     assert readme.read_text() == "mine"
     for name, message in {"../up": "lower-case letters", "torch": "is taken"}.items():
         with pytest.raises(ValueError, match=message):
-            _scaffold.create(name, "numpy", installation.folder)
+            scaffold.create(name, "numpy", installation.folder)
 
 
 def test_pytest_runs_a_backend_on_workers_and_repeats_its_failures(installation):
-    project = _scaffold.create("chip", "numpy", installation.folder)
+    project = scaffold.create("chip", "numpy", installation.folder)
     announce(installation, project)
     kernels = project / "opspec_chip/kernels.py"
     kernels.write_text(kernels.read_text().replace("wide * _sigmoid(wide) *", "_sigmoid(wide) *"))

@@ -6,11 +6,12 @@ import pytest
 from typer.testing import CliRunner
 
 import opspec
-from opspec_conformance import _cli, check
+from opspec_conformance import check
 from opspec_conformance._bench import contest
 from opspec_conformance._bench.rounds import ratio, time_rounds
 from opspec_conformance._bench.summary import Summary
 from opspec_conformance._bench.workloads import WORKLOADS
+from opspec_conformance._cli import app, commands
 
 SMALL = ("--work", "softmax", "--size", "groups=2", "--size", "rows=8", "--rounds", "2")
 KERNEL = """
@@ -40,7 +41,7 @@ def test_a_plugin_is_timed_beside_its_peer(installation):
 
 @pytest.mark.parametrize(
     ("factor", "message"),
-    [("1.001", "times the pass mark"), ("1 + (x.shape[-1] > 500)", "at full size, y differs")],
+    [("1.001", "times the tolerance"), ("1 + (x.shape[-1] > 500)", "at full size, y differs")],
 )
 def test_a_wrong_kernel_is_not_timed(installation, factor, message):
     installation.add("mine", KERNEL.format(factor=factor))
@@ -101,9 +102,9 @@ def test_judging_takes_none_of_the_minutes_for_benchmarks(monkeypatch, tmp_path)
         allowed.append(deadline - clock[0])
         return Summary([], [], [])
 
-    monkeypatch.setattr(_cli, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(_cli._runner, "conform", conform)
-    monkeypatch.setattr(_cli.driver, "bench", bench)
+    monkeypatch.setattr(commands, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(commands.runner, "conform", conform)
+    monkeypatch.setattr(commands.driver, "bench", bench)
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    CliRunner().invoke(_cli.app, ["report", "cpu", "--out", str(tmp_path)])
+    CliRunner().invoke(app, ["report", "cpu", "--out", str(tmp_path)])
     assert allowed == [7 * 60]

@@ -6,15 +6,16 @@ import shlex
 import numpy as np
 import pytest
 
-from opspec import _registry
-from opspec._trees import arrays_of
-from opspec_conformance._case import Case
-from opspec_conformance._generation import generate
-from opspec_conformance._layouts import LAYOUTS, GuardedCopy, laid_out, same_bits
-from opspec_conformance._suite import suite_for
+from opspec._base.trees import arrays_of
+from opspec._dispatch import registry
+from opspec_conformance._cases.case import Case
+from opspec_conformance._cases.generation import generate
+from opspec_conformance._cases.layouts import LAYOUTS, laid_out
+from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._judge.memory import GuardedCopy, same_bits
 
 each_contract = pytest.mark.parametrize(
-    "contract", _registry.contracts().values(), ids=list(_registry.contracts())
+    "contract", registry.contracts().values(), ids=list(registry.contracts())
 )
 
 
@@ -48,14 +49,14 @@ def test_a_factor_named_after_an_option_starts_at_its_default(contract):
 
 
 def test_attention_options_meet_in_pairs():
-    contract = _registry.contract("attention")
+    contract = registry.contract("attention")
     cases = generate(contract, "float32", "standard")
     for pair in itertools.combinations(contract.defaults, 2):
-        assert any(set(pair) <= case.departures.keys() for case in cases), pair
+        assert any(set(pair) <= case.non_defaults.keys() for case in cases), pair
 
 
 def test_the_full_level_has_offsets_past_32_bits():
-    cases = generate(_registry.contract("softmax"), "bfloat16", "full")
+    cases = generate(registry.contract("softmax"), "bfloat16", "full")
     (far,) = (case for case in cases if case.choice["layout"] == "far")
     x = GuardedCopy(far.build().arguments["x"]).array
     assert x.strides[0] // x.itemsize * (len(x) - 1) >= 2**31

@@ -32,7 +32,7 @@ def test_a_failure_shows_the_worst_element_and_can_be_replayed():
     assert not report
     assert "rows sum to 0, expected 1" in str(report)
     assert "got 0, expected " in str(report)
-    assert "times the pass mark" in str(report)
+    assert "times the tolerance" in str(report)
     (cause,) = report.causes
     assert f'cases=["{cause.smallest.case}"]' in str(report)
     assert check("softmax", lambda x: x * 0, cases=[cause.smallest.case]).results == (
@@ -165,7 +165,7 @@ def test_assert_conforms_judges_the_callers_inputs(dtype):
     rng = np.random.default_rng(0)
     x, mask = rng.standard_normal((40, 70)).astype(dtype), rng.random(70) < 0.5
     assert_conforms("softmax", reference, x, mask=mask)
-    with pytest.raises(AssertionError, match="times the pass mark"):
+    with pytest.raises(AssertionError, match="times the tolerance"):
         assert_conforms(
             "softmax", lambda x, mask: reference(x, mask=mask, scale=1.01), x, mask=mask
         )

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from opspec_conformance import check
-from opspec_conformance._case import Case
+from opspec_conformance._cases.case import Case
 
 
 def in_float32(function):

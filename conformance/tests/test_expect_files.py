@@ -3,8 +3,8 @@
 import pytest
 
 from opspec_conformance import Result
-from opspec_conformance._expectations import Expectations, as_expect_file
-from opspec_conformance._findings import Finding
+from opspec_conformance._results import Finding
+from opspec_conformance._runner.expectations import Expectations, as_expect_file
 
 
 def result(width, status, backend="mine", kernel="fast"):

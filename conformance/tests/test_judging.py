@@ -5,25 +5,26 @@ import numpy as np
 import pytest
 
 import opspec
-from opspec import _registry
-from opspec._xp import SUBSET
+from opspec._contracts.primitives import SUBSET
+from opspec._dispatch import registry
 from opspec_conformance import check
-from opspec_conformance._arithmetic import Bounds
-from opspec_conformance._case import Case
-from opspec_conformance._inputs import Inputs
-from opspec_conformance._judge import Trial, examine, trial_of
-from opspec_conformance._rules import compare, element_shares
-from opspec_conformance._specimens import Specimen
+from opspec_conformance._cases.case import Case
+from opspec_conformance._judge.judge import judge
+from opspec_conformance._oracles.contract import ContractOracle
+from opspec_conformance._oracles.inputs import Inputs
+from opspec_conformance._test_kernels.kernel import TestKernel
+from opspec_conformance._tolerances.error_model import Bounds
+from opspec_conformance._tolerances.rules import compare, error_ratios
 
 softmax = opspec.get("softmax", backend="reference")
 
 
 def expected(case, name, precision="strict"):
-    return trial_of(case).oracle(precision, None)[name]
+    return Case.parse(case).prepared().oracle(precision, None).expected(name)
 
 
 def rule_broken(got, wanted):
-    finding = compare(got, wanted).finding
+    _, finding = compare(got, wanted)
     return finding and finding.rule
 
 
@@ -37,7 +38,7 @@ def test_one_element_past_its_pass_mark_fails():
     got[1, 2, 3] += 3.9 * y.bound[1, 2, 3]
     assert rule_broken(got, y) is None
     got[1, 2, 3] += 0.2 * y.bound[1, 2, 3]
-    finding = compare(got, y).finding
+    _, finding = compare(got, y)
     assert (finding.rule, finding.worst.index) == ("element", (1, 2, 3))
     assert finding.ratio == pytest.approx(4.1 / 4)
 
@@ -46,7 +47,7 @@ def test_rms_catches_zeros_that_the_bound_of_a_chain_of_products_lets_through():
     case = "mha/bfloat16/batch=1,length=128,width=256,depth=64"
     gradient = expected(case, "d(weights.query)")
     zeros = np.zeros_like(gradient.value)
-    assert element_shares(zeros, gradient).max() < 1
+    assert error_ratios(zeros, gradient).max() < 1
     assert rule_broken(zeros, gradient) == "rms"
     assert rule_broken(gradient.value * 1.02, gradient) == "gain"
     assert rule_broken(gradient.value.astype(ml_dtypes.bfloat16), gradient) is None
@@ -110,16 +111,19 @@ def test_repeated_rows_get_the_pass_marks_of_the_whole_array():
         small.needs,
         {"y": small.repeats.expand(small.cotangents["y"])},
     )
-    cheap, dear = (Trial("", inputs).oracle("strict", None)["d(bias)"] for inputs in (small, full))
-    np.testing.assert_allclose(cheap.value, dear.value, rtol=1e-12, atol=1e-15)
-    np.testing.assert_allclose(cheap.bound, dear.bound, rtol=1e-9)
+    cheap, costly = (
+        ContractOracle(inputs, "strict", None, False).expected("d(bias)")
+        for inputs in (small, full)
+    )
+    np.testing.assert_allclose(cheap.value, costly.value, rtol=1e-12, atol=1e-15)
+    np.testing.assert_allclose(cheap.bound, costly.bound, rtol=1e-9)
 
     def wrong_at_the_end(results, arguments):
         results["y"][0, 39, 3, 2, 8] *= 1.001
         return results
 
-    kernel = Specimen("", results=wrong_at_the_end).kernel(small.contract)
-    (finding,) = examine(_registry.bind(kernel, ""), trial_of(case)).findings
+    kernel = TestKernel("", results=wrong_at_the_end).kernel(small.contract)
+    (finding,) = judge(registry.bind(kernel, ""), Case.parse(case).prepared()).findings
     assert finding.worst.index == (0, 39, 3, 2, 8)
 
 

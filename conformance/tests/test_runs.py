@@ -26,7 +26,7 @@ def test_the_first_step_and_tensor_are_named():
     assert (bool(comparison), comparison.step, comparison.tensor) == (False, 1, "w")
     assert " ".join(str(comparison).split()) == (
         "The runs diverge. w: at step 1, 1 of 6 values is off worst at [1, 2]: got 1.5, expected 1 "
-        "5 times the pass mark of 0.1"
+        "5 times the tolerance of 0.1"
     )
 
 

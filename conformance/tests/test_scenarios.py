@@ -112,7 +112,7 @@ def test_a_launchers_cluster_is_joined_and_only_rank_0_reports(installation):
 
 STAND_IN = """
 import socket
-from opspec._numpy import NumpyFramework
+from opspec._adapters.numpy import NumpyFramework
 from opspec.plugin import Engine
 
 class StandIn(Engine):

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self, TypedDict
 
-from opspec import _checks as check
-from opspec._dispatch import get
-from opspec._framework import Framework
-from opspec._registry import framework_of
-from opspec._tracing import frame_fallback, unconverted
+from opspec._adapters.framework import Framework
+from opspec._base.tracer_marks import frame_fallback, unconverted
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._dispatch.operators import get
+from opspec._dispatch.registry import framework_of
 from opspec._training.multi_head import with_padding
 from opspec._training.options import as_call
 from opspec._training.plan import LayerPlan, Parameter
 from opspec._training.recipes import current_fp8
-from opspec._trees import Array
 from opspec._weights import CompositionalWeights
 from opspec.ops._maps import join_heads, split_heads
 from opspec.ops.attention import Causal

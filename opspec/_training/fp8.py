@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opspec._dispatch import get
-from opspec._framework import Arrays, Framework
+from opspec._adapters.framework import Arrays, Framework
+from opspec._base.trees import Array
+from opspec._dispatch.operators import get
 from opspec._training.recipes import LONGEST_HISTORY, Fp8Setting
-from opspec._trees import Array
 
 
 class Scales(NamedTuple):

@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Self, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from opspec import _checks as check
-from opspec._dispatch import get
-from opspec._framework import Framework
-from opspec._registry import framework_of
-from opspec._tracing import frame_fallback, unconverted
+from opspec._adapters.framework import Framework
+from opspec._base.tracer_marks import frame_fallback, unconverted
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._dispatch.operators import get
+from opspec._dispatch.registry import framework_of
 from opspec._training.options import as_call
 from opspec._training.plan import LayerPlan, Parameter, linear_map
-from opspec._trees import Array
 from opspec._weights import MhaWeights
 from opspec.ops.attention import Causal
 

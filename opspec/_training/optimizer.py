@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opspec import _checks as check
-from opspec import _registry
-from opspec._call import Call
-from opspec._dispatch import get, validate
-from opspec._signals import uninterrupted
-from opspec._tracing import unconverted
+from opspec._base.call import Call
+from opspec._base.signals import uninterrupted
+from opspec._base.tracer_marks import unconverted
+from opspec._base.trees import Array, is_array
+from opspec._contracts import validation as check
+from opspec._dispatch import registry
+from opspec._dispatch.operators import get, validate
 from opspec._training.recipes import LossScaling
-from opspec._trees import Array, is_array
 
 Clip = Callable[[list[Array]], Sequence[Array]]
 
@@ -63,7 +63,7 @@ def _step(
             get("adamw")(**group)
         return
 
-    framework = _registry.framework_of("AdamW", {"the loss scale": state[0]})
+    framework = registry.framework_of("AdamW", {"the loss scale": state[0]})
     xp, scale = framework.namespace(), framework.resolve(state[0])
 
     def beside(array: Array, other: Array) -> Array:
@@ -86,7 +86,7 @@ def _as_array(group: Mapping[str, Any]) -> Array:
         return group["lr"]
     lr = check.number(Call("adamw", {"lr": float(group["lr"])}), "lr", 0)
     like = group["exp_avgs"][0]
-    framework = _registry.framework_of("adamw", {"exp_avgs.0": like})
+    framework = registry.framework_of("adamw", {"exp_avgs.0": like})
     xp, info = framework.namespace(), framework.describe(like)
     return xp.full((), lr, dtype=getattr(xp, info.dtype), device=info.device)
 

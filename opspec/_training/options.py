@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from opspec._call import Call
-from opspec._names import nearest
+from opspec._base.call import Call
+from opspec._base.suggestions import nearest
 
 
 def as_call(owner: str, options: Any) -> Call:

@@ -6,14 +6,14 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from numpy.typing import NDArray
 
-from opspec import _checks as check
-from opspec._dispatch import get
-from opspec._registry import framework_of
-from opspec._tracing import frame_fallback, unconverted
+from opspec._base.tracer_marks import frame_fallback, unconverted
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._dispatch.operators import get
+from opspec._dispatch.registry import framework_of
 from opspec._training import fp8
 from opspec._training.options import as_call, check_keys
 from opspec._training.recipes import current_fp8
-from opspec._trees import Array
 
 
 class Parameter(NamedTuple):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from opspec import _checks as check
-from opspec._tracing import unconverted
+from opspec._base.tracer_marks import unconverted
+from opspec._contracts import validation as check
 from opspec._training.options import as_call
 
 LONGEST_HISTORY = 1024

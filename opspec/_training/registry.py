@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from opspec._names import nearest
+from opspec._base.suggestions import nearest
 from opspec._training.compositional import CompositionalPlan
 from opspec._training.multi_head import MultiHeadPlan
 from opspec._training.options import check_keys

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from opspec import _checks as check
-from opspec._call import Call
-from opspec._trees import Array
-from opspec._xp import Namespace
+from opspec._base.call import Call
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.primitives import Namespace
 from opspec.ops import linear
 
 Shape: TypeAlias = Callable[[Array], tuple[Any, ...]]

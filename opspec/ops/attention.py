@@ -1,12 +1,12 @@
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from opspec import _checks as check
-from opspec._call import ArrayInfo, Call, wide_dtype
-from opspec._contract import Contract
-from opspec._sizes import same_size
-from opspec._trees import Array
-from opspec._xp import Namespace
+from opspec._adapters.symbolic_sizes import same_size
+from opspec._base.call import ArrayInfo, Call, wide_dtype
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract
+from opspec._contracts.primitives import Namespace
 from opspec.ops.dropout import keep_factor
 from opspec.ops.softmax import (
     bias_and_mask,
@@ -191,7 +191,7 @@ def gradient(
     def summed_over_queries(x: Array, y: Array) -> Array:
         return xp.matmul(xp.matrix_transpose(_grouped(xp, x, kv_heads)), _grouped(xp, y, kv_heads))
 
-    # Both as flash kernels compute them, so that the pass mark covers their roundings.
+    # Both as flash kernels compute them, so that the tolerance covers their roundings.
     weights = xp.slack(forward.weights, lse_roundings(xp, forward.lse))
     row_term = xp.sum(do * xp.stored(forward.output), axis=-1, keepdims=True)
     if dlse is not None:
@@ -282,5 +282,8 @@ CONTRACT = Contract(
     gradient=gradient,
     differentiable=("q", "k", "v", "bias"),
     autocast=("q", "k", "v"),
+    multiplies_matrices=True,
+    seed="seed",
+    dropout_rate="dropout",
     saves={"return_lse": True},
 )

@@ -1,11 +1,11 @@
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from opspec import _checks as check
-from opspec._call import ArrayInfo, Call
-from opspec._contract import Contract
-from opspec._trees import Array
+from opspec._base.call import ArrayInfo, Call
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract
+from opspec._contracts.primitives import Namespace
 from opspec._weights import CompositionalWeights
-from opspec._xp import Namespace
 from opspec.ops import attention
 from opspec.ops._maps import MapChecks, Maps, join_heads, split_heads
 from opspec.ops.attention import Causal
@@ -222,4 +222,7 @@ CONTRACT = Contract(
     gradient=gradient,
     differentiable=("query", "key", "value", "weights"),
     autocast=("query", "key", "value", "weights"),
+    multiplies_matrices=True,
+    seed="seed",
+    dropout_rate="dropout",
 )

@@ -4,11 +4,11 @@ from typing import Any, Literal, TypeAlias
 
 from numpy.typing import NDArray
 
-from opspec import _checks as check
-from opspec._call import ArrayInfo, Call
-from opspec._contract import Contract
-from opspec._trees import Array
-from opspec._xp import Namespace
+from opspec._base.call import ArrayInfo, Call
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract
+from opspec._contracts.primitives import Namespace
 from opspec.ops.softmax import lse_roundings
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]

@@ -1,8 +1,8 @@
-from opspec import _checks as check
-from opspec._call import Call
-from opspec._contract import Contract, like_input
-from opspec._trees import Array
-from opspec._xp import Namespace
+from opspec._base.call import Call
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract, like_input
+from opspec._contracts.primitives import Namespace
 
 
 def dropout(xp: Namespace, x: Array, *, rate: float, seed: int | Array | None = None) -> Array:
@@ -41,5 +41,11 @@ def validate(call: Call) -> None:
 
 
 CONTRACT = Contract(
-    dropout, validate=validate, results=like_input, gradient=gradient, differentiable=("x",)
+    dropout,
+    validate=validate,
+    results=like_input,
+    gradient=gradient,
+    differentiable=("x",),
+    seed="seed",
+    dropout_rate="rate",
 )

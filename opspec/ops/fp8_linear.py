@@ -1,10 +1,10 @@
 from typing import Literal
 
-from opspec import _checks as check
-from opspec._call import Call
-from opspec._contract import Contract
-from opspec._trees import Array
-from opspec._xp import Namespace
+from opspec._base.call import Call
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract
+from opspec._contracts.primitives import Namespace
 from opspec.ops import linear
 
 

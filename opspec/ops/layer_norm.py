@@ -1,9 +1,9 @@
-from opspec import _checks as check
-from opspec._call import Call
-from opspec._contract import Contract, like_input
-from opspec._sizes import at_least
-from opspec._trees import Array
-from opspec._xp import Namespace
+from opspec._adapters.symbolic_sizes import at_least
+from opspec._base.call import Call
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract, like_input
+from opspec._contracts.primitives import Namespace
 from opspec.ops.linear import as_rows
 
 

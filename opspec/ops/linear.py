@@ -1,9 +1,9 @@
-from opspec import _checks as check
-from opspec._call import ArrayInfo, Call
-from opspec._contract import Contract
-from opspec._sizes import is_certain
-from opspec._trees import Array
-from opspec._xp import Namespace
+from opspec._adapters.symbolic_sizes import is_certain
+from opspec._base.call import ArrayInfo, Call
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract
+from opspec._contracts.primitives import Namespace
 
 
 def linear(xp: Namespace, x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -81,4 +81,5 @@ CONTRACT = Contract(
     gradient=gradient,
     differentiable=("x", "weight", "bias"),
     autocast=("x", "weight", "bias"),
+    multiplies_matrices=True,
 )

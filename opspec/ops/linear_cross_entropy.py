@@ -1,12 +1,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from opspec import _checks as check
-from opspec._call import Call
-from opspec._contract import Contract
-from opspec._sizes import is_unknown
-from opspec._trees import Array
-from opspec._xp import Namespace
+from opspec._adapters.symbolic_sizes import is_unknown
+from opspec._base.call import Call
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract
+from opspec._contracts.primitives import Namespace
 from opspec.ops import cross_entropy, linear
 from opspec.ops.cross_entropy import Reduction
 
@@ -128,6 +128,7 @@ CONTRACT = Contract(
     differentiable=("x", "weight", "bias"),
     autograd=False,
     autocast=("x", "weight", "bias"),
+    multiplies_matrices=True,
     value_rules={"labels": cross_entropy.labels_in_range("weight")},
     under_autocast=under_autocast,
 )

@@ -2,12 +2,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from opspec import _checks as check
-from opspec._call import ArrayInfo, Call
-from opspec._contract import Contract
-from opspec._trees import Array
+from opspec._base.call import ArrayInfo, Call
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract
+from opspec._contracts.primitives import Namespace
 from opspec._weights import MhaWeights
-from opspec._xp import Namespace
 from opspec.ops import attention
 from opspec.ops._maps import MapChecks, Maps, Shape, join_heads, split_heads, stored_linear
 from opspec.ops.attention import Causal
@@ -217,4 +217,7 @@ CONTRACT = Contract(
     gradient=gradient,
     differentiable=("x", "weights", "context", "bias"),
     autocast=("x", "weights", "context"),
+    multiplies_matrices=True,
+    seed="seed",
+    dropout_rate="dropout",
 )

@@ -1,11 +1,11 @@
 from typing import Literal, TypeAlias
 
-from opspec import _checks as check
-from opspec._call import ArrayInfo, Call
-from opspec._contract import Contract
-from opspec._sizes import is_certain
-from opspec._trees import Array
-from opspec._xp import FP8_FORMATS, Namespace
+from opspec._adapters.symbolic_sizes import is_certain
+from opspec._base.call import ArrayInfo, Call
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract
+from opspec._contracts.primitives import FP8_FORMATS, Namespace
 
 Fp8Format: TypeAlias = Literal["e4m3", "e5m2"]
 

@@ -1,11 +1,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opspec import _checks as check
-from opspec._call import HALF_DTYPES, ArrayInfo, Call, wide_dtype
-from opspec._contract import Contract
-from opspec._trees import Array
-from opspec._xp import Namespace
+from opspec._base.call import HALF_DTYPES, ArrayInfo, Call, wide_dtype
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract
+from opspec._contracts.primitives import Namespace
 
 
 def unscale_gradients(

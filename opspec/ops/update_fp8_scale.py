@@ -1,11 +1,11 @@
 import math
 from typing import Literal
 
-from opspec import _checks as check
-from opspec._call import ArrayInfo, Call
-from opspec._contract import Contract
-from opspec._trees import Array
-from opspec._xp import FP8_FORMATS, Namespace
+from opspec._base.call import ArrayInfo, Call
+from opspec._base.trees import Array
+from opspec._contracts import validation as check
+from opspec._contracts.contract import Contract
+from opspec._contracts.primitives import FP8_FORMATS, Namespace
 from opspec.ops.quantize_fp8 import Fp8Format
 
 _SMALLEST = 2.0**-126

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import opspec
-from opspec import _registry
-from opspec._trees import arrays_of, map_arrays
-from opspec._xp import ReferenceNamespace
+from opspec._base.trees import arrays_of, map_arrays
+from opspec._contracts.primitives import ReferenceNamespace
+from opspec._dispatch import registry
 
 rng = np.random.default_rng(0)
 normal = rng.standard_normal
@@ -341,7 +341,7 @@ each_call = pytest.mark.parametrize(("op", "given"), CALLS, ids=[op for op, _ in
 
 
 def test_every_contract_has_a_peer_and_a_call():
-    contracts = _registry.contracts().values()
+    contracts = registry.contracts().values()
     built_in = {c.name for c in contracts if c.reference.__module__.startswith("opspec.")}
     assert built_in == PEERS.keys() == {op for op, _ in CALLS}
 
@@ -353,7 +353,7 @@ def leaves(result):
 @np.errstate(divide="ignore", invalid="ignore", over="ignore")
 def run_reference(framework, op, given):
     """The results, the cotangents used, and the gradients, as NumPy arrays."""
-    contract, xp = _registry.contract(op), ReferenceNamespace(framework)
+    contract, xp = registry.contract(op), ReferenceNamespace(framework)
     arguments = map_arrays(lambda _, x: framework.from_numpy(x), contract.bind((), given))
     results = leaves(contract.reference(xp, **arguments))
     if contract.gradient is None:
@@ -367,9 +367,9 @@ def run_reference(framework, op, given):
 
 @each_call
 def test_reference_agrees_with_torch_autograd(op, given):
-    results, cotangents, gradients = run_reference(_registry.framework("numpy"), op, given)
+    results, cotangents, gradients = run_reference(registry.framework("numpy"), op, given)
 
-    has_gradient = _registry.contract(op).has_gradient
+    has_gradient = registry.contract(op).has_gradient
     tensors = map_arrays(lambda path, x: torch.tensor(x, requires_grad=has_gradient(path)), given)
     expected = leaves(PEERS[op](**tensors))
     if cotangents:
@@ -409,7 +409,7 @@ class Strict(opspec.Framework):
 
 def assert_same_on_array_api_strict(op, given):
     np.testing.assert_equal(
-        run_reference(Strict(), op, given), run_reference(_registry.framework("numpy"), op, given)
+        run_reference(Strict(), op, given), run_reference(registry.framework("numpy"), op, given)
     )
 
 
@@ -442,7 +442,7 @@ def test_options_without_a_peer_run_on_array_api_strict(op, given):
 
 @pytest.mark.parametrize(("op", "given"), CALLS_WITH_DROPOUT)
 def test_dropout_gradient_is_that_of_the_forward_pass(op, given):
-    _, (cotangent,), gradients = run_reference(_registry.framework("numpy"), op, given)
+    _, (cotangent,), gradients = run_reference(registry.framework("numpy"), op, given)
     operator = opspec.get(op, backend="reference")
     for name in sorted(gradients.keys() & given.keys()):
         step = 1e-6 * np.random.default_rng(2).standard_normal(given[name].shape)

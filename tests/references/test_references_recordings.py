@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import opspec
-from opspec import _registry
-from opspec._xp import ReferenceNamespace
+from opspec._contracts.primitives import ReferenceNamespace
+from opspec._dispatch import registry
 from opspec_conformance import assert_conforms
 
 VARIABLE = "OPSPEC_COMPOSITIONAL_RECORDINGS"
@@ -74,8 +74,8 @@ def test_outputs_match(recordings):
 
 
 def test_gradients_match(recordings):
-    contract = _registry.contract("compositional_attention")
-    xp = ReferenceNamespace(_registry.framework("numpy"))
+    contract = registry.contract("compositional_attention")
+    xp = ReferenceNamespace(registry.framework("numpy"))
     for recording in recordings:
         found = contract.gradient(xp, recording.dy, **contract.bind((), recording.arguments))
         totals = {}

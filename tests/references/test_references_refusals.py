@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opspec
-from opspec import _registry
-from opspec._trees import arrays_of, map_arrays
+from opspec._base.trees import arrays_of, map_arrays
+from opspec._dispatch import registry
 
 
 def ones(*shape, dtype="float32"):
@@ -263,7 +263,7 @@ def assert_refused(op, changes, error, message):
 
 
 def test_every_operator_has_a_good_call_and_a_wrong_one():
-    contracts = _registry.contracts().values()
+    contracts = registry.contracts().values()
     built_in = {c.name for c in contracts if c.reference.__module__.startswith("opspec.")}
     assert built_in == GOOD.keys() == WRONG_VALUES.keys() | WRONG_TYPES.keys()
     assert [op for op in GOOD if refusal(op, {})] == []
@@ -287,20 +287,20 @@ def test_a_required_array_is_neither_none_nor_a_list(op):
     for name in arrays_of(GOOD[op]).keys() & GOOD[op].keys():
         values = GOOD[op][name].tolist()
         assert_refused(op, {name: values}, TypeError, f"{name} must be an array, got ~ Convert")
-        if name not in _registry.contract(op).defaults:
+        if name not in registry.contract(op).defaults:
             assert_refused(op, {name: None}, TypeError, f"{name} must be an array, got None. Pass")
 
 
 @each_op
 def test_no_argument_may_be_nan(op):
-    for name in _registry.contract(op).parameters:
+    for name in registry.contract(op).parameters:
         _, message = refusal(op, {name: nan})
         assert re.match(rf"{op}: {name} must .*got nan\.", message), message
 
 
 @each_op
 def test_no_argument_may_be_complex(op):
-    for name in _registry.contract(op).parameters:
+    for name in registry.contract(op).parameters:
         shape = getattr(GOOD[op].get(name), "shape", (2, 5, 6))
         _, message = refusal(op, {name: np.ones(shape, np.complex64)})
         assert re.match(rf"{op}: {name} must .*got .*complex64", message), message
@@ -328,7 +328,7 @@ ANYTHING = ARRAYS | PLAIN | st.lists(ARRAYS | PLAIN, max_size=3)
 @settings(derandomize=True, database=None, deadline=None, max_examples=40)
 @given(data=st.data())
 def test_any_argument_is_taken_or_refused_alike(op, data):
-    name = data.draw(st.sampled_from(_registry.contract(op).parameters))
+    name = data.draw(st.sampled_from(registry.contract(op).parameters))
     value = data.draw(ANYTHING)
     if name == "weights" and data.draw(st.booleans()):
         weights = GOOD[op][name]

@@ -7,20 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from opspec import Backend, Call, Framework, _registry
-from opspec._arguments import resolved
-from opspec._bound import BoundKernel
-from opspec._contract import name_results, pack_results
-from opspec._fallback import FALLBACK
-from opspec._framework import Arrays
-from opspec._tracing import unconverted
-from opspec._trees import Array, arrays_of, map_arrays, root, with_arrays
+from opspec import Backend, Call, Framework
+from opspec._adapters.framework import Arrays
+from opspec._backends.fallback import FALLBACK
+from opspec._base.tracer_marks import unconverted
+from opspec._base.trees import Array, arrays_of, map_arrays, root, with_arrays
+from opspec._contracts.contract import name_results
+from opspec._dispatch import registry
+from opspec._dispatch.arguments import resolved
+from opspec._kernels.bound import BoundKernel
 from opspec_conformance._bench.workloads import Data, Workload
-from opspec_conformance._inputs import Inputs, gradient_name, numpy_call
+from opspec_conformance._judge.step import with_autograd, with_own_backward
+from opspec_conformance._oracles.inputs import Inputs, numpy_call
 
 
 def inputs_of(workload: Workload, dtype: str, gradients: bool) -> Inputs:
-    contract, data = _registry.contract(workload.op), Data(dtype)
+    contract, data = registry.contract(workload.op), Data(dtype)
     arguments = contract.bind((), workload.build(SimpleNamespace(**workload.sizes), data))
     arguments = map_arrays(lambda _, array: array, arguments)  # Lists become tuples.
     call = numpy_call(contract, arguments)
@@ -68,16 +70,10 @@ class Problem:
         run = self.framework.compile(forward) if compiled else forward
         arrays, results = arrays_of(self.arguments), list(arrays_of(inputs.results))
 
-        def of_needed(*needed: Array) -> Arrays:
-            return run(*(arrays | dict(zip(inputs.needs, needed, strict=True))).values())
-
         def with_gradients() -> Mapping[str, Array]:
-            needed, cotangents = (
-                tuple(map(arrays.get, inputs.needs)),
-                tuple(self.cotangents.values()),
+            return with_autograd(
+                self.framework, lambda x: run(*x.values()), arrays, self.cotangents, inputs.needs
             )
-            outputs, gradients = self.framework.vjp(of_needed, needed, cotangents)
-            return dict(zip(inputs.outputs, (*outputs, *gradients), strict=True))
 
         def directly() -> Any:
             return function(**self.arguments)
@@ -94,7 +90,8 @@ class Problem:
 
     def on_kernel(self, kernel: BoundKernel, compiled: bool = False) -> "Step":
         if self.inputs.needs and not self.framework.provides("vjp"):
-            return Step(self, lambda: self._with_backward(kernel), lambda outputs: outputs)
+            given = kernel, self.arguments, self.cotangents, self.inputs.needs
+            return Step(self, lambda: with_own_backward(*given), lambda outputs: outputs)
         contract, call = kernel.contract, self.call()
         run = kernel.runner(call)
 
@@ -102,14 +99,6 @@ class Problem:
             return run(resolved(contract, self.framework, arguments, call))
 
         return self.through(function, compiled)
-
-    def _with_backward(self, kernel: BoundKernel) -> Mapping[str, Array]:
-        arguments, needs = kernel.for_backward(self.arguments), self.inputs.needs
-        names = list(kernel.contract.results(numpy_call(kernel.contract, arguments)))
-        returned = kernel.forward(arguments)
-        cotangent = pack_results(dict.fromkeys(names) | self.cotangents)
-        gradients = kernel.gradients(cotangent, returned, arguments, needs)
-        return name_results(names, returned) | {gradient_name(p): gradients[p] for p in needs}
 
 
 class Step:
@@ -137,13 +126,13 @@ def is_stock(backend: Backend) -> bool:
 
 def peers_of(ours: BoundKernel, call: Call) -> list[BoundKernel]:
     """The framework's own kernels for `call`, or else the reference in its operations."""
-    serving = [b for b in _registry.backends().values() if b.framework == ours.kernel.framework]
+    serving = [b for b in registry.backends().values() if b.framework == ours.kernel.framework]
 
     def able(backends: Iterable[Backend]) -> list[BoundKernel]:
         return [
             kernel
             for backend in backends
-            for kernel in _registry.kernels(backend.name)
+            for kernel in registry.kernels(backend.name)
             if kernel.kernel.op == call.op and kernel is not ours
             if not (kernel.declines(call) or kernel.defers(call))
         ]

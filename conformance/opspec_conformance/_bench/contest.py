@@ -11,20 +11,21 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 import opspec
-from opspec import Framework, _registry
-from opspec._bound import BoundKernel
-from opspec._dispatch import choose
-from opspec._dropout import drops
-from opspec._trees import arrays_of
-from opspec_conformance import _text
+from opspec import Framework
+from opspec._base.trees import arrays_of
+from opspec._dispatch import registry
+from opspec._dispatch.operators import choose
+from opspec._kernels.bound import BoundKernel
 from opspec_conformance._bench import machine
 from opspec_conformance._bench.contenders import Problem, Step, inputs_of, peers_of
 from opspec_conformance._bench.rounds import Ratio, ratio, time_rounds
 from opspec_conformance._bench.workloads import WORKLOADS, Workload
-from opspec_conformance._execution import has_gradients
-from opspec_conformance._inputs import Inputs
-from opspec_conformance._judge import Trial, judge
-from opspec_conformance._precision import FORMATS
+from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._judge.execution import has_gradients
+from opspec_conformance._judge.judge import judge
+from opspec_conformance._oracles.inputs import Inputs
+from opspec_conformance._report import text
+from opspec_conformance._tolerances.formats import FORMATS
 
 _SHORTEST_SAMPLE = 2e-3  # Seconds. Quicker steps are repeated.
 _SECONDS_OF_ROUNDS = 3.0
@@ -82,7 +83,7 @@ class _Wrong(Exception):
 
 def contest(request: Request) -> Timing:
     workload = WORKLOADS[request.work].resized(request.sizes)
-    kernels = [k for k in _registry.kernels(request.backend) if k.kernel.op == workload.op]
+    kernels = [k for k in registry.kernels(request.backend) if k.kernel.op == workload.op]
     gradients = workload.gradients and any(map(has_gradients, kernels))
     try:
         inputs = inputs_of(workload, request.dtype, gradients)
@@ -155,12 +156,13 @@ class _Contest:
     def _judge_small(self) -> None:
         """By the suite's own rules. It also loads the kernel, whose memory is not the step's."""
         small = inputs_of(self.workload.small(), self.request.dtype, bool(self.inputs.needs))
-        result = judge(self.kernel, Trial("a small copy", small), self.request.device)
+        case = suite_for(small.contract).prepare("a small copy", small)
+        result = judge(self.kernel, case, self.request.device).result
         if result.is_failure:
-            raise _Wrong(" ".join(" ".join(_text.evidence(result)).split()))
+            raise _Wrong(" ".join(" ".join(text.evidence(result)).split()))
         if result.status == "declined":
             self.notes.append(
-                f"It declines a small copy, so no pass mark was applied: {result.note}."
+                f"It declines a small copy, so no tolerance was applied: {result.note}."
             )
 
     def _peers(self) -> tuple[dict[str, Step], dict[str, int | None]]:
@@ -196,8 +198,8 @@ class _Contest:
         return machine.peak_memory(step, self.framework, self.request.device)
 
     def _compare(self, peers: dict[str, Step]) -> None:
-        """Pass marks at full size would take gigabytes. This catches what only size brings out."""
-        if not peers or drops(self.inputs.arguments):
+        """Tolerances at full size would take gigabytes. This catches what only size brings out."""
+        if not peers or self.inputs.contract.is_random(self.inputs.arguments):
             return
         label, peer = next(iter(peers.items()))
         ours = self.problem
@@ -240,7 +242,7 @@ def _least_traffic(inputs: Inputs, is_linear: bool) -> int:
 
 def limits(backend: str, device: str, dtype: str, threads: int) -> tuple[float, float]:
     """The machine's copy rate and matrix-product rate."""
-    framework = _registry.kernels(backend)[0].framework
+    framework = registry.kernels(backend)[0].framework
     with framework.placed_on(device):
         copy_rate = machine.copy_rate(framework, device, threads)
         return copy_rate, machine.product_rate(framework, device, dtype)

@@ -7,18 +7,17 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from opspec import _registry
-from opspec._names import nearest
+from opspec._base.suggestions import nearest
+from opspec._dispatch import registry
 from opspec_conformance._bench import contest
 from opspec_conformance._bench.contenders import is_stock
 from opspec_conformance._bench.contest import Request, Timing
 from opspec_conformance._bench.summary import Limits, Summary
 from opspec_conformance._bench.workloads import WORKLOADS, Workload
-from opspec_conformance._case import check_dtype
-from opspec_conformance._lane import Lane, lanes
-from opspec_conformance._runner import Progress
-from opspec_conformance._selection import check_backend
-from opspec_conformance._terminal import cores
+from opspec_conformance._cases.case import check_dtype
+from opspec_conformance._runner.processes import Lane, cores, lanes
+from opspec_conformance._runner.runner import Progress
+from opspec_conformance._runner.selection import check_backend
 
 _TIMEOUT = 900.0
 _LARGEST_SIZE = 2**24
@@ -118,7 +117,7 @@ class _Bench:
         return Summary(timings, list(self.limits.values()), self.errors)
 
     async def _survey(self) -> Mapping[str, set[str]]:
-        known, named, found = _registry.backends(), self.programme.backends, {}
+        known, named, found = registry.backends(), self.programme.backends, {}
         for name in named or [n for n in known if not is_stock(known[n]) and n != "reference"]:
             survey = await self.lane.survey(name)
             found[name] = {s.op for s in survey.subjects if s.device == self.programme.device}

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from opspec import Framework
-from opspec_conformance._tracked import Values
+from opspec_conformance._tolerances.formats import Values
 
 _COPIED = 2**28  # Bytes: more than a cache holds.
 _LONG_ENOUGH = 0.02  # Seconds.

@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass
 from rich.console import RenderableType
 from rich.text import Text
 
-from opspec._fallback import FALLBACK
-from opspec_conformance import _files, _tables
+from opspec._backends.fallback import FALLBACK
 from opspec_conformance._bench.contest import Timing
-from opspec_conformance._report import environment
-from opspec_conformance._terminal import cores
-from opspec_conformance._text import paragraph, printable
+from opspec_conformance._report import files, tables
+from opspec_conformance._report.report import environment
+from opspec_conformance._report.text import paragraph, printable
+from opspec_conformance._runner.processes import cores
 
 FORMAT = 1
 
@@ -65,7 +65,7 @@ class Summary:
         def place(ratio: float) -> float:
             return round(480 * (math.log2(ratio) - lowest) / (highest - lowest), 1)
 
-        return _files.render(
+        return files.render(
             "bench.svg",
             rows=[(printable(f"{t.work}, {t.dtype}, {t.backend}/{t.kernel}"), r) for t, r in rated],
             ticks=[2.0**power for power in range(lowest, highest + 1)],
@@ -101,7 +101,7 @@ class Summary:
         )
 
     def _table(self, limits: Limits) -> RenderableType:
-        table = _tables.new_table("work", "kernel")
+        table = tables.new_table("work", "kernel")
         for column in ("ms", "peer", "ratio", "spread", "MiB", "limit"):
             table.add_column(column, justify="right", no_wrap=True)
         for t in self.timings:
@@ -121,7 +121,7 @@ class Summary:
                 ),
                 f"{t.share:.0%}",
             )
-            table.add_row(*map(_tables.plain, cells))
+            table.add_row(*map(tables.plain, cells))
         return table
 
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opspec._trees import Arguments
-from opspec_conformance._tracked import Values
+from opspec._base.trees import Arguments
+from opspec_conformance._tolerances.formats import Values
 
 Sizes: TypeAlias = SimpleNamespace
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from opspec import Contract
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._space import Choice, Factor, Space, option
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Factor, Space, option
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _rows
 
 EDGE_VALUES = ("ramp", "far", "huge", "tiny", "zeros", "sparse", "nan")
@@ -19,7 +19,7 @@ def space(contract: Contract, **options: Factor) -> Space:
     return Space(
         {
             **_rows.ELEMENTWISE,
-            "values": option("normal", "wide", alone=EDGE_VALUES, dear=["largest"]),
+            "values": option("normal", "wide", alone=EDGE_VALUES, full_only=["largest"]),
             **options,
             **shared_factors(*contract.differentiable),
         },
@@ -34,7 +34,7 @@ def space(contract: Contract, **options: Factor) -> Space:
         ],
         large=_rows.LARGE,
         full=_rows.FULL,
-        spare=("rows",),
+        shrinkable=("rows",),
     )
 
 
@@ -53,5 +53,5 @@ def data(c: Choice, draw: Draw, largest: float) -> Values:
         case "sparse":
             x = draw.sparse(x)
         case "nan":
-            x = draw.spoil(x, math.nan)
+            x = draw.inject(x, math.nan)
     return draw.stored(x)

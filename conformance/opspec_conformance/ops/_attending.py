@@ -1,21 +1,24 @@
 """The options that `attention` and `mha` share: their cases, and their faults."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from opspec import Contract
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops import attention
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw
-from opspec_conformance._dropout import Mask
-from opspec_conformance._space import Choice, option
-from opspec_conformance._specimens import Fault
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import SAME, Choice, option, size
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import Fault
+from opspec_conformance._tolerances.formats import Values
+from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance.ops import _scores
 
+KV_HEADS = replace(size(SAME, 1, 2, 3, follows="heads"), is_feature=True)
+NARROWING = 'fixed={"causal": [False, True]} or sizes={"kv_heads": ["same"]}'
 AXES = ("the batch", "the heads", "the queries", "the keys")
 PLAIN_OPTIONS = ("causal", "scale", "dropout", "seed", "window", "softcap", "return_lse")
 OPEN_OPTIONS = dict.fromkeys(["mask", "bias", "key_lengths", "segments"], slice(None))
@@ -206,14 +209,14 @@ def _changing(name: str, change: Any) -> Any:
 
 def _strictly_causal(xp: Any, stop: int, device: Any) -> Values:
     """The reference asks for the keys' places, then the queries'."""
-    xp.is_query = not getattr(xp, "is_query", True)
-    return xp.arange(stop) - xp.is_query
+    is_query = xp.notes["is_query"] = not xp.notes.get("is_query", True)
+    return xp.arange(stop) - is_query
 
 
 def _note_absorption(xp: Any, x: Values, axis: int) -> Values:
     shift = xp.shift(x, axis)
     logarithm = np.log(np.maximum(np.exp(x - shift).sum(axis, keepdims=True), 1))
-    xp.lost = logarithm - ((shift + logarithm) - shift)
+    xp.notes["lost"] = logarithm - ((shift + logarithm) - shift)
     return shift
 
 
@@ -229,18 +232,18 @@ def _uniform_if_lse(a: Arguments) -> Arguments:
     return a | {"mask": np.where(a["mask"], 0, -1e30).astype(np.float32)}
 
 
-def faults(contract: Contract) -> Iterator[Fault]:
+def shared_faults(contract: Contract) -> Iterator[Fault]:
     optional = ("mask", "bias", "causal", "scale", "dropout", "window", "softcap")
-    yield from _faults.general_faults(contract, [*optional, "key_lengths", "segments"])
-    yield from (*_faults.REDUCTION_FAULTS, *_scores.FAULTS)
+    yield from faults.general_faults(contract, [*optional, "key_lengths", "segments"])
+    yield from (*faults.REDUCTION_FAULTS, *_scores.FAULTS)
     for name, beside in (
         ("mask", "causal"),
         ("causal", "mask"),
         ("bias", "mask"),
         ("window", "causal"),
     ):
-        yield _faults.option_dropped(contract, name, beside)
-    yield from (_faults.dropped_in_backward(contract, n) for n in ("causal", "dropout", "softcap"))
+        yield faults.option_dropped(contract, name, beside)
+    yield from (faults.dropped_in_backward(contract, n) for n in ("causal", "dropout", "softcap"))
     yield from FAULTS
 
 
@@ -285,7 +288,7 @@ FAULTS = (
         "logsumexp-absorbed",
         "The backward pass rebuilds the weights from a saved log-sum-exp, in which a huge maximum "
         "has absorbed the logarithm. Save or recompute the maximum and the sum apart.",
-        xp={"shift": _note_absorption, "slack": lambda xp, x, _: x * np.exp(xp.lost)},
+        xp={"shift": _note_absorption, "slack": lambda xp, x, _: x * np.exp(xp.notes["lost"])},
     ),
     Fault(
         "path-divergence",
@@ -297,7 +300,7 @@ FAULTS = (
         "The soft cap's tanh is built from an exponential that overflows, giving NaN. Clamp its "
         "argument.",
         xp={"tanh": _tanh_from_exp},
-        likeness="cases",
+        similarity="cases",
     ),
     Fault(
         "lse-base-two",
@@ -309,10 +312,11 @@ FAULTS = (
         "The cotangent of `lse` is ignored. Subtract it from the row term.",
         cotangents=lambda c: {name: None if name == "lse" else x for name, x in c.items()},
     ),
-    *_faults.DROPOUT_FAULTS,
+    *faults.DROPOUT_FAULTS,
     Fault(
         "dropout-mask-repeats:heads",
         "Every head drops the same elements. Include the head in the random offset.",
         xp={"kept": lambda xp, x, *how: np.broadcast_to(xp.kept(x[:, :1], *how), x.shape)},
+        changes_mask=True,
     ),
 )

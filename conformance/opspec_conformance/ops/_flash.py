@@ -1,4 +1,4 @@
-"""An honest attention kernel of another algorithm: blocks of keys, and a running softmax."""
+"""A correct attention kernel of another algorithm: blocks of keys, and a running softmax."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opspec.ops.softmax import LSE_LIMIT, sum_to_shape
-from opspec_conformance._tracked import Values
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops._attending import visible
 
 BLOCK = 48

@@ -1,6 +1,6 @@
 """The shapes of operators that take a list of tensors."""
 
-from opspec_conformance._space import Choice, Factor, around, size
+from opspec_conformance._cases.factors import Choice, Factor, around, size
 
 FACTORS: dict[str, Factor] = {
     "tensors": size(3, 1, 2, 7, alone=(70,)),

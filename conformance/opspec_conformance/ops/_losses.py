@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from opspec import Contract
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.cross_entropy import reduce
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw
-from opspec_conformance._inputs import Inputs
-from opspec_conformance._space import Choice, option
-from opspec_conformance._specimens import Fault
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, option
+from opspec_conformance._oracles.inputs import Inputs
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import Fault
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _scores
 
 OPTIONS = ("ignore_index", "label_smoothing", "reduction")
@@ -64,17 +64,17 @@ def options(c: Choice, draw: Draw) -> Arguments:
     labels = np.asarray(draw.rng.integers(0, classes, shape))
     match c["labels"]:
         case "ignored":
-            labels = draw.spoil(np.where(draw.chance(shape, 0.3), ignored, labels), ignored)
+            labels = draw.inject(np.where(draw.chance(shape, 0.3), ignored, labels), ignored)
         case "all_ignored":
             labels = np.full(shape, ignored)
         case "one_left":
-            labels = draw.spoil(np.full(shape, ignored), classes - 1)
+            labels = draw.inject(np.full(shape, ignored), classes - 1)
         case "ends":
             labels = np.resize([classes - 1, 0], shape)
         case "too_large":
-            labels = draw.spoil(labels, classes)
+            labels = draw.inject(labels, classes)
     if c["stray"] is not None:
-        labels = draw.spoil(labels, c["stray"])
+        labels = draw.inject(labels, c["stray"])
     labels = labels.astype(np.int32 if c["labels"] == "int32" else np.int64)
     return {"labels": labels, **{name: c[name] for name in OPTIONS}}
 
@@ -118,7 +118,7 @@ def _smoothing_over_others(a: Arguments) -> Arguments:
 
 
 def _absorbing_log(xp: Any, total: Values) -> Values:
-    return (xp.peak + xp.log(total)) - xp.peak
+    return (xp.notes["peak"] + xp.log(total)) - xp.notes["peak"]
 
 
 def _ignoring_by_product(contract: Contract) -> Any:
@@ -131,22 +131,22 @@ def _ignoring_by_product(contract: Contract) -> Any:
 
 
 def _note_peak(xp: Any, x: Values, axis: int) -> Values:
-    xp.peak = xp.shift(x, axis)
-    return xp.peak
+    xp.notes["peak"] = xp.shift(x, axis)
+    return xp.notes["peak"]
 
 
-def faults(contract: Contract) -> Iterator[Fault]:
-    yield from _faults.general_faults(contract, ["label_smoothing"])
-    yield from (*_faults.REDUCTION_FAULTS, *_scores.SHIFT_FAULTS)
+def shared_faults(contract: Contract) -> Iterator[Fault]:
+    yield from faults.general_faults(contract, ["label_smoothing"])
+    yield from (*faults.REDUCTION_FAULTS, *_scores.SHIFT_FAULTS)
     yield from (fault for fault in _scores.FAULTS if fault.name == "masked-block-nan")
-    yield _faults.dropped_in_backward(contract, "label_smoothing")
+    yield faults.dropped_in_backward(contract, "label_smoothing")
     yield from FAULTS
     yield Fault(
         "masked-value-leak",
         "An ignored row's loss is multiplied by 0, which gives NaN where it is infinite. Select "
         "the zero.",
         forward=_ignoring_by_product(contract),
-        likeness="cases",
+        similarity="cases",
     )
 
 
@@ -155,7 +155,7 @@ FAULTS = (
         "logit-clamp",
         "Shifted logits are floored, so the loss stops growing at a constant.",
         xp={"take_along_axis": lambda xp, *a, **o: np.maximum(xp.take_along_axis(*a, **o), -64)},
-        likeness="cases",
+        similarity="cases",
     ),
     Fault(
         "logsumexp-absorbed",
@@ -169,7 +169,7 @@ FAULTS = (
         xp={
             "sum": lambda xp, x, **o: np.where(np.isinf(xp.narrow(s := xp.sum(x, **o))), np.inf, s)
         },
-        likeness="cases",
+        similarity="cases",
     ),
     Fault(
         "mean-over-all-rows",
@@ -197,7 +197,7 @@ FAULTS = (
         "label-clamped",
         "A label out of range gives a finite loss. It must raise, or give NaN.",
         arguments=_clamped_labels,
-        likeness="cases",
+        similarity="cases",
     ),
     Fault(
         "variant-swapped:smoothing",

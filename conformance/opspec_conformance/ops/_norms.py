@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from opspec import Contract
-from opspec._trees import Arguments
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._space import Choice, Factor, Space, option
-from opspec_conformance._specimens import Fault
-from opspec_conformance._tracked import Values
+from opspec._base.trees import Arguments
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Factor, Space, option
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import Fault
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _rows
 
 EDGE_VALUES = ("offset", "far", "small", "large", "zeros", "constant", "sparse", "outlier", "nan")
@@ -29,7 +29,7 @@ def space(contract: Contract, **options: Factor) -> Space:
     return Space(
         {
             **_rows.FACTORS,
-            "values": option("normal", "positive", alone=EDGE_VALUES, dear=["vast"]),
+            "values": option("normal", "positive", alone=EDGE_VALUES, full_only=["vast"]),
             "weight": VECTOR,
             **options,
             "eps": option(contract.defaults["eps"], 1e-3, alone=(0.0, 1e-12, 1, 0.25)),
@@ -50,7 +50,7 @@ def space(contract: Contract, **options: Factor) -> Space:
         ],
         large=[weighted | large for large in (*_rows.LARGE, {"rows": 70, "width": 768})],
         full=_rows.FULL,
-        spare=("rows",),
+        shrinkable=("rows",),
     )
 
 
@@ -79,7 +79,7 @@ def data(c: Choice, draw: Draw) -> Values:
         case "outlier":
             x[..., :1] = 2000
         case "nan":
-            x = draw.spoil(x, math.nan)
+            x = draw.inject(x, math.nan)
     return draw.stored(x)
 
 
@@ -123,15 +123,15 @@ def _without_projection(contract: Contract) -> Any:
     return gradient
 
 
-def faults(contract: Contract) -> Iterator[Fault]:
-    yield from _faults.general_faults(contract, list(contract.defaults))
-    yield from _faults.REDUCTION_FAULTS
-    yield _faults.dropped_in_backward(contract, "eps")
+def shared_faults(contract: Contract) -> Iterator[Fault]:
+    yield from faults.general_faults(contract, list(contract.defaults))
+    yield from faults.REDUCTION_FAULTS
+    yield faults.dropped_in_backward(contract, "eps")
     yield Fault(
         "narrow-overflow",
         "The squares or their sum are kept in float16, where they overflow. Widen x first.",
         xp={"sqrt": lambda xp, x: xp.sqrt(np.where(np.isinf(xp.narrow(x)), np.inf, x))},
-        likeness="cases",
+        similarity="cases",
     )
     yield Fault(
         "epsilon-misplaced:floor",
@@ -143,7 +143,7 @@ def faults(contract: Contract) -> Iterator[Fault]:
         "`eps` is added outside the square root. It belongs inside.",
         forward=_eps_as(contract, lambda variance, eps: np.sqrt(variance) + eps),
     )
-    yield _faults.for_each_block(
+    yield faults.for_each_block(
         lambda block: Fault(
             "block-tail-wrong:padding",
             "The last block's padding lanes count in a mean. Mask them, and divide by the width.",

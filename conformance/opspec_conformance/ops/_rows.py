@@ -2,7 +2,7 @@
 
 import math
 
-from opspec_conformance._space import Choice, Factor, around, size
+from opspec_conformance._cases.factors import Choice, Factor, around, size
 
 FACTORS: dict[str, Factor] = {
     "rank": size(2, 1, 3, 4, alone=(5,)),

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opspec._trees import Arguments
-from opspec_conformance._specimens import Fault
+from opspec._base.trees import Arguments
+from opspec_conformance._test_kernels.kernel import Fault
 
 
 def narrowed_as_array(name: str, dtype: str = "bfloat16") -> Fault:

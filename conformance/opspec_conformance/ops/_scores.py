@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
-from opspec_conformance._draw import Draw
-from opspec_conformance._precision import FORMATS
-from opspec_conformance._space import Choice, option
-from opspec_conformance._specimens import Fault
-from opspec_conformance._tracked import Values
+from opspec._base.trees import Arguments
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, option
+from opspec_conformance._test_kernels.kernel import Fault
+from opspec_conformance._tolerances.formats import FORMATS, Values
 
 _SHAPES = ("full", "outer", "inner", "matrix")
 _RARE_SHAPES = ("vector", "column", "skip", "second", "ones", "scalar")
@@ -65,7 +64,7 @@ def mask_and_bias(choice: Choice, draw: Draw, shape: tuple[int, ...], axis: int 
 def _rows(draw: Draw, shape: tuple[int, ...], axis: int) -> Values:
     """Some whole rows, and at least one."""
     rows = tuple(1 if a == len(shape) + axis else size for a, size in enumerate(shape))
-    return np.broadcast_to(draw.spoil(draw.chance(rows, 0.2), True), shape)
+    return np.broadcast_to(draw.inject(draw.chance(rows, 0.2), True), shape)
 
 
 def _hidden(pattern: str, draw: Draw, shape: tuple[int, ...], axis: int) -> Values:
@@ -132,7 +131,7 @@ def _masking_with(hide: Any) -> dict[str, Any]:
 
 def _remember_unmasked(xp: Any, condition: Values, x: Any, otherwise: Any) -> Values:
     if _is_masking(otherwise):
-        xp.unmasked = getattr(xp, "unmasked", x)
+        xp.notes.setdefault("unmasked", x)
     return xp.where(condition, x, otherwise)
 
 
@@ -151,12 +150,12 @@ def _mask_with(change: Any) -> Any:
 def _drop_row_term(xp: Any, x: Values, axis: Any = None, keepdims: bool = False) -> Values:
     """The first sum along one kept axis is the normaliser, and the last is the row term."""
     total = xp.sum(x, axis=axis, keepdims=keepdims)
-    is_row_term = keepdims and isinstance(axis, int) and not xp.__dict__.pop("shifted", False)
+    is_row_term = keepdims and isinstance(axis, int) and not xp.notes.pop("shifted", False)
     return total * 0 if is_row_term else total
 
 
 def _note_shift(xp: Any, x: Values, axis: int) -> Values:
-    xp.shifted = True
+    xp.notes["shifted"] = True
     return xp.shift(x, axis)
 
 
@@ -217,7 +216,7 @@ FAULTS = (
         "Hidden entries take part in the arithmetic: the row maximum is taken before masking.",
         xp={
             "where": _remember_unmasked,
-            "shift": lambda xp, x, axis: xp.shift(xp.__dict__.pop("unmasked", x), axis),
+            "shift": lambda xp, x, axis: xp.shift(xp.notes.pop("unmasked", x), axis),
         },
     ),
     *SHIFT_FAULTS,
@@ -225,7 +224,7 @@ FAULTS = (
         "logit-clamp",
         "Shifted scores are floored before exp, so hidden and very low ones keep some weight.",
         xp={"exp": lambda xp, x: xp.exp(np.maximum(x, -64))},
-        likeness="cases",
+        similarity="cases",
     ),
     Fault(
         "backward-term-wrong:row-term",

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.adamw import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._findings import Finding
-from opspec_conformance._inputs import Inputs
-from opspec_conformance._oracle import Oracle
-from opspec_conformance._space import Choice, Space, option
-from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Space, option
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._oracles.inputs import Inputs
+from opspec_conformance._oracles.oracle import Oracle
+from opspec_conformance._results import Finding, Rule
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _lists, _scalars
 
 EDGE_VALUES = ("near_eps", "small", "large", "zero_grads", "sparse", "nan")
@@ -78,7 +78,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
         "float32" if c["grads"] == "float32" else None,
     )
     if kind == "nan" or c["skip"] == "overflow":
-        grads[0] = draw.spoil(grads[0], math.nan if kind == "nan" else math.inf)
+        grads[0] = draw.inject(grads[0], math.nan if kind == "nan" else math.inf)
     decays = [0.4 * (index % 3) for index in range(len(shapes))]
     return {
         "params": [master.astype(draw.dtype) for master in masters],
@@ -106,7 +106,7 @@ def params_follow_masters(
     for index, param in enumerate(a["params"]):
         rounded = got[f"master_params.{index}"].astype(np.float32).astype(param.dtype)
         if not np.array_equal(got[f"params.{index}"], rounded.astype(np.float64), equal_nan=True):
-            yield Finding("invariant", "it is not its master copy, rounded", f"params.{index}")
+            yield Finding(Rule.INVARIANT, "it is not its master copy, rounded", f"params.{index}")
             return
 
 
@@ -154,9 +154,9 @@ SUITE = Suite(
     build=build,
     open_axes={"grads": slice(None)},
     invariants=params_follow_masters,
-    honest=[ROUNDS_EVERY_STORE, Specimen("fused", forward=fused)],
+    correct=[ROUNDS_EVERY_STORE, TestKernel("fused", forward=fused)],
     faults=[
-        *_faults.general_faults(CONTRACT, ["lr", "betas", "eps"]),
+        *faults.general_faults(CONTRACT, ["lr", "betas", "eps"], scratch="grads.0"),
         fault(
             "epsilon-misplaced:before-correction",
             "eps early",
@@ -197,7 +197,7 @@ SUITE = Suite(
             "narrow-overflow",
             "narrow",
             "The second moment passes through 16 bits, where it underflows or overflows.",
-            likeness="cases",
+            similarity="cases",
         ),
         Fault(
             "option-dropped:weight_decay",

@@ -3,18 +3,24 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.attention import CONTRACT
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._dropout import Mask
-from opspec_conformance._findings import Finding
-from opspec_conformance._inputs import Inputs
-from opspec_conformance._oracle import Oracle
-from opspec_conformance._rules import MARGIN
-from opspec_conformance._space import SAME, Choice, Space, around, option, size
-from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Probe, Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import SAME, Choice, Space, around, option, size
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._judge.prepared_case import Probe
+from opspec_conformance._oracles.inputs import Inputs
+from opspec_conformance._oracles.oracle import Oracle
+from opspec_conformance._results import Finding, Rule
+from opspec_conformance._test_kernels.kernel import (
+    PLAIN_LOOPS,
+    ROUNDS_EVERY_STORE,
+    Fault,
+    TestKernel,
+)
+from opspec_conformance._tolerances.formats import Values
+from opspec_conformance._tolerances.mask_statistics import Mask
+from opspec_conformance._tolerances.rules import MARGIN
 from opspec_conformance.ops import _attending, _flash
 
 EDGE_VALUES = (
@@ -44,7 +50,7 @@ SPACE = Space(
     {
         "batch": size(2, 1, 3, alone=(0, 5)),
         "heads": size(4, 1, 2, 3, 6, alone=(8,)),
-        "kv_heads": size(SAME, 1, 2, 3, follows="heads"),
+        "kv_heads": _attending.KV_HEADS,
         "length": size(
             19, 1, 2, 5, 8, 16, 33, 64, 100, alone=(0, 3, 7, *around(16, 32, 48, 64, 128))
         ),
@@ -98,7 +104,7 @@ SPACE = Space(
         {"batch": 1, "heads": 2, "length": 777, "depth": 80, "bias": "normal", "kv_heads": 1},
         {"batch": 1, "heads": 1, "length": 2050, "window": (256, 0), "segments": "packed"},
     ],
-    spare=("batch", "heads"),
+    shrinkable=("batch", "heads"),
 )
 
 
@@ -133,17 +139,17 @@ def build(c: Choice, draw: Draw) -> Arguments:
             hidden = _attending.unseen_keys(options, (batch, heads, length, keys))[:, None, :, None]
             k, v = np.where(hidden, k * 1e12, k), np.where(hidden, 1e30, v)
         case "nan_q":
-            q = draw.spoil(q, math.nan)
+            q = draw.inject(q, math.nan)
         case "nan_k":
-            k = draw.spoil(k, math.nan)
+            k = draw.inject(k, math.nan)
         case "nan_v":
-            v = draw.spoil(v, math.nan)
+            v = draw.inject(v, math.nan)
     return {"q": draw.stored(q), "k": draw.stored(k), "v": draw.stored(v), **options}
 
 
 def weights_sum_to_one(inputs: Inputs, got: dict[str, Values], oracle: Oracle) -> Iterator[Finding]:
     """Then each output lies between its column's least and greatest values, or is zero."""
-    v, expected = inputs.arguments["v"].astype(np.float64), oracle["output"]
+    v, expected = inputs.arguments["v"].astype(np.float64), oracle.expected("output")
     if inputs.arguments["dropout"] or v.size == 0:
         return
     group = expected.value.shape[1] // v.shape[1]
@@ -156,7 +162,7 @@ def weights_sum_to_one(inputs: Inputs, got: dict[str, Values], oracle: Oracle) -
     outside = (got["output"] < low - slack) | (got["output"] > high + slack)
     if np.any(outside & (expected.value != 0)):
         message = "it is outside the range of v, so the weights do not sum to 1"
-        yield Finding("invariant", message, "output")
+        yield Finding(Rule.INVARIANT, message, "output")
 
 
 def dropout_mask(run: Probe, a: Arguments) -> Mask:
@@ -211,10 +217,11 @@ SUITE = Suite(
     open_axes=dict.fromkeys("qkv", slice(0, 3, 2)) | _attending.OPEN_OPTIONS,
     invariants=weights_sum_to_one,
     dropout_mask=dropout_mask,
-    honest=[
+    narrowing=_attending.NARROWING,
+    correct=[
         ROUNDS_EVERY_STORE,
         PLAIN_LOOPS,
-        Specimen(
+        TestKernel(
             "flash",
             forward=_flash.forward,
             gradient=_flash.gradient,
@@ -222,7 +229,7 @@ SUITE = Suite(
         ),
     ],
     faults=[
-        *_attending.faults(CONTRACT),
+        *_attending.shared_faults(CONTRACT),
         Fault(
             "head-mapping-tiled",
             "Query head h uses key head h mod kv_heads. It must use h // (heads / kv_heads).",

@@ -4,18 +4,25 @@ from typing import Any
 
 import numpy as np
 
-from opspec import CompositionalWeights, _registry
-from opspec._trees import Arguments, map_arrays
-from opspec._xp import ReferenceNamespace
+from opspec import CompositionalWeights
+from opspec._base.trees import Arguments, map_arrays
+from opspec._contracts.primitives import ReferenceNamespace
+from opspec._dispatch import registry
 from opspec.ops import attention
 from opspec.ops.compositional_attention import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._dropout import Mask
-from opspec_conformance._space import SAME, Choice, Space, option, size
-from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Probe, Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import SAME, Choice, Space, option, size
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._judge.prepared_case import Probe
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import (
+    PLAIN_LOOPS,
+    ROUNDS_EVERY_STORE,
+    Fault,
+    TestKernel,
+)
+from opspec_conformance._tolerances.formats import Values
+from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance.ops import _attending, _flash, _scores
 from opspec_conformance.ops.linear import weight_as
 
@@ -109,7 +116,7 @@ SPACE = Space(
             "batch": 1,
         },
     ],
-    spare=("batch", "heads"),
+    shrinkable=("batch", "heads"),
 )
 
 
@@ -149,7 +156,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
         case "hidden_huge":
             key[_attending.unseen_keys(a, scores)] *= 4e3 if draw.dtype == "float16" else 1e25
         case "nan":
-            query = draw.spoil(query, math.nan)
+            query = draw.inject(query, math.nan)
     store = partial(weight_as, c["weights"], draw=draw)
     a["weights"] = CompositionalWeights(**{name: store(part) for name, part in parts.items()})
     a |= {"query": draw.stored(query), "key": draw.stored(key), "value": draw.stored(value)}
@@ -160,7 +167,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
 
 def away_from_zero(a: Arguments, draw: Draw) -> Values:
     """A hidden bias that puts zero in a wide gap between each unit's inputs, or beyond them all."""
-    xp: Any = ReferenceNamespace(_registry.framework("numpy"))
+    xp: Any = ReferenceNamespace(registry.framework("numpy"))
     seen = []
     xp.clip = lambda x, *_: seen.append(x) or x  # type: ignore[func-returns-value]
     wide = map_arrays(lambda _, x: x if x.dtype == np.bool_ else x.astype(np.float64), a)
@@ -241,13 +248,13 @@ SUITE = Suite(
     build=build,
     open_axes=dict.fromkeys(["query", "key", "value"], slice(2)) | _attending.OPEN_OPTIONS,
     dropout_mask=dropout_mask,
-    honest=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, Specimen("einsum", forward=with_einsum)],
+    correct=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("einsum", forward=with_einsum)],
     faults=[
-        *_faults.general_faults(CONTRACT, ["mask", "causal", "dropout"]),
-        *_faults.REDUCTION_FAULTS,
+        *faults.general_faults(CONTRACT, ["mask", "causal", "dropout"]),
+        *faults.REDUCTION_FAULTS,
         *_scores.FAULTS,
         *(fault for fault in _attending.FAULTS if fault.name.startswith(FAULTS_OF_ATTENTION)),
-        _faults.option_dropped(CONTRACT, "mask", beside="causal"),
+        faults.option_dropped(CONTRACT, "mask", beside="causal"),
         *(
             Fault(name, text, forward=partial(with_einsum, mistake=how))
             for name, how, text in MISTAKES

@@ -3,14 +3,13 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.cross_entropy import CONTRACT
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._precision import FORMATS
-from opspec_conformance._space import Choice, Space, option, size
-from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Space, option, size
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels.kernel import PLAIN_LOOPS, ROUNDS_EVERY_STORE, TestKernel
+from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance.ops import _losses, _rows
 
 EDGE_VALUES = ("high", "low", "equal", "zeros", "sure", "mistaken", "rising", "-inf", "nan")
@@ -44,7 +43,7 @@ SPACE = Space(
         {"rows": 4099, "classes": 5, "labels": "ignored"},
     ],
     full=[*_losses.FULL, {"rows": 127, "classes": 32000, "labels": "ignored"}],
-    spare=("rows",),
+    shrinkable=("rows",),
 )
 
 
@@ -66,7 +65,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
             hidden = draw.chance(x.shape, 0.3) | draw.chance((*x.shape[:-1], 1), 0.4)
             x = np.where(hidden & ~is_label & (place < c["classes"] - 1), -math.inf, x)
         case "nan":
-            x = draw.spoil(x, math.nan)
+            x = draw.inject(x, math.nan)
     return {"logits": draw.stored(x), **options}
 
 
@@ -99,6 +98,6 @@ SUITE = Suite(
     build=build,
     open_axes=dict.fromkeys(["logits", "labels"], slice(None)),
     may_raise=_losses.has_stray_label,
-    honest=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, Specimen("logsumexp", forward=from_logsumexp)],
-    faults=list(_losses.faults(CONTRACT)),
+    correct=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("logsumexp", forward=from_logsumexp)],
+    faults=list(_losses.shared_faults(CONTRACT)),
 )

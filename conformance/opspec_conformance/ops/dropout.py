@@ -3,16 +3,17 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.dropout import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._dropout import Mask
-from opspec_conformance._layouts import GuardedCopy
-from opspec_conformance._space import Choice, Space, option
-from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Probe, Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Space, option
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._judge.memory import GuardedCopy
+from opspec_conformance._judge.prepared_case import Probe
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._tolerances.formats import Values
+from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance.ops import _flash, _rows
 
 EDGE_VALUES = ("zeros", "sparse", "nan")
@@ -43,14 +44,14 @@ SPACE = Space(
         {"rank": 1, "width": 140_000, "rate": 0.01, "seed": 7},
     ],
     full=_rows.FULL,
-    spare=("rows",),
+    shrinkable=("rows",),
 )
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
     x = draw.normal(_rows.shape(c), mean=0.5) * (c["values"] != "zeros")
     if c["values"] in ("sparse", "nan"):
-        x = draw.sparse(x) if c["values"] == "sparse" else draw.spoil(x, math.nan)
+        x = draw.sparse(x) if c["values"] == "sparse" else draw.inject(x, math.nan)
     return {"x": draw.stored(x), "rate": c["rate"], "seed": c["seed"]}
 
 
@@ -74,17 +75,18 @@ SUITE = Suite(
     space=SPACE,
     build=build,
     dropout_mask=dropout_mask,
-    honest=[
+    correct=[
         ROUNDS_EVERY_STORE,
-        Specimen("by-division", forward=by_division, xp={"kept": _flash.own_dropout}),
+        TestKernel("by-division", forward=by_division, xp={"kept": _flash.own_dropout}),
     ],
     faults=[
-        *_faults.general_faults(CONTRACT),
-        *_faults.DROPOUT_FAULTS,
+        *faults.general_faults(CONTRACT),
+        *faults.DROPOUT_FAULTS,
         Fault(
             "dropout-mask-repeats:blocks",
             "Blocks or rows share their random numbers. Give each element its own offset.",
             xp={"kept": repeated_blocks},
+            changes_mask=True,
         ),
         Fault(
             "dropout-unscaled",

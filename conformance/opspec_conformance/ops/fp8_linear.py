@@ -3,15 +3,20 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops import linear
 from opspec.ops.fp8_linear import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw
-from opspec_conformance._space import Choice, Space, option
-from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, Space, option
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import (
+    PLAIN_LOOPS,
+    ROUNDS_EVERY_STORE,
+    Fault,
+    TestKernel,
+)
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _scalars
 from opspec_conformance.ops import linear as plain
 from opspec_conformance.ops.quantize_fp8 import CAST_FAULTS, by_search, casting
@@ -80,10 +85,10 @@ def gradient_with(*, quantised: tuple[str, ...]) -> Any:
 SUITE = Suite(
     space=SPACE,
     build=build,
-    honest=[
+    correct=[
         ROUNDS_EVERY_STORE,
         PLAIN_LOOPS,
-        Specimen(
+        TestKernel(
             "emulated",
             forward=emulated,
             gradient=gradient_with(quantised=("operands", "dy")),
@@ -91,8 +96,8 @@ SUITE = Suite(
         ),
     ],
     faults=[
-        *_faults.general_faults(CONTRACT, ["bias", "format", *SCALES]),
-        *_faults.REDUCTION_FAULTS,
+        *faults.general_faults(CONTRACT, ["bias", "format", *SCALES]),
+        *faults.REDUCTION_FAULTS,
         *CAST_FAULTS,
         Fault(
             "fp8-not-applied",
@@ -124,7 +129,7 @@ SUITE = Suite(
             "The product of the fp8 operands is stored in float16, where it overflows. Divide by "
             "the scales first.",
             xp={"matmul": lambda xp, a, b: np.where(np.isinf(xp.narrow(a @ b)), np.inf, a @ b)},
-            likeness="cases",
+            similarity="cases",
         ),
         _scalars.narrowed_as_array("x_scale"),
     ],

@@ -3,14 +3,14 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.gelu import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw
-from opspec_conformance._space import Choice, option
-from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, option
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _activations
 
 SCALE = math.sqrt(2 / math.pi)
@@ -55,14 +55,14 @@ def unguarded_gradient(narrow: bool) -> Any:
 SUITE = Suite(
     space=_activations.space(CONTRACT, approximate=option(False, True)),
     build=build,
-    honest=[
+    correct=[
         ROUNDS_EVERY_STORE,
-        Specimen(
+        TestKernel(
             "vector-library", forward=lambda xp, x, approximate: x * probability(x, approximate)
         ),
     ],
     faults=[
-        *_faults.general_faults(CONTRACT),
+        *faults.general_faults(CONTRACT),
         Fault(
             "variant-swapped:tanh",
             "This is the tanh approximation, where the exact erf form is asked for.",
@@ -88,14 +88,14 @@ SUITE = Suite(
             "activation-overflow",
             "tanh is built from an exponential that overflows, giving NaN. Clamp its argument.",
             forward=tanh_from_exp,
-            likeness="cases",
+            similarity="cases",
         ),
         *(
             Fault(
                 f"activation-overflow:backward-{variety}",
                 f"The derivative multiplies 0 by a power of x that overflows {variety}. Clamp x.",
                 gradient=unguarded_gradient(narrow=variety == "float16"),
-                likeness="cases",
+                similarity="cases",
             )
             for variety in ("float32", "float16")
         ),

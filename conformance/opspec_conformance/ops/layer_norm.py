@@ -3,13 +3,18 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.layer_norm import CONTRACT
-from opspec_conformance._draw import Draw
-from opspec_conformance._space import Choice
-from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels.kernel import (
+    PLAIN_LOOPS,
+    ROUNDS_EVERY_STORE,
+    Fault,
+    TestKernel,
+)
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _norms
 
 Moments = tuple[Values, Values]
@@ -85,19 +90,19 @@ def uncentred_gradient(
 SUITE = Suite(
     space=_norms.space(CONTRACT, bias=_norms.VECTOR),
     build=build,
-    honest=[
+    correct=[
         ROUNDS_EVERY_STORE,
         PLAIN_LOOPS,
-        Specimen("one-pass", forward=from_moments(merged_blocks)),
+        TestKernel("one-pass", forward=from_moments(merged_blocks)),
     ],
     faults=[
-        *_norms.faults(CONTRACT),
+        *_norms.shared_faults(CONTRACT),
         Fault(
             "variance-cancellation",
             "The variance is mean(x * x) - mean(x)**2, which cancels when the mean is large. "
             "Subtract the mean first, or use Welford's update.",
             forward=from_moments(mean_of_squares),
-            likeness="cases",
+            similarity="cases",
         ),
         Fault(
             "variant-swapped:unbiased",
@@ -114,7 +119,7 @@ SUITE = Suite(
             "The backward pass uses a mean and a deviation that were saved in 16 bits. Save them "
             "in float32.",
             gradient=with_narrow_mean,
-            likeness="size",
+            similarity="size",
         ),
         Fault(
             "backward-term-wrong:mean",

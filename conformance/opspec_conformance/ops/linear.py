@@ -2,14 +2,14 @@ import math
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.linear import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._space import Choice, Space, around, option, size
-from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Space, around, option, size
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault
+from opspec_conformance._tolerances.formats import Values
 
 EDGE_VALUES = ("ones", "zeros", "sparse", "tiny", "large", "cancelling", "overflow", "nan", "inf")
 TILES = around(16, 32, 64, 128, 256)
@@ -90,7 +90,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
         case "overflow":
             x, weight = x * 300, weight * 300
         case "nan" | "inf" as kind:
-            x = draw.spoil(x, float(kind))
+            x = draw.inject(x, float(kind))
     bias = draw.normal((c["columns"],), float(c["bias"] != "zeros"))
     return {
         "x": draw.stored(x),
@@ -111,10 +111,10 @@ def bias_gradient_averaged(gradients: Arguments, a: Arguments) -> Arguments:
 SUITE = Suite(
     space=SPACE,
     build=build,
-    honest=[ROUNDS_EVERY_STORE, PLAIN_LOOPS],
+    correct=[ROUNDS_EVERY_STORE, PLAIN_LOOPS],
     faults=[
-        *_faults.general_faults(CONTRACT, ["bias"]),
-        *_faults.REDUCTION_FAULTS,
+        *faults.general_faults(CONTRACT, ["bias"]),
+        *faults.REDUCTION_FAULTS,
         Fault(
             "narrow-overflow",
             "Each product is rounded to 16 bits, where it can overflow. Multiply in float32.",

@@ -3,15 +3,20 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops import cross_entropy, linear
 from opspec.ops.linear_cross_entropy import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._space import Choice, Space, around, option, size
-from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Space, around, option, size
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import (
+    PLAIN_LOOPS,
+    ROUNDS_EVERY_STORE,
+    Fault,
+    TestKernel,
+)
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _losses
 from opspec_conformance.ops.cross_entropy import from_logsumexp
 from opspec_conformance.ops.linear import weight_as
@@ -63,7 +68,7 @@ SPACE = Space(
         *_losses.FULL,
         {"rows": 300, "classes": 16001, "width": 64, "labels": "ignored", "weight": "transposed"},
     ],
-    spare=("rows",),
+    shrinkable=("rows",),
 )
 
 
@@ -81,7 +86,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
             x, weight = x * 0, weight * 0
             x[..., :1] = weight[:1] = 128 if draw.dtype == "float16" else 8192
         case "nan":
-            x = draw.spoil(x, math.nan)
+            x = draw.inject(x, math.nan)
     bias = draw.normal((c["classes"],), float(c["bias"] != "zeros"))
     options = _losses.options(c, draw)
     if c["bias"] == "-inf":  # It bans the first half of the classes, and no label is among them.
@@ -125,20 +130,20 @@ SUITE = Suite(
     build=build,
     open_axes={"x": slice(-1), "labels": slice(None)},
     may_raise=_losses.has_stray_label,
-    honest=[
+    correct=[
         ROUNDS_EVERY_STORE,
         PLAIN_LOOPS,
-        Specimen("unfused", forward=unfused, gradient=unfused_gradient),
+        TestKernel("unfused", forward=unfused, gradient=unfused_gradient),
     ],
     faults=[
         # The logits may be rounded, which at 1e8 hides what an absorbed logarithm loses.
-        *_faults.without(_losses.faults(CONTRACT), "logsumexp-absorbed"),
-        _faults.option_dropped(CONTRACT, "bias"),
+        *faults.without(_losses.shared_faults(CONTRACT), "logsumexp-absorbed"),
+        faults.option_dropped(CONTRACT, "bias"),
         Fault(
             "shard-weighting-wrong",
             "The loss is a mean of the chunks' means. Add up the losses, and divide once.",
             forward=mean_of_chunk_means,
-            likeness="cases",
+            similarity="cases",
         ),
     ],
 )

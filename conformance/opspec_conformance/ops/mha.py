@@ -5,14 +5,20 @@ from typing import Any
 import numpy as np
 
 from opspec import MhaWeights
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.mha import CONTRACT, compose
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._dropout import Mask
-from opspec_conformance._space import SAME, Choice, Space, option, size
-from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Probe, Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import SAME, Choice, Space, option, size
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._judge.prepared_case import Probe
+from opspec_conformance._test_kernels.kernel import (
+    PLAIN_LOOPS,
+    ROUNDS_EVERY_STORE,
+    Fault,
+    TestKernel,
+)
+from opspec_conformance._tolerances.formats import Values
+from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance.ops import _attending, _flash
 from opspec_conformance.ops.linear import weight_as
 
@@ -56,7 +62,7 @@ SPACE = Space(
         "context_width": size(SAME, 10, 48, follows="width"),
         "out": size(SAME, 13, 40, alone=(1,), follows="width"),
         "heads": size(4, 1, 2, 3, 6),
-        "kv_heads": size(SAME, 1, 2, 3, follows="heads"),
+        "kv_heads": _attending.KV_HEADS,
         "depth": size(8, 5, 16, 32, alone=(1, 64)),
         "value_depth": size(SAME, 3, 12, follows="depth"),
         "values": option("normal", "positive", alone=EDGE_VALUES),
@@ -85,7 +91,7 @@ SPACE = Space(
         {"length": 2100, "keys": 2, "context": "given"},
     ],
     full=[{"batch": 2, "length": 200, "width": 768, "heads": 12, "depth": 64, "causal": True}],
-    spare=("batch", "heads"),
+    shrinkable=("batch", "heads"),
 )
 
 
@@ -119,7 +125,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
             hidden = _attending.unseen_keys(options, (batch, heads, c["length"], c["keys"]))
             context[hidden] *= 4e3 if draw.dtype == "float16" else 1e25
         case "nan":
-            x = draw.spoil(x, math.nan)
+            x = draw.inject(x, math.nan)
     biased = {"all": MAPS, "no": (), "input": MAPS[:3]}.get(c["biases"], (c["biases"],))
     store = partial(weight_as, c["weights"], draw=draw)
     weights = MhaWeights(
@@ -185,13 +191,14 @@ SUITE = Suite(
     build=build,
     open_axes=dict.fromkeys(["x", "context"], slice(2)) | _attending.OPEN_OPTIONS,
     dropout_mask=dropout_mask,
-    honest=[
+    narrowing=_attending.NARROWING,
+    correct=[
         ROUNDS_EVERY_STORE,
         PLAIN_LOOPS,
-        Specimen("flash", forward=flash, xp={"kept": _flash.own_dropout}),
+        TestKernel("flash", forward=flash, xp={"kept": _flash.own_dropout}),
     ],
     faults=[
-        *_attending.faults(CONTRACT),
+        *_attending.shared_faults(CONTRACT),
         *map(without_bias, ("query", "value", "output")),
         Fault("option-dropped:context", "`context` is ignored.", arguments=attend_to_self),
         Fault(

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
-from opspec._xp import FP8_FORMATS
+from opspec._base.trees import Arguments
+from opspec._contracts.primitives import FP8_FORMATS
 from opspec.ops.quantize_fp8 import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._space import Choice, Space, option
-from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Space, option
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _rows, _scalars
 
 EDGE_VALUES = ("codes", "ties", "beyond", "inf", "nan", "zeros", "subnormal", "negative", "last")
@@ -38,7 +38,7 @@ SPACE = Space(
     ],
     large=[large | {"values": "last"} for large in _rows.LARGE],
     full=_rows.FULL,
-    spare=("rows",),
+    shrinkable=("rows",),
 )
 
 
@@ -70,9 +70,9 @@ def build(c: Choice, draw: Draw) -> Arguments:
                 np.r_[np.linspace(1, 1.15, 85), 2, 1e3, 1e30] * largest, shape
             )
         case "inf":
-            x = draw.spoil(draw.spoil(x, math.inf), -math.inf)
+            x = draw.inject(draw.inject(x, math.inf), -math.inf)
         case "nan":
-            x = draw.spoil(x, math.nan)
+            x = draw.inject(x, math.nan)
         case "zeros":
             x = x * 0
         case "subnormal":
@@ -123,7 +123,7 @@ CAST_FAULTS = (
         "fp8-overflow-mode",
         "Values beyond the largest fp8 number become NaN or infinity. Clip before casting.",
         xp=casting(native_cast),
-        likeness="cases",
+        similarity="cases",
         is_convention=True,
     ),
     Fault(
@@ -157,9 +157,9 @@ SUITE = Suite(
     space=SPACE,
     build=build,
     is_exact=True,
-    honest=[ROUNDS_EVERY_STORE, Specimen("by-search", xp=casting(by_search))],
+    correct=[ROUNDS_EVERY_STORE, TestKernel("by-search", xp=casting(by_search))],
     faults=[
-        *_faults.without(_faults.general_faults(CONTRACT), "truncation"),
+        *faults.without(faults.general_faults(CONTRACT), "truncation"),
         *CAST_FAULTS,
         Fault(
             "fp8-scale-inverted",

@@ -2,13 +2,18 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.rms_norm import CONTRACT
-from opspec_conformance._draw import Draw
-from opspec_conformance._space import Choice, option
-from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, option
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels.kernel import (
+    PLAIN_LOOPS,
+    ROUNDS_EVERY_STORE,
+    Fault,
+    TestKernel,
+)
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _norms
 
 
@@ -32,9 +37,9 @@ def centred(a: Arguments) -> Arguments:
 SUITE = Suite(
     space=_norms.space(CONTRACT, offset=option(0.0, 1.0, alone=(-0.5, 1))),
     build=build,
-    honest=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, Specimen("by-length", forward=by_length)],
+    correct=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("by-length", forward=by_length)],
     faults=[
-        *_norms.faults(CONTRACT),
+        *_norms.shared_faults(CONTRACT),
         Fault(
             "variant-swapped", "The mean is subtracted: this is a layer norm.", arguments=centred
         ),

@@ -3,14 +3,14 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.rotary import CONTRACT, rotary
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._space import SAME, Choice, Space, around, option, size
-from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import SAME, Choice, Space, around, option, size
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._tolerances.formats import Values
 
 EDGE_VALUES = ("zeros", "sparse", "large", "nan")
 
@@ -59,7 +59,7 @@ SPACE = Space(
         {"batch": 260, "heads": 2, "length": 2, "depth": 4, "tables": "each"},
     ],
     full=[{"batch": 1, "heads": 8, "length": 2053, "depth": 128}],
-    spare=("batch", "heads"),
+    shrinkable=("batch", "heads"),
 )
 
 
@@ -69,7 +69,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
         (batch, c["heads"], length, c["depth"]), {"zeros": 0, "large": 3e3}.get(c["values"], 1)
     )
     if c["values"] in ("sparse", "nan"):
-        x = draw.sparse(x) if c["values"] == "sparse" else draw.spoil(x, math.nan)
+        x = draw.sparse(x) if c["values"] == "sparse" else draw.inject(x, math.nan)
     leading = {"shared": (), "one": (1,), "each": (batch,)}[c["tables"]]
     positions = np.arange(length) + draw.rng.integers(0, 50, (*leading, 1)) * len(leading)
     positions = positions + (100_000 if c["angles"] == "far" else 0)
@@ -121,10 +121,10 @@ SUITE = Suite(
     space=SPACE,
     build=build,
     open_axes={"x": slice(0, 3, 2), "cos": slice(-1), "sin": slice(-1)},
-    honest=[ROUNDS_EVERY_STORE, Specimen("complex", forward=as_complex)],
+    correct=[ROUNDS_EVERY_STORE, TestKernel("complex", forward=as_complex)],
     faults=[
-        *_faults.general_faults(CONTRACT),
-        _faults.dropped_in_backward(CONTRACT, "interleaved"),
+        *faults.general_faults(CONTRACT),
+        faults.dropped_in_backward(CONTRACT, "interleaved"),
         Fault(
             "rotary-pairing-wrong:halves",
             "`interleaved` is ignored: channel i is paired with i + r / 2, not with its neighbour.",
@@ -144,7 +144,7 @@ SUITE = Suite(
             "rotary-angle-narrow",
             "Positions are held in 16 bits, so distant ones share an angle.",
             arguments=with_tables(narrow_positions),
-            likeness="cases",
+            similarity="cases",
         ),
         Fault(
             "rotary-table-shared",

@@ -5,19 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.softmax import CONTRACT, bias_and_mask, scaled
-from opspec_conformance import _faults
-from opspec_conformance._draw import PERIOD, Draw, shared_factors
-from opspec_conformance._findings import Finding
-from opspec_conformance._inputs import Inputs
-from opspec_conformance._oracle import Oracle
-from opspec_conformance._precision import FORMATS
-from opspec_conformance._rules import MARGIN
-from opspec_conformance._space import Choice, Space, option, size
-from opspec_conformance._specimens import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import PERIOD, Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Space, option, size
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._oracles.inputs import Inputs
+from opspec_conformance._oracles.oracle import Oracle
+from opspec_conformance._results import Finding, Rule
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import (
+    PLAIN_LOOPS,
+    ROUNDS_EVERY_STORE,
+    Fault,
+    TestKernel,
+)
+from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.rules import MARGIN
 from opspec_conformance.ops import _rows, _scores
 
 EDGE_VALUES = (
@@ -102,7 +106,7 @@ SPACE = Space(
         FUSED,
         FUSED | {"bias": "normal", "bias_shape": "inner"},
     ],
-    spare=("rows",),
+    shrinkable=("rows",),
 )
 
 
@@ -135,14 +139,14 @@ def build(c: Choice, draw: Draw) -> Arguments:
             )
             x = np.where(hidden & (place < c["width"] - 1), -math.inf, x)
         case "nan":
-            x = draw.spoil(x, math.nan)
+            x = draw.inject(x, math.nan)
         case "hidden_high":
             x = np.where(_scores.hidden_by(arguments["mask"]), 1e30, x)
     return {"x": draw.stored(x), **arguments, "scale": c["scale"], "axis": c["axis"]}
 
 
 def rows_sum_to_one(inputs: Inputs, got: dict[str, Values], oracle: Oracle) -> Iterator[Finding]:
-    axis, expected = inputs.arguments["axis"], oracle["y"]
+    axis, expected = inputs.arguments["axis"], oracle.expected("y")
     width = expected.value.shape[axis]
     sums = got["y"].sum(axis)[np.isclose(expected.value.sum(axis), 1)]
     rounding = (
@@ -151,7 +155,7 @@ def rows_sum_to_one(inputs: Inputs, got: dict[str, Values], oracle: Oracle) -> I
     if sums.size and (worst := np.nanmax(abs(sums - 1), initial=0)) > MARGIN * rounding:
         total = sums[abs(sums - 1) == worst][0]
         yield Finding(
-            "invariant", f"rows sum to {total:.6g}, expected 1", "y", worst / (MARGIN * rounding)
+            Rule.INVARIANT, f"rows sum to {total:.6g}, expected 1", "y", worst / (MARGIN * rounding)
         )
 
 
@@ -197,20 +201,20 @@ SUITE = Suite(
     build=build,
     open_axes=dict.fromkeys(["x", "mask", "bias"], slice(None)),
     invariants=rows_sum_to_one,
-    honest=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, Specimen("online", forward=online)],
+    correct=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("online", forward=online)],
     faults=[
-        *_faults.general_faults(CONTRACT, ["mask", "bias", "scale", "axis"]),
-        *_faults.REDUCTION_FAULTS,
+        *faults.general_faults(CONTRACT, ["mask", "bias", "scale", "axis"]),
+        *faults.REDUCTION_FAULTS,
         *_scores.FAULTS,
-        _faults.option_dropped(CONTRACT, "bias", beside="mask"),
-        _faults.dropped_in_backward(CONTRACT, "axis"),
+        faults.option_dropped(CONTRACT, "bias", beside="mask"),
+        faults.dropped_in_backward(CONTRACT, "axis"),
         Fault(
             "logsumexp-absorbed",
             "Weights are computed as exp(s - logsumexp), and a large maximum absorbs the "
             "logarithm. Keep the maximum and the sum apart.",
             forward=through_logsumexp,
         ),
-        _faults.for_each_block(
+        faults.for_each_block(
             lambda block: Fault(
                 "block-tail-wrong:padding",
                 "The padding lanes of the last block count as scores of 0. Load them as -inf.",

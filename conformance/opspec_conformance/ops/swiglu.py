@@ -2,15 +2,15 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.gelu import gelu
 from opspec.ops.swiglu import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw
-from opspec_conformance._space import Choice
-from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _activations
 
 
@@ -20,7 +20,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
     )
     up = draw.normal(gate.shape, mean=0.3)
     if c["values"] in ("sparse", "nan"):
-        up = draw.sparse(up) if c["values"] == "sparse" else draw.spoil(up, np.nan)
+        up = draw.sparse(up) if c["values"] == "sparse" else draw.inject(up, np.nan)
     return {"gate": gate, "up": draw.stored(up)}
 
 
@@ -47,16 +47,16 @@ SUITE = Suite(
     space=_activations.space(CONTRACT),
     build=build,
     open_axes=dict.fromkeys(["gate", "up"], slice(None)),
-    honest=[
+    correct=[
         ROUNDS_EVERY_STORE,
-        Specimen(
+        TestKernel(
             "by-division",
             forward=lambda xp, gate, up: gate / (1 + np.exp(-gate)) * up,
             gradient=by_division_gradient,
         ),
     ],
     faults=[
-        *_faults.general_faults(CONTRACT),
+        *faults.general_faults(CONTRACT),
         Fault(
             "variant-swapped:operands",
             "The operands are exchanged. SiLU applies to `gate`, the first.",
@@ -76,13 +76,13 @@ SUITE = Suite(
             "activation-overflow",
             "The sigmoid is exp(x) / (1 + exp(x)), which overflows to inf / inf. Use exp(-x).",
             forward=lambda xp, gate, up: gate * (np.exp(gate) / (1 + np.exp(gate))) * up,
-            likeness="cases",
+            similarity="cases",
         ),
         Fault(
             "activation-overflow:backward",
             "The derivative is built from exp(-gate), which overflows. Build it from the sigmoid.",
             gradient=overflowing_gradient,
-            likeness="cases",
+            similarity="cases",
         ),
         Fault(
             "backward-term-wrong:slope",

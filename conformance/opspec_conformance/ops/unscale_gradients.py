@@ -3,15 +3,14 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.unscale_gradients import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._precision import FORMATS
-from opspec_conformance._space import Choice, Space, option
-from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Space, option
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance.ops import _lists, _scalars
 
 SPECIALS = ("inf", "-inf", "nan")
@@ -76,9 +75,9 @@ def finding(found: Callable[[tuple[Values, ...]], Any]) -> Any:
 SUITE = Suite(
     space=SPACE,
     build=build,
-    honest=[ROUNDS_EVERY_STORE, Specimen("by-reciprocal", forward=by_reciprocal)],
+    correct=[ROUNDS_EVERY_STORE, TestKernel("by-reciprocal", forward=by_reciprocal)],
     faults=[
-        *_faults.without(_faults.general_faults(CONTRACT), "truncation"),
+        *faults.without(faults.general_faults(CONTRACT), "truncation"),
         Fault(
             "nan-swallowed:found_inf",
             "`found_inf` misses NaN: it tests only for infinity.",
@@ -98,7 +97,7 @@ SUITE = Suite(
             "overflow-by-sum",
             "`found_inf` tests a sum or a norm, which overflows although every element is finite.",
             results=finding(lambda grads: not all(np.isfinite(g.sum()) for g in grads)),
-            likeness="cases",
+            similarity="cases",
         ),
         Fault(
             "narrow-overflow",
@@ -107,7 +106,7 @@ SUITE = Suite(
                 tuple(xp.narrow(g / scale) for g in grads),
                 CONTRACT.reference(xp, grads, scale)[1],
             ),
-            likeness="size",
+            similarity="size",
         ),
         Fault(
             "scale-inverted",

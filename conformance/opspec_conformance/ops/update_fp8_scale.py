@@ -4,16 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
-from opspec._xp import FP8_FORMATS
+from opspec._base.trees import Arguments
+from opspec._contracts.primitives import FP8_FORMATS
 from opspec.ops.update_fp8_scale import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._precision import FORMATS
-from opspec_conformance._space import Choice, Space, around, option, size
-from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Space, around, option, size
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance.ops import _scalars
 
 OPTIONS = ("format", "margin", "algorithm", "power_of_two", "interval")
@@ -128,9 +127,9 @@ SUITE = Suite(
     build=build,
     dtypes=["float32"],
     is_exact=True,
-    honest=[ROUNDS_EVERY_STORE, Specimen("one-by-one", forward=one_by_one)],
+    correct=[ROUNDS_EVERY_STORE, TestKernel("one-by-one", forward=one_by_one)],
     faults=[
-        *_faults.without(_faults.general_faults(CONTRACT, OPTIONS), "truncation"),
+        *faults.without(faults.general_faults(CONTRACT, OPTIONS), "truncation"),
         *(
             Fault(
                 f"fp8-scale-nonfinite:{variety}",
@@ -158,7 +157,7 @@ SUITE = Suite(
             "amax-history-wrong:not-cleared",
             "history[0] is not cleared, so an old amax is never forgotten.",
             results=changing("history", lambda _, a: np.roll(a["history"], -1, axis=0)),
-            likeness="cases",
+            similarity="cases",
         ),
         Fault(
             "amax-history-wrong:not-advanced",

@@ -3,14 +3,14 @@ from typing import Any
 
 import numpy as np
 
-from opspec._trees import Arguments
+from opspec._base.trees import Arguments
 from opspec.ops.update_loss_scale import CONTRACT
-from opspec_conformance import _faults
-from opspec_conformance._draw import Draw, shared_factors
-from opspec_conformance._space import Choice, Space, option
-from opspec_conformance._specimens import ROUNDS_EVERY_STORE, Fault, Specimen
-from opspec_conformance._suite import Suite
-from opspec_conformance._tracked import Values
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, Space, option
+from opspec_conformance._cases.suite import Suite
+from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._tolerances.formats import Values
 
 COUNTS = ("zero", "due", "nearly", "one", "past")
 
@@ -97,10 +97,10 @@ SUITE = Suite(
     build=build,
     dtypes=["float32"],
     is_exact=True,
-    honest=[ROUNDS_EVERY_STORE, Specimen("with-branches", forward=with_branches)],
+    correct=[ROUNDS_EVERY_STORE, TestKernel("with-branches", forward=with_branches)],
     faults=[
-        _faults.INPUT_OVERWRITTEN,
-        *(_faults.option_dropped(CONTRACT, name) for name in CONTRACT.defaults),
+        faults.INPUT_OVERWRITTEN,
+        *(faults.option_dropped(CONTRACT, name) for name in CONTRACT.defaults),
         *(
             Fault(name, text, forward=partial(with_branches, mistake=how))
             for name, how, text in MISTAKES

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from opspec._names import nearest
+from opspec._base.suggestions import nearest
 from opspec_conformance.scenarios import (
     attention_layer,
     compositional_layer,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opspec import DelayedScaling
-from opspec._engine import Values
+from opspec._training.engine import Values
 
 
 class _Quantizer:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opspec._engine import Training
-from opspec_conformance._runs import Run
+from opspec._training.engine import Training
+from opspec_conformance._runs.record import Run
 from opspec_conformance.scenarios._scenario import Check, agree, only, require, run_of
 
 _STATE = "[0-9]*"

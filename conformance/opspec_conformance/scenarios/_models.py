@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opspec import namespace
-from opspec._engine import Batch, Values
+from opspec._base.trees import Array
 from opspec._training.compositional import CompositionalPlan
+from opspec._training.engine import Batch, Values
 from opspec._training.multi_head import MultiHeadPlan
 from opspec._training.plan import LayerPlan, LinearPlan
-from opspec._trees import Array
 
 BETAS = float(np.float32(0.9)), float(np.float32(0.999))
 """AdamW's defaults, as float32. Frameworks round them at different points, which would show."""

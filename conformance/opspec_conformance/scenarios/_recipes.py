@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from opspec import DelayedScaling, LossScaling
-from opspec._engine import Training
-from opspec_conformance._runs import Run
+from opspec._training.engine import Training
+from opspec_conformance._runs.record import Run
 from opspec_conformance.scenarios import _invariants, _models
 from opspec_conformance.scenarios._models import linear, normal
 from opspec_conformance.scenarios._scenario import Check, Variant, agree, only

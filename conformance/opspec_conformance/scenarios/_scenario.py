@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from opspec._engine import Training
-from opspec_conformance._case import as_text
-from opspec_conformance._comparison import Tolerance, compare_runs
-from opspec_conformance._findings import Finding
-from opspec_conformance._runs import Run
+from opspec._training.engine import Training
+from opspec_conformance._cases.case import as_text
+from opspec_conformance._results import Finding, Rule
+from opspec_conformance._runs.comparison import Tolerance, compare_runs
+from opspec_conformance._runs.record import Run
 from opspec_conformance.scenarios._script import Script
 
 
@@ -90,7 +90,7 @@ def agree(
 
 
 def require(holds: object, complaint: str) -> Check:
-    return Check(None if holds else Finding("invariant", complaint))
+    return Check(None if holds else Finding(Rule.INVARIANT, complaint))
 
 
 def run_of(steps: Mapping[int, Mapping[str, Any]]) -> Run:

@@ -7,15 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
-from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
 
-from opspec._bound import BoundKernel
-from opspec._engine import Batch, Trainer, Values
-from opspec._shortcuts import Shortcuts
-from opspec_conformance._runs import Run
+import opspec
+from opspec._dispatch.cache import observers
+from opspec._training.engine import Batch, Trainer, Values
+from opspec_conformance._runs.record import Run
 
 
 @dataclass(frozen=True)
@@ -82,13 +81,14 @@ class Player:
         return [run for runs in self._gather(self._runs) for run in runs]
 
     def _watch(self, batch: Batch, rate: float) -> None:
-        with (
-            patch.object(Shortcuts, "find", return_value=None),  # They would pass the spy by.
-            patch.object(BoundKernel, "run", autospec=True, side_effect=BoundKernel.run) as spy,
-        ):
+        calls: list[opspec.Call] = []
+        observers.append(calls.append)
+        try:
             self._epoch([batch], [rate])
-        calls = [call.args for call in spy.call_args_list if call.args[0].kernel.op == "adamw"]
-        self._record(self._step, {"adamw_calls": np.array([len(c[1]["params"]) for c in calls])})
+        finally:
+            observers.remove(calls.append)
+        tensors = [len(call["params"]) for call in calls if call.op == "adamw"]
+        self._record(self._step, {"adamw_calls": np.array(tensors)})
 
     def _advance(self) -> None:
         self._step += 1

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from opspec import DelayedScaling
-from opspec._engine import Training, Values
-from opspec_conformance._runs import Run
+from opspec._training.engine import Training, Values
+from opspec_conformance._runs.record import Run
 from opspec_conformance.scenarios import _models
 from opspec_conformance.scenarios._einsum_attention import EinsumAttention
 from opspec_conformance.scenarios._recipes import MAGNITUDES

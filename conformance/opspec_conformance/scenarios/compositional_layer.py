@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import opspec
-from opspec._engine import Training, Values
-from opspec_conformance._runs import Run
+from opspec._training.engine import Training, Values
+from opspec_conformance._runs.record import Run
 from opspec_conformance.scenarios import _models
 from opspec_conformance.scenarios._scenario import (
     Check,

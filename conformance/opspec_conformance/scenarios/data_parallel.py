@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opspec._engine import Batch, Training
+from opspec._training.engine import Batch, Training
 from opspec_conformance.scenarios import _invariants, _models, _recipes
 from opspec_conformance.scenarios._models import batched, linear
 from opspec_conformance.scenarios._scenario import (

@@ -10,8 +10,8 @@ from itertools import product
 import numpy as np
 
 from opspec import LossScaling
-from opspec._engine import Training
-from opspec_conformance._runs import Run, Tensors
+from opspec._training.engine import Training
+from opspec_conformance._runs.record import Run, Tensors
 from opspec_conformance.scenarios import _invariants, _models
 from opspec_conformance.scenarios._scenario import (
     Check,

@@ -8,12 +8,12 @@ from habana_frameworks.torch import _chip
 from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
 import opspec
-from opspec import _registry
+from opspec._dispatch import registry
 from opspec.plugin import Unavailable, fallback_kernels
 from opspec_conformance import check
 from opspec_hpu import backend, fused_softmax, fused_softmax_bias
 
-FUSED = {b.kernel.op: b.kernel for b in _registry.kernels("hpu") if b.kernel.name == "fused"}
+FUSED = {b.kernel.op: b.kernel for b in registry.kernels("hpu") if b.kernel.name == "fused"}
 
 
 @pytest.fixture(autouse=True)
@@ -191,8 +191,8 @@ def test_a_bridge_without_a_card_is_unavailable(model):
 def test_loading_the_backend_leaves_the_card_to_other_processes(monkeypatch):
     monkeypatch.setattr(_chip, "is_acquired", False)
     backend.kernels()
-    assert _registry.framework("torch").device_processes("hpu") == 1
-    assert "hpu" in _registry.framework("torch").devices()
+    assert registry.framework("torch").device_processes("hpu") == 1
+    assert "hpu" in registry.framework("torch").devices()
     assert not _chip.is_acquired
 
 

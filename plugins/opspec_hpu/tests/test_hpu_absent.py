@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 import opspec
-from opspec import _registry
+from opspec._dispatch import registry
 from opspec_conformance._cli import app
 from opspec_hpu import fused_softmax, fused_softmax_bias
 
@@ -16,7 +16,7 @@ from opspec_hpu import fused_softmax, fused_softmax_bias
 def test_it_is_unavailable_with_a_reason():
     with pytest.raises(RuntimeError, match=r"hpu is unavailable: .*bridge .* is not installed"):
         opspec.get("softmax", backend="hpu")
-    assert "never run on this hardware" in _registry.backends()["hpu"].note
+    assert "never run on this hardware" in registry.backends()["hpu"].note
 
 
 def test_conform_exits_2(monkeypatch):

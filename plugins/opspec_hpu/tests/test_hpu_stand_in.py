@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from opspec import _registry
+from opspec._dispatch import registry
 
 pytestmark = pytest.mark.extended
 
@@ -41,7 +41,7 @@ def test_the_whole_suite_passes_on_a_lazy_gaudi2(python, tmp_path):
     report = json.loads((tmp_path / "r").read_text())
     passed = [result for result in report["results"] if result["status"] == "passed"]
     assert {result["device"] for result in passed} == {"hpu"}
-    assert {result["op"] for result in passed} == set(_registry.contracts())
+    assert {result["op"] for result in passed} == set(registry.contracts())
     assert {result["op"] for result in passed if result["kernel"] == "fused"} == FUSED
     assert report["environment"]["devices"] == {"hpu": "GAUDI2"}
 

@@ -49,9 +49,9 @@ def test_the_suite_judges_both_devices(run, tmp_path):
 def test_a_call_stays_on_its_device_and_says_that_it_is_new_there(run):
     program = """
 import opspec, paddle
-from opspec import _registry
+from opspec._dispatch import registry
 
-adapter = _registry.framework("paddle")
+adapter = registry.framework("paddle")
 x = paddle.ones([4, 6], "float64")
 view = adapter.to_device(x.cpu()[:, ::2], "toy")
 assert view.strides == [6, 2]

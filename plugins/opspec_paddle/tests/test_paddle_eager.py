@@ -35,7 +35,7 @@ def test_strided_arrays_cross_both_ways_without_a_copy(dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_simd_kernel_reads_and_writes_the_tensors_own_memory(dtype, monkeypatch):
-    kernel = next(k for k in opspec._registry.kernels("cpu") if k.kernel.op == "softmax")
+    kernel = next(k for k in opspec._dispatch.registry.kernels("cpu") if k.kernel.op == "softmax")
     seen, forward = [], kernel.forward
 
     def watched(arguments):

@@ -74,6 +74,6 @@ found = {
     "saved_model": saved_model(),
     "devices": devices(),
     "mirrored": [mirrored((0.9, 0.999)), mirrored((0.0, 0.999))],
-    "threads": opspec._registry.framework("tf").thread_count(),
+    "threads": opspec._dispatch.registry.framework("tf").thread_count(),
 }
 print(json.dumps(found, default=lambda tensor: tensor.numpy().tolist()))

@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 
 import opspec
-from opspec import _registry
+from opspec._dispatch import registry
 from opspec_cpu.ops import softmax as simd_softmax
 
-FRAMEWORK = _registry.framework("tf")
+FRAMEWORK = registry.framework("tf")
 softmax = opspec.get("softmax")
 
 

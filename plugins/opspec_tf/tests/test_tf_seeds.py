@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import opspec
-from opspec import _registry
+from opspec._dispatch import registry
 
 ONES = tf.ones((4, 64))
 
@@ -46,7 +46,7 @@ def test_seeded_repeats_draws_and_leaves_the_callers_sequence_alone():
         return dropped().numpy().tobytes(), tf.random.normal(()).numpy()
 
     def seeded_draws():
-        with _registry.framework("tf").seeded(7):
+        with registry.framework("tf").seeded(7):
             return draws()
 
     tf.random.set_seed(1)

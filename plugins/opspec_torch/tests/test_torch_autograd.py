@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import opspec
-from opspec import _registry
+from opspec._dispatch import registry
 
 attention = opspec.get("attention")
 softmax = opspec.get("softmax")
@@ -88,7 +88,7 @@ def test_another_kernels_backward_is_used_and_its_dropout_is_not_guessed():
     kernel = opspec.Kernel(
         "attention", keep_all, framework="torch", devices=None, dtypes="float32", backward=backward
     )
-    bound = _registry.bind(kernel, "vendor")
+    bound = registry.bind(kernel, "vendor")
     q, v = torch.ones(1, 1, 2, 2), torch.ones(1, 1, 2, 2, requires_grad=True)
     y = bound.run(bound.contract.bind((q, q, v), {"dropout": 0.5}))
     assert torch.autograd.grad(y.sum(), v, retain_graph=True)[0].unique().tolist() == [3]

@@ -6,7 +6,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import opspec
-from opspec import _bridge, _registry
+from opspec._backends import bridge
+from opspec._dispatch import registry
 from opspec.plugin import bridged_kernels, thread_limit
 
 
@@ -21,8 +22,8 @@ def bridged(name, function, backward=None):
         backward=backward,
         name=name,
     )
-    adapter = _registry.framework("torch")
-    bound = _registry.bind(_bridge.bridge(_registry.bind(kernel, "test"), adapter), "test")
+    adapter = registry.framework("torch")
+    bound = registry.bind(bridge.bridge(registry.bind(kernel, "test"), adapter), "test")
     return lambda *args, **kwargs: bound.run(bound.contract.bind(args, kwargs))
 
 
@@ -145,7 +146,7 @@ def test_a_forked_loader_worker_after_the_parent_has_run_kernels(make_case, near
 
 
 def test_a_second_plugin_that_bridges_leaves_the_first_ones_operators():
-    _registry.kernels("torch")
+    registry.kernels("torch")
     first = torch.ops.opspec.simd_attention
     assert {kernel.op for kernel in bridged_kernels("torch")} >= {"attention", "softmax"}
     assert torch.ops.opspec.simd_attention is first

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opspec
-from opspec import _products, _registry
+from opspec._dispatch import caveats, registry
 from opspec_conformance import check
 from opspec_torch import products
 
@@ -21,7 +21,7 @@ WAYS_TO_ALLOW_TF32 = {
 
 @pytest.fixture(autouse=True)
 def _default_flags(monkeypatch):
-    monkeypatch.setattr(_products, "_warned", set())
+    monkeypatch.setattr(caveats, "_warned", set())
     yield
     torch.set_float32_matmul_precision("highest")
     for flag in (torch.backends, CUDA, torch.backends.mkldnn.matmul):
@@ -118,9 +118,9 @@ def test_a_16_bit_product_on_cuda_has_a_caveat_until_its_sums_are_wide(dtype, fl
     def caveat(op, kernel, device):
         x, w = (opspec.ArrayInfo(shape, dtype, device) for shape in ((1, 4, 8), (8, 8)))
         given = {"linear": (x, w), "mha": (x, opspec.MhaWeights(w, w, w, w))}[op]
-        arguments = _registry.contract(op).bind(given, {"heads": 2} if op == "mha" else {})
-        kernels = {(b.kernel.op, b.kernel.name): b for b in _registry.kernels("torch")}
-        return _products.caveat(kernels[op, kernel], opspec.Call(op, arguments))
+        arguments = registry.contract(op).bind(given, {"heads": 2} if op == "mha" else {})
+        kernels = {(b.kernel.op, b.kernel.name): b for b in registry.kernels("torch")}
+        return caveats.caveat(kernels[op, kernel], opspec.Call(op, arguments))
 
     for op in ("linear", "mha"):
         assert f"allow_{flag}_reduced_precision_reduction = False" in caveat(op, "native", "cuda:0")
@@ -136,4 +136,4 @@ def test_a_failed_allocation_is_not_a_wrong_answer():
 
     (result,) = check("softmax", greedy, framework="torch", cases=["softmax/float32/plain"]).results
     assert (result.status, result.rules) == ("crashed", {"out of memory"})
-    assert _registry.framework("torch").is_out_of_memory(torch.OutOfMemoryError())
+    assert registry.framework("torch").is_out_of_memory(torch.OutOfMemoryError())

@@ -16,7 +16,7 @@ from torch import distributed
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import opspec
-from opspec import _registry
+from opspec._dispatch import registry
 
 WIDTH = 512
 ROWS = {"small": 4, "large": 8192}
@@ -87,8 +87,8 @@ CALLS = {
         {},
     ),
 }
-DIFFERENTIABLE = [op for op in CALLS if _registry.contract(op).gradient]
-HAS_SIMD = {b.kernel.op for b in _registry.kernels("torch") if b.kernel.name == "simd"}
+DIFFERENTIABLE = [op for op in CALLS if registry.contract(op).gradient]
+HAS_SIMD = {b.kernel.op for b in registry.kernels("torch") if b.kernel.name == "simd"}
 each_size = pytest.mark.parametrize(
     "size", ["small", pytest.param("large", marks=pytest.mark.extended)]
 )
@@ -134,7 +134,7 @@ def assert_agree(got, expected):
 
 
 def test_the_table_has_every_operator_on_both_sides_of_its_crossover():
-    assert set(CALLS) == set(_registry.contracts())
+    assert set(CALLS) == set(registry.contracts())
     for op in HAS_SIMD:
         calls = (call_of(op, size) for size in ROWS)
         small, large = (opspec.explain(op, *args, **options).chosen for args, options in calls)

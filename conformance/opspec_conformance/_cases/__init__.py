@@ -1,0 +1,1 @@
+"""Where cases are made: factors, their combinations, ids and data."""

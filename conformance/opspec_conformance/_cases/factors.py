@@ -1,0 +1,123 @@
+"""The factors that an operator's cases are made of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from opspec_conformance._oracles.inputs import GRAPH_CALLS
+
+Choice: TypeAlias = dict[str, Any]
+"""A value for each factor."""
+
+SAME = "same"
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One thing that cases vary. Case ids omit the baseline, so it must never change."""
+
+    mixed: tuple[Any, ...]
+    """The values that are combined with other factors'. The first is the baseline."""
+    alone: tuple[Any, ...] = ()
+    """Values that are tried only beside baselines, and in edge cases."""
+    full_only: tuple[Any, ...] = ()
+    """Values that only the full level tries."""
+    is_size: bool = False
+    needs: str | None = None
+    """It matters only when this factor is off its baseline."""
+    follows: str | None = None
+    """The size that it equals when its value is "same"."""
+    is_feature: bool = False
+    """Whether it still varies when the user sets only the size that it follows."""
+
+    @property
+    def baseline(self) -> Any:
+        return self.mixed[0]
+
+    @property
+    def values(self) -> tuple[Any, ...]:
+        return self.mixed + self.alone + self.full_only
+
+
+def option(
+    *mixed: Any,
+    alone: Sequence[Any] = (),
+    full_only: Sequence[Any] = (),
+    needs: str | None = None,
+    dear: Sequence[Any] = (),
+) -> Factor:
+    """A factor whose values are tried in pairs with all others'.
+
+    One that is named after an argument starts with that argument's default. `dear` is another
+    name for `full_only`.
+    """
+    return Factor(mixed, tuple(alone), (*full_only, *dear), needs=needs)
+
+
+def size(*mixed: Any, alone: Sequence[int] = (), follows: str | None = None) -> Factor:
+    return Factor(mixed, tuple(alone), is_size=True, follows=follows)
+
+
+def around(*tiles: int) -> tuple[int, ...]:
+    """Each tile width, and one less and one more."""
+    return tuple(tile + step for tile in tiles for step in (-1, 0, 1))
+
+
+@dataclass(frozen=True)
+class Space:
+    """An operator's factors, and which of their combinations are cases.
+
+    `valid` and `cost` receive choices in which "same" has been resolved.
+    """
+
+    factors: Mapping[str, Factor]
+    cost: Callable[[Choice], int]
+    """About how many elements the reference's largest intermediates have."""
+    valid: Callable[[Choice], bool] = lambda choice: True
+    edges: Sequence[Choice] = ()
+    """Combinations that are known to break kernels. Every level runs them."""
+    large: Sequence[Choice] = ()
+    """Slower ones, for `standard` and `full`."""
+    full: Sequence[Choice] = ()
+    """For `full` alone. Those with `repeats` are huge, and run only in float32."""
+    shrinkable: Sequence[str] = ()
+    """Sizes that shrink, in this order, to pay for a large one."""
+    uses_generator: Callable[[Choice], bool] = lambda choice: False
+    """Whether the call is random and has no seed. `suite_for` fills this in from the contract."""
+
+    @property
+    def baseline(self) -> Choice:
+        return {name: factor.baseline for name, factor in self.factors.items()}
+
+    def resolved(self, choice: Choice) -> Choice:
+        return {
+            name: choice[self.factors[name].follows or name] if value == SAME else value
+            for name, value in choice.items()
+        }
+
+    def allows(self, choice: Choice) -> bool:
+        draws = self.uses_generator(choice)
+        if choice["calls"] == "refilled" and (choice["layout"] == "broadcast" or draws):
+            return (
+                False  # A broadcast cannot be written to, and a first call moves the generator on.
+            )
+        if choice["calls"] in GRAPH_CALLS and draws:  # Each graph has a generator.
+            return False
+        # The gradient of an argument needs that argument.
+        return choice.get(choice.get("gradients", ""), "") is not None and self.valid(
+            self.resolved(choice)
+        )
+
+    def non_defaults(self, choice: Choice) -> Choice:
+        """The factors that are off their baseline, and matter."""
+
+        def matters(name: str) -> bool:
+            factor = self.factors[name]
+            differs = not same_value(choice[name], factor.baseline)
+            return differs and (factor.needs is None or matters(factor.needs))
+
+        return {name: choice[name] for name in self.factors if matters(name)}
+
+
+def same_value(a: Any, b: Any) -> bool:
+    return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)

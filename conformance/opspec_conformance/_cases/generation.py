@@ -1,0 +1,244 @@
+"""Which cases a level runs. The list depends on the level, and the seed changes only their data."""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from opspec import Contract
+from opspec._base.suggestions import nearest
+from opspec_conformance._cases.case import Case, check_cost
+from opspec_conformance._cases.factors import Choice, Space, same_value
+from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._oracles.inputs import GRAPH_CALLS
+
+_T = TypeVar("_T")
+
+Constraints = Mapping[str, Sequence[Any]]
+"""The only values that some factors may take."""
+
+
+@dataclass(frozen=True)
+class Level:
+    sweeps: bool
+    """Whether to try each value alone, and each two arguments together."""
+    rounds: int
+    """How many times every pair of values is covered; with 0, a few mixes are run."""
+    mix_cost: int
+    """The most that one mix may cost."""
+    total_cost: int
+    """Sizes that the user sets thin the list out to about this, for each dtype."""
+    graphs: tuple[int, int] = (0, 0)
+    """How many cases of each dtype are traced, and how many compiled."""
+    is_full: bool = False
+
+
+LEVELS = {
+    "quick": Level(sweeps=False, rounds=0, mix_cost=10_000, total_cost=2**22),
+    "standard": Level(sweeps=True, rounds=1, mix_cost=30_000, total_cost=2**25, graphs=(1, 1)),
+    "full": Level(
+        sweeps=True, rounds=6, mix_cost=200_000, total_cost=2**29, graphs=(12, 4), is_full=True
+    ),
+}
+_QUICK_MIXES = 6
+_FEWEST_CASES = 12
+
+
+def generate(
+    contract: Contract,
+    dtype: str,
+    level: str,
+    seed: int = 0,
+    constraints: Constraints | None = None,
+) -> list[Case]:
+    if level not in LEVELS:
+        raise ValueError(nearest("level", level, LEVELS))
+    if dtype not in suite_for(contract).dtypes:
+        return []
+    space = suite_for(contract).space
+    planner = _Planner(
+        space, LEVELS[level], constraints or {}, random.Random(f"{contract.name}/{dtype}")
+    )
+    choices = list(planner.choices(contract.parameters))
+    if LEVELS[level].is_full:
+        extra = [space.baseline | c for c in space.full if dtype == "float32" or "repeats" not in c]
+        choices += filter(planner.fits, extra)
+    if "calls" not in (constraints or {}):
+        choices = [choice for choice in choices if choice["calls"] not in GRAPH_CALLS]
+    cases = [Case(contract, dtype, space.non_defaults(choice), seed) for choice in choices]
+    cases = list(dict.fromkeys(cases))
+    for case in cases:
+        check_cost(case)
+    sets_sizes = any(space.factors[name].is_size for name in constraints or {})
+    return _thinned(cases, LEVELS[level].total_cost) if sets_sizes else cases
+
+
+def in_graphs(cases: Sequence[Case], level: str) -> list[Case]:
+    """A sample of one operator's `cases`, to run again as graphs. Intricate ones are favoured."""
+    suited = [
+        case
+        for case in cases
+        if not case.is_huge and case.cost <= LEVELS[level].mix_cost
+        if case.choice.get("gradients", "all") == "all"
+        if case.space.allows(case.choice | {"calls": GRAPH_CALLS[0]})
+    ]
+    if not suited:
+        return []
+    rng, sample = random.Random(f"{suited[0].contract.name}/{suited[0].dtype}"), []
+    weights = [(1 + len(case.non_defaults)) ** 2 for case in suited]
+    for calls, count in zip(GRAPH_CALLS, LEVELS[level].graphs, strict=True):
+        for case in rng.choices(suited, weights, k=count):
+            choice = case.choice | {"calls": calls, "layout": "dense"}
+            sample.append(replace(case, non_defaults=case.space.non_defaults(choice)))
+    return list(dict.fromkeys(sample))
+
+
+def _thinned(cases: list[Case], budget: int) -> list[Case]:
+    total = sum(case.cost for case in cases)
+    if total <= budget:
+        return cases
+    return spread(cases, max(len(cases) * budget // total, _FEWEST_CASES))
+
+
+def spread(items: Sequence[_T], count: int) -> list[_T]:
+    """At most `count` of `items`, evenly spaced."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
+
+
+class _Planner:
+    """Completes partial choices, which set only some factors, into the choices of a level."""
+
+    def __init__(
+        self, space: Space, level: Level, constraints: Constraints, rng: random.Random
+    ) -> None:
+        self.space, self.level, self.constraints, self.rng = space, level, constraints, rng
+        self.mixed = {name: constraints.get(name, f.mixed) for name, f in space.factors.items()}
+        self.options = [name for name, factor in space.factors.items() if not factor.is_size]
+        self.sizes = [name for name, factor in space.factors.items() if factor.is_size]
+
+    def choices(self, parameters: Sequence[str]) -> Iterator[Choice]:
+        partials = [{}, *({name: v} for name, values in self.constraints.items() for v in values)]
+        partials += self.space.edges
+        if self.level.sweeps:
+            partials += [*self.space.large, *self._sweeps(), *self._argument_pairs(parameters)]
+        for partial in partials:
+            if choice := self._completed(partial):
+                yield self._shrunk(choice, partial)
+        if self.level.rounds == 0:
+            yield from itertools.islice(self._mixes(), _QUICK_MIXES)
+        for _ in range(self.level.rounds):
+            yield from self._mixes()
+
+    def fits(self, choice: Choice) -> bool:
+        return all(self._is_allowed(name, value) for name, value in choice.items())
+
+    def _is_allowed(self, name: str, value: Any) -> bool:
+        return name not in self.constraints or any(
+            same_value(value, allowed) for allowed in self.constraints[name]
+        )
+
+    def _sweeps(self) -> Iterator[Choice]:
+        for name, factor in self.space.factors.items():
+            values = factor.values if self.level.is_full else factor.mixed + factor.alone
+            yield from (self._switched_on({name: value}) for value in values[1:])
+
+    def _argument_pairs(self, parameters: Sequence[str]) -> Iterator[Choice]:
+        """Two arguments and nothing else, so that neither hides behind a third."""
+        names = [
+            name for name in self.options if name in parameters and self._non_default_values(name)
+        ]
+        for pair in itertools.combinations(names, 2):
+            yield self._switched_on(
+                {name: self.rng.choice(self._non_default_values(name)) for name in pair}
+            )
+
+    def _non_default_values(self, name: str) -> list[Any]:
+        baseline = self.space.factors[name].baseline
+        return [value for value in self.mixed[name] if not same_value(value, baseline)]
+
+    def _switched_on(self, partial: Choice) -> Choice:
+        """`partial`, with the factors that make it matter."""
+        partial = dict(partial)
+        for name in list(partial):
+            needed = self.space.factors[name].needs
+            if needed and needed not in partial and self._non_default_values(needed):
+                partial[needed] = self.rng.choice(self._non_default_values(needed))
+        return partial
+
+    def _completed(self, partial: Choice) -> Choice | None:
+        """The valid choice nearest to `partial` that meets the constraints."""
+        choice = self.space.baseline | partial
+        for name, values in self.constraints.items():
+            if name not in partial or not self._is_allowed(name, partial[name]):
+                choice[name] = self.rng.choice(values)
+        if self.space.allows(choice):
+            return choice
+        for name in sorted(choice, key=lambda name: name in partial):
+            for value in self.mixed[name]:
+                if self.space.allows(choice | {name: value}):
+                    return choice | {name: value}
+        return None
+
+    def _mixes(self) -> Iterator[Choice]:
+        """Cover every pair of options' values, greedily, on random sizes."""
+        names = [name for name in self.options if len(self.mixed[name]) > 1]
+        uncovered = {
+            frozenset(pair): dict(pair)
+            for two in itertools.combinations(names, 2)
+            for pair in itertools.product(*([(n, v) for v in self.mixed[n]] for n in two))
+        }
+        order = self.rng.sample(list(uncovered), len(uncovered))
+        for key in order:
+            if key not in uncovered:
+                continue
+            partial = self._switched_on(uncovered.pop(key))
+            choice = self._completed(partial)
+            if choice is None:
+                continue
+            for name in self.rng.sample(names, len(names)):
+                if name not in partial:
+                    choice = self._best_for(name, choice, uncovered)
+            for pair in itertools.combinations(self._effective(choice), 2):
+                uncovered.pop(frozenset(pair), None)
+            yield self._with_random_sizes(choice)
+        if not order:
+            plain = self._completed({})
+            yield from (self._with_random_sizes(plain) for _ in range(_QUICK_MIXES) if plain)
+
+    def _effective(self, choice: Choice) -> list[tuple[str, Any]]:
+        effective = self.space.baseline | self.space.non_defaults(choice)
+        return [(name, effective[name]) for name in self.options]
+
+    def _best_for(self, name: str, choice: Choice, uncovered: Mapping[Any, Choice]) -> Choice:
+        others = [(other, choice[other]) for other in self.options if other != name]
+
+        def gain(value: Any) -> int:
+            return sum(frozenset([(name, value), other]) in uncovered for other in others)
+
+        for value in sorted(self.mixed[name], key=gain, reverse=True):
+            if self.space.allows(choice | {name: value}):
+                return choice | {name: value}
+        return choice
+
+    def _cost(self, choice: Choice) -> int:
+        return self.space.cost(self.space.resolved(choice))
+
+    def _shrunk(self, choice: Choice, partial: Choice) -> Choice:
+        for name in self.space.shrinkable:
+            smaller = {n for n in self.mixed[name] if name not in partial and 0 < n < choice[name]}
+            for value in sorted(smaller, reverse=True):
+                too_costly = self._cost(choice) > self.level.mix_cost
+                if too_costly and self.space.allows(choice | {name: value}):
+                    choice = choice | {name: value}
+        return choice
+
+    def _with_random_sizes(self, choice: Choice) -> Choice:
+        choice = self._shrunk(choice, {})
+        budget = max(self.level.mix_cost, self._cost(choice))
+        for name in self.rng.sample(self.sizes, len(self.sizes)) * 2:
+            changed = choice | {name: self.rng.choice(self.mixed[name])}
+            if self._cost(changed) <= budget and self.space.allows(changed):
+                choice = changed
+        return choice

@@ -1,0 +1,43 @@
+"""How arrays lie in memory."""
+
+import numpy as np
+
+from opspec_conformance._tolerances.formats import Values
+
+LAYOUTS = ("transposed", "swapped", "stepped", "padded", "broadcast", "reversed", "offset")
+
+
+def laid_out(values: Values, layout: str) -> Values:
+    """`values` as a view of the kind named. A broadcast keeps only the first slice's values."""
+    if layout == "dense" or values.ndim == 0 or values.size == 0:
+        return values
+    width = values.shape[-1]
+    match layout:
+        case "transposed" | "swapped":  # The last two axes, or heads and length.
+            axes = (-1, -2) if layout == "transposed" else (-2, -3)
+            if values.ndim < -axes[1]:
+                return laid_out(values, "stepped")
+            return np.ascontiguousarray(values.swapaxes(*axes)).swapaxes(*axes)
+        case "stepped":
+            return np.repeat(values, 2, axis=-1)[..., ::2]
+        case "padded":
+            padding = np.zeros((*values.shape[:-1], 3), values.dtype)
+            return np.concatenate([values, padding], axis=-1)[..., :width]
+        case "offset":  # Dense, but one element past an aligned address.
+            return np.concatenate([values.ravel()[:1], values.ravel()])[1:].reshape(values.shape)
+        case "far":
+            return _far_apart(values)
+        case "broadcast":
+            return np.broadcast_to(values[:1], values.shape)
+        case _:
+            return np.ascontiguousarray(values[..., ::-1])[..., ::-1]
+
+
+def _far_apart(values: Values) -> Values:
+    """The last slice lies 2**31 elements after the first. Untouched pages take no memory."""
+    step = max(-(-(2**31) // max(len(values) - 1, 1)), values[0].size)
+    memory = np.zeros(step * (len(values) - 1) + values[0].size, values.dtype)
+    strides = (step * values.itemsize, *np.empty_like(values, order="C").strides[1:])
+    view = np.ndarray(values.shape, values.dtype, memory.view(np.uint8), strides=strides)
+    view[...] = values
+    return view

@@ -1,0 +1,1 @@
+"""Grouping a kernel's failures, and naming the mistake behind each group."""

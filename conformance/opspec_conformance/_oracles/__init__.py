@@ -1,0 +1,1 @@
+"""The inputs of a call, and the sources of its expected values."""

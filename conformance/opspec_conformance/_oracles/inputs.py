@@ -1,0 +1,66 @@
+"""One call to judge, as NumPy arrays."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from opspec._adapters.numpy import NUMPY
+from opspec._adapters.symbolic_sizes import describe
+from opspec._base.call import ArrayInfo, Call
+from opspec._base.trees import Arguments, arrays_of
+from opspec._contracts.contract import Contract
+from opspec_conformance._tolerances.formats import Values
+from opspec_conformance._tolerances.repeats import Repeats
+
+GRAPH_CALLS = ("traced", "compiled")
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Kernels get copies of these arrays, with the same strides."""
+
+    contract: Contract
+    arguments: Arguments
+    needs: tuple[str, ...]
+    """The paths of the arrays whose gradients are judged."""
+    cotangents: dict[str, Values]
+    """By the result's name. A result that is missing here is unused."""
+    repeats: Repeats | None = None
+    calls: str = "alone"
+    """With "interleaved", another call comes between the two passes. With "refilled", an
+    earlier one sees the same arrays while they hold other values. With "traced" or "compiled",
+    the call is in a graph."""
+
+    @cached_property
+    def call(self) -> Call:
+        return numpy_call(self.contract, self.arguments)
+
+    @property
+    def uses_generator(self) -> bool:
+        """Whether the call is random and has no seed."""
+        seed = self.contract.seed
+        return bool(
+            seed and self.contract.is_random(self.arguments) and self.arguments[seed] is None
+        )
+
+    @cached_property
+    def results(self) -> dict[str, Any]:
+        return self.contract.results(self.call)
+
+    @cached_property
+    def outputs(self) -> dict[str, ArrayInfo]:
+        """Every array that is judged: the results, then the gradients."""
+        gradients = {gradient_name(path): self.call.arrays[path] for path in self.needs}
+        return arrays_of(self.results) | gradients
+
+
+def numpy_call(contract: Contract, arguments: Arguments) -> Call:
+    return describe(contract.name, NUMPY, arguments)
+
+
+def gradient_name(path: str) -> str:
+    return f"d({path})"
+
+
+def is_gradient(name: str) -> bool:
+    return name.startswith("d(")

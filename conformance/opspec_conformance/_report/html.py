@@ -1,0 +1,52 @@
+"""A report as one self-contained page. Its script draws the results from compact data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from opspec_conformance._diagnosis.causes import Cause, causes_by_failure
+from opspec_conformance._report import files, text
+from opspec_conformance._results import Result
+
+
+def to_html(
+    results: Sequence[Result],
+    causes: Sequence[Cause],
+    replay: Callable[[Result], str],
+    heading: Mapping[str, Any],
+) -> str:
+    subjects: dict[tuple[str, ...], int] = {}
+    cause_of = causes_by_failure(causes)
+
+    def row(result: Result) -> list[Any]:
+        subject = subjects.setdefault(result.subject, len(subjects))
+        share = None if result.share is None else float(f"{min(result.share, 1e9):.2g}")
+        fields = [subject, result.dtype, result.case, result.status, share]
+        if not result.findings:
+            return [*fields, text.printable(result.note or "")]
+        cause = cause_of.get((result.subject, result.case))
+        return [*fields, _evidence(result), text.printable(replay(result)), cause]
+
+    rows = [row(result) for result in results]
+    data = {
+        "rows": rows,
+        "subjects": [list(map(text.printable, subject)) for subject in subjects],
+        "causes": [
+            {
+                "title": text.title(cause),
+                "diagnosis": list(map(text.printable, text.diagnosis(cause))),
+                "smallest": cause.smallest.case,
+                "evidence": _evidence(cause.smallest),
+                "replay": text.printable(replay(cause.smallest)),
+                "heat": cause.heat and asdict(cause.heat),
+            }
+            for cause in causes
+        ],
+    }
+    return files.render("report.html", data=data, printable=text.printable, **heading)
+
+
+def _evidence(result: Result) -> str:
+    return "\n".join(
+        line.removeprefix("    ") for line in "\n".join(text.evidence(result)).split("\n")
+    )

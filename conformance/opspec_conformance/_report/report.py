@@ -1,0 +1,159 @@
+"""The outcome of a run, and its JSON form."""
+
+import json
+import math
+import platform
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
+from importlib import metadata
+from typing import Any
+
+from opspec._dispatch import registry
+from opspec_conformance._diagnosis.causes import Cause
+from opspec_conformance._report import html, junit, text
+from opspec_conformance._results import Result
+from opspec_conformance._tolerances import rules
+
+FORMAT = 1
+
+
+class Report:
+    """The outcome of a run. Printing it explains each failure.
+
+    Attributes:
+        results: One for each kernel and case.
+        untested: What the run could not cover, and why.
+        errors: Why a backend that should have run did not.
+    """
+
+    def __init__(
+        self,
+        results: Sequence[Result],
+        *,
+        causes: Callable[[], Sequence[Cause]],
+        replay: Callable[[Result], str],
+        settings: dict[str, Any],
+        devices: dict[str, str] | None = None,
+        untested: Sequence[str] = (),
+        errors: Sequence[str] = (),
+        advice: str = "",
+        scenarios: Mapping[str, int] | None = None,
+    ) -> None:
+        self._devices = devices or {}
+        self.results = tuple(results)
+        partial = Counter((r.op, r.backend, r.kernel, r.note) for r in results if r.is_partial)
+        self.untested = (
+            *untested,
+            *(
+                f"part of {n} {op} cases of {b}/{k}: {note}."
+                for (op, b, k, note), n in partial.items()
+            ),
+        )
+        self._advice, self._scenarios = advice, scenarios or {}
+        self.errors = tuple(errors)
+        self._find_causes, self._replay, self._settings = causes, replay, settings
+
+    @property
+    def failures(self) -> tuple[Result, ...]:
+        return tuple(result for result in self.results if result.is_failure)
+
+    @property
+    def ran(self) -> bool:
+        return any(result.status != "declined" for result in self.results)
+
+    @property
+    def ok(self) -> bool:
+        """Whether something ran, and all of it conforms."""
+        return self.ran and not self.failures and not self.errors
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @cached_property
+    def causes(self) -> tuple[Cause, ...]:
+        """The failures, grouped, with the likely mistakes. Finding those runs the kernel again."""
+        return tuple(self._find_causes()) if self.failures else ()
+
+    def summary(self) -> str:
+        counts = Counter(result.status for result in self.results)
+        tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+        verdict = "Conforms" if self.ok else "Does not conform" if self.ran else "Nothing ran"
+        return f"{verdict}: {tally}." if tally else f"{verdict}."
+
+    def details(self) -> str:
+        parts = [text.cause(cause, self._replay(cause.smallest)) for cause in self.causes]
+        parts += [text.paragraph(f"Error: {error}") for error in self.errors]
+        notes = [text.paragraph(f"Not tested: {what}") for what in self.untested]
+        if self.failures and self._advice:
+            notes.append(text.paragraph(self._advice))
+        if not self.ran:
+            reasons = Counter(result.note for result in self.results).most_common(3)
+            notes += [text.paragraph(f"Declined {n} times: {reason}") for reason, n in reasons]
+        return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
+
+    def __repr__(self) -> str:
+        return f"{self.summary()}\n\n{self.details()}".strip()
+
+    def to_json(self) -> str:
+        ops = sorted({result.op for result in self.results} - set(self._scenarios))
+        document = {
+            "format": FORMAT,
+            "ok": self.ok,
+            "settings": self._settings,
+            "environment": environment() | {"devices": self._devices},
+            "versions": {
+                "rules": rules.VERSION,
+                "contracts": {op: registry.contract(op).version for op in ops},
+                **({"scenarios": self._scenarios} if self._scenarios else {}),
+            },
+            "errors": self.errors,
+            "untested": self.untested,
+            "causes": [asdict(c) | {"replay": self._replay(c.smallest)} for c in self.causes],
+            "results": [asdict(result) for result in self.results],
+        }
+        return json.dumps(_spelled_out(document), indent=1, allow_nan=False) + "\n"
+
+    def to_junit(self) -> str:
+        return junit.to_junit(self.results, self.causes, self.errors, self._replay)
+
+    def to_html(self) -> str:
+        """One page that needs nothing else."""
+        heading = {
+            "summary": self.summary(),
+            "ok": self.ok,
+            "settings": self._settings | self._devices,
+            "environment": environment(),
+            "errors": self.errors,
+            "untested": self.untested,
+        }
+        return html.to_html(self.results, self.causes, self._replay, heading)
+
+
+def _spelled_out(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become "nan", "inf" and "-inf"."""
+    if isinstance(value, dict):
+        return {key: _spelled_out(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spelled_out(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def environment() -> dict[str, Any]:
+    plugins = [entry.dist for entry in metadata.entry_points(group="opspec") if entry.dist]
+    required = [
+        re.split(r"[^\w.-]", line)[0] for plugin in plugins for line in plugin.requires or ()
+    ]
+    packages = {}
+    for name in sorted({"opspec", "numpy", *(plugin.name for plugin in plugins), *required}):
+        with suppress(metadata.PackageNotFoundError):
+            packages[name] = metadata.version(name)
+    return {
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "machine": platform.machine(),
+        "packages": packages,
+    }

@@ -1,0 +1,88 @@
+"""Failures in words, for 80 columns."""
+
+import inspect
+import math
+import textwrap
+from collections.abc import Iterator
+
+from opspec import Contract
+from opspec_conformance._diagnosis.causes import Cause
+from opspec_conformance._results import Element, Finding, Result, Rule
+
+_MOST_FINDINGS = 3
+
+
+def printable(text: str) -> str:
+    """Text from a plugin, with any control character spelled out."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def paragraph(text: str, indent: int = 0) -> str:
+    return textwrap.fill(
+        printable(text),
+        80,
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + 2),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def signature(contract: Contract) -> str:
+    bare = [p.replace(annotation=p.empty) for p in contract.signature.parameters.values()]
+    return paragraph(f"{contract.name}{inspect.Signature(bare)}")
+
+
+def cause(found: Cause, replay: str) -> str:
+    result = found.smallest
+    lines = [title(found), *(paragraph(line, 2) for line in diagnosis(found))]
+    lines += [f"  Smallest: {result.case}", *evidence(result), f"  Replay: {printable(replay)}"]
+    return "\n".join(lines)
+
+
+def title(found: Cause) -> str:
+    result, count = found.smallest, len(found.cases)
+    where = "" if result.device == "cpu" else f" on {result.device}"
+    is_named = result.backend.endswith(f".py:{result.kernel}")
+    label = result.backend if is_named else f"{result.backend}/{result.kernel}"
+    what = f"{result.status.upper()} {result.op}, {label}{where}"
+    return printable(f"{what}: {count} case{'s' * (count != 1)}")
+
+
+def diagnosis(found: Cause) -> list[str]:
+    return [*mistake(found), *([f"Fails: {found.shared}"] if found.shared else [])]
+
+
+def mistake(found: Cause) -> Iterator[str]:
+    if suggestion := found.suggestion:
+        what = "Differing convention" if suggestion.is_convention else "Likely mistake"
+        yield f"{what} ({suggestion.fault}): {suggestion.mistake}"
+    if found.within_relaxed:
+        yield 'These cases miss strict but meet relaxed. If that is meant, say precision="relaxed".'
+
+
+def evidence(result: Result) -> Iterator[str]:
+    # An invariant is the plainest statement of all, so it is never cut.
+    shown = [
+        f for n, f in enumerate(result.findings) if n < _MOST_FINDINGS or f.rule == Rule.INVARIANT
+    ]
+    for found in shown:
+        yield from finding(found)
+    if rest := [f.output or f.rule for f in result.findings if f not in shown]:
+        yield paragraph(f"Also wrong: {', '.join(rest)}", 4)
+    if result.printed:
+        yield textwrap.indent(printable(result.printed), "    | ")
+
+
+def finding(found: Finding) -> Iterator[str]:
+    yield paragraph(f"{found.output}: {found.message}" if found.output else found.message, 4)
+    if found.worst:
+        yield from (paragraph(line, 6) for line in _worst(found.worst))
+
+
+def _worst(worst: Element) -> Iterator[str]:
+    index, error = ", ".join(map(str, worst.index)), abs(worst.got - worst.expected)
+    exactly = " exactly" if worst.pass_mark == 0 and math.isfinite(error) else ""
+    yield f"worst at [{index}]: got {worst.got:.8g}, expected {worst.expected:.8g}{exactly}"
+    if worst.pass_mark > 0 and math.isfinite(error):
+        yield f"{error / worst.pass_mark:.3g} times the tolerance of {worst.pass_mark:.2g}"

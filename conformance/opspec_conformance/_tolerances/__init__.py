@@ -1,0 +1,1 @@
+"""Where tolerances come from: the error model, and the rules that apply its bounds."""

@@ -1,0 +1,93 @@
+"""The suite on its own kernels: every correct one passes, and every faulty one fails."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from opspec._dispatch import registry
+from opspec_conformance._cases.case import Case
+from opspec_conformance._cases.generation import generate
+from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._judge.judge import judge
+from opspec_conformance._tolerances.formats import TESTED_DTYPES
+from opspec_conformance._tolerances.rules import compare, compare_bits
+
+each_contract = pytest.mark.parametrize(
+    "contract", registry.contracts().values(), ids=list(registry.contracts())
+)
+
+
+def cases_of(contract, level, seed=0):
+    """With the dtypes taking turns."""
+    lists = [generate(contract, dtype, level, seed) for dtype in TESTED_DTYPES]
+    return [case for case in itertools.chain(*itertools.zip_longest(*lists)) if case]
+
+
+def bound(kernels, contract):
+    return {each.name: registry.bind(each.kernel(contract), "test") for each in kernels}
+
+
+@each_contract
+def test_correct_kernels_pass(contract):
+    kernels = bound(suite_for(contract).correct, contract)
+    assert len(kernels) >= 2
+    for case in cases_of(contract, "quick", seed=1):
+        for name, kernel in kernels.items():
+            assert judge(kernel, case.prepared()).findings == [], f"{name} on {case.id}"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        # A finite mask swallows the scores.
+        "mha/bfloat16/mask=finite,hides=row@2",
+        # A gradient cancels to zero.
+        "compositional_attention/bfloat16/batch=1,length=5600,keys=2,heads=1,rules=2,scorer=qk@7",
+    ],
+)
+def test_correct_kernels_pass_where_rounding_is_not_random(case):
+    case = Case.parse(case)
+    contract = case.contract
+    for kernel in bound(suite_for(contract).correct, contract).values():
+        assert judge(kernel, case.prepared()).findings == []
+
+
+@each_contract
+def test_the_default_level_rejects_every_faulty_kernel(contract):
+    faults = suite_for(contract).faults
+    survivors = bound(faults, contract)
+    assert len(survivors) == len(faults)
+    for case in cases_of(contract, "standard"):
+        for name, kernel in list(survivors.items()):
+            findings = judge(kernel, case.prepared(), only_once=True).findings
+            # Raising would be a slip in the faulty kernel, and not the fault that it stands for.
+            if findings and (findings[0].rule != "raised" or name == "empty-input-fails"):
+                del survivors[name]
+    assert not survivors
+
+
+@each_contract
+def test_every_output_has_a_case_that_rejects_zeros(contract):
+    for dtype in set(TESTED_DTYPES) & set(suite_for(contract).dtypes):
+        outputs, rejecting = set(), set()
+        for case in generate(contract, dtype, "quick"):
+            prepared = case.prepared()
+            if prepared.inputs.arguments.get("dropout") or prepared.inputs.arguments.get("rate"):
+                prepared = Case.parse(f"{contract.name}/{dtype}/{undropped(contract)}").prepared()
+            oracle = prepared.oracle("strict", None)
+            for name, info in prepared.inputs.outputs.items():
+                zeros, exact = np.zeros(info.shape, info.dtype), oracle.exact(name)
+                if exact is None:
+                    _, finding = compare(zeros, oracle.expected(name))
+                else:
+                    finding = compare_bits(zeros, exact, name)
+                kind = name.rstrip(".0123456789")
+                outputs.add(kind)
+                rejecting.update([kind] if finding else [])
+        # What is constant along a softmax's axis has no gradient.
+        assert outputs - rejecting <= {"d(weights.key_bias)", "d(weights.score_bias)"}, dtype
+
+
+def undropped(contract):
+    return "rate=0.0" if contract.name == "dropout" else "plain"

@@ -1,0 +1,1 @@
+"""How opspec reaches a framework's arrays, autograd, graphs and devices."""

@@ -1,0 +1,270 @@
+"""The adapter through which opspec reaches a framework's arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opspec._base.call import ArrayInfo
+from opspec._base.trees import Arguments, Array
+
+Arrays: TypeAlias = tuple[Array, ...]
+
+
+class Framework(ABC):
+    """Adapts one framework. Three methods are enough for its kernels to be tested.
+
+    The others are optional. Each has a default, or raises `NotImplementedError` and leaves out
+    what its docstring says it provides.
+    """
+
+    name: str
+    compiles_quickly = True
+    """If false, the suite's default level traces one case of each operator, and compiles none."""
+    mixes_devices = False
+    """If true, its operations fetch arrays from other devices, so a call need not be on one."""
+
+    @abstractmethod
+    def owns(self, value: object) -> bool:
+        """Whether `value` is one of this framework's arrays."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """The array's values, with the same dtype; bfloat16 is that of `ml_dtypes`."""
+
+    @abstractmethod
+    def from_numpy(self, array: NDArray[Any]) -> Array:
+        """An array of the same values. Keep the strides, if possible, so that they are tested."""
+
+    def provides(self, method: str) -> bool:
+        """Whether the adapter defines the optional `method`."""
+        return getattr(type(self), method) is not getattr(Framework, method)
+
+    def describe(self, array: Array) -> ArrayInfo:
+        """The array's metadata, with `None` for a size that a graph does not know yet.
+
+        The default goes through `to_numpy`: override it for speed.
+        """
+        values = self.to_numpy(array)
+        return ArrayInfo(values.shape, values.dtype.name)
+
+    def peek(self, array: Array) -> NDArray[Any] | None:
+        """The array's values if they can be read at no cost: on the CPU, and outside any graph."""
+        return self.to_numpy(array) if self.describe(array).device == "cpu" else None
+
+    # Repeated calls
+
+    plain_types: tuple[type, ...] = ()
+    """The exact types that `fingerprint` takes. `resolve` must return such arrays as they are."""
+
+    def fingerprint(self, array: Array) -> Hashable:
+        """A cheap value that two arrays share only if `describe` cannot tell them apart."""
+        return self.describe(array)
+
+    def modes(self) -> Hashable:
+        """All else that `describe` and the kernels' rules read, such as a gradient mode.
+
+        A call whose arrays, options and modes are those of an earlier one goes straight to the
+        same kernel. `None` prevents that, as is needed in a graph and under autocast.
+        """
+        return None
+
+    # Variables
+
+    def resolve(self, array: Array) -> Array:
+        """The plain array behind a variable. Kernels get this, unless they update it."""
+        return array
+
+    def variable(self, array: Array) -> Array:
+        """`array` in a form that `assign` can overwrite."""
+        return array
+
+    def assign(self, target: Array, values: Array) -> None:
+        """Overwrite `target`, unseen by autograd, for an operator that works in place."""
+        target[...] = values
+
+    def is_writable(self, array: Array) -> bool:
+        return True
+
+    def identity(self, array: Array) -> Hashable:
+        """A key that only this array has."""
+        return id(array)
+
+    # Devices
+
+    def devices(self) -> Sequence[str]:
+        """The kinds of device that this machine has."""
+        return ("cpu",)
+
+    def to_device(self, array: Array, device: str) -> Array:
+        return array
+
+    def placed_on(self, device: str) -> AbstractContextManager[Any]:
+        """A context in which the suite runs a case, if operations do not follow their operands."""
+        return nullcontext()
+
+    def synchronize(self, device: str) -> None:
+        """Wait for the work queued on this kind of device, and raise any error that it met."""
+        return
+
+    def device_name(self, device: str) -> str:
+        """The model of this kind of accelerator, for reports."""
+        return device
+
+    def device_processes(self, device: str) -> int:
+        """How many of the suite's workers can share this kind of accelerator.
+
+        Each of them asks, so this must not take hold of the device.
+        """
+        return 1
+
+    def peak_memory(self, step: Callable[[], object], device: str) -> int | None:
+        """Run `step`, and return the most bytes that it held on an accelerator, if known."""
+        step()
+        return None
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
+
+    def rounds_products(self, device: str) -> str | None:
+        """If a setting lets float32 matrix products run in TF32, how to turn it off: "call ..."."""
+        return None
+
+    def exact_products(self) -> AbstractContextManager[Any]:
+        """A context with every such setting off, in which the suite runs `strict` kernels."""
+        return nullcontext()
+
+    def replica_max(self, array: Array, group: Any) -> Array:
+        """The elementwise maximum over the replicas in `group`, or over all if that is `None`."""
+        return array
+
+    # The fallback kernels
+
+    def namespace(self) -> Any:
+        """An Array-API namespace. Provides `opspec.namespace` and the fallback kernels."""
+        raise NotImplementedError(f"The {self.name} adapter has no Array-API namespace.")
+
+    def shape(self, array: Array) -> tuple[Any, ...]:
+        """The array's sizes, with a 0-d int64 array for each that `describe` gives as `None`."""
+        return tuple(array.shape)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        xp = self.namespace()
+        return xp.astype(array, getattr(xp, dtype), copy=False)
+
+    def erf(self, array: Array) -> Array:
+        """The error function, which the Array API lacks."""
+        return self.namespace().erf(array)
+
+    def autocast_dtype(self, device: str) -> str | None:
+        """The dtype that autocast now lowers to on this kind of device, if it is on."""
+        return None
+
+    def plain_arithmetic(self, device: str) -> AbstractContextManager[Any]:
+        """A context in which operations compute in their operands' dtype, without warnings."""
+        return nullcontext()
+
+    # Random numbers
+
+    def draw_seed(self, like: Array) -> Array:
+        """A 0-d integer array from the framework's generator, for `seed=None`."""
+        return self.from_numpy(np.asarray(np.random.randint(2**31 - 1, dtype=np.int32)))
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Reset the generator for a while, so that the suite can repeat a call with `seed=None`."""
+        state = np.random.get_state()
+        np.random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(state)
+
+    # Gradients
+
+    def vjp(
+        self, function: Callable[..., Arrays], arrays: Arrays, cotangents: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """`function(*arrays)` and the gradients of `arrays`. Provides tests of autograd.
+
+        An output whose cotangent is `None` is left out. An unused input's gradient may be `None`.
+        """
+        raise NotImplementedError(f"The {self.name} adapter has no autograd.")
+
+    def stop_gradient(self, array: Array) -> Array:
+        return array
+
+    def custom_gradient(
+        self,
+        forward: Callable[[Arrays], Arrays],
+        backward: Callable[..., Arrays],
+        arrays: Arrays,
+        keeps_outputs: bool = True,
+    ) -> Arrays:
+        """`forward(arrays)`, differentiated by `backward`. Provides autograd through a `Kernel`'s.
+
+        Call `backward(arrays, outputs, cotangents, wanted, differentiable)` for a gradient or
+        `None` for each array. `wanted` has a flag for each array, and an unused output's
+        cotangent may be `None`. `differentiable` asks for gradients that can be differentiated
+        again, which are slower. Without `keeps_outputs`, `outputs` may be empty. Forward mode must
+        raise.
+        """
+        raise NotImplementedError(f"The {self.name} adapter has no custom gradients.")
+
+    # Graphs
+
+    def in_graph(self) -> bool:
+        """Whether operations are now being recorded, so that arrays may hold no values."""
+        return False
+
+    def guarded(
+        self, arrays: Mapping[str, Array], checks: Sequence[tuple[Array, str]]
+    ) -> Mapping[str, Array]:
+        """`arrays`, computed only once each 0-d condition holds. Provides unknown sizes.
+
+        A run of the graph in which one is false must fail with its message.
+        """
+        raise NotImplementedError(f"The {self.name} adapter cannot check sizes in a graph.")
+
+    def trace(
+        self, function: Callable[..., Arrays], open_axes: Sequence[Sequence[int]]
+    ) -> Callable[..., Arrays]:
+        """`function` as a graph, for the suite. It must not know each array's `open_axes`."""
+        raise NotImplementedError(f"The {self.name} adapter has no graphs.")
+
+    def compile(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
+        """`function` through the framework's compiler, for the suite."""
+        raise NotImplementedError(f"The {self.name} adapter has no compiler.")
+
+    # Training
+
+    def engine(self) -> Any:
+        """An `opspec.plugin.Engine`. Provides the suite's scenarios."""
+        raise NotImplementedError(f"The {self.name} adapter has no training engine.")
+
+    # The bridge to NumPy kernels
+
+    def opaque(
+        self,
+        name: str,
+        function: Callable[[Arguments], Arrays],
+        results: Callable[[Arguments], Sequence[ArrayInfo]],
+    ) -> Callable[[Arguments], Arrays]:
+        """Make `function`, which reads its arrays' memory, callable where they are only traced.
+
+        It takes a dict of arrays, Python constants and tuples of both, and returns new arrays.
+        `results` gives their shapes and dtypes from the same dict, and reads no array or float.
+        Without this method, bridged kernels decline calls in a graph.
+        """
+        return function
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        """Tell autograd of writes through `to_numpy`. Provides bridged updates in place."""
+        raise NotImplementedError(f"The {self.name} adapter allows no writes through NumPy.")
+
+    def thread_count(self) -> int | None:
+        """How many threads the framework allows one operation on the CPU."""
+        return None

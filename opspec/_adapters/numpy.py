@@ -1,0 +1,70 @@
+"""NumPy's adapter."""
+
+import functools
+import math
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import array_api_compat.numpy
+import numpy as np
+from numpy.typing import NDArray
+
+from opspec._adapters.framework import Framework
+from opspec._base.call import ArrayInfo
+
+
+@functools.cache  # NumPy takes microseconds to spell one.
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    # A swapped byte order has the same name, and a kernel would misread it.
+    return dtype.name if dtype.isnative else dtype.str
+
+
+class NumpyFramework(Framework):
+    name = "numpy"
+    plain_types = (np.ndarray,)
+
+    def owns(self, value: object) -> bool:
+        # These two subclasses change what the operators of a reference mean.
+        return isinstance(value, np.ndarray) and not isinstance(
+            value, np.matrix | np.ma.MaskedArray
+        )
+
+    def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def from_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def describe(self, array: NDArray[Any]) -> ArrayInfo:
+        strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
+        return ArrayInfo(array.shape, _dtype_name(array.dtype), "cpu", strides)
+
+    def fingerprint(self, array: NDArray[Any]) -> Hashable:
+        return array.shape, array.strides, array.dtype
+
+    def modes(self) -> Hashable:
+        return ()
+
+    def namespace(self) -> Any:
+        return array_api_compat.numpy
+
+    def cast(self, array: NDArray[Any], dtype: str) -> NDArray[Any]:
+        if dtype.startswith(("bfloat", "float8")):
+            import ml_dtypes  # noqa: F401  Teaches NumPy these names, and takes a second to load.
+        return np.asarray(array, dtype)
+
+    def erf(self, array: NDArray[Any]) -> NDArray[Any]:
+        return np.vectorize(math.erf, [array.dtype])(array)
+
+    def is_writable(self, array: NDArray[Any]) -> bool:
+        return array.flags.writeable
+
+    def draw_seed(self, like: NDArray[Any]) -> int:
+        return int(super().draw_seed(like))
+
+    def plain_arithmetic(self, device: str) -> AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
+
+
+NUMPY = NumpyFramework()

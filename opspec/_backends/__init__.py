@@ -1,0 +1,1 @@
+"""Kernels that opspec builds itself, from references and from other kernels."""

@@ -1,0 +1,32 @@
+"""References as kernels, for the calls that no other kernel takes."""
+
+from opspec._base.call import FLOAT_DTYPES
+from opspec._contracts.reference import Reference
+from opspec._dispatch import registry
+from opspec._kernels.kernel import Kernel
+
+FALLBACK = "reference"
+"""The name of every fallback kernel."""
+
+
+def fallback_kernels(framework: str) -> list[Kernel]:
+    """Every contract's reference as a kernel of the lowest priority on `framework`'s arrays."""
+    adapter = registry.framework(framework)
+    return [_as_kernel(Reference(contract, adapter)) for contract in registry.contracts().values()]
+
+
+def _as_kernel(reference: Reference) -> Kernel:
+    contract, framework = reference.contract, reference.framework
+    uses_autograd = contract.autograd and framework.provides("vjp")
+    return Kernel(
+        contract.name,
+        reference.forward,
+        framework=framework.name,
+        devices=None,
+        dtypes=FLOAT_DTYPES,
+        priority=-1000,
+        backward=reference.backward if contract.gradient and not uses_autograd else None,
+        reads_result=False,
+        name=FALLBACK,
+        has_run_on=lambda device: device == "cpu",
+    )

@@ -1,0 +1,1 @@
+"""What every stage of a call uses: argument trees, call metadata and marks for tracers."""

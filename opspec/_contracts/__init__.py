@@ -1,0 +1,1 @@
+"""What an operator's contract is made of. The contracts themselves are in `opspec.ops`."""

@@ -1,0 +1,236 @@
+"""The rules from which contracts build their validation.
+
+Each returns what it checked. A message is formatted only on failure, because formatting a
+symbolic size pins it in a compiled graph.
+"""
+
+import math
+from collections.abc import Callable
+from numbers import Number
+from typing import Any, NoReturn
+
+from opspec._adapters.symbolic_sizes import every, is_unknown, same_shape, same_size, some
+from opspec._base.call import FLOAT_DTYPES, ArrayInfo, Call
+from opspec._base.trees import root
+
+
+def refuse(call: Call, problem: str, error: type[Exception] = ValueError) -> NoReturn:
+    raise error(f"{call.op}: {problem}")
+
+
+def require(call: Call, condition: Any, problem: Callable[[], str]) -> None:
+    """Refuse unless a condition on sizes holds: now, or else when the graph runs."""
+    if is_unknown(condition):
+        call._postponed.append((condition.array, f"{call.op}: {problem()}"))
+    elif not condition:
+        refuse(call, problem())
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, ArrayInfo):
+        return f"an array of {value.dtype} with shape {value.shape}"
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return f"a {type(value).__name__}"
+    if isinstance(value, tuple) and not all(isinstance(v, int | float | None) for v in value[:5]):
+        return f"a sequence of {len(value)} items"
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def array(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    """An array with the `axes` named, as in "batch, length, width", or "..., width"."""
+    if path not in call.arrays:
+        refuse(call, _why_no_array(call, path), TypeError)
+    info = call.arrays[path]
+    if axes is not None:
+        rank = axes.count(",") + 1
+        if info.ndim < rank - 1 if "..." in axes else info.ndim != rank:
+            refuse(call, f"{path} must have the axes ({axes}), got shape {info.shape}. Reshape it.")
+    return info
+
+
+def _why_no_array(call: Call, path: str) -> str:
+    value, name = _at(call, path), root(path)
+    if isinstance(value, ArrayInfo):  # In a named tuple, where its path has a name for an index.
+        return f"{name} must be a plain tuple, got {describe(call[name])}. Pass tuple({name})."
+    remedy = "Convert it to one first."
+    if value is None:
+        in_list = path.rpartition(".")[2].isdigit()
+        remedy = "Pass one, or drop that item from every list." if in_list else "Pass one."
+    return f"{path} must be an array, got {describe(value)}. {remedy}"
+
+
+def _at(call: Call, path: str) -> Any:
+    name, *keys = path.split(".")
+    value = call[name]
+    for key in keys:
+        value = value[int(key)] if key.isdigit() else getattr(value, key)
+    return value
+
+
+def floating(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    return of_dtype(call, path, FLOAT_DTYPES, axes)
+
+
+def like_data(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    """An array of the first input's dtype."""
+    return of_dtype(call, path, (call.dtype,), axes)
+
+
+def parameter(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    """A weight, bias or table: of the first input's dtype, or float32."""
+    return of_dtype(call, path, (call.dtype, "float32"), axes)
+
+
+def mask(call: Call, path: str) -> ArrayInfo:
+    dtype = array(call, path).dtype
+    if "int" in dtype:  # "Cast it" would invite a float mask, whose zeros hide nothing.
+        problem = f"{path} must be boolean or float, got {dtype}. If 0 hides, pass {path} != 0."
+        refuse(call, problem, TypeError)
+    return of_dtype(call, path, ("bool", call.dtype, "float32"))
+
+
+def integers(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    return of_dtype(call, path, ("int64", "int32", "int16", "int8", "uint8"), axes)
+
+
+def of_dtype(call: Call, path: str, dtypes: tuple[str, ...], axes: str | None = None) -> ArrayInfo:
+    info = array(call, path, axes)
+    if info.dtype not in dtypes:
+        wanted = " or ".join(dict.fromkeys(dtypes))
+        refuse(call, f"{path} must have dtype {wanted}, got {info.dtype}. Cast it.", TypeError)
+    return info
+
+
+def shape(call: Call, path: str, expected: tuple[int, ...], because: str) -> None:
+    got = call.arrays[path].shape
+    require(
+        call,
+        same_shape(got, expected),
+        lambda: f"{path} must have shape {expected}, {because}; got {got}.",
+    )
+
+
+def broadcasts(call: Call, path: str, target: tuple[int, ...], what: str) -> None:
+    got = call.arrays[path].shape
+    backwards = range(-1, -min(len(got), len(target)) - 1, -1)
+    fits = [some([got[axis] == 1, same_size(got[axis], target[axis])]) for axis in backwards]
+    require(
+        call,
+        len(got) <= len(target) and every(fits),
+        lambda: (
+            f"{path} must broadcast to {what} {target}, got shape {got}. "
+            "Counting from the last, each axis must match or have size 1."
+        ),
+    )
+
+
+def is_integer(value: Any) -> bool:
+    return not isinstance(value, bool) and (isinstance(value, int) or hasattr(value, "__index__"))
+
+
+def integer(call: Call, name: str, low: int, high: float = math.inf) -> int:
+    value = _at(call, name)
+    if not is_integer(value):
+        refuse(call, f"{name} must be an integer, got {describe(value)}.", TypeError)
+    if not low <= value <= high:
+        limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        refuse(call, f"{name} must be {limits}, got {value}.")
+    return value
+
+
+FLOAT32_MAX = 3.4028234663852886e38
+
+
+def number(call: Call, name: str, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> float:
+    value = _at(call, name)
+    if not _is_number(value):
+        refuse(call, f"{name} must be a Python float or int, got {describe(value)}.", TypeError)
+    if not low <= value <= high:
+        refuse(call, f"{name} must be a number from {low:.8g} to {high:.8g}, got {value}.")
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        refuse(call, f"{name} is an int beyond 64 bits, {value}. Pass it as a float.")
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    """A symbolic number will do. A `Fraction` or a `Decimal`, which frameworks reject, will not."""
+    if isinstance(value, int | float):
+        return not isinstance(value, bool)
+    return hasattr(value, "__float__") and not isinstance(value, Number)
+
+
+def flag(call: Call, name: str) -> bool:
+    if not isinstance(call[name], bool):
+        refuse(call, f"{name} must be True or False, got {describe(call[name])}.", TypeError)
+    return call[name]
+
+
+def word(call: Call, name: str, choices: tuple[str, ...]) -> str:
+    if call[name] not in choices:
+        wanted = " or ".join(f'"{choice}"' for choice in choices)
+        refuse(call, f"{name} must be {wanted}, got {describe(call[name])}.")
+    return call[name]
+
+
+def causal(call: Call) -> bool | str:
+    value = call["causal"]
+    if not isinstance(value, bool) and value not in ("top_left", "bottom_right"):
+        choices = 'False, True, "top_left" or "bottom_right"'
+        refuse(call, f"causal must be {choices}, got {describe(value)}.")
+    return value
+
+
+def loss_scale_rule(call: Call) -> None:
+    number(call, "growth_factor", 1)
+    number(call, "backoff_factor", 1e-30, 1)
+    integer(call, "growth_interval", 1, 2**31 - 1)
+    integer(call, "backoff_interval", 1, 2**31 - 1)
+    number(call, "min_scale", 0)
+
+
+def sequence(call: Call, name: str, length: int | None = None, each: str = "") -> int:
+    """A list or tuple: of `length` items, one for `each`, or else of at least one."""
+    value = call[name]
+    if not isinstance(value, tuple):
+        items = f"{length} items, one for each of {each}" if length else "arrays"
+        problem = f"{name} must be a list or a tuple of {items}; got {describe(value)}."
+        refuse(call, problem, TypeError)
+    if length is None and len(value) == 0:
+        refuse(call, f"{name} is empty. With nothing to work on, leave the call out.")
+    if length is not None and len(value) != length:
+        refuse(call, f"{name} must have {length} items, one for each of {each}; got {len(value)}.")
+    return len(value)
+
+
+def scalar(call: Call, name: str, dtypes: tuple[str, ...]) -> None:
+    of_dtype(call, name, dtypes)
+    shape(call, name, (), "a single value")
+
+
+def counter(call: Call, name: str) -> None:
+    scalar(call, name, ("int64", "int32"))
+
+
+def count(call: Call, name: str) -> None:
+    """An integer, or a 0-d array of one."""
+    if name in call.arrays:
+        counter(call, name)
+    else:
+        integer(call, name, 0, 2**63 - 1)
+
+
+def scale(call: Call, name: str) -> None:
+    """A positive number, or a 0-d array of one."""
+    if name in call.arrays:
+        scalar(call, name, ("float32",))
+    else:
+        number(call, name, 2.0**-126)
+
+
+def seed(call: Call) -> None:
+    if "seed" in call.arrays:
+        integers(call, "seed")
+        shape(call, "seed", (), "a single integer")
+    elif call["seed"] is not None:
+        integer(call, "seed", -(2**63), 2**64 - 1)

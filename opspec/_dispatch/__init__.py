@@ -1,0 +1,1 @@
+"""Finding plugins, validating a call, and choosing its kernel."""

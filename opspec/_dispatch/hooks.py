@@ -1,0 +1,81 @@
+"""The hooks that a plugin implements, and the search for plugins."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from types import ModuleType
+from typing import Any
+
+import pluggy
+
+from opspec._adapters.framework import Framework
+from opspec._contracts.contract import Contract
+from opspec._kernels.kernel import API_VERSION, Backend
+
+hookspec = pluggy.HookspecMarker("opspec")
+hookimpl = pluggy.HookimplMarker("opspec")
+
+
+@dataclass(frozen=True)
+class FrameworkLoader:
+    """Announces an adapter without importing its framework.
+
+    Args:
+        name: The adapter's name.
+        module: The framework's import name. Dispatch loads the adapter only once the program
+            has imported this.
+        load: Imports and returns the adapter.
+        package: What to tell a user to install, if that is not `module`.
+    """
+
+    name: str
+    _: KW_ONLY
+    module: str
+    load: Callable[[], Framework]
+    package: str | None = None
+
+
+class Hooks:
+    """A plugin is a module with any of these. None of them may import a framework."""
+
+    @hookspec
+    def opspec_backends(self) -> Iterable[Backend]:
+        raise NotImplementedError
+
+    @hookspec
+    def opspec_frameworks(self) -> Iterable[FrameworkLoader]:
+        raise NotImplementedError
+
+    @hookspec
+    def opspec_contracts(self) -> Iterable[Contract]:
+        raise NotImplementedError
+
+
+_KINDS = {
+    "opspec_backends": Backend,
+    "opspec_frameworks": FrameworkLoader,
+    "opspec_contracts": Contract,
+}
+
+
+def offered_by(plugin: ModuleType) -> list[Any]:
+    """All that `plugin`'s hooks return. A manager of its own keeps its errors its own."""
+    manager = pluggy.PluginManager("opspec")
+    manager.add_hookspecs(Hooks)
+    manager.register(plugin)
+    manager.check_pending()
+    if not manager.get_hookcallers(plugin):
+        raise TypeError("it has no hooks. Mark opspec_backends with @opspec.plugin.hookimpl.")
+    offered = []
+    for hook, kind in _KINDS.items():
+        for returned in getattr(manager.hook, hook)():
+            items = list(returned) if isinstance(returned, Iterable) else None
+            if items is None or not all(isinstance(item, kind) for item in items):
+                raise TypeError(f"{hook} must return a list of {kind.__name__}, got {returned!r}.")
+            offered += items
+    for backend in offered:
+        if isinstance(backend, Backend) and backend.api_version > API_VERSION:
+            raise ValueError(
+                f"the backend {backend.name!r} needs plugin API {backend.api_version}, but this "
+                f"opspec has {API_VERSION}. Upgrade opspec."
+            )
+    return offered
