@@ -11,7 +11,7 @@ import surface
 ROOT = Path(__file__).parent.parent
 FILES = {
     signatures.STUB: signatures.stub,
-    ROOT / "docs/reference.md": reference.page,
+    ROOT / "docs/reference/contracts.md": reference.page,
     ROOT / "tests/public_api.txt": surface.listing,
 }
 

@@ -1,4 +1,4 @@
-"""`docs/reference.md`: every contract."""
+"""`docs/reference/contracts.md`: every contract."""
 
 import textwrap
 
@@ -9,7 +9,8 @@ HEADER = """\
 # Operator reference
 
 Written by `make generated` from the contracts. `opspec show OP` prints the same, with the factors
-of the operator's cases. [Using the operators](operators.md) has the conventions that they share.
+of the operator's cases. [Using the operators](../guides/operators.md) has the
+conventions that they share.
 """
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def examples_in(page):
@@ -41,7 +41,8 @@ def test_the_example_plugin_conforms(run_python):
         app(["conform", "mine", "--level", "quick", "--jobs", "1"])
     """
     assert (
-        "Conforms" in run_python(script, {"mine": examples_in(ROOT / "docs/backends.md")[0]}).stdout
+        "Conforms"
+        in run_python(script, {"mine": examples_in(ROOT / "docs/guides/backends.md")[0]}).stdout
     )
 
 

@@ -20,7 +20,8 @@ PROJECTS = [
         for name in ("cpu", "torch[transformers]", "tf[cpu]", "paddle[cpu]")
     ),
 ]
-# Pinned, so that another project's release fails no commit. docs/platforms.md lists both ends.
+# Pinned, so that another project's release fails no commit.
+# docs/reference/platforms.md lists both ends.
 NEWEST = [
     *("numpy==2.5.5", "numba==0.68.1", "torch==2.16.0"),
     *("tensorflow-cpu==2.22.0", "keras==3.16.0", "paddlepaddle==3.3.1", "transformers==5.27.1"),

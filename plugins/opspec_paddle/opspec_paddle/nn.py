@@ -1,4 +1,4 @@
-"""opspec's layers as Paddle layers. docs/training.md lists their options."""
+"""opspec's layers as Paddle layers. docs/guides/training.md lists their options."""
 
 import copy
 from collections.abc import Callable

@@ -14,7 +14,7 @@ import opspec
 from opspec_conformance import check
 from opspec_paddle import backend, stock
 
-PAGE = (Path(__file__).parents[3] / "docs" / "defects-paddle.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[3] / "docs/evidence/defects-paddle.md").read_text(encoding="utf-8")
 LISTED = re.findall(r"\| `(\w+/float32/\S+)` \|$", PAGE, re.MULTILINE)
 STOCK = {kernel.op: kernel for kernel in stock.kernels()}
 

@@ -1,4 +1,4 @@
-"""opspec's layers as Keras layers. docs/training.md lists their options."""
+"""opspec's layers as Keras layers. docs/guides/training.md lists their options."""
 
 from collections.abc import Callable
 from functools import partial

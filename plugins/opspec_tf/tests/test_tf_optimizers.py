@@ -148,7 +148,7 @@ def test_a_mistake_is_explained(act, message):
 
 
 def test_the_example_in_the_manual_trains():
-    manual = (Path(__file__).parents[3] / "docs/training.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/guides/training.md").read_text()
     names = {}
     exec(manual.partition("## Keras\n\n```python")[2].partition("```")[0], names)
     assert int(names["attention"].qkv_fp8_steps) == 1

@@ -11,7 +11,9 @@ import opspec
 from opspec_conformance import check
 from opspec_tf import backend, stock
 
-PAGE = (Path(__file__).parents[3] / "docs" / "defects-tensorflow.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[3] / "docs/evidence/defects-tensorflow.md").read_text(
+    encoding="utf-8"
+)
 STOCK = {f"{kernel.op}/{kernel.name}": kernel for kernel in stock.kernels()}
 EXAMPLES = re.findall(r"\| `([^`]+)` \| ([\w.-]+) \| ([\w.-]+) \| `", PAGE)
 

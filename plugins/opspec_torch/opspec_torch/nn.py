@@ -1,4 +1,4 @@
-"""opspec's layers as PyTorch modules. docs/training.md lists their options."""
+"""opspec's layers as PyTorch modules. docs/guides/training.md lists their options."""
 
 import math
 from collections.abc import Callable

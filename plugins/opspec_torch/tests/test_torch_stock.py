@@ -11,7 +11,7 @@ import opspec
 from opspec_conformance import check
 from opspec_torch import backend, stock
 
-PAGE = (Path(__file__).parents[3] / "docs" / "defects-pytorch.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[3] / "docs/evidence/defects-pytorch.md").read_text(encoding="utf-8")
 STOCK = {f"{kernel.op}/{kernel.name}": kernel for kernel in stock.kernels()}
 
 
