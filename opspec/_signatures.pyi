@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar, overload
 
-from opspec._kernels.kernel import Precision
 from opspec._base.trees import Array
+from opspec._kernels.kernel import Precision
 from opspec._weights import CompositionalWeights, MhaWeights
 from opspec.ops.attention import Causal
 from opspec.ops.compositional_attention import Scorer

@@ -15,8 +15,8 @@ HEADER = """\
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar, overload
 
-from opspec._kernels.kernel import Precision
 from opspec._base.trees import Array
+from opspec._kernels.kernel import Precision
 from opspec._weights import CompositionalWeights, MhaWeights
 """
 

@@ -10,7 +10,7 @@ import typer.main
 from opspec._dispatch import registry
 from opspec_conformance._cli import app
 
-HEADER = "# Written by `make generated`. A line may be added or extended, but never taken away."
+HEADER = "# Written by `make generated`. It must keep all that the lists in `releases/` hold."
 MODULES = (
     *("opspec", "opspec.plugin"),
     *("opspec_conformance", "opspec_conformance.cases", "opspec_conformance.pytest_plugin"),
