@@ -22,7 +22,7 @@ from opspec_conformance._oracles.inputs import Inputs, numpy_call
 from opspec_conformance._tolerances.formats import FORMATS
 
 LARGEST_COST = 2**26
-"""Deriving a tolerance takes about 200 bytes for each unit."""
+"""Deriving tolerances takes about 200 bytes for each unit of cost."""
 
 _SMALL_COST = 16_000
 _FREE_REPEATS = 256
@@ -134,7 +134,7 @@ def check_cost(case: Case) -> None:
 
 
 def check_value(name: str, factor: Factor, value: Any) -> None:
-    """Words must be the factor's own; numbers may be any of the right kind."""
+    """A word must be one of the factor's values, but any number of the right type will do."""
     takes_fractions = any(type(own) is float for own in factor.values)
 
     def kind(value: Any) -> Any:

@@ -14,7 +14,7 @@ from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance._tolerances.repeats import Repeats
 
 PERIOD = 7
-"""Of a huge case's repeated axis. No other axis of that case may have this size."""
+"""How many distinct rows a huge case repeats. No other axis of that case may have this size."""
 
 
 def shared_factors(*differentiable: str) -> dict[str, Factor]:
@@ -79,14 +79,14 @@ class Draw:
 
     def laid_out(self, array: Values) -> Values:
         layout = self._choice["layout"]
-        if layout == "mixed":  # A broadcast would undo what was arranged between the arrays.
+        if layout == "mixed":  # A broadcast would change values that other arrays depend on.
             layout = self.rng.choice([name for name in ("dense", *LAYOUTS) if name != "broadcast"])
         if layout == "far":  # One such array is enough, and a device must hold all its gaps.
             layout, self._has_far = "dense" if self._has_far else layout, True
         return laid_out(array, layout)
 
     def cotangents(self, results: Mapping[str, ArrayInfo]) -> dict[str, Values]:
-        """Random, and off centre: with ones, a softmax's gradient is zero."""
+        """By default random, with a non-zero mean. For all ones, a softmax's gradient is zero."""
         kind = self._choice.get("upstream", "normal")
         cotangents = {}
         for name, info in list(results.items())[: 1 if kind == "first" else None]:

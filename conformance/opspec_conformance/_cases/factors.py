@@ -24,7 +24,7 @@ class Factor:
     """Values that only the full level tries."""
     is_size: bool = False
     needs: str | None = None
-    """It matters only when this factor is off its baseline."""
+    """Another factor that must be off its baseline for this one to have any effect."""
     follows: str | None = None
     """The size that it equals when its value is "same"."""
     is_feature: bool = False
@@ -109,7 +109,7 @@ class Space:
         )
 
     def non_defaults(self, choice: Choice) -> Choice:
-        """The factors that are off their baseline, and matter."""
+        """The factors that are off their baseline and have an effect."""
 
         def matters(name: str) -> bool:
             factor = self.factors[name]

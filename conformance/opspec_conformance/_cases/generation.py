@@ -75,7 +75,7 @@ def generate(
 
 
 def in_graphs(cases: Sequence[Case], level: str) -> list[Case]:
-    """A sample of one operator's `cases`, to run again as graphs. Intricate ones are favoured."""
+    """A sample of one operator's `cases`, to run again as graphs. It favours many options."""
     suited = [
         case
         for case in cases
@@ -145,7 +145,7 @@ class _Planner:
             yield from (self._switched_on({name: value}) for value in values[1:])
 
     def _argument_pairs(self, parameters: Sequence[str]) -> Iterator[Choice]:
-        """Two arguments and nothing else, so that neither hides behind a third."""
+        """Each pair of arguments alone, so that no third one can hide a fault in the pair."""
         names = [
             name for name in self.options if name in parameters and self._non_default_values(name)
         ]
@@ -159,7 +159,7 @@ class _Planner:
         return [value for value in self.mixed[name] if not same_value(value, baseline)]
 
     def _switched_on(self, partial: Choice) -> Choice:
-        """`partial`, with the factors that make it matter."""
+        """`partial`, with the factors that it needs to have any effect."""
         partial = dict(partial)
         for name in list(partial):
             needed = self.space.factors[name].needs

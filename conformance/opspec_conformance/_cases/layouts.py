@@ -1,4 +1,4 @@
-"""How arrays lie in memory."""
+"""The strides and offsets that a case can give its arrays."""
 
 import numpy as np
 

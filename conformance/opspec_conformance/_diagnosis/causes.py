@@ -32,7 +32,7 @@ class Cause:
     within_relaxed: bool = False
     """Whether these cases pass in the `relaxed` class."""
     heat: HeatMap | None = None
-    """Of the smallest case."""
+    """Where the errors lie in the smallest case."""
 
 
 def causes_by_failure(causes: Sequence[Cause]) -> dict[tuple[tuple[str, ...], str], int]:

@@ -86,7 +86,7 @@ class FaultSearch:
             f for f in self.faults if self.failure(probe).similarity(f).match == Match.EXACT
         ]
         tallies = [self._tally(fault, sample) for fault in candidates]
-        # Where it shows at all it should mostly agree, or the probe was a coincidence.
+        # A fault must match on most cases that it fails, or the probe was a coincidence.
         tallies = [t for t in tallies if t.count(Match.EXACT) >= 0.6 * t.count(Match.DIFFERENT)]
         if not tallies:
             return None
@@ -101,7 +101,7 @@ class FaultSearch:
         if self._tally(fault, sample).count(Match.EXACT) >= 0.9 * len(sample) > _SAMPLE:
             return failed
         tally = self._tally(fault, failed)
-        # Rounding blurs the similarity in some cases. If it is only some, they belong here too.
+        # Rounding spoils the match on a few cases. If they are few, the fault explains them too.
         mostly = tally.count(Match.EXACT) >= 0.8 * tally.count(Match.DIFFERENT)
         least = Match.DIFFERENT if mostly else Match.LOOSE
         return [
@@ -119,7 +119,7 @@ class FaultSearch:
                 tallies.append(self._tally(fault, sample))
         tallies = [tally for tally in tallies if tally.count(Match.LOOSE) >= 0.7 * len(sample)]
         tallies.sort(key=lambda tally: (-tally.count(Match.LOOSE), -tally.degree))
-        # So loose a similarity is no evidence unless the fault also passes where the kernel does.
+        # A loose match is no evidence unless the fault also passes where the kernel does.
         plausible = (t.fault for t in tallies if self.contradictions(t.fault) <= len(failed) / 2)
         return next(plausible, None)
 
@@ -138,6 +138,6 @@ class FaultSearch:
 
 
 def _cheap(cases: Sequence[Case]) -> list[Case]:
-    """The small ones, smallest first, or else the few smallest."""
+    """The cheap cases, smallest first, or the three smallest if none is cheap."""
     cases = sorted(cases, key=lambda case: (case.cost, case.id))
     return [case for case in cases if case.cost <= _CHEAP] or cases[:3]

@@ -24,7 +24,7 @@ class HeatMap:
 
 
 def heat_map(kernel: BoundKernel, case: Case, result: Result) -> HeatMap | None:
-    """Of the first output whose values are wrong. This runs the kernel again."""
+    """The map of the first output whose values are wrong. This runs the kernel again."""
     name = next((f.output for f in result.findings if f.worst and f.output), None)
     if name is None or (prepared := case.prepared()).inputs.repeats:
         return None

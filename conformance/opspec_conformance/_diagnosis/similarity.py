@@ -60,9 +60,9 @@ class Failure:
             return Similarity(Match.HIDDEN)
         masked = self._with_same_mask(fault)
         theirs = run_fault(masked, self.kernel, self.case)
-        if masked is not fault:  # A borrowed mask repeats, which is none of the fault's doing.
+        if masked is not fault:  # The kernel's mask, lent to the fault, is the same on each call.
             theirs.findings = [f for f in theirs.findings if f.rule != Rule.DROPOUT_REPEATS]
-        # The kernel may have been spared gradients that the fault was not.
+        # The fault's gradients are always judged, but the kernel's may not have been.
         shown = [f for f in theirs.findings if self._was_judged(f)]
         if not shown:
             return Similarity(Match.HIDDEN)

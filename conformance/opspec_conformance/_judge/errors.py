@@ -39,7 +39,7 @@ def blamed_on_kernel(part: str = "") -> Iterator[None]:
 
 
 def late_error(framework: Framework, device: str) -> Exception | None:
-    """Wait for the device. After some errors, it gives them again until the process ends."""
+    """Wait for the device, and return its error. Some errors persist until the process ends."""
     if device != "cpu":
         try:
             framework.synchronize(device)
@@ -56,7 +56,7 @@ def synchronize(framework: Framework, device: str) -> None:
 
 @contextmanager
 def watching_device(framework: Framework, device: str) -> Iterator[None]:
-    """Tell a failed device, or a lack of memory, from whatever exception it caused."""
+    """Report a failed device, or a lack of memory, in place of the exception that it caused."""
     try:
         yield
     except Exception as error:

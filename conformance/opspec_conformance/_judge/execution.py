@@ -13,11 +13,7 @@ from opspec._base.trees import Arguments, Array, arrays_of, map_arrays, with_arr
 from opspec._contracts.contract import name_results, pack_results
 from opspec._dispatch.arguments import resolved
 from opspec._kernels.bound import BoundKernel
-from opspec_conformance._judge.errors import (
-    KernelError,
-    blamed_on_kernel,
-    synchronize,
-)
+from opspec_conformance._judge.errors import KernelError, blamed_on_kernel, synchronize
 from opspec_conformance._judge.graphs import Graphs
 from opspec_conformance._judge.memory import GuardedCopy, same_bits
 from opspec_conformance._judge.step import with_autograd, with_own_backward
@@ -43,7 +39,7 @@ class Execution:
         self.unreached: list[str] = []
         """The gradients that autograd found no path to. They are read as zeros."""
         self.changed_argument = False
-        """Whether `damage` has found an argument changed, as opposed to a cotangent."""
+        """Whether `illegal_writes` has found an argument changed, as opposed to a cotangent."""
         self.arguments = map_arrays(self._copy_for_kernel, inputs.arguments)
         self.cotangents = {
             name: self._copy_for_kernel(_COTANGENT + name, values)
@@ -178,8 +174,8 @@ class Execution:
             return self.inputs.repeats.expand(zeros) if self.inputs.repeats else zeros
         return self.kernel.framework.to_numpy(self._checked(name, array))
 
-    def damage(self) -> Iterator[Finding]:
-        """What the call has changed that it must not."""
+    def illegal_writes(self) -> Iterator[Finding]:
+        """The call's writes to inputs that it may only read, and to the memory beside any."""
         repeats = self.inputs.repeats
         for label, (values, guarded, array) in self._given.items():
             now = self.kernel.framework.to_numpy(array)

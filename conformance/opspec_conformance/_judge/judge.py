@@ -97,7 +97,7 @@ class _Judge:
             return
         with seeded(self.kernel, self.inputs):
             verdict.outputs = execution.run(verdict.needs)
-        verdict.findings += execution.damage()
+        verdict.findings += execution.illegal_writes()
         verdict.changed_argument = execution.changed_argument
         drops = contract.dropout_rate and contract.is_random(self.inputs.arguments)
         if drops and not self._find_mask():

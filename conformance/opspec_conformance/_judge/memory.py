@@ -9,7 +9,7 @@ _GUARD = 256  # Bytes on each side of a copy: more than any vector register.
 
 
 class GuardedCopy:
-    """A copy that lies as the original does. The bits around it are set: NaN, in a float."""
+    """A copy with the original's strides and alignment, between bytes that read as NaN."""
 
     def __init__(self, values: Values) -> None:
         reaches = [s * max(n - 1, 0) for n, s in zip(values.shape, values.strides, strict=True)]

@@ -21,11 +21,11 @@ class OperatorChecks:
     may_raise: Callable[[Inputs], bool] | None = None
     """Whether the contract lets a kernel answer these inputs with an exception."""
     invariants: Callable[[Inputs, dict[str, Values], Oracle], Iterable[Finding]] | None = None
-    """Checks that still bite where huge values make the tolerance useless."""
+    """Checks, such as that rows sum to 1, that work even where the tolerance is uselessly wide."""
     dropout_mask: Callable[[Probe, Arguments], Mask] | None = None
     """Finds which elements the kernel drops."""
     open_axes: Mapping[str, slice] | None = None
-    """By parameter, the axes that a graph need not know. By default, the first's leading ones."""
+    """By parameter, the axes that a graph need not know; by default, the first array's leading."""
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,7 @@ from opspec._contracts.contract import name_results, pack_results
 from opspec._contracts.reference import Reference
 from opspec_conformance._oracles.inputs import Inputs, gradient_name
 from opspec_conformance._tolerances.error_model import Arithmetic, Bounds, Simulation
-from opspec_conformance._tolerances.formats import (
-    FORMATS,
-    PRECISIONS,
-    Values,
-)
+from opspec_conformance._tolerances.formats import FORMATS, PRECISIONS, Values
 from opspec_conformance._tolerances.rules import Expected
 from opspec_conformance._tolerances.tracked import Tracked
 
@@ -74,7 +70,7 @@ class ContractOracle:
 
 
 def _as_output(x: Any, dtype: str) -> Any:
-    """`x` with its last rounding, unless it has had that as a store."""
+    """`x` rounded to the output's dtype, unless `xp.stored` has rounded it already."""
     if not isinstance(x, Tracked) or (x.is_stored and FORMATS[dtype].bits >= x.xp.storage.bits):
         return x
     return x.xp.round(x, FORMATS[dtype])

@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 from opspec import Contract
 from opspec._base.trees import Arguments, arrays_of, map_arrays, root
 from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._test_kernels.kernel import Arrays, Fault, blocked_matmul, in_order
+from opspec_conformance._test_kernels.correct import blocked_matmul, in_order
+from opspec_conformance._test_kernels.kernel import Arrays, Fault
 from opspec_conformance._tolerances.formats import Values
 
 

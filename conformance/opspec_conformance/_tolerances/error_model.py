@@ -99,7 +99,7 @@ class Arithmetic(ABC):
         return self._kept.reshape(x.shape)
 
     def fp8(self, x: Tracked, scale: Any, format: str) -> Tracked:
-        """Exact, so `x` must be an input."""
+        """Kernels must give these very codes, so `x` must be an input, which has no error."""
         plain = ReferenceNamespace(NUMPY)
         values = x.value.astype(np.float32 if self.storage.bits <= 24 else np.float64)
         codes = plain.fp8(values, values.dtype.type(value_of(scale)), format)
@@ -136,7 +136,7 @@ class Arithmetic(ABC):
         own = self._rounding(value, 2 + np.minimum(np.abs(x.value), 1e3))
 
         def inherited() -> Values:
-            # Past 1 the slope understates it. The cap keeps a useless bound finite.
+            # The slope understates an error above 1. The cap keeps a useless bound finite.
             far = np.exp(np.minimum(x.value + x.error, 90))
             return np.where(x.error < 1, value * np.expm1(np.minimum(x.error, 1)), far)
 
@@ -344,7 +344,7 @@ class Simulation(Arithmetic):
         self._rng = np.random.default_rng(number)
 
     def add(self, a: Tracked, b: Tracked) -> Tracked:
-        # A score beside a mask of -1e9 is lost outright, and so always errs the same way.
+        # A term far below the other, as a score beside a mask of -1e9, is always lost whole.
         total = super().add(a, b).value
         for large, small in ((a.value, b.value), (b.value, a.value)):
             total = np.where(np.abs(small) < self.roundoff / 2 * np.abs(large), large, total)
@@ -357,5 +357,5 @@ class Simulation(Arithmetic):
         return Tracked(self, np.where(np.isfinite(value), nudged, value))
 
     def _round(self, x: Tracked, to: Format) -> Tracked:
-        # Another grid each time, or all simulations would agree.
+        # The grid is stretched at random, or all simulations would round alike.
         return Tracked(self, to.nearest(x.value, grid=2 ** self._rng.random()))

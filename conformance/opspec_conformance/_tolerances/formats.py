@@ -15,7 +15,7 @@ TESTED_DTYPES = ("float32", "bfloat16", "float16")
 @dataclass(frozen=True)
 class Format:
     bits: int
-    """Of the significand, with the hidden one."""
+    """The significand's bits, including the hidden one."""
     tiny: float
     """The absolute error near zero: half a subnormal, or a normal where hardware may flush."""
     largest: float
@@ -45,7 +45,7 @@ class PrecisionClass:
 
     name: str
     operand_bits: int
-    """What a matrix product keeps of a float32 operand."""
+    """How many significand bits of a float32 operand a matrix product keeps."""
     accumulator_bits: int
     fp8_accumulator_bits: int
     stores_anywhere: bool

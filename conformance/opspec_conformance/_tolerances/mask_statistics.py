@@ -9,13 +9,13 @@ import numpy as np
 from opspec_conformance._results import Finding, Rule
 from opspec_conformance._tolerances.formats import Values
 
-_SURPRISE = 25.0  # By Chernoff's bound, a fair mask trips a test with probability under 2 * e**-25.
+_THRESHOLD = 25.0  # By Chernoff's bound, a fair mask fails a test with probability < 2 * e**-25.
 
 
 class Mask(NamedTuple):
     kept: Values
     seen: Values
-    """Where the probes could tell: a hidden weight is zero either way."""
+    """Where `kept` is known. A masked attention weight is zero whether it is dropped or not."""
     axes: tuple[str, ...]
 
 
@@ -65,4 +65,4 @@ def _improbable(events: Values, probability: float) -> bool:
     rate = float(events.mean())
     pairs = [(p, q) for p, q in ((rate, probability), (1 - rate, 1 - probability)) if p > 0]
     divergence = sum(p * math.log(p / q) if q > 0 else math.inf for p, q in pairs)
-    return events.size * divergence > _SURPRISE
+    return events.size * divergence > _THRESHOLD

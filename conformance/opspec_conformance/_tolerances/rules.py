@@ -1,4 +1,4 @@
-"""The four rules that an output must meet."""
+"""The four rules for an output: each element, the RMS error, the bias, and NaN and infinity."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -78,7 +78,7 @@ def compare_bits(got: Values, expected: Values, name: str) -> Finding | None:
 
 @np.errstate(all="ignore")
 def error_ratios(got: Values, expected: Expected) -> Values:
-    """Rules 1 and 4: each element's error over its tolerance."""
+    """Each element's error over its tolerance. A misplaced NaN or infinity gives infinity."""
     value, tolerance = expected.value, MARGIN * expected.bound
     ratios = np.abs(got - value) / tolerance
     overflows = np.isinf(got) & (np.sign(got) * value + tolerance > expected.format.largest)
@@ -87,7 +87,7 @@ def error_ratios(got: Values, expected: Expected) -> Values:
 
 
 def _rms_ratio(got: Values, expected: Expected, finite: Values) -> float:
-    """Rule 2: the RMS error over 4 times that of the simulations."""
+    """The RMS error over its tolerance, which is `MARGIN` times that of the simulations."""
     value = expected.value[finite]
     floor = expected.format.roundoff * _rms(value) / 3 + expected.format.tiny
 
@@ -101,7 +101,7 @@ def _rms_ratio(got: Values, expected: Expected, finite: Values) -> float:
 
 
 def _bias_ratio(got: Values, expected: Expected, finite: Values) -> float:
-    """Rule 3: an error that leans one way, as truncation does."""
+    """The bias over its tolerance. A bias is an error that leans one way, as truncation's does."""
     value = expected.value[finite]
     # A gradient that cancels to zero is only float64's noise, which has no direction to lean in.
     if _rms(value) == 0 or _rms(got[finite] - value) > _NOISE_OVER_SIGNAL * _rms(value):
@@ -109,9 +109,7 @@ def _bias_ratio(got: Values, expected: Expected, finite: Values) -> float:
     floor = expected.format.roundoff / 4 + expected.format.tiny / _rms(value)
     biases = (_bias(expected.simulate(n)[finite], value) for n in range(SIMULATIONS))
     return _over_limit(
-        abs(_bias(got[finite], value)),
-        biases,
-        lambda seen: BIAS_MARGIN * _pooled_rms(seen) + floor,
+        abs(_bias(got[finite], value)), biases, lambda seen: BIAS_MARGIN * _pooled_rms(seen) + floor
     )
 
 
@@ -127,7 +125,7 @@ def _over_limit(
 
 
 def _pooled_rms(seen: list[float]) -> float:
-    """Counts the simulations that have not run as zero."""
+    """The RMS over all the simulations, with zero for those that have not run yet."""
     return math.hypot(*seen) / math.sqrt(SIMULATIONS)
 
 

@@ -24,7 +24,7 @@ class Tracked:
         self.xp = xp
         self.value: Values = np.asarray(value)
         self.error: Values = np.asarray(error)
-        """Of the values' shape, or a 0-d zero if they are exact."""
+        """The bound, in the shape of `value`, or a 0-d zero if the values are exact."""
         self.is_stored = is_stored
         """Whether the storage dtype holds the kernel's values, so that storing them is free."""
         self.is_fp8 = False

@@ -148,7 +148,7 @@ def _segments(kind: str, draw: Draw, batch: int, length: int, keys: int) -> tupl
 
 
 def visible(a: Arguments, shape: tuple[int, ...]) -> Values:
-    """Which scores of `shape` the arguments leave. It shares no code with the reference."""
+    """Which scores the arguments leave visible, worked out apart from the reference."""
     batch, _, length, keys = shape
     a = attention.CONTRACT.defaults | a
     limit = np.full(batch, keys) if a["key_lengths"] is None else a["key_lengths"].clip(0, keys)
@@ -208,7 +208,7 @@ def _changing(name: str, change: Any) -> Any:
 
 
 def _strictly_causal(xp: Any, stop: int, device: Any) -> Values:
-    """The reference asks for the keys' places, then the queries'."""
+    """Move each query one place back. The reference calls `arange` for keys, then queries."""
     is_query = xp.notes["is_query"] = not xp.notes.get("is_query", True)
     return xp.arange(stop) - is_query
 
@@ -226,7 +226,7 @@ def _tanh_from_exp(xp: Any, x: Values) -> Values:
 
 
 def _uniform_if_lse(a: Arguments) -> Arguments:
-    """A second code path, which fills with a finite value."""
+    """With `return_lse`, hide scores with a finite value, as a second code path might."""
     if not a["return_lse"] or a["mask"] is None or a["mask"].dtype != np.bool_:
         return a
     return a | {"mask": np.where(a["mask"], 0, -1e30).astype(np.float32)}

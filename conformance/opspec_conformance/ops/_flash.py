@@ -14,7 +14,7 @@ LOG2_E = np.float32(np.log2(np.e))
 
 
 def own_dropout(xp: Any, x: Values, rate: float, seed: Any) -> Values:
-    """Other bits than the reference's."""
+    """A dropout mask drawn in another way than the reference's."""
     return np.random.default_rng(int(seed)).random(x.shape) >= rate
 
 

@@ -23,7 +23,7 @@ FACTORS = {
     "labels": option(
         "random", "ignored", alone=("all_ignored", "one_left", "ends", "int32", "too_large")
     ),
-    "stray": option(None, alone=(2**32,)),  # One label. This one wraps round to a class.
+    "stray": option(None, alone=(2**32,)),  # One label out of range. In 32 bits it is valid.
     "ignore_index": option(-100, 0, -1, alone=(1, 255, -(2**40))),
     "label_smoothing": option(0.0, 0.2, alone=(1e-3, 1.0)),
     "reduction": option("mean", "sum", "none"),

@@ -4,24 +4,13 @@ import math
 
 from opspec_conformance._cases.factors import Choice, Factor, around, size
 
+_TILES = (16, 32, 64, 128, 256, 512, 1024)
 FACTORS: dict[str, Factor] = {
     "rank": size(2, 1, 3, 4, alone=(5,)),
     "rows": size(5, 1, 2, 8, 17, alone=(0, 3, 64, 65, 257)),
     "width": size(
         *(37, 1, 2, 3, 7, 8, 16, 17, 64, 100, 129, 300),
-        alone=(
-            4,
-            5,
-            9,
-            *around(16, 32, 64, 128, 256, 512, 1024),
-            96,
-            768,
-            1280,
-            2049,
-            4096,
-            4099,
-            5120,
-        ),
+        alone=(4, 5, 9, *around(*_TILES), 96, 768, 1280, 2049, 4096, 4099, 5120),
     ),
 }
 ELEMENTWISE = FACTORS | {"rank": size(2, 0, 1, 3, 4, alone=(5,))}

@@ -14,7 +14,8 @@ from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._oracles.oracle import Oracle
 from opspec_conformance._results import Finding, Rule
 from opspec_conformance._test_kernels import faults
-from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
+from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _lists, _scalars
 

@@ -12,12 +12,8 @@ from opspec_conformance._judge.prepared_case import Probe
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._oracles.oracle import Oracle
 from opspec_conformance._results import Finding, Rule
-from opspec_conformance._test_kernels.kernel import (
-    PLAIN_LOOPS,
-    ROUNDS_EVERY_STORE,
-    Fault,
-    TestKernel,
-)
+from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
+from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance._tolerances.rules import MARGIN
@@ -148,7 +144,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
 
 
 def weights_sum_to_one(inputs: Inputs, got: dict[str, Values], oracle: Oracle) -> Iterator[Finding]:
-    """Then each output lies between its column's least and greatest values, or is zero."""
+    """If the weights sum to 1, each output lies within its column of `v`, or is zero."""
     v, expected = inputs.arguments["v"].astype(np.float64), oracle.expected("output")
     if inputs.arguments["dropout"] or v.size == 0:
         return
@@ -188,7 +184,7 @@ def fold_tiled_heads(gradients: Arguments, a: Arguments) -> Arguments:
 
 
 def softcap_as_constant(a: Arguments) -> Arguments:
-    """The same scores, with what the cap takes off them moved into the mask."""
+    """Give the capped scores through a mask, so that the cap has no derivative."""
     if a["softcap"] is None:
         return a
     q, k = a["q"].astype(np.float32), a["k"].astype(np.float32)

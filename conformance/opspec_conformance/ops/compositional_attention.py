@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from opspec import CompositionalWeights
+from opspec._adapters.numpy import NUMPY
 from opspec._base.trees import Arguments, map_arrays
 from opspec._contracts.primitives import ReferenceNamespace
-from opspec._dispatch import registry
 from opspec.ops import attention
 from opspec.ops.compositional_attention import CONTRACT
 from opspec_conformance._cases.data import Draw, shared_factors
@@ -15,12 +15,8 @@ from opspec_conformance._cases.factors import SAME, Choice, Space, option, size
 from opspec_conformance._cases.suite import Suite
 from opspec_conformance._judge.prepared_case import Probe
 from opspec_conformance._test_kernels import faults
-from opspec_conformance._test_kernels.kernel import (
-    PLAIN_LOOPS,
-    ROUNDS_EVERY_STORE,
-    Fault,
-    TestKernel,
-)
+from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
+from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance.ops import _attending, _flash, _scores
@@ -167,7 +163,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
 
 def away_from_zero(a: Arguments, draw: Draw) -> Values:
     """A hidden bias that puts zero in a wide gap between each unit's inputs, or beyond them all."""
-    xp: Any = ReferenceNamespace(registry.framework("numpy"))
+    xp: Any = ReferenceNamespace(NUMPY)
     seen = []
     xp.clip = lambda x, *_: seen.append(x) or x  # type: ignore[func-returns-value]
     wide = map_arrays(lambda _, x: x if x.dtype == np.bool_ else x.astype(np.float64), a)

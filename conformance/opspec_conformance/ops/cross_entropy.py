@@ -8,7 +8,8 @@ from opspec.ops.cross_entropy import CONTRACT
 from opspec_conformance._cases.data import Draw, shared_factors
 from opspec_conformance._cases.factors import Choice, Space, option, size
 from opspec_conformance._cases.suite import Suite
-from opspec_conformance._test_kernels.kernel import PLAIN_LOOPS, ROUNDS_EVERY_STORE, TestKernel
+from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
+from opspec_conformance._test_kernels.kernel import TestKernel
 from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance.ops import _losses, _rows
 

@@ -11,7 +11,8 @@ from opspec_conformance._cases.suite import Suite
 from opspec_conformance._judge.memory import GuardedCopy
 from opspec_conformance._judge.prepared_case import Probe
 from opspec_conformance._test_kernels import faults
-from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
+from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance.ops import _flash, _rows

@@ -10,12 +10,8 @@ from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, Space, option
 from opspec_conformance._cases.suite import Suite
 from opspec_conformance._test_kernels import faults
-from opspec_conformance._test_kernels.kernel import (
-    PLAIN_LOOPS,
-    ROUNDS_EVERY_STORE,
-    Fault,
-    TestKernel,
-)
+from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
+from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _scalars
 from opspec_conformance.ops import linear as plain

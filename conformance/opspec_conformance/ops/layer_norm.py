@@ -8,12 +8,8 @@ from opspec.ops.layer_norm import CONTRACT
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice
 from opspec_conformance._cases.suite import Suite
-from opspec_conformance._test_kernels.kernel import (
-    PLAIN_LOOPS,
-    ROUNDS_EVERY_STORE,
-    Fault,
-    TestKernel,
-)
+from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
+from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _norms
 

@@ -8,7 +8,8 @@ from opspec_conformance._cases.data import Draw, shared_factors
 from opspec_conformance._cases.factors import Choice, Space, around, option, size
 from opspec_conformance._cases.suite import Suite
 from opspec_conformance._test_kernels import faults
-from opspec_conformance._test_kernels.kernel import PLAIN_LOOPS, ROUNDS_EVERY_STORE, Fault
+from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
+from opspec_conformance._test_kernels.kernel import Fault
 from opspec_conformance._tolerances.formats import Values
 
 EDGE_VALUES = ("ones", "zeros", "sparse", "tiny", "large", "cancelling", "overflow", "nan", "inf")

@@ -11,12 +11,8 @@ from opspec_conformance._cases.data import Draw, shared_factors
 from opspec_conformance._cases.factors import SAME, Choice, Space, option, size
 from opspec_conformance._cases.suite import Suite
 from opspec_conformance._judge.prepared_case import Probe
-from opspec_conformance._test_kernels.kernel import (
-    PLAIN_LOOPS,
-    ROUNDS_EVERY_STORE,
-    Fault,
-    TestKernel,
-)
+from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
+from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance.ops import _attending, _flash

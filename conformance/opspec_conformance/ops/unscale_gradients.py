@@ -9,7 +9,8 @@ from opspec_conformance._cases.data import Draw, shared_factors
 from opspec_conformance._cases.factors import Choice, Space, option
 from opspec_conformance._cases.suite import Suite
 from opspec_conformance._test_kernels import faults
-from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
+from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance.ops import _lists, _scalars
 
@@ -63,7 +64,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
 
 
 def by_reciprocal(xp: Any, grads: tuple[Values, ...], scale: Any) -> tuple[Any, Values]:
-    """Zero times anything that is not finite is NaN."""
+    """Finds overflow by multiplying by zero, which gives NaN for what is not finite."""
     probe = sum((g * 0).sum() for g in grads)
     return tuple(g * (1 / np.float32(scale)) for g in grads), np.isnan(probe)
 

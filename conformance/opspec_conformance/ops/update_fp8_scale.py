@@ -11,7 +11,8 @@ from opspec_conformance._cases.data import Draw, shared_factors
 from opspec_conformance._cases.factors import Choice, Space, around, option, size
 from opspec_conformance._cases.suite import Suite
 from opspec_conformance._test_kernels import faults
-from opspec_conformance._test_kernels.kernel import ROUNDS_EVERY_STORE, Fault, TestKernel
+from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
+from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance.ops import _scalars
 
