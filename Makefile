@@ -68,7 +68,7 @@ dist: $(DEV)  ## Build an sdist of each distribution, and a wheel from that.
 		$(BIN)/python -m build -qq --no-isolation --outdir dist $$project || exit; \
 	done
 
-generated: $(DEV)  ## Write the type stub, the operator reference and the public names.
+generated: $(DEV)  ## Write the type stub, the manual's tables and the public names.
 	$(BIN)/python scripts/generate.py
 
 $(INSTALLED)/venv:

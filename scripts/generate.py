@@ -2,16 +2,17 @@
 
 import difflib
 import sys
+from functools import partial
 from pathlib import Path
 
-import reference
 import signatures
 import surface
+import tables
 
 ROOT = Path(__file__).parent.parent
 FILES = {
     signatures.STUB: signatures.stub,
-    ROOT / "docs/reference/contracts.md": reference.page,
+    **{page: partial(tables.filled, page) for page in tables.pages()},
     ROOT / "tests/public_api.txt": surface.listing,
 }
 

@@ -1,5 +1,6 @@
-"""The examples in the manual run, and its links lead somewhere."""
+"""The examples in the manual run and print what it shows, and its links lead somewhere."""
 
+import doctest
 import re
 import runpy
 import sys
@@ -22,17 +23,46 @@ def test_the_examples_run(page):
         exec(example, scope)
 
 
-def test_the_readme_shows_a_real_report(run_python, tmp_path):
-    readme = ROOT / "README.md"
-    (tmp_path / "mine.py").write_text(examples_in(readme)[0])
-    arguments = re.search(r"`opspec (conform mine.py.*?)`", readme.read_text())[1].split()
-    script = f"""
-        import os
-        from opspec_conformance._cli import app
-        os.chdir({str(tmp_path)!r})
-        app({arguments}, standalone_mode=False)
-    """
-    assert run_python(script).stdout.split("\n\n")[0] in readme.read_text()
+def without_figures(report):
+    """Values and counts of failures may differ between processors. Case ids do not."""
+    if "FAILED" not in report:
+        return report
+    return re.sub(r"(?<= )-?\d[\d.e+-]*\b", "N", report)
+
+
+@pytest.mark.parametrize(("page", "count"), [("README.md", 1), ("docs/tutorial.md", 3)])
+def test_commands_print_what_the_page_shows(page, count, run_python, tmp_path):
+    """Each command runs on the file above it, and `...` stands for any lines."""
+    steps = re.findall(
+        r"```python\n# (\S+)\n(.*?)```.*?```console\n\$ opspec (.*?)\n(.*?)```",
+        (ROOT / page).read_text(),
+        re.DOTALL,
+    )
+    assert len(steps) == count
+    for name, source, arguments, shown in steps:
+        (tmp_path / name).write_text(source)
+        script = f"""
+            import os
+            from opspec_conformance._cli import app
+            os.chdir({str(tmp_path)!r})
+            app({[*arguments.split(), "--jobs", "1"]}, standalone_mode=False)
+        """
+        printed = run_python(script).stdout
+        expected, got = without_figures(shown), without_figures(printed)
+        assert doctest.OutputChecker().check_output(expected, got, doctest.ELLIPSIS), printed
+
+
+def test_the_architecture_page_names_every_folder():
+    page = (ROOT / "docs/architecture.md").read_text()
+    packages = [ROOT / "opspec", ROOT / "conformance/opspec_conformance"]
+    folders = {file.parent.name for package in packages for file in package.glob("*/__init__.py")}
+    assert {folder for folder in folders if f"{folder}/" not in page} == set()
+
+
+def test_the_readme_links_to_every_guide_and_reference_page():
+    readme = (ROOT / "README.md").read_text()
+    pages = [page.relative_to(ROOT).as_posix() for page in PAGES[1:]]
+    assert [page for page in pages if page not in readme and "/defects-" not in page] == []
 
 
 def test_the_example_plugin_conforms(run_python):

@@ -1,0 +1,96 @@
+"""The parts of the manual that copy code. Each stands in its page between two markers."""
+
+import re
+import runpy
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from opspec._contracts.primitives import SUBSET
+from opspec._dispatch import registry
+from opspec_conformance._cases.generation import LEVELS
+from opspec_conformance.scenarios import SCENARIOS
+from opspec_torch import crossover
+
+ROOT = Path(__file__).parent.parent
+_MARKED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    first, *others = (f"| {' | '.join(map(str, row))} |" for row in [heading, *rows])
+    return "\n".join([first, "|---" * len(heading) + "|", *others])
+
+
+def power_of_two(number: int) -> str:
+    if number.bit_count() != 1:
+        return f"{number:,}"
+    return "2" + str(number.bit_length() - 1).translate(_SUPERSCRIPTS)
+
+
+def operators() -> str:
+    rows = (
+        (f"[`{name}`](../../opspec/ops/{name}.py)", contract.doc.partition("\n")[0])
+        for name, contract in registry.contracts().items()
+        if contract.cases is None
+    )
+    return table(["Operator", "Computes"], rows)
+
+
+def primitives() -> str:
+    return ", ".join(f"`{name}`" for name in sorted(SUBSET))
+
+
+def levels() -> str:
+    rows = ((f"`{name}`", level.rounds, *level.graphs) for name, level in LEVELS.items())
+    return table(["Level", "Passes over all pairs of option values", "Traced", "Compiled"], rows)
+
+
+def scenarios() -> str:
+    folder = "../../conformance/opspec_conformance/scenarios"
+    rows = (
+        (f"[`{name}`]({folder}/{name.replace('-', '_')}.py)", scenario.summary)
+        for name, scenario in SCENARIOS.items()
+    )
+    return table(["Scenario", "Compares"], rows)
+
+
+def crossovers() -> str:
+    rows = (
+        (f"`{op}`", power_of_two(at.elements), power_of_two(at.with_gradients), at.narrowest or 1)
+        for op, at in crossover._CROSSOVERS.items()
+    )
+    heading = ["Operator", "Elements per thread", "With gradients", "Shortest last axis"]
+    return (
+        f"{table(heading, rows)}\n\n"
+        f"A total of {power_of_two(crossover._ALWAYS)} elements is enough at any thread count. "
+        f"Under `torch.compile`, the threshold is a total of {power_of_two(crossover._COMPILED)}."
+    )
+
+
+def versions() -> str:
+    projects = "".join(
+        map(_read, [ROOT / "pyproject.toml", *ROOT.glob("plugins/*/pyproject.toml")])
+    )
+    oldest = dict(re.findall(r'"([\w-]+)>=(\d+\.\d+)', projects))
+    pins = runpy.run_path(str(ROOT / "tests/test_versions.py"))["NEWEST"]
+    newest = dict(pin.split("==") for pin in pins)
+    rows = ((f"`{name}`", oldest[name], version) for name, version in newest.items())
+    return table(["Package", "Oldest", "Newest tested"], rows)
+
+
+PARTS: dict[str, Callable[[], str]] = {
+    part.__name__: part for part in (operators, primitives, levels, scenarios, crossovers, versions)
+}
+
+
+def pages() -> list[Path]:
+    """Those that have a marker."""
+    return [page for page in sorted(ROOT.glob("docs/**/*.md")) if _MARKED.search(_read(page))]
+
+
+def filled(page: Path) -> str:
+    return _MARKED.sub(lambda found: f"{found[1]}{PARTS[found[2]]()}\n\n{found[3]}", _read(page))
+
+
+def _read(page: Path) -> str:
+    return page.read_text(encoding="utf-8")
