@@ -2,10 +2,9 @@
 
 from opspec._adapters.array_api import ArrayNamespace
 from opspec._backends.assembly import framework_kernels
-from opspec._backends.bridge import bridged_kernels
-from opspec._backends.composition import compose_mha
+from opspec._backends.bridge import thread_limit
 from opspec._backends.fallback import fallback_kernels
-from opspec._backends.threads import thread_limit
+from opspec._backends.presets import bridged_kernels, compose_mha
 from opspec._base.call import FLOAT_DTYPES
 from opspec._dispatch.hooks import FrameworkLoader, hookimpl
 from opspec._dispatch.registry import Unavailable

@@ -233,4 +233,4 @@ def test_a_scheduled_rate_does_not_fill_the_memory():
     lists, step = [[np.ones(4, "f4") for _ in range(2000)] for _ in range(4)], np.array(0)
     for index in range(10):
         opspec.get("adamw")(*lists, step, lr=1e-3 / (index + 1))
-    assert 0 < len(operators._shortcuts("adamw", None, "strict")._known) <= 5
+    assert 0 < len(operators._cache("adamw", None, "strict")._known) <= 5

@@ -1,4 +1,4 @@
-"""The adapter through which opspec reaches a framework's arrays."""
+"""`Framework`, the adapter to one framework, composed of one small interface for each job."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -14,16 +14,10 @@ from opspec._base.trees import Arguments, Array
 Arrays: TypeAlias = tuple[Array, ...]
 
 
-class Framework(ABC):
-    """Adapts one framework. Three methods are enough for its kernels to be tested.
-
-    The others are optional. Each has a default, or raises `NotImplementedError` and leaves out
-    what its docstring says it provides.
-    """
+class _ArrayAccess(ABC):
+    """Recognising, reading and overwriting arrays. The other interfaces build on this one."""
 
     name: str
-    compiles_quickly = True
-    """If false, the suite's default level traces one case of each operator, and compiles none."""
     mixes_devices = False
     """If true, its operations fetch arrays from other devices, so a call need not be on one."""
 
@@ -39,10 +33,6 @@ class Framework(ABC):
     def from_numpy(self, array: NDArray[Any]) -> Array:
         """An array of the same values. Keep the strides, if possible, so that they are tested."""
 
-    def provides(self, method: str) -> bool:
-        """Whether the adapter defines the optional `method`."""
-        return getattr(type(self), method) is not getattr(Framework, method)
-
     def describe(self, array: Array) -> ArrayInfo:
         """The array's metadata, with `None` for a size that a graph does not know yet.
 
@@ -55,27 +45,12 @@ class Framework(ABC):
         """The array's values if they can be read at no cost: on the CPU, and outside any graph."""
         return self.to_numpy(array) if self.describe(array).device == "cpu" else None
 
-    # Repeated calls
-
-    plain_types: tuple[type, ...] = ()
-    """The exact types that `fingerprint` takes. `resolve` must return such arrays as they are."""
-
-    def fingerprint(self, array: Array) -> Hashable:
-        """A cheap value that two arrays share only if `describe` cannot tell them apart."""
-        return self.describe(array)
-
-    def modes(self) -> Hashable:
-        """All else that `describe` and the kernels' rules read, such as a gradient mode.
-
-        A call whose arrays, options and modes are those of an earlier one goes straight to the
-        same kernel. `None` prevents that, as is needed in a graph and under autocast.
-        """
-        return None
-
-    # Variables
+    def shape(self, array: Array) -> tuple[Any, ...]:
+        """The array's sizes, with a 0-d int64 array for each that `describe` gives as `None`."""
+        return tuple(array.shape)
 
     def resolve(self, array: Array) -> Array:
-        """The plain array behind a variable. Kernels get this, unless they update it."""
+        """The plain array behind a variable. A kernel gets the variable only to update it."""
         return array
 
     def variable(self, array: Array) -> Array:
@@ -93,7 +68,127 @@ class Framework(ABC):
         """A key that only this array has."""
         return id(array)
 
-    # Devices
+
+class _Operations(_ArrayAccess):
+    """What the fallback kernels and the layers compute with."""
+
+    def namespace(self) -> Any:
+        """An Array-API namespace. Provides `opspec.namespace` and the fallback kernels."""
+        raise NotImplementedError(f"The {self.name} adapter has no Array-API namespace.")
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        xp = self.namespace()
+        return xp.astype(array, getattr(xp, dtype), copy=False)
+
+    def erf(self, array: Array) -> Array:
+        """The error function, which the Array API lacks."""
+        return self.namespace().erf(array)
+
+    def autocast_dtype(self, device: str) -> str | None:
+        """The dtype that autocast now lowers to on this kind of device, if it is on."""
+        return None
+
+    def plain_arithmetic(self, device: str) -> AbstractContextManager[Any]:
+        """A context in which operations compute in their operands' dtype, without warnings."""
+        return nullcontext()
+
+    def rounds_products(self, device: str) -> str | None:
+        """If a setting lets float32 matrix products run in TF32, how to turn it off: "call ..."."""
+        return None
+
+    def draw_seed(self, like: Array) -> Array:
+        """A 0-d integer array from the framework's generator, for `seed=None`."""
+        return self.from_numpy(np.asarray(np.random.randint(2**31 - 1, dtype=np.int32)))
+
+    def replica_max(self, array: Array, group: Any) -> Array:
+        """The elementwise maximum over the replicas in `group`, or over all if that is `None`."""
+        return array
+
+
+class _DispatchCaching(_ArrayAccess):
+    """Keys for the dispatch cache, with which a repeated call skips validation and dispatch."""
+
+    plain_types: tuple[type, ...] = ()
+    """The exact types that `fingerprint` takes. `resolve` must return such arrays as they are."""
+
+    def fingerprint(self, array: Array) -> Hashable:
+        """A cheap value that is equal for two arrays only if `describe` cannot tell them apart."""
+        return self.describe(array)
+
+    def modes(self) -> Hashable:
+        """All else that `describe` and the kernels' rules read, such as a gradient mode.
+
+        A call whose arrays, options and modes are those of an earlier one goes straight to the
+        same kernel. `None` turns the cache off, as is needed in a graph and under autocast.
+        """
+        return None
+
+
+class _Autograd(_ArrayAccess):
+    """Taking gradients, and giving a kernel's own `backward` to the framework."""
+
+    def vjp(
+        self, function: Callable[..., Arrays], arrays: Arrays, cotangents: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """`function(*arrays)` and the gradients of `arrays`. Provides tests of autograd.
+
+        An output whose cotangent is `None` is left out. An unused input's gradient may be `None`.
+        """
+        raise NotImplementedError(f"The {self.name} adapter has no autograd.")
+
+    def stop_gradient(self, array: Array) -> Array:
+        return array
+
+    def custom_gradient(
+        self,
+        forward: Callable[[Arrays], Arrays],
+        backward: Callable[..., Arrays],
+        arrays: Arrays,
+        keeps_outputs: bool = True,
+    ) -> Arrays:
+        """`forward(arrays)`, differentiated by `backward`. Provides `Kernel.backward`.
+
+        Call `backward(arrays, outputs, cotangents, wanted, differentiable)` for a gradient or
+        `None` for each array. `wanted` has a flag for each array, and an unused output's
+        cotangent may be `None`. `differentiable` asks for gradients that can be differentiated
+        again, which are slower. Without `keeps_outputs`, `outputs` may be empty. Forward mode must
+        raise.
+        """
+        raise NotImplementedError(f"The {self.name} adapter has no custom gradients.")
+
+
+class _Graphs(_ArrayAccess):
+    """Tracing and compiling, with sizes that may be unknown until the graph runs."""
+
+    compiles_quickly = True
+    """If false, the suite's default level traces one case of each operator, and compiles none."""
+
+    def in_graph(self) -> bool:
+        """Whether operations are now being recorded, so that arrays may hold no values."""
+        return False
+
+    def guarded(
+        self, arrays: Mapping[str, Array], checks: Sequence[tuple[Array, str]]
+    ) -> Mapping[str, Array]:
+        """`arrays`, computed only once each 0-d condition holds. Provides unknown sizes.
+
+        A run of the graph in which one is false must fail with its message.
+        """
+        raise NotImplementedError(f"The {self.name} adapter cannot check sizes in a graph.")
+
+    def trace(
+        self, function: Callable[..., Arrays], open_axes: Sequence[Sequence[int]]
+    ) -> Callable[..., Arrays]:
+        """`function` as a graph, for the suite. Each array's `open_axes` have unknown sizes."""
+        raise NotImplementedError(f"The {self.name} adapter has no graphs.")
+
+    def compile(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
+        """`function` through the framework's compiler, for the suite."""
+        raise NotImplementedError(f"The {self.name} adapter has no compiler.")
+
+
+class _Harness(_ArrayAccess):
+    """The devices and global settings with which the suite tests and times kernels."""
 
     def devices(self) -> Sequence[str]:
         """The kinds of device that this machine has."""
@@ -115,9 +210,9 @@ class Framework(ABC):
         return device
 
     def device_processes(self, device: str) -> int:
-        """How many of the suite's workers can share this kind of accelerator.
+        """How many of the suite's workers can use this kind of accelerator at once.
 
-        Each of them asks, so this must not take hold of the device.
+        Every worker calls this method, so it must not initialise the device.
         """
         return 1
 
@@ -129,49 +224,9 @@ class Framework(ABC):
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)
 
-    def rounds_products(self, device: str) -> str | None:
-        """If a setting lets float32 matrix products run in TF32, how to turn it off: "call ..."."""
-        return None
-
     def exact_products(self) -> AbstractContextManager[Any]:
-        """A context with every such setting off, in which the suite runs `strict` kernels."""
+        """A context with TF32 and the like off, in which the suite runs `strict` kernels."""
         return nullcontext()
-
-    def replica_max(self, array: Array, group: Any) -> Array:
-        """The elementwise maximum over the replicas in `group`, or over all if that is `None`."""
-        return array
-
-    # The fallback kernels
-
-    def namespace(self) -> Any:
-        """An Array-API namespace. Provides `opspec.namespace` and the fallback kernels."""
-        raise NotImplementedError(f"The {self.name} adapter has no Array-API namespace.")
-
-    def shape(self, array: Array) -> tuple[Any, ...]:
-        """The array's sizes, with a 0-d int64 array for each that `describe` gives as `None`."""
-        return tuple(array.shape)
-
-    def cast(self, array: Array, dtype: str) -> Array:
-        xp = self.namespace()
-        return xp.astype(array, getattr(xp, dtype), copy=False)
-
-    def erf(self, array: Array) -> Array:
-        """The error function, which the Array API lacks."""
-        return self.namespace().erf(array)
-
-    def autocast_dtype(self, device: str) -> str | None:
-        """The dtype that autocast now lowers to on this kind of device, if it is on."""
-        return None
-
-    def plain_arithmetic(self, device: str) -> AbstractContextManager[Any]:
-        """A context in which operations compute in their operands' dtype, without warnings."""
-        return nullcontext()
-
-    # Random numbers
-
-    def draw_seed(self, like: Array) -> Array:
-        """A 0-d integer array from the framework's generator, for `seed=None`."""
-        return self.from_numpy(np.asarray(np.random.randint(2**31 - 1, dtype=np.int32)))
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -183,69 +238,13 @@ class Framework(ABC):
         finally:
             np.random.set_state(state)
 
-    # Gradients
-
-    def vjp(
-        self, function: Callable[..., Arrays], arrays: Arrays, cotangents: Arrays
-    ) -> tuple[Arrays, Arrays]:
-        """`function(*arrays)` and the gradients of `arrays`. Provides tests of autograd.
-
-        An output whose cotangent is `None` is left out. An unused input's gradient may be `None`.
-        """
-        raise NotImplementedError(f"The {self.name} adapter has no autograd.")
-
-    def stop_gradient(self, array: Array) -> Array:
-        return array
-
-    def custom_gradient(
-        self,
-        forward: Callable[[Arrays], Arrays],
-        backward: Callable[..., Arrays],
-        arrays: Arrays,
-        keeps_outputs: bool = True,
-    ) -> Arrays:
-        """`forward(arrays)`, differentiated by `backward`. Provides autograd through a `Kernel`'s.
-
-        Call `backward(arrays, outputs, cotangents, wanted, differentiable)` for a gradient or
-        `None` for each array. `wanted` has a flag for each array, and an unused output's
-        cotangent may be `None`. `differentiable` asks for gradients that can be differentiated
-        again, which are slower. Without `keeps_outputs`, `outputs` may be empty. Forward mode must
-        raise.
-        """
-        raise NotImplementedError(f"The {self.name} adapter has no custom gradients.")
-
-    # Graphs
-
-    def in_graph(self) -> bool:
-        """Whether operations are now being recorded, so that arrays may hold no values."""
-        return False
-
-    def guarded(
-        self, arrays: Mapping[str, Array], checks: Sequence[tuple[Array, str]]
-    ) -> Mapping[str, Array]:
-        """`arrays`, computed only once each 0-d condition holds. Provides unknown sizes.
-
-        A run of the graph in which one is false must fail with its message.
-        """
-        raise NotImplementedError(f"The {self.name} adapter cannot check sizes in a graph.")
-
-    def trace(
-        self, function: Callable[..., Arrays], open_axes: Sequence[Sequence[int]]
-    ) -> Callable[..., Arrays]:
-        """`function` as a graph, for the suite. It must not know each array's `open_axes`."""
-        raise NotImplementedError(f"The {self.name} adapter has no graphs.")
-
-    def compile(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
-        """`function` through the framework's compiler, for the suite."""
-        raise NotImplementedError(f"The {self.name} adapter has no compiler.")
-
-    # Training
-
     def engine(self) -> Any:
         """An `opspec.plugin.Engine`. Provides the suite's scenarios."""
         raise NotImplementedError(f"The {self.name} adapter has no training engine.")
 
-    # The bridge to NumPy kernels
+
+class _Bridge(_ArrayAccess):
+    """Running NumPy kernels on the framework's memory."""
 
     def opaque(
         self,
@@ -268,3 +267,43 @@ class Framework(ABC):
     def thread_count(self) -> int | None:
         """How many threads the framework allows one operation on the CPU."""
         return None
+
+
+class Framework(_Operations, _DispatchCaching, _Autograd, _Graphs, _Harness, _Bridge):
+    """Adapts one framework. `owns`, `to_numpy` and `from_numpy` are enough to test its kernels.
+
+    Every other method has a default, or raises `NotImplementedError`. The adapter then goes
+    without the feature that the method's docstring says it "provides".
+    """
+
+    def provides(self, method: str) -> bool:
+        """Whether the adapter defines the optional `method`."""
+        return getattr(type(self), method) is not getattr(Framework, method)
+
+
+_INCOMPLETE = (  # An adapter that defines the first needs the second, or else the third follows.
+    ("autocast_dtype", "plain_arithmetic", "autocast lowers the float32 steps of references"),
+    ("rounds_products", "exact_products", "the suite may run strict kernels in TF32"),
+    ("plain_types", "modes", "every repeated call is validated and dispatched again"),
+    ("modes", "plain_types", "every repeated call is validated and dispatched again"),
+    ("vjp", "stop_gradient", "gradients reach masks and other arguments that have none"),
+    ("guarded", "shape", "a graph's unknown sizes cannot be checked"),
+    ("trace", "in_graph", "kernels that read memory are not kept out of graphs"),
+    ("devices", "to_device", "the suite tests accelerator kernels on CPU arrays"),
+    ("devices", "synchronize", "timings and errors are read before queued work has run"),
+    ("to_device", "devices", "the suite tests only on the CPU"),
+    ("mark_written", "custom_gradient", "bridged kernels have no gradients"),
+)
+
+
+def gaps(adapter: Framework) -> list[str]:
+    """Each interface that `adapter` implements only in part, and what that costs."""
+
+    def defines(name: str) -> bool:
+        return bool(adapter.plain_types) if name == "plain_types" else adapter.provides(name)
+
+    return [
+        f"defines `{given}` but not `{needed}`, so {cost}."
+        for given, needed, cost in _INCOMPLETE
+        if defines(given) and not defines(needed)
+    ]

@@ -3,23 +3,30 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from opspec._backends.bridge import bridged_kernels
-from opspec._backends.composition import compose_mha
+from opspec._backends.composition import compose
 from opspec._backends.fallback import fallback_kernels
-from opspec._kernels.kernel import Kernel, Objection
+from opspec._backends.presets import bridged_kernels
+from opspec._contracts.contract import Composite
+from opspec._dispatch import registry
+from opspec._kernels.kernel import DeclineRule, Kernel
 
 
 def framework_kernels(
-    framework: str, native: Iterable[Kernel], *, defers: Objection | None = None
+    framework: str, native: Iterable[Kernel], *, defers: DeclineRule | None = None
 ) -> list[Kernel]:
-    """The bridged SIMD kernels, the `native` ones, an `mha` for each attention, and the references.
+    """The bridged kernels, the `native` ones, composite operators made of both, and the references.
 
     Args:
-        native: The framework's own kernels. Its first `linear` runs the projections of `mha`.
+        native: The framework's own kernels. A composite operator gets a kernel for each kernel
+            of its main part, and runs its other parts on the first kernel that each has.
         defers: Says when a bridged kernel would be slower than the others.
     """
-    bridged = [replace(k, defers=defers) for k in bridged_kernels(framework) if k.op != "mha"]
-    tuned, references = [*bridged, *native], fallback_kernels(framework)
-    linear = next(kernel for kernel in (*tuned, *references) if kernel.op == "linear")
-    mha = [compose_mha(kernel, linear) for kernel in tuned if kernel.op == "attention"]
-    return [*tuned, *mha, *references]
+    composites = {op: c for op, c in registry.contracts().items() if isinstance(c, Composite)}
+    bridged = [k for k in bridged_kernels(framework) if k.op not in composites]
+    tuned = [*(replace(kernel, defers=defers) for kernel in bridged), *native]
+    references, composed = fallback_kernels(framework), []
+    for op, composite in composites.items():
+        *others, main = composite.parts
+        helpers = [next(k for k in (*tuned, *references) if k.op == part) for part in others]
+        composed += [compose(op, *helpers, kernel) for kernel in tuned if kernel.op == main]
+    return [*tuned, *composed, *references]

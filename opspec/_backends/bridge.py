@@ -1,6 +1,7 @@
-"""The `cpu` backend's NumPy kernels, run on a framework's own memory."""
+"""The bridge: kernels that take NumPy arrays, run on a framework's own memory."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,31 +11,31 @@ from numpy.typing import NDArray
 
 from opspec._adapters.framework import Arrays, Framework
 from opspec._adapters.symbolic_sizes import describe
-from opspec._backends.threads import limit_threads
 from opspec._base.call import ArrayInfo, Call
 from opspec._base.trees import Arguments, Array, arrays_of, map_arrays
 from opspec._contracts.contract import name_results, pack_outputs
 from opspec._contracts.dropout import signed, with_seed
 from opspec._dispatch import registry
-from opspec._kernels.bound import BoundKernel, changed_since_forward, shares_reference_bits
+from opspec._kernels.bound import BoundKernel
 from opspec._kernels.kernel import Kernel
+from opspec._kernels.passes import changed_since_forward
 
-_SOURCE = "cpu"
+_local = threading.local()
 
 
-def bridged_kernels(framework: str) -> list[Kernel]:
-    """The `cpu` backend's kernels, on `framework`'s CPU arrays; none if that backend is missing.
+def thread_limit() -> int | None:
+    """How many threads the framework behind this call allows, or `None` for a NumPy caller."""
+    return getattr(_local, "limit", None)
 
-    They keep their names, priorities and rules. Nothing is copied, provided that the adapter's
-    `to_numpy` and `from_numpy` share memory. Gradients need its `custom_gradient`, and
-    operators that work in place its `mark_written`.
-    """
-    if _SOURCE not in registry.backends():
+
+def bridge_backend(backend: str, framework: str) -> list[Kernel]:
+    """The kernels of `backend` that can be bridged to `framework`, if it is installed."""
+    if backend not in registry.backends():
         return []
     adapter = registry.framework(framework)
     return [
         bridge(source, adapter)
-        for source in registry.kernels(_SOURCE)
+        for source in registry.kernels(backend)
         if source.backward is not None or source.contract.gradient is None
         if adapter.provides("mark_written") or not source.contract.in_place
     ]
@@ -42,17 +43,27 @@ def bridged_kernels(framework: str) -> list[Kernel]:
 
 def bridge(source: BoundKernel, framework: Framework) -> Kernel:
     """`source`, which takes NumPy arrays, as a kernel that takes those of `framework`."""
-    contract, host = source.contract, _Host(source, framework)
+    contract, on_views = source.contract, _OnViews(source, framework)
     name = f"{source.kernel.name}_{contract.name}"
-    run_forward = framework.opaque(name, host.forward, host.forward_results)
-    run_backward = framework.opaque(f"{name}_backward", host.backward, host.backward_results)
+    run_forward = framework.opaque(name, on_views.forward, on_views.result_infos)
+    run_backward = framework.opaque(f"{name}_backward", on_views.backward, on_views.gradient_infos)
     runs_in_graphs = framework.provides("opaque") and not contract.in_place
 
+    def bind(args: Sequence[Any], kwargs: Arguments) -> Arguments:
+        arguments = contract.bind(args, kwargs)
+        if contract.seed:  # An integer in a graph must fit int64.
+            arguments[contract.seed] = signed(arguments[contract.seed])
+        return arguments
+
     def forward(*args: Any, **kwargs: Any) -> Any:
-        arguments = _signed_seed(with_seed(contract, framework, contract.bind(args, kwargs)))
+        arguments = with_seed(contract, framework, bind(args, kwargs))
         if contract.in_place:
-            return host.update(arguments)
-        return host.packed(run_forward(arguments), arguments)
+            return on_views.update(arguments)
+        outputs = run_forward(arguments)
+        if len(outputs) == 1:
+            return outputs[0]
+        results = contract.results(describe(contract.name, framework, arguments))
+        return pack_outputs(results, outputs)
 
     def declines(call: Call) -> str | None:
         if not runs_in_graphs and framework.in_graph():
@@ -60,20 +71,19 @@ def bridge(source: BoundKernel, framework: Framework) -> Kernel:
         for path, info in call.arrays.items():
             if not info.is_plain:
                 return f"it reads memory, and {path} is not a plain array"
-            if info.device != "cpu" and path != "seed":
+            if info.device != "cpu" and path != contract.seed:
                 return f"{path} is on {info.device}"
         return source.kernel.declines(call) if source.kernel.declines else None
 
-    @shares_reference_bits
     def backward(
         cotangent: Any, result: Any, *args: Any, needs: tuple[str, ...], **kwargs: Any
     ) -> dict[str, Array]:
-        arguments = _signed_seed(contract.bind(args, kwargs))
         extras = {"cotangent": cotangent, "result": result, "needs": needs}
-        gradients = run_backward({**arguments, **extras})
+        gradients = run_backward({**bind(args, kwargs), **extras})
         return {path: gradients[index] for index, path in enumerate(needs)}
 
-    # It takes the options that the source takes, and no others.
+    backward.is_bridged = True  # type: ignore[attr-defined]
+    # The bridged kernel takes the options that the source takes, and no others.
     forward.__signature__ = inspect.signature(source.kernel.function)  # type: ignore[attr-defined]
     return replace(
         source.kernel,
@@ -85,13 +95,11 @@ def bridge(source: BoundKernel, framework: Framework) -> Kernel:
     )
 
 
-def _signed_seed(arguments: Arguments) -> Arguments:
-    """An integer in a graph must fit int64."""
-    return {**arguments, "seed": signed(arguments["seed"])} if "seed" in arguments else arguments
+class _OnViews:
+    """The bodies of a bridged kernel's opaque operations, which run it on NumPy views.
 
-
-class _Host:
-    """What happens out of the framework's sight, and what it is told to expect from that."""
+    A tracer cannot look inside them, so `result_infos` and `gradient_infos` predict their outputs.
+    """
 
     def __init__(self, source: BoundKernel, framework: Framework) -> None:
         self.source = source
@@ -99,24 +107,15 @@ class _Host:
         self.framework = framework
 
     def forward(self, arguments: Arguments) -> Arrays:
-        def run(views: Arguments) -> Iterable[NDArray[Any]]:
-            return arrays_of({"results": self.source.forward(views)}).values()
-
-        return self._on_views(run, arguments)
-
-    def packed(self, outputs: Arrays, arguments: Arguments) -> Any:
-        """What `forward` gave, in the form that the operator returns."""
-        if len(outputs) == 1:
-            return outputs[0]
-        results = self.contract.results(describe(self.contract.name, self.framework, arguments))
-        return pack_outputs(results, outputs)
+        forward = self.source.forward
+        return self._run(lambda views: arrays_of({"results": forward(views)}).values(), arguments)
 
     def update(self, arguments: Arguments) -> None:
-        self._on_views(lambda views: self.source.forward(views) or (), arguments)
+        self._run(lambda views: self.source.forward(views) or (), arguments)
         updated = self.contract.results(Call(self.contract.name, arguments))
         self.framework.mark_written(list(arrays_of(updated).values()))
 
-    def forward_results(self, arguments: Arguments) -> Sequence[ArrayInfo]:
+    def result_infos(self, arguments: Arguments) -> Sequence[ArrayInfo]:
         call = describe(self.contract.name, self.framework, arguments)
         return tuple(arrays_of(self.contract.results(call)).values())
 
@@ -127,10 +126,10 @@ class _Host:
             gradients = self.source.gradients(cotangent, result, views, needs)
             return [gradients[path] for path in needs]
 
-        return self._on_views(run, arguments)
+        return self._run(run, arguments)
 
     def _check_saved(self, views: Arguments, cotangent: Any, result: Any) -> None:
-        """The kernels index raw memory, and the arrays may have been given other data since."""
+        """Kernels index raw memory, and a saved array's `.data` may have been reassigned."""
         call = describe(self.contract.name, self.source.framework, views)
         try:
             self.contract.validate(call)
@@ -140,22 +139,26 @@ class _Host:
         infos = arrays_of(expected)
         for saved in (cotangent, result) if result is not None else (cotangent,):
             for path, array in arrays_of(name_results(list(expected), saved)).items():
-                if array.shape != infos[path].shape:
-                    problem = f"{path} had shape {array.shape}, and would have {infos[path].shape}."
+                was, now = self.source.framework.describe(array), infos[path]
+                if (was.shape, was.dtype) != (now.shape, now.dtype):
+                    problem = f"{path} was {was.dtype} {was.shape}, not {now.dtype} {now.shape}."
                     raise changed_since_forward(call.op, problem)
 
-    def backward_results(self, arguments: Arguments) -> Sequence[ArrayInfo]:
+    def gradient_infos(self, arguments: Arguments) -> Sequence[ArrayInfo]:
         arrays = arrays_of(arguments)
         return [self.framework.describe(arrays[path]) for path in arguments["needs"]]
 
-    def _on_views(
+    def _run(
         self, run: Callable[[Arguments], Iterable[NDArray[Any]]], arguments: Arguments
     ) -> Arrays:
         framework = self.framework
         views = map_arrays(lambda _, array: framework.to_numpy(array), arguments)
         taken = list(arrays_of(views).values()) if self.contract.gradient else []
-        with limit_threads(framework.thread_count()):
+        outer_limit, _local.limit = thread_limit(), framework.thread_count()
+        try:
             results = run(views)
+        finally:
+            _local.limit = outer_limit
         adopted = []
         for result in results:
             # One array may be two gradients, and the framework may later add to either in place.

@@ -1,65 +1,57 @@
-"""Kernels made of other kernels."""
+"""Kernels of a composite operator, made of kernels of its parts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from opspec._base.call import Call
-from opspec._base.trees import Array
+from opspec._contracts.contract import Composite
 from opspec._dispatch import registry
+from opspec._kernels.bound import BoundKernel
 from opspec._kernels.kernel import Kernel
-from opspec.ops import mha
 
 
-def compose_mha(attention: Kernel, linear: Kernel) -> Kernel:
-    """An `mha` kernel that runs `attention` between four calls of `linear`.
-
-    It has the name and priority of `attention`, and takes the calls that both accept. Its
-    gradients come from the framework's autograd.
-    """
-    attend, project = registry.bind(attention, "mha"), registry.bind(linear, "mha")
-    contract = registry.contract("mha")
-
-    def run_linear(x: Array, weight: Array, bias: Array | None) -> Array:
-        return project.run({"x": x, "weight": weight, "bias": bias})
-
-    def run_attention(q: Array, k: Array, v: Array, **options: Any) -> Any:
-        return attend.run({"q": q, "k": k, "v": v, **options})
-
-    xp = attend.framework.namespace()
+def compose(op: str, *kernels: Kernel) -> Kernel:
+    """A kernel of `op` from one for each of its parts. It is named and ranked like the last."""
+    contract, main = registry.contract(op), kernels[-1]
+    assert isinstance(contract, Composite)
+    parts = [registry.bind(kernel, op) for kernel in kernels]
+    inner_calls = list(zip(parts, contract.parts.values(), strict=True))
+    framework, functions = parts[-1].framework, [_as_function(part) for part in parts]
+    xp = framework.namespace()
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        arguments = contract.bind(args, kwargs)
-        return mha.compose(xp, attend.framework.shape, run_linear, run_attention, **arguments)
+        return contract.compose(xp, framework.shape, *functions, **contract.bind(args, kwargs))
 
     def declines(call: Call) -> str | None:
-        for part in mha.linear_calls(call):
-            reason = project.declines(part)
-            if reason is not None:
-                return reason
-        return attend.declines(mha.attention_call(call))
+        for part, calls in inner_calls:
+            for inner in calls(call):
+                if (reason := part.declines(inner)) is not None:
+                    return reason
+        return None
 
     def defers(call: Call) -> str | None:
-        return attention.defers(mha.attention_call(call)) if attention.defers else None
+        return main.defers(inner_calls[-1][1](call)[0]) if main.defers else None
 
     def caveat(call: Call) -> str | None:
-        parts = (linear, mha.linear_calls(call)[0]), (attention, mha.attention_call(call))
-        for kernel, part in parts:
-            if kernel.caveat and (found := kernel.caveat(part)):
+        for part, calls in inner_calls:
+            if part.kernel.caveat and (found := part.kernel.caveat(calls(call)[0])):
                 return found
         return None
 
-    def has_run_on(device: str) -> bool:
-        return not (attend.is_unproven(device) or project.is_unproven(device))
-
-    precision = attention.precision if linear.precision == "strict" else linear.precision
     return replace(
-        attention,
-        op="mha",
+        main,
+        op=op,
         function=function,
-        precision=precision,
+        precision="strict" if all(k.precision == "strict" for k in kernels) else "relaxed",
         declines=declines,
         defers=defers,
         backward=None,
-        caveat=caveat if linear.caveat or attention.caveat else None,
-        has_run_on=has_run_on,
+        caveat=caveat if any(kernel.caveat for kernel in kernels) else None,
+        has_run_on=lambda device: not any(part.is_unproven(device) for part in parts),
     )
+
+
+def _as_function(part: BoundKernel) -> Callable[..., Any]:
+    names = part.contract.positional
+    return lambda *args, **options: part.run(dict(zip(names, args, strict=True)) | options)

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from opspec._base.call import ArrayInfo, Call
 from opspec._base.suggestions import nearest
 from opspec._base.trees import Arguments, Array, arrays_of, root, with_arrays
+
+Parts: TypeAlias = Mapping[str, Callable[[Call], Sequence[Call]]]
 
 
 class Contract:
@@ -116,6 +118,21 @@ class Contract:
         """Whether the results of a call depend on its seed."""
         rate = self.dropout_rate
         return self.seed is not None and (rate is None or arguments[rate] > 0)
+
+
+class Composite(Contract):
+    """An operator made of others, so that their kernels can be composed into one of its own.
+
+    Args:
+        parts: By each part's name, a function from a `Call` to the calls that it makes of that
+            part. The last part is the main one.
+        compose: `compose(xp, shape, *functions, **arguments)` runs the operator on a function
+            for each part, to which it passes every argument.
+    """
+
+    def __init__(self, reference: Any, parts: Parts, compose: Any, **contract: Any) -> None:
+        super().__init__(reference, **contract)
+        self.parts, self.compose = parts, compose
 
 
 def _randomness(

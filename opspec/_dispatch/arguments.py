@@ -48,7 +48,7 @@ def validated(
     except SizeUnknown:
         raise size_needed(call) from None
     if not framework.mixes_devices:
-        _check_one_device(call)
+        _check_one_device(contract, call)
     if contract.in_place:
         _check_dense(contract, call)
     check_arrays(contract, framework, arguments, call)
@@ -140,10 +140,10 @@ def _check_writable(
             )
 
 
-def _check_one_device(call: Call) -> None:
+def _check_one_device(contract: Contract, call: Call) -> None:
     first, device = next((path, info.device) for path, info in call.arrays.items())
     for path, info in call.arrays.items():
-        if info.device != device and path != "seed":
+        if info.device != device and path != contract.seed:
             raise ValueError(
                 f"{call.op}: {first} is on {device}, but {path} is on {info.device}. "
                 "Move them to one device."

@@ -1,51 +1,42 @@
-"""Lets an eager call skip validation and dispatch, if one just like it has been through them."""
+"""The dispatch cache: a repeated eager call skips validation and the choice of a kernel."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 from opspec._adapters.framework import Framework
 from opspec._base.call import Call
-from opspec._base.trees import root
+from opspec._base.trees import Arguments, root
 from opspec._dispatch import caveats
 from opspec._dispatch.arguments import check_arrays
 from opspec._kernels.bound import BoundKernel
 
+CachedCall: TypeAlias = Callable[..., Any]
+"""`cached(args, kwargs, runs=True)` checks what the key does not cover, and runs the kernel."""
 
-class Shortcut(Protocol):
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], runs: bool = True) -> Any:
-        """Make the checks that the earlier call has not settled and, if it `runs`, the call."""
-
-
-# For each operator. Ever-changing sizes, seeds or rates must not fill the memory.
+# Limits for each operator, so that ever-changing sizes, seeds or rates do not fill the memory.
 _MOST_CALLS, _MOST_ARRAYS = 256, 2**15
 _CONSTANTS = frozenset([type(None), bool, int, float, str])
 _fingerprints: dict[type, Callable[[Any], Hashable]] = {}
 
 observers: list[Callable[[Call], None]] = []
-"""Each is told of every eager call that dispatch runs. The cache is bypassed meanwhile."""
+"""Callbacks that get every eager call. While there is one, the cache is bypassed."""
 
 
-class Shortcuts:
-    """One operator's earlier calls, by everything that validation and dispatch could see."""
+class DispatchCache:
+    """One operator's earlier calls, keyed by everything that validation and dispatch can see."""
 
-    def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[Framework, dict[Hashable, Shortcut]]] = {}
+    def __init__(self, is_strict: bool) -> None:
+        self._is_strict = is_strict
+        self._known: dict[Hashable, tuple[Framework, dict[Hashable, CachedCall]]] = {}
         self._arrays = 0
 
-    def find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Shortcut | None:
+    def find(self, args: Sequence[Any], kwargs: Arguments) -> CachedCall | None:
         known = None if observers else self._known.get(_key(args, kwargs))
         return None if known is None else known[1].get(known[0].modes())
 
-    def add(
-        self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        chosen: BoundKernel,
-        call: Call,
-        is_strict: bool,
-    ) -> None:
+    def add(self, args: Sequence[Any], kwargs: Arguments, chosen: BoundKernel, call: Call) -> None:
         framework = chosen.framework
         modes = framework.modes()
         if modes is None:
@@ -54,42 +45,41 @@ class Shortcuts:
         key = _key(args, kwargs)
         if key is None:
             return
-        if len(self._known) >= _MOST_CALLS or self._arrays > max(
-            _MOST_ARRAYS, 2 * len(call.arrays)
-        ):
+        most_arrays = max(_MOST_ARRAYS, 2 * len(call.arrays))
+        if len(self._known) >= _MOST_CALLS or self._arrays > most_arrays:
             self._known.clear()
             self._arrays = 0
         self._arrays += len(call.arrays)
-        shortcuts = self._known.setdefault(key, (framework, {}))[1]
-        shortcuts[modes] = _shortcut(chosen, call, args, kwargs, is_strict)
+        by_modes = self._known.setdefault(key, (framework, {}))[1]
+        by_modes[modes] = _cached_call(chosen, call, args, kwargs, self._is_strict)
 
 
-def _key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+def _key(args: Sequence[Any], kwargs: Arguments) -> Hashable:
     try:
         backends = os.environ.get("OPSPEC_BACKENDS")
-        return (backends, *kwargs, *_traits((*args, *kwargs.values())))
+        return (backends, *kwargs, *_key_parts((*args, *kwargs.values())))
     except Exception:  # An array of another type, or one that validation will refuse.
         return None
 
 
-def _traits(values: Iterable[Any]) -> list[Hashable]:
-    traits: list[Any] = []
+def _key_parts(values: Iterable[Any]) -> list[Hashable]:
+    parts: list[Any] = []
     for value in values:
         kind = type(value)
         if kind in _fingerprints:
-            traits.append(_fingerprints[kind](value))
+            parts.append(_fingerprints[kind](value))
         elif kind in _CONSTANTS:
-            traits.append((kind, value))
+            parts.append((kind, value))
         elif isinstance(value, (tuple, list)):
-            traits.append((kind, *_traits(value)))
+            parts.append((kind, *_key_parts(value)))
         else:
             raise TypeError
-    return traits
+    return parts
 
 
-def _shortcut(
-    chosen: BoundKernel, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], is_strict: bool
-) -> Shortcut:
+def _cached_call(
+    chosen: BoundKernel, call: Call, args: Sequence[Any], kwargs: Arguments, is_strict: bool
+) -> CachedCall:
     contract, framework, device = chosen.contract, chosen.framework, call.device
     # The options are part of the key, so only the arguments that hold arrays can differ.
     holders, first = {root(path) for path in call.arrays}, contract.bind(args, kwargs)
@@ -103,7 +93,7 @@ def _shortcut(
     needs_context = not isinstance(framework.plain_arithmetic(device), nullcontext)
     template, run = dict(call.arguments), chosen.runner(call)
 
-    def shortcut(args: Sequence[Any], kwargs: Mapping[str, Any], runs: bool = True) -> Any:
+    def cached(args: Sequence[Any], kwargs: Arguments, runs: bool = True) -> Any:
         if checks_settings and (caveat := caveats.caveat(chosen, call)):
             caveats.warn_once(caveat, 2)
         arguments = template.copy()
@@ -122,4 +112,4 @@ def _shortcut(
         with framework.plain_arithmetic(device):
             return run(arguments)
 
-    return shortcut
+    return cached

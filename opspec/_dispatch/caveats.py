@@ -1,10 +1,10 @@
-"""A framework may be set to round matrix products in ways that `strict` does not allow.
+"""Warnings about settings, such as TF32, under which a kernel may miss the `strict` class.
 
-The setting is the program's, and covers its other threads and the backward passes that run after
-a call has returned. So dispatch leaves it alone, and says what it costs.
+Such a setting belongs to the program. It also covers other threads, and backward passes that run
+after a call has returned, so dispatch warns of it and never changes it.
 """
 
-import functools
+import sys
 import warnings
 
 from opspec._base.call import Call
@@ -19,9 +19,9 @@ _warned: set[str] = set()
 def caveat(chosen: BoundKernel, call: Call) -> str | None:
     """Why `chosen` may miss `strict` on this call, under the program's present settings."""
     if _multiplies_in_float32(chosen.contract, call):
-        rounded = _rounded_operands(chosen.framework.name, call.device)
-        if rounded is not None:
-            return rounded
+        warning = _tf32_warning(chosen.framework.name, call.device)
+        if warning is not None:
+            return warning
     return chosen.kernel.caveat(call) if chosen.kernel.caveat else None
 
 
@@ -34,14 +34,11 @@ def _multiplies_in_float32(contract: Contract, call: Call) -> bool:
 
 
 @runs_while_tracing
-def _rounded_operands(framework: str, device: str) -> str | None:
+def _tf32_warning(framework: str, device: str) -> str | None:
     remedy = registry.framework(framework).rounds_products(device)
-    return _advice(framework, device, remedy) if remedy else None
-
-
-@functools.cache  # `runs_while_tracing` keeps each object that it is given.
-def _advice(framework: str, device: str, remedy: str) -> str:
-    return (
+    if not remedy:
+        return None
+    return sys.intern(  # `runs_while_tracing` keeps every distinct result for good.
         f"{framework} is set to round the operands of float32 matrix products on {device}, so "
         f'results may meet only the relaxed precision class. Pass precision="relaxed" to accept '
         f"that, or {remedy}."
@@ -50,7 +47,7 @@ def _advice(framework: str, device: str, remedy: str) -> str:
 
 @runs_while_tracing
 def warn_once(message: str, depth: int) -> None:
-    """`depth` counts opspec's frames between this and the program."""
+    """`depth` counts opspec's frames between this function and the caller's code."""
     if message not in _warned:
         warnings.warn(f"opspec: {message}", RuntimeWarning, stacklevel=4 + depth)
         _warned.add(message)

@@ -1,4 +1,4 @@
-"""The hooks that a plugin implements, and the search for plugins."""
+"""The hooks that a plugin implements, and the checks on what they return."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -50,15 +50,15 @@ class Hooks:
         raise NotImplementedError
 
 
-_KINDS = {
-    "opspec_backends": Backend,
-    "opspec_frameworks": FrameworkLoader,
-    "opspec_contracts": Contract,
+_OFFERS = {  # What each hook returns, and the registry's table for it.
+    "opspec_backends": (Backend, "backends"),
+    "opspec_frameworks": (FrameworkLoader, "loaders"),
+    "opspec_contracts": (Contract, "contracts"),
 }
 
 
-def offered_by(plugin: ModuleType) -> list[Any]:
-    """All that `plugin`'s hooks return. A manager of its own keeps its errors its own."""
+def offered_by(plugin: ModuleType) -> list[tuple[str, Any]]:
+    """Each item with its table. Every plugin gets its own manager, so that it fails alone."""
     manager = pluggy.PluginManager("opspec")
     manager.add_hookspecs(Hooks)
     manager.register(plugin)
@@ -66,13 +66,13 @@ def offered_by(plugin: ModuleType) -> list[Any]:
     if not manager.get_hookcallers(plugin):
         raise TypeError("it has no hooks. Mark opspec_backends with @opspec.plugin.hookimpl.")
     offered = []
-    for hook, kind in _KINDS.items():
+    for hook, (kind, table) in _OFFERS.items():
         for returned in getattr(manager.hook, hook)():
             items = list(returned) if isinstance(returned, Iterable) else None
             if items is None or not all(isinstance(item, kind) for item in items):
                 raise TypeError(f"{hook} must return a list of {kind.__name__}, got {returned!r}.")
-            offered += items
-    for backend in offered:
+            offered += [(table, item) for item in items]
+    for _, backend in offered:
         if isinstance(backend, Backend) and backend.api_version > API_VERSION:
             raise ValueError(
                 f"the backend {backend.name!r} needs plugin API {backend.api_version}, but this "

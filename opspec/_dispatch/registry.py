@@ -7,9 +7,10 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from opspec._adapters.framework import Framework
+from opspec._adapters.framework import Framework, gaps
 from opspec._base.suggestions import nearest
 from opspec._base.tracer_marks import frame_fallback, runs_while_tracing, unconverted
 from opspec._base.trees import Array
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from opspec._dispatch.hooks import FrameworkLoader
 
 _BUILT_IN = "opspec._backends.builtin"  # Loaded by name like any plugin, but before the others.
-_PLUGIN_FOR = {
+_INSTALL_HINTS = {  # By the name of an adapter, a backend or an array's module.
     "torch": "opspec-torch",
     **dict.fromkeys(["tf", "tensorflow", "keras"], "opspec-tf"),
     "paddle": "opspec-paddle",
@@ -39,8 +40,9 @@ class _State:
         self.contracts: dict[str, Contract] = {}
         self.backends: dict[str, Backend] = {}
         self.loaders: dict[str, FrameworkLoader] = {}
+        self.plugin_of: dict[tuple[str, str], str] = {}  # By table and name.
         self.frameworks: dict[str, Framework] = {}
-        self.adapters: tuple[Framework, ...] = ()  # The same, in a form that never changes.
+        self.adapters: tuple[Framework, ...] = ()  # `frameworks`, as one object for tracers.
         self.kernels: dict[str, tuple[BoundKernel, ...]] = {}
         self.failures: dict[str, BaseException] = {}
 
@@ -51,15 +53,19 @@ if hasattr(os, "register_at_fork"):  # The thread that held the lock does not ex
 
 
 @contextmanager
-def _charged_to(name: str) -> Iterator[None]:
+def _recording_failure(name: str) -> Iterator[None]:
     try:
         yield
-    except (Exception, SystemExit) as error:  # A vendor's library can do either on import.
+    except (Exception, SystemExit) as error:  # Importing a vendor's library may even exit.
         _state.failures[name] = error
         if not isinstance(error, Unavailable):
-            import logging
+            _log(explain_failure(name))
 
-            logging.getLogger("opspec").warning("opspec: %s", explain_failure(name))
+
+def _log(warning: str) -> None:
+    import logging
+
+    logging.getLogger("opspec").warning("opspec: %s", warning)
 
 
 def explain_failure(name: str) -> str:
@@ -72,7 +78,7 @@ def explain_failure(name: str) -> str:
 def _discover() -> _State:
     if not _state.discovered:
         with _state.lock:
-            # With contracts already there, a plugin is calling opspec as it is imported.
+            # If there are contracts already, a plugin is calling opspec while being imported.
             if not _state.contracts:
                 try:
                     _load_plugins()
@@ -87,24 +93,23 @@ def _discover() -> _State:
 def _load_plugins() -> None:
     from importlib.metadata import entry_points
 
-    from opspec._dispatch import hooks
-
-    def register(offered: list[Any]) -> None:
-        tables: dict[type, dict[str, Any]] = {
-            Contract: _state.contracts,
-            Backend: _state.backends,
-            hooks.FrameworkLoader: _state.loaders,
-        }
-        for item in offered:
-            if item.name in tables[type(item)]:
-                raise ValueError(f"the name {item.name!r} is already taken. Choose another.")
-        for item in offered:
-            tables[type(item)][item.name] = item
-
-    register(hooks.offered_by(importlib.import_module(_BUILT_IN)))
+    _register("opspec", importlib.import_module(_BUILT_IN))
     for entry in sorted(entry_points(group="opspec"), key=lambda entry: entry.name):
-        with _charged_to(entry.name):
-            register(hooks.offered_by(entry.load()))
+        with _recording_failure(entry.name):
+            _register(entry.name, entry.load())
+
+
+def _register(name: str, plugin: ModuleType) -> None:
+    """Add all that a plugin offers, or none of it if a name is taken."""
+    from opspec._dispatch.hooks import offered_by  # Importing opspec must not load pluggy.
+
+    offered = offered_by(plugin)
+    for table, item in offered:
+        if item.name in getattr(_state, table):
+            raise ValueError(f"the name {item.name!r} is already taken. Choose another.")
+    for table, item in offered:
+        getattr(_state, table)[item.name] = item
+        _state.plugin_of[table, item.name] = name
 
 
 def contracts() -> Mapping[str, Contract]:
@@ -144,20 +149,22 @@ def framework(name: str) -> Framework:
 
 def _load_adapter(loader: "FrameworkLoader") -> Framework:
     try:
-        return loader.load()
+        adapter = loader.load()
     except ModuleNotFoundError:
         if importlib.util.find_spec(loader.module) is not None:
             raise
-        package = loader.package or loader.module
-        raise Unavailable(
-            f"{loader.module} is not installed. Run `pip install {package}`."
-        ) from None
+        remedy = f"Run `pip install {loader.package or loader.module}`."
+        raise Unavailable(f"{loader.module} is not installed. {remedy}") from None
+    plugin = _state.plugin_of["loaders", loader.name]
+    for gap in gaps(adapter):  # Never an error: a released adapter must keep working.
+        _log(f"the {loader.name} adapter of the plugin {plugin} {gap}")
+    return adapter
 
 
 def _advice(module: str) -> str:
     if module in _state.failures:
         return f" The plugin {explain_failure(module)}"
-    return f" Install the plugin {_PLUGIN_FOR[module]}." if module in _PLUGIN_FOR else ""
+    return f" Install the plugin {_INSTALL_HINTS[module]}." if module in _INSTALL_HINTS else ""
 
 
 def kernels(backend: str) -> tuple[BoundKernel, ...]:
@@ -166,7 +173,7 @@ def kernels(backend: str) -> tuple[BoundKernel, ...]:
     with state.lock:
         if backend not in state.kernels:
             loaded: tuple[BoundKernel, ...] = ()
-            with _charged_to(backend):
+            with _recording_failure(backend):
                 loaded = _load_kernels(state.backends[backend])
             state.kernels[backend] = loaded
     return state.kernels[backend]
@@ -174,7 +181,7 @@ def kernels(backend: str) -> tuple[BoundKernel, ...]:
 
 def _load_kernels(backend: Backend) -> tuple[BoundKernel, ...]:
     if backend.framework in _state.loaders:
-        framework(backend.framework)  # If it is missing, this says what to install.
+        framework(backend.framework)  # A missing framework raises, saying what to install.
     bound: dict[tuple[str, str], BoundKernel] = {}
     for kernel in backend.kernels() if callable(backend.kernels) else backend.kernels:
         if not isinstance(kernel, Kernel):
@@ -208,7 +215,7 @@ def imported_frameworks() -> tuple[Framework, ...]:
     for name, loader in state.loaders.items():
         waiting = name not in state.frameworks and name not in state.failures
         if waiting and loader.module in sys.modules:
-            with _charged_to(name):
+            with _recording_failure(name):
                 framework(name)
     return state.adapters
 

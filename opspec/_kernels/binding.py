@@ -43,7 +43,7 @@ class Binding:
         optional = contract.positional[len(required) :]
         taken = dict(zip(required, slots, strict=False))
         taken |= {name: named[name] for name in (*optional, *options) if name in named}
-        # An optional array under another name. A default such as 1e-5 shows that it is none.
+        # An optional array may have another name. A slot with a default such as 1e-5 is no array.
         for name, slot in zip(optional, slots[len(required) :], strict=False):
             if slot not in taken.values() and (slot.default is None or slot.default is slot.empty):
                 taken.setdefault(name, slot)
@@ -77,7 +77,7 @@ class Binding:
                 f"{', '.join(options) or 'nothing'}. Wrap it in a function with those parameters."
             )
 
-    def objection(self, arguments: Mapping[str, Any]) -> str | None:
+    def declines(self, arguments: Mapping[str, Any]) -> str | None:
         """Why the function's parameters cannot express `arguments`, if they cannot."""
         for name, value in arguments.items():
             if name not in self.takes and not self.is_default(name, value):
@@ -96,7 +96,7 @@ class Binding:
         return self.for_calls_like(arguments)(arguments, *leading)
 
     def for_calls_like(self, example: Mapping[str, Any]) -> Callable[..., Any]:
-        """`__call__` for arguments that are `None` in the same places as `example`."""
+        """`__call__`, specialised for arguments that are `None` in the same places as `example`."""
         function, positional = self.function, self.positional
         keywords = [
             (own, name)

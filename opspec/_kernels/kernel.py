@@ -9,7 +9,7 @@ from opspec._base.call import FLOAT_DTYPES, Call
 from opspec._base.suggestions import nearest
 
 Precision: TypeAlias = Literal["strict", "relaxed"]
-Objection: TypeAlias = Callable[[Call], str | None]
+DeclineRule: TypeAlias = Callable[[Call], str | None]
 
 API_VERSION = 1
 NEVER_RUN = "never run on this hardware"
@@ -41,12 +41,12 @@ class Kernel:
             the result, and the caller may write to it.
         defers: Returns the reason why another kernel would be faster for a `Call`, or `None`.
             Dispatch then prefers the others, but the suite still tests this one.
-        name: Tells it from its backend's other kernels; by default, the function's name.
+        name: Unique among its backend's kernels of `op`; by default, the function's name.
         has_run_on: Says whether the kernel has passed the suite on hardware like a device, such
             as "cuda:0". Where it has not, it ranks below every kernel that has, and `explain` and
             `opspec list` say so. A kernel without this is trusted everywhere.
-        caveat: Returns how a setting of the program's may cost a `Call` the `strict` class, and
-            the remedy, or `None`. Dispatch warns of it once, and `explain` gives it.
+        caveat: Returns a warning if a global setting may make a `Call` miss the `strict` class,
+            or `None`. Dispatch warns of it once, and `explain` gives it.
     """
 
     op: str
@@ -57,13 +57,13 @@ class Kernel:
     dtypes: Sequence[str]
     precision: Precision = "strict"
     priority: int = 0
-    declines: Objection | None = None
+    declines: DeclineRule | None = None
     backward: Callable[..., Any] | None = None
     reads_result: bool = True
-    defers: Objection | None = None
+    defers: DeclineRule | None = None
     name: str = ""
     has_run_on: Callable[[str], bool] | None = None
-    caveat: Objection | None = None
+    caveat: DeclineRule | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.function):

@@ -5,7 +5,7 @@ from typing import Any
 from opspec._base.call import ArrayInfo, Call
 from opspec._base.trees import Array
 from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
+from opspec._contracts.contract import Composite
 from opspec._contracts.primitives import Namespace
 from opspec._weights import MhaWeights
 from opspec.ops import attention
@@ -210,8 +210,10 @@ def results(call: Call) -> dict[str, ArrayInfo]:
     return {"y": y}
 
 
-CONTRACT = Contract(
+CONTRACT = Composite(
     mha,
+    parts={"linear": linear_calls, "attention": lambda call: [attention_call(call)]},
+    compose=compose,
     validate=validate,
     results=results,
     gradient=gradient,

@@ -14,7 +14,7 @@ import opspec
 from opspec import Framework
 from opspec._base.trees import arrays_of
 from opspec._dispatch import registry
-from opspec._dispatch.operators import choose
+from opspec._dispatch.kernel_choice import choose
 from opspec._kernels.bound import BoundKernel
 from opspec_conformance._bench import machine
 from opspec_conformance._bench.contenders import Problem, Step, inputs_of, peers_of
