@@ -1,9 +1,11 @@
 """opspec's fused AdamW as a PyTorch optimiser."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -14,13 +16,14 @@ from opspec.plugin import check_adamw, step_adamw
 __all__ = ["AdamW"]
 
 _HALVES = (torch.bfloat16, torch.float16)
-_HYPERPARAMETERS = ("lr", "betas", "eps", "weight_decay")
 _LISTS = {"exp_avgs": "exp_avg", "exp_avg_sqs": "exp_avg_sq", "master_params": "master_param"}
+_KEYS = ("step", *_LISTS.values())
 _SCALING = ("scale", "good_steps", "bad_steps")
 # The same in the first group, since PyTorch's distributed checkpoints keep no other entry.
 _SCALING_IN_GROUP = ("loss_scale", "good_steps", "bad_steps")
 _NO_STEPS = torch.tensor(0, device="cpu")  # Never written to: each call gets a copy.
-_UNSUPPORTED = ("amsgrad", "maximize", "capturable", "differentiable")
+_CHANGE_THE_RULE = ("amsgrad", "maximize")
+_UNSUPPORTED = (*_CHANGE_THE_RULE, "capturable", "differentiable")
 
 
 class AdamW(torch.optim.Optimizer):
@@ -38,7 +41,7 @@ class AdamW(torch.optim.Optimizer):
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         amsgrad: bool = False,
@@ -53,12 +56,13 @@ class AdamW(torch.optim.Optimizer):
     ) -> None:
         check_adamw(loss_scaling)
         flags = amsgrad, maximize, capturable, differentiable
-        _refuse_unsupported(dict(zip(_UNSUPPORTED, flags, strict=True)))
+        _refuse_unsupported(dict(zip(_UNSUPPORTED, flags, strict=True)), _UNSUPPORTED)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "master_weights": master_weights})
         self._scaling, self._has_scaled = loss_scaling, False
         if loss_scaling is not None:
-            device = self.param_groups[0]["params"][0].device
+            params = (param for group in self.param_groups for param in group["params"])
+            device = next((param.device for param in params), None)
             scale = torch.tensor(loss_scaling.initial_scale, dtype=torch.float32, device=device)
             state = scale, *(torch.tensor(0, device=device) for _ in range(2))
             self.param_groups[0].update(zip(_SCALING_IN_GROUP, state, strict=True))
@@ -74,7 +78,9 @@ class AdamW(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> Tensor:
         """What the gradients are now multiplied by, as a 0-d tensor."""
-        return self._scaling_state[0].clone() if self._scaling else torch.ones(())
+        return (
+            self._scaling_state[0].clone() if self._scaling else torch.ones((), dtype=torch.float32)
+        )
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         """The loss to call `backward` on."""
@@ -99,6 +105,7 @@ class AdamW(torch.optim.Optimizer):
 
     def _calls(self, group: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The arguments of `adamw` for each set of parameters that can be updated together."""
+        _refuse_unsupported(group)
         chosen = [(p, self._state_of(p, group)) for p in group["params"] if p.grad is not None]
         counts = _read_if_several([state["step"] for _, state in chosen])
         sets: dict[Any, list[Tensor]] = defaultdict(list)
@@ -107,20 +114,21 @@ class AdamW(torch.optim.Optimizer):
         for params in sets.values():
             states = [self.state[param] for param in params]
             # A set shares one count, which must not also move for a parameter that is left out.
-            step = states[0]["step"].to(params[0].device, copy=True)
+            step = states[0]["step"].to(params[0].device, torch.int64, copy=True)
             for state in states:
                 state["step"] = step
-            yield {
+            lists = {
                 "params": params,
                 "grads": [param.grad for param in params],
-                "step": step,
                 **{
                     name: [s[key] for s in states]
                     for name, key in _LISTS.items()
                     if key in states[0]
                 },
-                **{name: group[name] for name in _HYPERPARAMETERS},
             }
+            if params[0].is_complex():  # Each part is a parameter of its own, as in PyTorch's.
+                lists = {name: [*map(_as_pairs, each)] for name, each in lists.items()}
+            yield {**lists, "step": step, **_hyperparameters(group)}
 
     def _state_of(self, param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
         state = self.state[param]
@@ -192,9 +200,9 @@ class AdamW(torch.optim.Optimizer):
                 continue
             keys = [key for key in _LISTS.values() if key in saved[index]]
             keys = keys if param.dtype in _HALVES else keys[:2]
-            state = {
-                key: saved[index][key].to(param.device, _wide(param), copy=True) for key in keys
-            }
+            state = copy.deepcopy({k: x for k, x in saved[index].items() if k not in _KEYS})
+            for key in keys:
+                state[key] = saved[index][key].to(param.device, _wide(param), copy=True)
             if state["exp_avg"].shape != param.shape:
                 raise ValueError(
                     f"The state of parameter {index} has shape {tuple(state['exp_avg'].shape)}"
@@ -223,20 +231,39 @@ def _read_if_several(steps: list[Tensor]) -> dict[int, int | None]:
     return {key: int(step) if len(distinct) > 1 else None for key, step in distinct.items()}
 
 
+def _as_pairs(tensor: Any) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj())
+
+
 def _wide(param: Tensor) -> torch.dtype:
     return torch.float32 if param.dtype in _HALVES else param.dtype
 
 
-def _refuse_unsupported(options: dict[str, Any]) -> None:
-    for name, given in options.items():
-        if given:
+def _refuse_unsupported(options: dict[str, Any], names: tuple[str, ...] = _CHANGE_THE_RULE) -> None:
+    for name in names:
+        if given := options.get(name):
             raise ValueError(
                 f"AdamW has no {name}, got {name}={given}. Use torch.optim.AdamW for it."
             )
 
 
+def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
+    """As `adamw` takes them. PyTorch's optimiser takes any scalar for each."""
+    lr, (first, second) = group["lr"], group["betas"]
+    if isinstance(lr, Tensor):
+        is_ready = lr.ndim == 0 and lr.dtype == torch.float32
+        lr = lr if is_ready else lr.item()
+    eps, weight_decay = _number(group["eps"]), _number(group["weight_decay"])
+    betas = _number(first), _number(second)
+    return {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+
+
+def _number(scalar: Any) -> Any:
+    return scalar.item() if isinstance(scalar, Tensor | np.generic) else scalar
+
+
 def _check_hyperparameters(group: dict[str, Any]) -> None:
-    _refuse_unsupported({name: group.get(name) for name in ("amsgrad", "maximize")})
-    first, second = group["betas"]
-    numbers = {"lr": float(group["lr"]), "beta1": first, "beta2": second}
-    check_adamw(**numbers, eps=group["eps"], weight_decay=group["weight_decay"])
+    _refuse_unsupported(group)
+    found = _hyperparameters(group)
+    first, second = found.pop("betas")
+    check_adamw(**found | {"lr": float(found["lr"])}, beta1=first, beta2=second)

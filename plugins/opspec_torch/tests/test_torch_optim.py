@@ -3,6 +3,7 @@ import io
 import pickle
 import signal
 
+import numpy as np
 import pytest
 import torch
 from torch.distributed.checkpoint import state_dict as checkpoints
@@ -140,6 +141,50 @@ def test_it_takes_the_arguments_of_pytorchs():
     for name in flags:
         with pytest.raises(ValueError, match=f"has no {name}"):
             AdamW(parameters(), **{name: True})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": torch.tensor([0.1])},
+        {"lr": torch.tensor(0.1, dtype=torch.float64)},
+        {"betas": (torch.tensor(0.5), torch.tensor(0.75))},
+        {"weight_decay": np.float32(0.5), "eps": np.float32(0.1)},
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_it_takes_the_scalars_and_dtypes_of_pytorchs(options, dtype):
+    runs = [parameters(dtype) for _ in range(2)]
+    for kind, params in zip((AdamW, torch.optim.AdamW), runs, strict=True):
+        optimizer = kind([{"params": []}, {"params": params}], **options)
+        for _ in range(3):
+            optimizer.zero_grad()
+            sum(param.sin().abs().sum() for param in params).backward()
+            optimizer.step()
+            optimizer.state[params[0]]["step"] = torch.tensor(7.0)
+    torch.testing.assert_close(*runs)
+
+
+def test_the_first_group_may_be_empty_with_loss_scaling():
+    groups = [{"params": []}, {"params": parameters()}]
+    assert AdamW(groups, loss_scaling=opspec.LossScaling(initial_scale=4.0)).loss_scale == 4
+
+
+def test_a_rule_that_it_lacks_is_refused_when_set_later():
+    params = parameters()
+    optimizer = AdamW(params)
+    optimizer.param_groups[0]["maximize"] = True
+    with pytest.raises(ValueError, match="has no maximize"):
+        train(optimizer, params, [1])
+
+
+def test_a_users_own_entry_in_the_state_is_loaded():
+    params = parameters()
+    optimizer, resumed = AdamW(params), AdamW(params)
+    train(optimizer, params, [1])
+    optimizer.state[params[0]]["average"] = torch.tensor(3.0)
+    resumed.load_state_dict(reloaded(optimizer.state_dict()))
+    assert resumed.state[params[0]]["average"] == 3
 
 
 def test_ctrl_c_waits_for_the_step_of_every_group():
