@@ -31,6 +31,15 @@ def in_transform() -> bool:
     return _C._are_functorch_transforms_active()
 
 
+def in_functionalize() -> bool:
+    """Whether `torch.func.functionalize` is running. It has no rule for a custom gradient."""
+    if torch.compiler.is_compiling() or not in_transform():
+        return False
+    functorch: Any = _C._functorch
+    running = [level.key() for level in functorch.get_interpreter_stack()]
+    return functorch.TransformType.Functionalize in running
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
@@ -91,6 +100,13 @@ def plain_eager() -> tuple[bool, int] | None:
 def may_peek(tensor: Tensor) -> bool:
     """Whether a branch on the values of `tensor` is cheap, and hides nothing from a tracer."""
     return _is_unseen() and tensor.is_cpu and type(tensor) in _PLAIN and _C._has_storage(tensor)
+
+
+def require_unwritten(tensor: Tensor, message: str) -> None:
+    if torch.compiler.is_compiling():  # Its version is known only in a later trace.
+        torch._check(tensor._version == 0)  # type: ignore[no-untyped-call]
+    elif not tensor.is_inference() and tensor._version > 0:
+        raise NotImplementedError(message)
 
 
 def may_overwrite_saved(cotangent: Tensor) -> bool:

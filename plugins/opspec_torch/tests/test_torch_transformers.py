@@ -1,5 +1,7 @@
 import copy
+import functools
 import pickle
+import random
 import runpy
 import sys
 from pathlib import Path
@@ -10,7 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import opspec
-from opspec_torch.transformers import patch, register, unpatch, verify
+from opspec_torch.transformers import patch, patching, register, rotary, unpatch, verify
 from opspec_torch.transformers.attention import attention
 
 TINY = {
@@ -146,7 +148,7 @@ def test_a_model_with_attention_of_its_own_is_refused():
 
 def tiny(kind, **options):
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY, **options)).eval()
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY | options)).eval()
 
 
 def test_a_part_that_may_do_more_than_the_operator_stays():
@@ -175,6 +177,77 @@ def test_trying_a_part_leaves_its_buffers_alone():
     torch.testing.assert_close(norm.state_dict(), before, rtol=0, atol=0)
 
 
+class OddNorm(torch.nn.Module):
+    """An RMS norm, but for one `twist`."""
+
+    def __init__(self, twist):
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.rand(4)), 1e-6
+        self.twist, self.seen = twist, []
+
+    def forward(self, x):
+        axis = 1 if self.twist == "images" and x.ndim == 4 else -1
+        scale = (x.square().mean(axis, keepdim=True) + self.eps).rsqrt()
+        y = x * (scale.detach() if self.twist == "gradient" else scale) * self.weight
+        if self.twist == "records":
+            self.seen.append(random.random())
+        if self.twist == "rare dropout":
+            return torch.nn.functional.dropout(y, 1e-6, self.training)
+        return y / 2 if self.twist == "eval" and not self.training else y
+
+
+@pytest.mark.parametrize("twist", ["gradient", "records", "rare dropout", "eval"])
+def test_a_part_that_differs_in_more_than_its_values_stays(twist):
+    norm, states = OddNorm(twist), (random.getstate(), torch.get_rng_state().tolist())
+    assert set(patch(norm).skipped) == {""}
+    assert norm.seen == []
+    assert states == (random.getstate(), torch.get_rng_state().tolist())
+
+
+def test_a_patched_part_leaves_other_kinds_of_input_to_its_own_forward():
+    norm, x = OddNorm("images"), torch.randn(2, 4, 4, 4)
+    expected = norm(x)
+    assert patch(norm).replaced == {"": "rms_norm"}
+    assert torch.equal(norm(x), expected)
+    layer_norm = torch.nn.LayerNorm(4)
+    patch(layer_norm)
+    assert layer_norm(torch.nested.nested_tensor([x[0, 0]], layout=torch.jagged)).is_nested
+
+
+def test_a_model_is_patched_before_it_has_memory():
+    with torch.device("meta"):
+        assert "rms_norm" in patch(tiny("llama")).replaced.values()
+
+
+def test_a_global_hook_still_sees_the_activation():
+    model, seen = tiny("llama"), []
+    patch(model)
+    with torch.nn.modules.module.register_module_forward_hook(lambda part, *_: seen.append(part)):
+        model(IDS)
+    assert model.model.layers[0].mlp.act_fn in seen
+
+
+def test_unpatch_reaches_under_a_later_wrapper(monkeypatch):
+    norm = torch.nn.LayerNorm(4)
+    patch(norm)
+    inner = norm.forward
+    norm.forward = lambda x: inner(x) * 2
+    unpatch(norm)
+    monkeypatch.delitem(patching._OPERATORS, "layer_norm")
+    assert norm(torch.tensor([1.0, -1, 1, -1])).tolist() == pytest.approx([2, -2, 2, -2], 1e-4)
+
+
+def test_a_model_that_the_first_release_patched_and_pickled_runs():
+    model = tiny("llama")
+    expected, layer = model(IDS).logits, model.model.layers[0]
+    layer.self_attn.forward = functools.partial(rotary._forward, layer.self_attn)
+    layer.mlp.forward = functools.partial(patching._on_its_input, patching._swiglu, layer.mlp)
+    model = pickle.loads(pickle.dumps(model))
+    torch.testing.assert_close(model(IDS).logits, expected)
+    unpatch(model)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
 def test_unpatch_gives_back_the_stock_model():
     stock, model = tiny("llama").train(), tiny("llama").train()
     first = patch(model, keep_logits=False)
@@ -200,6 +273,41 @@ def test_verify_accepts_a_right_model_and_leaves_it_alone(pair):
     assert all(p.grad is None for p in ours.parameters())
 
 
+def test_verify_leaves_a_model_that_rescales_its_weights_in_eval_mode_alone():
+    sizes = {"vocab_size": 97, "hidden_size": 8, "num_hidden_layers": 2, "rescale_every": 1}
+    model, seen = transformers.RwkvModel(transformers.RwkvConfig(**sizes)), []
+    model.embeddings.weight.register_hook(seen.append)
+    before = copy.deepcopy(model.state_dict())
+    assert verify(model, {"input_ids": IDS, "use_cache": False})
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not seen
+
+
+def test_verify_takes_gradients_in_inference_mode_and_without_logits():
+    model = tiny("llama")
+    patch(model, keep_logits=False)
+    with torch.inference_mode():
+        verdict = verify(model, {"input_ids": IDS, "labels": IDS})
+    assert verdict
+    assert {"d(lm_head.weight)", "d(lm_head.weight) without logits"} <= verdict.errors.keys()
+
+
+def test_verify_allows_for_an_autocast_inside_the_model():
+    model = on_opspec(tiny("llama", initializer_range=0.02))[0]
+    model.forward = torch.autocast("cpu")(type(model).forward).__get__(model)
+    assert verify(model, {"input_ids": IDS})
+
+
+def test_verify_refuses_what_it_cannot_compare():
+    model = tiny("llama")
+    with pytest.raises(ValueError, match="nothing can be compared"):
+        verify(model, {"input_ids": IDS, "attention_mask": torch.zeros_like(IDS)})
+    inner = model.forward
+    model.forward = lambda **inputs: inner(**inputs)
+    with pytest.raises(ValueError, match="still calls the model itself"):
+        verify(model, {"input_ids": IDS})
+
+
 @pytest.mark.parametrize("fault", ["future", "gradient"])
 def test_verify_names_what_is_wrong(monkeypatch, fault):
     right = opspec.get("attention")
@@ -222,6 +330,50 @@ def test_verify_names_what_is_wrong(monkeypatch, fault):
 def test_a_sample_of_the_sweep_of_architectures(model_type):
     sweep = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/architectures.py"))
     assert sweep["outcome"](model_type) == ("matches", "")
+
+
+def test_a_window_that_the_stock_mask_lacks_is_not_applied():
+    model = tiny("olmoe", sliding_window=4, num_experts=2, num_experts_per_tok=1)
+    assert verify(on_opspec(model)[0], {"input_ids": IDS})
+
+
+def test_the_last_queries_see_their_past_when_a_model_drops_the_others():
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    stock = tiny("gemma4_unified_text", **layers, num_kv_shared_layers=2, global_head_dim=8)
+    with torch.no_grad():
+        got = on_opspec(stock)[0](IDS, logits_to_keep=3).logits
+        torch.testing.assert_close(got, stock(IDS).logits[:, -3:], rtol=0, atol=1e-4)
+
+
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+
+
+class OwnModel(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+
+    def forward(self, input_ids, labels=None, use="nothing"):
+        logits = self.lm_head(self.model(input_ids)[0])
+        if use == "in place":
+            logits /= 3
+        loss = self.loss_function(logits, labels, 97)
+        return loss + logits.square().sum() if use == "further loss" else loss
+
+
+def test_a_subclass_of_a_stock_model_keeps_its_attention():
+    register()
+    model = OwnModel._from_config(OwnConfig(**TINY), attn_implementation="opspec")
+    assert verify(model, {"input_ids": IDS, "labels": IDS})
+
+
+@pytest.mark.parametrize("is_causal", [True, False, None])
+def test_a_users_layer_with_a_config_of_its_own_is_causal_if_it_says_so(is_causal):
+    layer, q = torch.nn.Module(), torch.zeros(1, 1, 2, 4)
+    layer.config = transformers.PreTrainedConfig()
+    if is_causal is not None:
+        layer.is_causal = is_causal
+    weights, _ = attention(layer, q, q, torch.eye(2)[None, None], None)
+    assert weights[0, 0, 0].tolist() == ([1, 0] if is_causal else [0.5, 0.5])
 
 
 def test_a_learned_bias_that_arrives_as_the_mask_is_trained():
@@ -249,6 +401,35 @@ def test_logits_that_the_model_caps_cannot_be_left_out():
     patch(model, keep_logits=False)
     with pytest.raises(NotImplementedError, match="keep_logits=True"):
         model(IDS, labels=IDS)
+
+
+@pytest.mark.parametrize("use", ["in place", "further loss"])
+def test_logits_that_have_another_use_cannot_be_left_out(use):
+    model = OwnModel(OwnConfig(**TINY))
+    patch(model, keep_logits=False)
+    with pytest.raises(NotImplementedError, match="keep_logits=True"):
+        model(IDS, labels=IDS, use=use).backward()
+
+
+def test_a_later_hook_on_the_head_gets_the_logits():
+    model, seen = tiny("llama").train(), []
+    patch(model)
+    assert patch(model, keep_logits=False).replaced == {"loss_function": "linear_cross_entropy"}
+    model.lm_head.register_forward_hook(lambda _, x, y: seen.append(y.shape))
+    model(IDS, labels=IDS)
+    assert seen == [(2, 12, 97)]
+    unpatch(model)
+    assert "logits are kept" in patch(model, keep_logits=False).skipped["lm_head"]
+
+
+@pytest.mark.extended
+def test_a_step_without_logits_compiles():
+    model = tiny("llama").train()
+    expected = model(IDS, labels=IDS).loss
+    patch(model, keep_logits=False)
+    got = torch.compile(model, fullgraph=True, backend="aot_eager")(IDS, labels=IDS)
+    assert got.logits.shape == (2, 12, 0)
+    torch.testing.assert_close(got.loss, expected)
 
 
 @pytest.mark.extended

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, modeling_utils
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 import opspec
@@ -41,7 +41,14 @@ def mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
             f"{config.model_type} models compute attention themselves, so opspec's cannot be "
             'swapped in. Load the model with attn_implementation="eager".'
         )
-    return (sdpa_mask if declares_sdpa(config) else eager_mask)(*args, config=config, **options)
+    if not declares_sdpa(config):
+        if not _is_known(type(config).__module__):
+            options["allow_is_bidirectional_skip"] = False
+        return eager_mask(*args, config=config, **options)
+    # Without a mask, `attention` cannot tell a static cache's first queries from the last few.
+    if 1 < options.get("q_length", 1) < options.get("kv_length", 1):
+        options["allow_is_causal_skip"] = False
+    return sdpa_mask(*args, config=config, **options)
 
 
 def declares_sdpa(part: Any) -> bool:
@@ -54,13 +61,31 @@ def declares_sdpa(part: Any) -> bool:
 
 @modes.constant_when_traced
 def _declares_sdpa(module: str) -> bool:
+    return _is_known(module) and all(model._supports_sdpa for model in _models_beside(module))
+
+
+@modes.constant_when_traced
+def _is_known(module: str) -> bool:
+    """Whether the models of a config are found beside it, with the attention that they use."""
     models = _models_beside(module)
-    return bool(models) and all(model._supports_sdpa for model in models)
+    if _is_stock(module) or _takes_any_attention(module):
+        return bool(models)
+    # A user's subclass of a stock model has its attention elsewhere.
+    parents = [parent.__module__ for model in models for parent in model.__mro__]
+    return bool(models) and not any(map(_is_stock, parents))
 
 
 @modes.constant_when_traced
 def _has_own_attention(module: str) -> bool:
-    return bool(_models_beside(module)) and not hasattr(_source(module), "ALL_ATTENTION_FUNCTIONS")
+    return _is_known(module) and not _takes_any_attention(module)
+
+
+def _takes_any_attention(module: str) -> bool:
+    return hasattr(_source(module), "ALL_ATTENTION_FUNCTIONS")
+
+
+def _is_stock(module: str) -> bool:
+    return module.startswith("transformers.models.")
 
 
 def _source(module: str) -> Any:
@@ -68,7 +93,8 @@ def _source(module: str) -> Any:
 
 
 def _models_beside(module: str) -> tuple[Any, ...]:
-    return () if _source(module) is None else _models_in(_source(module))
+    source = _source(module)
+    return () if source is None or source is modeling_utils else _models_in(source)
 
 
 @functools.cache
@@ -109,13 +135,8 @@ def attention(
             biases.append(added)
         else:
             options["mask"] = added
-    elif _trusts_is_causal(module):
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        # One query follows its cache. Several fill a static cache from its start.
-        if is_causal and (length > 1 or sliding_window):
-            options["causal"] = "top_left" if length > 1 else "bottom_right"
-        if sliding_window:  # Theirs counts the query's own position.
-            options["window"] = (sliding_window - 1, sliding_window - 1)
+    else:
+        options |= _without_mask(module, length, keys, is_causal, sliding_window)
     if biases:
         options["bias"] = functools.reduce(torch.add, biases)
     if cu_seq_lens_q is not None:
@@ -125,11 +146,28 @@ def attention(
     return _attention(query, key, value, **options).transpose(1, 2).contiguous(), None
 
 
-def _trusts_is_causal(module: nn.Module) -> bool:
-    """It must agree with `mask`. A layer of the user's own gets what `sdpa` would give it."""
-    if hasattr(module, "config"):
-        return declares_sdpa(module.config)
-    return declares_sdpa(module) or not type(module).__module__.startswith("transformers")
+def _without_mask(
+    module: nn.Module, length: int, keys: int, is_causal: bool | None, window: int | None
+) -> dict[str, Any]:
+    """What `is_causal` hides, where it can be trusted. It must agree with `mask`."""
+    homes = [kind.__module__ for kind in type(module).__mro__]
+    places = [type(getattr(module, "config", None)).__module__, *homes]
+    known = [place for place in places if _is_known(place)]
+    if known and not _declares_sdpa(known[0]):
+        return {}
+    if is_causal is None:  # `sdpa` takes a layer for causal unless it says otherwise.
+        is_causal = getattr(module, "is_causal", bool(known) or not hasattr(module, "config"))
+    if any(_is_stock(home) for home in homes):
+        # Their windows are in the mask. Gemma 4 drops the first queries, which give no logits.
+        corner = "top_left" if length >= keys else "bottom_right"
+        return {"causal": corner} if is_causal and length > 1 else {}
+    options: dict[str, Any] = {}
+    # One query follows its cache. Several fill a static cache from its start.
+    if is_causal and (length > 1 or window):
+        options["causal"] = "top_left" if length > 1 else "bottom_right"
+    if window:  # Theirs counts the query's own position.
+        options["window"] = (window - 1, window - 1)
+    return options
 
 
 def _beside(query: Tensor, added: Tensor) -> Tensor:

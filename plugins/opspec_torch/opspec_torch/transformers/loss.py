@@ -10,26 +10,44 @@ from transformers import GenerationMixin
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import opspec
-from opspec_torch.transformers.probing import has_hooks
+from opspec_torch import modes
+from opspec_torch.transformers.probing import has_global_hooks, has_hooks
 
 _cross_entropy = opspec.get("cross_entropy")
 _linear_cross_entropy = opspec.get("linear_cross_entropy")
 
+_NEEDS_LOGITS = (
+    "The logits are changed or used outside the model's loss, so they cannot be left out. "
+    "Call unpatch(model), and patch it with keep_logits=True."
+)
 
-def replace(model: Any, keep_logits: bool) -> str | None:
-    """The operator that now gives `model`'s loss, if it had the usual one."""
-    if not isinstance(model, GenerationMixin):
-        return None
-    calls_it = "loss_function" in inspect.unwrap(type(model).forward).__code__.co_names
-    if not calls_it or model.loss_function is not ForCausalLMLoss:
-        return None
+
+def replace(model: Any, keep_logits: bool) -> tuple[str | None, dict[str, str]]:
+    """The operator that now gives `model`'s loss, and why any of its parts stays."""
+    if not isinstance(model, GenerationMixin) or not hasattr(type(model), "loss_function"):
+        return None, {}
+    if "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
+        return None, {"loss_function": "the model's forward does not call it"}
+    if model.loss_function not in (ForCausalLMLoss, causal_lm_loss):
+        return None, {"loss_function": "it is not transformers' ForCausalLMLoss"}
+    was_patched = model.loss_function is causal_lm_loss
+    if was_patched and (keep_logits or leaves_out_logits(model)):
+        return None, {"loss_function": "opspec has patched it"}
     model.loss_function = causal_lm_loss
+    if keep_logits:
+        return "cross_entropy", {}
     head = model.get_output_embeddings()
-    if keep_logits or type(head) is not nn.Linear or "forward" in vars(head) or has_hooks(head):
-        return "cross_entropy"
-    hook = model.register_forward_pre_hook(_tell_the_head, with_kwargs=True)
-    vars(head).update(forward=partial(_project, head), waits_for_loss=False, model_hook=hook)
-    return "linear_cross_entropy"
+    if type(head) is not nn.Linear or "forward" in vars(head) or has_hooks(head):
+        name = next((n for n, part in model.named_modules() if part is head), "lm_head")
+        reason = "it is not a plain nn.Linear without hooks, so the logits are kept"
+        return None if was_patched else "cross_entropy", {name: reason}
+    model.register_forward_pre_hook(_tell_the_head, with_kwargs=True)
+    vars(head).update(forward=partial(_project, head), waits_for_loss=False)
+    return "linear_cross_entropy", {}
+
+
+def leaves_out_logits(module: nn.Module) -> bool:
+    return _tell_the_head in module._forward_pre_hooks.values()
 
 
 def restore(module: nn.Module) -> None:
@@ -37,24 +55,42 @@ def restore(module: nn.Module) -> None:
     own = vars(module)
     if own.get("_loss_function") is causal_lm_loss:
         module.loss_function = ForCausalLMLoss
-    if getattr(own.get("forward"), "func", None) is _project:
-        own.pop("model_hook").remove()
-        del own["forward"], own["waits_for_loss"]
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if hook is _tell_the_head:
+            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+    if _projects(module):
+        del own["forward"]
+    own.pop("waits_for_loss", None)
+
+
+def _projects(head: Any) -> bool:
+    return getattr(head.forward, "func", None) is _project
 
 
 def _tell_the_head(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    has_labels = kwargs.get("labels") is not None
-    model.get_output_embeddings().waits_for_loss = model.training and has_labels
+    head = model.get_output_embeddings()
+    # Whatever has wrapped or hooked it since, as FSDP does, needs its real output.
+    is_alone = _projects(head) and not has_hooks(head) and not has_global_hooks()
+    head.waits_for_loss = is_alone and model.training and kwargs.get("labels") is not None
 
 
 def _project(head: Any, hidden: Tensor) -> Tensor:
     """The logits, or an empty stand-in that carries what the loss needs."""
-    if not head.waits_for_loss:
-        return nn.Linear.forward(head, hidden)
+    if not getattr(head, "waits_for_loss", False):
+        return type(head).forward(head, hidden)
     head.waits_for_loss = False
-    stand_in = hidden.new_empty(*hidden.shape[:-1], 0)
-    vars(stand_in)["factors"] = hidden, head
+    stand_in: Any = hidden.new_empty(*hidden.shape[:-1], 0)
+    if hidden.requires_grad and not modes.is_watched():
+        # A further loss on the logits would otherwise count for nothing.
+        stand_in = stand_in.requires_grad_().clone()
+        stand_in.register_hook(_refuse_gradient)
+    stand_in.factors = hidden, head
     return stand_in
+
+
+def _refuse_gradient(cotangent: Tensor | None) -> None:
+    if cotangent is not None:
+        raise NotImplementedError(_NEEDS_LOGITS)
 
 
 def causal_lm_loss(
@@ -74,8 +110,9 @@ def causal_lm_loss(
     options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction}
     if logits.shape[-1] > 0:
         loss = _cross_entropy(logits.float().reshape(-1, vocab_size), targets, **options)
-    elif "factors" in vars(logits):
-        hidden, head = vars(logits).pop("factors")
+    elif (factors := getattr(logits, "factors", None)) is not None:
+        modes.require_unwritten(logits, _NEEDS_LOGITS)
+        (hidden, head), logits.factors = factors, None  # type: ignore[attr-defined]
         # Row by row for 16-bit data, whose sum would be rounded to 16 bits.
         is_wide = hidden.itemsize > 2
         loss = _linear_cross_entropy(
@@ -89,10 +126,7 @@ def causal_lm_loss(
             count = (targets != ignore_index).sum().clamp(min=1) if reduction == "mean" else 1
             loss = loss.float().sum() / count
     else:
-        raise NotImplementedError(
-            "This model changes its logits before the loss, so they cannot be left out. "
-            "Load it again, and patch it with keep_logits=True."
-        )
+        raise NotImplementedError(_NEEDS_LOGITS)
     if num_items_in_batch is None:
         return loss
     return loss / torch.as_tensor(num_items_in_batch).to(loss.device)

@@ -1,10 +1,9 @@
 """Swapping the parts of a loaded model for opspec's operators.
 
 Models name their parts alike but vary what those compute. So a part is replaced only if it gives
-the same values as its replacement on a small input.
+the same values and gradients as its replacement on a small input.
 """
 
-import copy
 import inspect
 from collections import Counter
 from collections.abc import Callable
@@ -16,13 +15,14 @@ import torch
 from torch import Tensor, nn
 
 import opspec
-from opspec_torch.transformers import loss
-from opspec_torch.transformers.probing import agree, has_hooks, sample
+from opspec_torch.transformers import loss, probing, rotary
+from opspec_torch.transformers.probing import has_global_hooks, has_hooks, sample
 
 _OPERATORS = {
     name: opspec.get(name) for name in ("rms_norm", "layer_norm", "gelu", "swiglu", "dropout")
 }
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+_RANKS = (1, 2, 3, 4, 5)
 
 Forward = Callable[..., Tensor]
 
@@ -56,10 +56,13 @@ def patch(model: nn.Module, *, keep_logits: bool = True) -> Patch:
             try:
                 replaced[name], forward = _tried(module, candidates)
                 module.forward = partial(_on_its_input, forward, module)
+                vars(module)["_runs_opspec"] = True
             except _Stays as reason:
                 skipped[name] = str(reason)
-        if loss_op := loss.replace(module, keep_logits):
+        loss_op, left = loss.replace(module, keep_logits)
+        if loss_op:
             replaced[f"{name}.loss_function".lstrip(".")] = loss_op
+        skipped |= {f"{name}.{part}".lstrip("."): why for part, why in left.items()}
     return Patch(replaced, skipped)
 
 
@@ -70,6 +73,9 @@ def unpatch(model: nn.Module) -> None:
         loss.restore(module)
         if _is_patched(module):
             del module.forward
+            vars(module).pop("_runs_opspec", None)
+        elif "_runs_opspec" in vars(module):  # Another library has since wrapped the replacement.
+            vars(module)["_runs_opspec"] = False
 
 
 def check_model(model: object) -> None:
@@ -78,7 +84,7 @@ def check_model(model: object) -> None:
 
 
 def _is_patched(module: nn.Module) -> bool:
-    return getattr(vars(module).get("forward"), "func", None) is _on_its_input
+    return getattr(vars(module).get("forward"), "func", None) in (_on_its_input, rotary._forward)
 
 
 class _Stays(Exception):
@@ -109,42 +115,65 @@ def _tried(module: nn.Module, candidates: list[tuple[str, Forward]]) -> tuple[st
     if len(inspect.signature(module.forward).parameters) != 1:
         raise _Stays("it takes more than one input")
     activation = getattr(module, "act_fn", None)
-    if isinstance(activation, nn.Module) and (has_hooks(activation) or activation.state_dict()):
-        raise _Stays("its activation has hooks or state")
+    if isinstance(activation, nn.Module):
+        if has_hooks(activation) or activation._parameters or activation._buffers:
+            raise _Stays("its activation has hooks or state")
+        if activation._modules or "forward" in vars(activation):
+            raise _Stays("its activation is wrapped or patched")
     if any(True for _ in module.buffers(recurse=False)):
         raise _Stays("it has buffers")
-    model, x = _small_copy(module)
-    for op, forward in candidates:
-        trial = partial(_gated, model) if op == "swiglu" else partial(forward, model)
-        if agree(model.forward, trial, x):
-            return op, forward
+    with probing.trial(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        for op, forward in candidates:
+            agrees = partial(_agrees, module, _gated if op == "swiglu" else forward)
+            if agrees(3, training=True) and agrees(3, training=False):
+                # A norm may take an image's channels from its second axis.
+                ranks = tuple(rank for rank in _RANKS if rank == 3 or agrees(rank, training=True))
+                return op, forward if ranks == _RANKS else partial(_at_ranks, ranks, forward)
     operators = " or ".join(dict.fromkeys(op for op, _ in candidates))
     raise _Stays(f"on a small input, it does not give what {operators} does")
 
 
-def _on_its_input(forward: Forward, module: nn.Module, *args: Tensor, **named: Tensor) -> Tensor:
-    """Each model has its own name for that."""
-    return forward(module, *args, *named.values())
-
-
-def _is_a_vector(weight: Any) -> bool:
-    return type(weight) is nn.Parameter and weight.ndim == 1
-
-
-def _small_copy(module: Any) -> tuple[nn.Module, Tensor]:
-    """`module` on the CPU with random weights, and an input whose rows range from tiny to large."""
-    model = copy.copy(module)
-    model.training = True  # So that any dropout in it shows.
+def _agrees(module: nn.Module, forward: Forward, rank: int, *, training: bool) -> bool:
+    """On the CPU with random weights, and an input whose rows range from tiny to huge."""
+    parts = module, module._modules.get("act_fn")
+    twins = [probing.twin(part) for part in parts if part is not None]
+    model = twins[0]
+    for part in twins:
+        part.training = training
     model._parameters = {
-        name: None if parameter is None else sample(*parameter.shape, seed=seed)
+        name: None if parameter is None else sample(*parameter.shape, seed=seed).requires_grad_()
         for seed, (name, parameter) in enumerate(module._parameters.items(), 1)
     }
     if module._modules:
         names = enumerate(sorted(_GATED_PARTS))
         maps = {name: partial(torch.matmul, other=sample(8, 8, seed=seed)) for seed, name in names}
-        model._modules = {**maps, "act_fn": copy.copy(module.act_fn).forward}
-    width = len(module.weight) if "weight" in module._parameters else 8
-    return model, sample(2, 5, width) * torch.logspace(-3, 2, 5)[:, None]
+        model._modules = {**maps, "act_fn": twins[1].forward}
+    width = len(model.weight) if "weight" in module._parameters else 8
+    rows = sample(2, 8, width) * torch.logspace(-3, 4, 8)[:, None]
+    x = rows[0, 3] if rank == 1 else rows[0] if rank == 2 else rows[(None,) * (rank - 3)]
+    weights = [weight for weight in model._parameters.values() if weight is not None]
+    before = [probing.marks(part) for part in twins]
+    agrees = probing.agree(model.forward, partial(forward, model), x, weights)
+    if [probing.marks(part) for part in twins] != before:
+        raise _Stays("it records something at each call")
+    return agrees
+
+
+def _on_its_input(forward: Forward, module: nn.Module, *args: Any, **named: Any) -> Tensor:
+    """Each model has its own name for that."""
+    inputs = (*args, *named.values())
+    is_dense = len(inputs) == 1 and isinstance(inputs[0], Tensor) and not inputs[0].is_nested
+    if is_dense and getattr(module, "_runs_opspec", True):
+        return forward(module, *inputs)
+    return type(module).forward(module, *args, **named)
+
+
+def _at_ranks(ranks: tuple[int, ...], forward: Forward, module: nn.Module, x: Tensor) -> Tensor:
+    return forward(module, x) if x.ndim in ranks else type(module).forward(module, x)
+
+
+def _is_a_vector(weight: Any) -> bool:
+    return type(weight) is nn.Parameter and weight.ndim == 1
 
 
 def _eps(module: nn.Module) -> Any:
@@ -172,8 +201,11 @@ def _dropout(module: Any, x: Tensor) -> Tensor:
     return _OPERATORS["dropout"](x, rate=module.p) if module.training else x
 
 
-def _swiglu(module: Any, x: Tensor, *, activation: nn.Module) -> Tensor:
-    if module.act_fn is not activation or has_hooks(activation):  # Either may have come since.
+def _swiglu(module: Any, x: Tensor, *, activation: nn.Module | None = None) -> Tensor:
+    """A pickle of version 0.1.0 names no `activation`, so it runs the model's own."""
+    now = module.act_fn
+    # Any of these may have come since it was tried.
+    if now is not activation or has_hooks(now) or has_global_hooks() or "forward" in now.__dict__:
         return type(module).forward(module, x)
     return _gated(module, x)
 

@@ -1,10 +1,15 @@
-"""Finding out by trial whether two functions are one."""
+"""Finding out by trial whether two functions are one, and leaving no trace."""
 
-from collections.abc import Callable
+import copy
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 
 
 def sample(*shape: int, seed: int = 0) -> Tensor:
@@ -13,13 +18,69 @@ def sample(*shape: int, seed: int = 0) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def agree(theirs: Callable[..., Any], ours: Callable[..., Any], *inputs: Tensor) -> bool:
+@contextmanager
+def trial(devices: Iterable[torch.device] = ()) -> Iterator[None]:
+    """With gradients on, and every random generator put back afterwards."""
+    others = {device for device in devices if device.type not in ("cpu", "meta")}
+    kind = next((device.type for device in others), "cpu")
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.testing.assert_close(ours(*inputs), theirs(*inputs), rtol=1e-4, atol=1e-5)
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.random.fork_rng(list(others), device_type=kind),
+        ):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def agree(
+    theirs: Callable[..., Any], ours: Callable[..., Any], x: Tensor, weights: Sequence[Tensor]
+) -> bool:
+    """In values and in gradients, and without drawing, as even the rarest dropout would."""
+
+    def step(function: Callable[..., Any]) -> tuple[Tensor, ...]:
+        leaf = x.clone().requires_grad_()
+        y = function(leaf.clone())
+        cotangent = sample(*y.shape, seed=1)
+        return y, *torch.autograd.grad(y, [leaf, *weights], cotangent, materialize_grads=True)
+
+    state = torch.get_rng_state()
+    try:
+        (got, *gradients), (expected, *expected_gradients) = step(ours), step(theirs)
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
+        for got, expected in zip(gradients, expected_gradients, strict=True):
+            margin = 1e-4 * expected.abs().max().item()
+            torch.testing.assert_close(got, expected, rtol=0, atol=margin)
     except Exception:  # Another meaning may also be another shape, or other arguments.
         return False
-    return True
+    return torch.equal(torch.get_rng_state(), state)
+
+
+def twin(module: nn.Module) -> Any:
+    """A shallow copy, with its own copy of each attribute that a call could add or write to."""
+    made = copy.copy(module)
+    for name, value in vars(module).items():
+        if isinstance(value, Tensor):
+            vars(made)[name] = value.detach().clone()
+        elif isinstance(value, list | dict | set):
+            vars(made)[name] = copy.copy(value)
+    return made
+
+
+def marks(module: nn.Module) -> dict[str, Any]:
+    """What changes if a call records something on `module`."""
+
+    def mark(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return id(value), value._version
+        if isinstance(value, list | dict | set):
+            return [*map(id, value.values() if isinstance(value, dict) else value)]
+        return value if isinstance(value, int | float) else id(value)
+
+    return {name: mark(value) for name, value in vars(module).items()}
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -29,4 +90,13 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        every_module._global_forward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_backward_pre_hooks
+        or every_module._global_backward_hooks
     )

@@ -4,17 +4,20 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from opspec_torch.transformers.attention import declares_sdpa
+from opspec_torch.transformers.loss import leaves_out_logits
 from opspec_torch.transformers.patching import check_model, unpatch
-from opspec_torch.transformers.probing import sample
+from opspec_torch.transformers.probing import sample, trial
 
 _MOST_SHOWN = 5
 _NEGLIGIBLE = 0.01  # Of the largest gradient. Some, such as a key bias's, are only rounding.
+_MASKED = -1e4  # A logit this low has been ruled out, and says nothing of the others' size.
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Verification:
 def verify(model: nn.Module, inputs: Mapping[str, Any]) -> Verification:
     """Compare `model(**inputs)` and its parameters' gradients with those of the stock model.
 
-    Both run in eval mode, as copies that share the parameters, so `model` stays as it is.
+    Both run in eval mode, as copies, so `model` stays as it is.
     Positions that `attention_mask` pads are left out.
     """
     check_model(model)
@@ -52,55 +55,102 @@ def verify(model: nn.Module, inputs: Mapping[str, Any]) -> Verification:
             f"inputs must be the keyword arguments of one call, got a {type(inputs).__name__}. "
             'Pass a dict, such as {"input_ids": ids}.'
         )
-    ours = _step(_copy(model), inputs)
-    dtypes = [p.dtype for p in model.parameters() if p.is_floating_point()] or [torch.float32]
-    if torch.is_autocast_enabled(device := next(iter(ours.values())).device.type):
-        dtypes.append(torch.get_autocast_dtype(device))
-    # Eager attention takes its softmax in float32, even in a float64 model.
-    tolerance = max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes)) ** 0.5
+    ours = _run(model, inputs, None)
 
     def against(attention: str) -> Verification:
-        return Verification(_errors(ours, _step(_stock(model, attention), inputs)), tolerance)
+        stock = _run(model, inputs, attention)
+        if not any(y.isfinite().any() for y in stock.values.values()):
+            raise ValueError(
+                "The stock model gives no finite floating-point value outside the padding, so "
+                "nothing can be compared. Check its weights and the inputs."
+            )
+        # Eager attention takes its softmax in float32, even in a float64 model.
+        dtypes = [d for d in (torch.float32, *stock.dtypes) if d.itemsize > 1]
+        return Verification(_errors(ours, stock), max(torch.finfo(d).eps for d in dtypes) ** 0.5)
 
     eager = against("eager")
     if eager or not declares_sdpa(getattr(model, "config", None)):
         return eager
-    return against("sdpa") or eager  # The two differ on a row that sees no key.
+    try:
+        return against("sdpa") or eager  # The two differ on a row that sees no key.
+    except ValueError:  # It refuses some options, such as soft-capping.
+        return eager
+
+
+class _Run(NamedTuple):
+    values: dict[str, Tensor]
+    gradients: dict[str, Tensor | None]
+    dtypes: set[torch.dtype]
+    """Of the stock layers' outputs. They show an autocast that the model turns on itself."""
+
+
+def _run(model: nn.Module, inputs: Mapping[str, Any], attention: str | None) -> _Run:
+    """A copy of `model` as it is or, given an `attention`, without opspec."""
+    run = _Run({}, {}, {p.dtype for p in model.parameters() if p.is_floating_point()})
+    devices = {parameter.device for parameter in model.parameters()}
+    with trial(devices):  # Some models draw even in eval mode.
+        twin = _copy(model)
+        without_logits = list(filter(leaves_out_logits, twin.modules()))
+        if attention is not None:
+            _make_stock(twin, attention, run.dtypes)
+        _step(twin, model, inputs, run, "")
+        if without_logits and inputs.get("labels") is not None:
+            for part in without_logits:
+                part.training = True  # Its layers stay in eval mode, without dropout.
+            _step(twin, model, inputs, run, " without logits")
+    return run
 
 
 def _copy(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model, {id(p): p for p in model.parameters()}).eval()
+    """With parameters of its own, since a call may write to them, and they may have hooks."""
+    held = (x for module in model.modules() for x in vars(module).values())
+    # `deepcopy` refuses a tensor that has been computed, such as the weight of `weight_norm`.
+    computed = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and x.grad_fn}
+    return copy.deepcopy(model, computed).eval()
 
 
-def _stock(model: nn.Module, attention: str) -> nn.Module:
-    stock = _copy(model)
-    unpatch(stock)
-    for module in stock.modules():
-        config = getattr(module, "config", None)
-        if config is not None and getattr(config, "_attn_implementation", None) == "opspec":
-            config._attn_implementation = attention
-    return stock
+def _make_stock(model: nn.Module, attention: str, dtypes: set[torch.dtype]) -> None:
+    def note_dtype(module: nn.Module, args: Any, y: Any) -> None:
+        if isinstance(y, Tensor) and y.is_floating_point():
+            dtypes.add(y.dtype)
+
+    unpatch(model)
+    for module in model.modules():
+        if not module._modules and not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_hook(note_dtype)
+        for config in vars(module).values():
+            if isinstance(config, PreTrainedConfig) and config._attn_implementation == "opspec":
+                config._attn_implementation = attention
 
 
-def _step(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The outputs, and the gradients of one fixed random mix of them."""
-    # A call may change its cache.
-    given = {name: x if isinstance(x, Tensor) else copy.deepcopy(x) for name, x in inputs.items()}
-    with torch.enable_grad(), torch.random.fork_rng(devices=[]):  # Some draw even in eval mode.
-        outputs = dict(_tensors(model(**given), ""))
-        if not outputs:
-            raise ValueError(
-                "The model returns no floating-point tensor, so nothing can be compared."
-            )
-        # Only eager attention gives its weights.
-        outputs = {n: _unpadded(n, y, inputs) for n, y in outputs.items() if "attentions" not in n}
-        ends = [y for y in outputs.values() if y.requires_grad]
-        trained = {f"d({name})": p for name, p in model.named_parameters() if p.requires_grad}
-        if ends and trained:
-            mix = [sample(*y.shape, seed=seed).to(y) for seed, y in enumerate(ends)]
-            found = torch.autograd.grad(ends, list(trained.values()), mix, materialize_grads=True)
-            outputs |= dict(zip(trained, found, strict=True))
-    return {name: y.detach() for name, y in outputs.items()}
+def _step(
+    model: nn.Module, original: nn.Module, inputs: Mapping[str, Any], run: _Run, suffix: str
+) -> None:
+    """Add the outputs to `run`, and the gradients of one fixed random mix of them."""
+    sources: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
+    given = {}
+    for name, x in inputs.items():  # A call may write to them, as it does to its cache.
+        given[name] = x.detach().clone() if isinstance(x, Tensor) else copy.deepcopy(x)
+        if isinstance(x, Tensor) and x.requires_grad and "mask" not in name:
+            sources[name] = given[name].requires_grad_()
+    found = _tensors(model(**given), "")
+    # Only eager attention gives its weights.
+    outputs = {n: _unpadded(n, y, inputs) for n, y in found if "attentions" not in n}
+    if suffix:
+        outputs = dict([next(iter(outputs.items()))])  # The loss comes first.
+    run.values.update({name + suffix: y.detach() for name, y in outputs.items()})
+    ends = [y for y in outputs.values() if y.requires_grad]
+    if not ends or not sources:
+        return
+    mix = [sample(*y.shape, seed=seed).to(y) for seed, y in enumerate(ends)]
+    wanted = [*sources.values(), *(p for p in original.parameters() if p.requires_grad)]
+    gradients = torch.autograd.grad(ends, wanted, mix, allow_unused=True)
+    if any(gradient is not None for gradient in gradients[len(sources) :]):
+        raise ValueError(
+            "A copy of the model still calls the model itself, through a closure that wraps a "
+            "forward, so there is no stock model to compare with. Verify it before wrapping it."
+        )
+    run.gradients.update(zip((f"d({name}){suffix}" for name in sources), gradients, strict=False))
 
 
 def _tensors(tree: Any, path: str) -> Iterator[tuple[str, Tensor]]:
@@ -119,26 +169,35 @@ def _unpadded(name: str, y: Tensor, inputs: Mapping[str, Any]) -> Tensor:
     return y[mask.to(y.device) != 0] if is_padded else y  # type: ignore[union-attr]
 
 
-def _errors(ours: dict[str, Tensor], stock: dict[str, Tensor]) -> dict[str, float]:
-    floor = _NEGLIGIBLE * max((_rms(y) for n, y in stock.items() if n.startswith("d(")), default=0)
+def _errors(ours: _Run, stock: _Run) -> dict[str, float]:
+    largest = max((_rms(g) for g in stock.gradients.values() if g is not None), default=0)
+    errors = {
+        name: _error(ours.values.get(name), stock.values.get(name), 0)
+        for name in stock.values | ours.values
+    }
+    for name in stock.gradients | ours.gradients:
+        pair = ours.gradients.get(name), stock.gradients.get(name)
+        if pair[0] is None or pair[1] is None:  # However small, a lost gradient trains nothing.
+            errors[name] = float(any(g is not None and _rms(g) > 0 for g in pair))
+        else:
+            errors[name] = _error(*pair, _NEGLIGIBLE * largest)
+    return errors
 
-    def error(name: str) -> float:
-        got, expected = ours.get(name), stock.get(name)
-        if got is None or expected is None or got.shape != expected.shape:
-            return math.inf
-        got, expected = got.float(), expected.float()
-        differs = ~torch.isclose(got, expected, rtol=0, atol=0, equal_nan=True)
-        if not differs.any():
-            return 0.0
-        gaps = (got - expected).where(differs, 0)
-        size = max(_rms(expected), floor if name.startswith("d(") else 0)
-        return _rms(gaps) / size if size > 0 and gaps.isfinite().all() else math.inf
 
-    return {name: error(name) for name in stock | ours}
+def _error(got: Tensor | None, expected: Tensor | None, floor: float) -> float:
+    if got is None or expected is None or got.shape != expected.shape:
+        return math.inf
+    got, expected = got.to_dense().float(), expected.to_dense().float()
+    differs = ~torch.isclose(got, expected, rtol=0, atol=0, equal_nan=True)
+    if not differs.any():
+        return 0.0
+    gaps = (got - expected).where(differs, 0)
+    size = max(_rms(expected.where(differs | (expected > _MASKED), 0)), floor)
+    return _rms(gaps) / size if size > 0 and gaps.isfinite().all() else math.inf
 
 
 def _rms(x: Tensor) -> float:
     """Of the finite elements."""
-    x = x.float().nan_to_num(0, 0, 0)
+    x = x.to_dense().float().nan_to_num(0, 0, 0)
     largest = x.abs().max().item() if x.numel() else 0
     return largest and largest * (x / largest).square().mean().sqrt().item()
