@@ -17,6 +17,8 @@ def apply(forward: Forward, backward: Backward, tensors: Tensors, keeps_outputs:
     """Return `forward(tensors)`, with `backward` as its gradient."""
     if torch.compiler.is_compiling():
         tensors = _distinct(tensors)
+    elif modes.in_forward_mode():
+        return _InForwardMode.apply(forward, backward, keeps_outputs, *tensors)  # type: ignore[no-untyped-call]
     function: Any = _UnderTransforms if modes.in_transform() else _Plain
     return function.apply(forward, backward, keeps_outputs, *tensors)
 
@@ -47,7 +49,7 @@ def _gradients(ctx: Any, cotangents: tuple[Tensor | None, ...]) -> tuple[Tensor 
 
 
 class _Plain(torch.autograd.Function):
-    """Neither class defines `jvp`, so forward mode raises. Defining it would stop compilation."""
+    """Neither this class nor the next defines `jvp`, which would stop compilation."""
 
     @staticmethod
     def forward(
@@ -78,6 +80,15 @@ class _UnderTransforms(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         return _gradients(ctx, cotangents)
+
+
+class _InForwardMode(_UnderTransforms):
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:
+        raise NotImplementedError(
+            "opspec has no forward-mode derivative of fp8_linear, whose gradient is quantised, or "
+            "of a kernel with its own backward. Use reverse mode, or linear for fp8_linear."
+        )
 
 
 def twice_differentiable(

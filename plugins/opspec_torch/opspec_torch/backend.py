@@ -23,6 +23,7 @@ from opspec_torch.ops import (
     swiglu,
     unscale_gradients,
 )
+from opspec_torch.sharding import taking_dtensors
 from opspec_torch.triton import deferring_kernels
 
 _NATIVE = (
@@ -54,4 +55,4 @@ def _on_any_device(kernel: Kernel) -> Kernel:
         reason = None if call.device == "cpu" else device_objection(call, kernel.name == NATIVE)
         return reason or (kernel.declines(call) if kernel.declines else None)
 
-    return replace(kernel, declines=declines, has_run_on=is_cpu_or_nvidia)
+    return replace(taking_dtensors(kernel), declines=declines, has_run_on=is_cpu_or_nvidia)

@@ -36,6 +36,8 @@ def when_opaque(call: Call) -> str | None:
     """For any kernel that PyTorch sees only as a custom operator."""
     if modes.in_forward_mode():
         return "it has no forward-mode derivative"
+    if modes.in_functionalize():
+        return "functionalize has no rule for it"
     return "an exported graph should run without opspec" if modes.is_exporting() else None
 
 

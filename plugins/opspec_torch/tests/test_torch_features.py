@@ -5,6 +5,7 @@ Run as a program, this is one of the two ranks of the sharded tests.
 
 import contextlib
 import copy
+import itertools
 import os
 import pickle
 import subprocess
@@ -221,8 +222,11 @@ def test_torch_func(op, size):
     (expected,) = torch.autograd.grad(loss(leaf), leaf)
     assert_agree([torch.func.grad(loss)(x)], [expected])
     assert_agree(torch.func.vmap(loss)(torch.stack([x, x / 2])), [loss(x), loss(x / 2)])
+    if op != "fp8_linear":
+        assert_agree([torch.func.functionalize(loss)(x)], [loss(x)])
     # Its gradient is quantised, so it is the transpose of no forward-mode derivative.
-    with pytest.raises(NotImplementedError) if op == "fp8_linear" else contextlib.nullcontext():
+    refused = pytest.raises(NotImplementedError, match="Use reverse mode")
+    with refused if op == "fp8_linear" else contextlib.nullcontext():
         slope, terms = torch.func.jvp(loss, (x,), (tangent,))[1], expected * tangent
         torch.testing.assert_close(slope, terms.sum(), rtol=0, atol=1e-3 * terms.norm().item())
 
@@ -254,6 +258,14 @@ def test_a_backward_pass_refuses_an_array_that_has_shrunk(op, how):
         y.sum().backward()
 
 
+def test_a_chunked_loss_keeps_the_labels_of_its_forward_pass():
+    (x, weight, labels), _ = call_of("linear_cross_entropy", "large")
+    loss = opspec.get("linear_cross_entropy")(x, weight, labels)
+    expected = torch.autograd.grad(loss, x, retain_graph=True)
+    labels.data = labels.data[:1].clone()
+    assert_agree(torch.autograd.grad(loss, x), expected)
+
+
 def test_a_backward_pass_refuses_an_array_whose_memory_is_gone():
     (x, weight), _ = call_of("rms_norm", "large")
     y = opspec.get("rms_norm")(x, weight)
@@ -263,9 +275,6 @@ def test_a_backward_pass_refuses_an_array_whose_memory_is_gone():
 
 
 # Two ranks
-
-# PyTorch cannot shard attention on a CPU, nor the hash behind a dropout `seed`.
-NO_SHARDING_RULE = ("attention", "mha", "dropout")
 
 
 def check_sharded_operators(mesh):
@@ -286,12 +295,34 @@ def check_sharded_operators(mesh):
                 return distribute_tensor(x, mesh, [Shard(0) if is_data else Replicate()])
 
             sharded, spread_options = tree_map_only(torch.Tensor, spread, (args, options))
-            if op in NO_SHARDING_RULE:
-                with pytest.raises(RuntimeError, match=r"sharding strategy|mixed torch\.Tensor"):
-                    outcome(opspec.get(op), sharded, spread_options)
-                continue
             got = outcome(opspec.get(op), sharded, spread_options)
             assert_agree(map(whole, got), outcome(opspec.get(op), args, options))
+
+
+def check_sharded_attention(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    attention = opspec.get("attention")
+    torch.manual_seed(0)
+    variants = [
+        {"causal": True},
+        {"window": (3, 0), "softcap": 2.0},
+        {"bias": normal(2, 4, 20, 20), "key_lengths": torch.tensor([9, 20])},
+        {"dropout": 0.25, "seed": 3},
+    ]
+    for place in (Shard(0), Shard(1), Shard(2), Replicate()):
+        for kv_heads, options in itertools.product((1, 2), variants):
+            args = [normal(2, n, 20, 8).requires_grad_() for n in (4, kv_heads, kv_heads)]
+            sharded = [distribute_tensor(x.detach(), mesh, [place]).requires_grad_() for x in args]
+            got, expected = attention(*sharded, **options), attention(*args, **options)
+            assert got.placements == (place,)
+            ours = torch.autograd.grad(mixed(got.full_tensor()), sharded)
+            theirs = torch.autograd.grad(mixed(expected), args)
+            assert_agree([x.full_tensor() for x in (got, *ours)], [expected, *theirs])
+
+    torch.manual_seed(mesh.get_rank())
+    dropped = attention(*sharded, dropout=0.5).to_local()
+    assert torch.equal(distribute_tensor(dropped.detach().clone(), mesh).to_local(), dropped)
 
 
 def check_llama_under_fsdp(mesh):
@@ -332,7 +363,9 @@ def check_llama_under_fsdp(mesh):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("check", ["check_sharded_operators", "check_llama_under_fsdp"])
+@pytest.mark.parametrize(
+    "check", ["check_sharded_operators", "check_sharded_attention", "check_llama_under_fsdp"]
+)
 def test_on_two_ranks(check, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     commands = ([sys.executable, __file__, check, str(rank), tmp_path / "store"] for rank in (0, 1))

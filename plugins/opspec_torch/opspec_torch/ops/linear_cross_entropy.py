@@ -39,6 +39,7 @@ def linear_cross_entropy(
 
     inputs = x.reshape(labels.numel(), x.shape[-1]), *parameters
     needs = tuple(modes.may_be_differentiated(tensor) for tensor in inputs)
+    flat_labels = labels.view_as(labels).flatten().long()  # Assigning to `.data` misses a view.
     is_scalar = reduction != "none"
 
     def forward(tensors: autograd.Tensors) -> autograd.Tensors:
@@ -71,13 +72,13 @@ def linear_cross_entropy(
         return None, *[rounded.pop(0) if need else None for need in needs]
 
     # The gradients are among the outputs, and so is the loss, which the caller may write to.
-    loss = autograd.apply(forward, backward, (labels.flatten().long(), *inputs), True)[0].clone()
+    loss = autograd.apply(forward, backward, (flat_labels, *inputs), True)[0].clone()
     return loss if is_scalar else loss.reshape(labels.shape)
 
 
 def _cannot_chunk() -> bool:
     """The chunks have no forward-mode derivative, and their number would tie down a size."""
-    return modes.in_forward_mode() or modes.is_exporting()
+    return modes.in_forward_mode() or modes.is_exporting() or modes.in_functionalize()
 
 
 def _unfused(
