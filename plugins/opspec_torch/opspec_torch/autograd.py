@@ -86,7 +86,7 @@ class _InForwardMode(_UnderTransforms):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensors:
         raise NotImplementedError(
-            "opspec has no forward-mode derivative of fp8_linear, whose gradient is quantised, or "
+            "opspec has no jvp of fp8_linear, whose gradient is quantised, or "
             "of a kernel with its own backward. Use reverse mode, or linear for fp8_linear."
         )
 

@@ -117,7 +117,7 @@ class AdamW(torch.optim.Optimizer):
             step = states[0]["step"].to(params[0].device, torch.int64, copy=True)
             for state in states:
                 state["step"] = step
-            lists = {
+            lists: dict[str, Any] = {
                 "params": params,
                 "grads": [param.grad for param in params],
                 **{
