@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from opspec._adapters.framework import gaps
 from opspec._contracts.primitives import ADAPTER_SUBSET
 from opspec._dispatch import registry
 
@@ -42,6 +43,10 @@ def test_arrays_cross_unchanged(adapter, shape, dtype):
     assert (info.shape, info.dtype, info.device) == (shape, values.dtype.name, "cpu")
     assert adapter.to_numpy(array).dtype == values.dtype
     assert adapter.to_numpy(array).tobytes() == values.tobytes()
+
+
+def test_no_interface_is_implemented_in_part(adapter):
+    assert gaps(adapter) == []
 
 
 def test_the_namespace_has_all_that_references_use(adapter):

@@ -2,6 +2,8 @@
 
 import pytest
 
+import opspec
+
 CALL = """
 import numpy as np, opspec
 print(opspec.explain("softmax", np.ones(3, np.float32)).chosen)
@@ -98,3 +100,101 @@ def test_discovery_starts_again_after_ctrl_c(run_python):
         print(opspec.explain("softmax", np.ones(3, np.float32)).chosen)
     """
     assert run_python(script, {"a": plugin}, INTERRUPT="1").stdout.strip() == "cpu/simd"
+
+
+ADAPTER = """
+class Box:
+    def __init__(self, values):
+        self.values, self.shape = values, values.shape
+
+class Boxes(opspec.Framework):
+    name = "boxes"
+    def owns(self, value): return isinstance(value, Box)
+    def to_numpy(self, array): return array.values
+    def from_numpy(self, array): return Box(array)
+    def namespace(self): return np
+    {}
+
+@hookimpl
+def opspec_frameworks():
+    return [FrameworkLoader("boxes", module="plugin_vendor", load=Boxes)]
+"""
+
+
+@pytest.mark.parametrize(
+    ("member", "gap"),
+    [
+        ("def devices(self): return ['npu']", "`devices` but not `to_device`, so the suite"),
+        ("plain_types = (Box,)", "`plain_types` but not `modes`, so every repeated call"),
+    ],
+)
+def test_an_incomplete_adapter_works_with_a_warning(run_python, member, gap):
+    script = """
+        import numpy as np, opspec, plugin_vendor
+        print(opspec.namespace(plugin_vendor.Box(np.ones(3))).__name__)
+    """
+    done = run_python(script, {"vendor": ADAPTER.format(member)})
+    assert done.stdout.strip() == "numpy"
+    assert done.stderr.count(f"the boxes adapter of the plugin vendor defines {gap}") == 1
+
+
+OWN_OPERATORS = """
+def jitter(xp, x, *, seed=None): return x + (seed is not None)
+def sample(xp, x, *, key=None): return x + (key is not None)
+def thin(xp, x, *, rate, seed=None): return x + (seed is not None)
+def gram(xp, x): return xp.matmul(x, x)
+def undeclared_gram(xp, x): return xp.matmul(x, x)
+
+def contract(reference, **declared):
+    results = lambda call: {"y": opspec.ArrayInfo(call["x"].shape, call.dtype)}
+    return opspec.Contract(reference, validate=lambda call: None, results=results, **declared)
+
+@hookimpl
+def opspec_contracts():
+    declared = [contract(sample, seed="key"), contract(gram, multiplies_matrices=True)]
+    return [*declared, *map(contract, (jitter, thin, undeclared_gram))]
+"""
+
+
+def test_a_seed_is_drawn_only_for_a_random_call(run_python):
+    script = """
+        import numpy as np, opspec
+        calls = ("jitter", {}), ("sample", {}), ("thin", {"rate": 0.5}), ("thin", {"rate": 0})
+        print(*[opspec.get(op)(np.zeros(1), **options)[0] for op, options in calls])
+    """
+    assert run_python(script, {"own": OWN_OPERATORS}).stdout.strip() == "0.0 1.0 1.0 0.0"
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({"seed": "sead"}, "seed: unknown parameter 'sead'. Did you mean 'seed'"),
+        ({"seed": "seed", "dropout_rate": "p"}, "dropout_rate: unknown parameter 'p'"),
+        ({"dropout_rate": "rate"}, "seed: unknown parameter None"),
+    ],
+)
+def test_a_contract_names_its_own_parameters_as_random(declared, message):
+    def thin(xp, x, *, rate, seed=None):
+        return x
+
+    with pytest.raises(ValueError, match=message):
+        opspec.Contract(thin, validate=print, results=dict, **declared)
+
+
+def test_the_tf32_caveat_is_for_contracts_that_multiply_matrices(run_python):
+    rounding = ADAPTER.format("def rounds_products(self, device): return 'call exact()'")
+    rounding += """
+@hookimpl
+def opspec_backends():
+    return [opspec.Backend("boxes", lambda: fallback_kernels("boxes"), api_version=1, audit=True)]
+"""
+    script = """
+        import numpy as np, opspec, plugin_vendor
+        x = plugin_vendor.Box(np.ones((2, 2), np.float32))
+        for op in ("gram", "undeclared_gram"):
+            print(opspec.explain(op, x, backend="boxes").caveat)
+    """
+    done = run_python(script, {"own": OWN_OPERATORS, "vendor": rounding})
+    declared, undeclared = done.stdout.splitlines()
+    assert declared.endswith("or call exact().")
+    assert undeclared == "None"

@@ -1,6 +1,5 @@
 """An Array-API namespace for a framework that has none, built from its primitive operations."""
 
-import builtins
 import functools
 import inspect
 import math
@@ -87,7 +86,9 @@ class ArrayNamespace:
         return getattr(self, _promoted(*names))
 
     def _name(self, dtype: Any) -> str:
-        return dtype if isinstance(dtype, str) else self._names.get(dtype) or _unlisted(dtype)
+        if name := dtype if isinstance(dtype, str) else self._names.get(dtype):
+            return name
+        raise TypeError(f"opspec's namespace has no arithmetic on {dtype}. Use one of {_DTYPES}.")
 
     def _compute(self, function: Callable[..., Array], *operands: Any) -> Array:
         """Call `function` on `operands` as arrays of one dtype that has arithmetic."""
@@ -232,7 +233,7 @@ class ArrayNamespace:
         device: Any = None,
     ) -> Array:
         limits = (0, start, step) if stop is None else (start, stop, step)
-        has_fractions = builtins.any(isinstance(limit, float) for limit in limits)
+        has_fractions = any(isinstance(limit, float) for limit in limits)
         steps = self._primitives.arange(*limits, "float64" if has_fractions else "int64")
         if dtype is None:
             dtype = "float32" if has_fractions else "int64"
@@ -334,10 +335,6 @@ def _common_dtype(*kinds: str | type) -> str:
 
 def _default_dtype(scalar: Any) -> str:
     return {"b": "bool", "f": "float32"}.get(np.asarray(scalar).dtype.kind, "int64")
-
-
-def _unlisted(dtype: Any) -> str:
-    raise TypeError(f"opspec's namespace has no arithmetic on {dtype}. Use one of {_DTYPES}.")
 
 
 def _sizes(shape: Shape) -> tuple[Any, ...]:

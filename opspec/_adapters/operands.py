@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opspec._adapters.framework import Framework
-from opspec._base.trees import Array, is_array
+from opspec._base.trees import Array, is_array, map_leaves
 
 
 class SizeUnknown(Exception):
@@ -87,7 +87,7 @@ class Operand:
 
 
 def _shape_if_all_taken(shape: tuple[Any, ...], key: tuple[Any, ...]) -> tuple[int, ...] | None:
-    """The shape of `x[key]` if a reshape gives it, which costs far less, as does its gradient."""
+    """The shape of `x[key]` if it keeps every element, so that a cheaper reshape can do it."""
     parts = [part for part in key if part is not None and part is not ...]
     if not all(type(size) is int for size in shape) or not all(map(_is_plain_index, parts)):
         return None
@@ -103,29 +103,22 @@ def _is_plain_index(part: Any) -> bool:
 
 
 def wrapped(framework: Framework, tree: Any) -> Any:
-    if isinstance(tree, (tuple, list)):
-        return _like(tree, [wrapped(framework, item) for item in tree])
-    return Operand(framework, tree) if is_array(tree) else tree
+    return map_leaves(lambda _, leaf: Operand(framework, leaf) if is_array(leaf) else leaf, tree)
 
 
 def unwrapped(tree: Any) -> Any:
     if type(tree) is Operand:
         return tree.array
-    if isinstance(tree, (tuple, list)):
-        return _like(tree, [unwrapped(item) for item in tree])
     if isinstance(tree, dict):
         return {name: unwrapped(item) for name, item in tree.items()}
     if isinstance(tree, slice):
         return slice(*unwrapped((tree.start, tree.stop, tree.step)))
-    return tree
-
-
-def _like(tree: Any, items: list[Any]) -> Any:
-    return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+    is_branch = isinstance(tree, (tuple, list))
+    return map_leaves(lambda _, leaf: unwrapped(leaf), tree) if is_branch else tree
 
 
 class OnOperands:
-    """As much of an adapter as a reference reaches, taking and returning `Operand`s."""
+    """The adapter methods that references use, taking and returning `Operand`s."""
 
     def __init__(self, framework: Framework, names: Iterable[str]) -> None:
         self._framework = framework

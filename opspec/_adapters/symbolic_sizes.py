@@ -2,14 +2,32 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 from opspec._adapters.framework import Framework
 from opspec._adapters.operands import Operand, wrapped
 from opspec._base.call import ArrayInfo, Call
+from opspec._base.tracer_marks import runs_eagerly
 from opspec._base.trees import Arguments, Array, map_arrays
+
+runtime_checks: ContextVar[list[tuple[Array, str]]] = ContextVar("runtime_checks")
+"""During validation, the conditions on unknown sizes so far, each with its error message."""
+
+
+def collect_runtime_checks(validate: Callable[[Call], None], call: Call) -> list[tuple[Array, str]]:
+    """Validate `call`, and return the conditions that the graph must check when it runs."""
+    checks: list[tuple[Array, str]] = []
+    # `torch.compile` cannot trace a ContextVar, and guards its symbolic sizes itself.
+    token = runtime_checks.set(checks) if runs_eagerly() else None
+    try:
+        validate(call)
+    finally:
+        if token is not None:
+            runtime_checks.reset(token)
+    return checks
 
 
 def describe(op: str, framework: Framework, arguments: Arguments) -> Call:

@@ -102,9 +102,7 @@ class _OnViews:
     """
 
     def __init__(self, source: BoundKernel, framework: Framework) -> None:
-        self.source = source
-        self.contract = source.contract
-        self.framework = framework
+        self.source, self.contract, self.framework = source, source.contract, framework
 
     def forward(self, arguments: Arguments) -> Arrays:
         forward = self.source.forward

@@ -1,8 +1,8 @@
 """The built-in plugin: the contracts in `opspec.ops`, NumPy, and the `reference` backend."""
 
-import functools
 import importlib
 import pkgutil
+from functools import partial
 
 from opspec import ops
 from opspec._adapters.numpy import NUMPY
@@ -25,5 +25,5 @@ def opspec_frameworks() -> list[FrameworkLoader]:
 
 @hookimpl
 def opspec_backends() -> list[Backend]:
-    kernels = functools.partial(fallback_kernels, "numpy")
+    kernels = partial(fallback_kernels, "numpy")
     return [Backend("reference", kernels, api_version=API_VERSION, framework="numpy")]

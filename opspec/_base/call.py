@@ -15,8 +15,8 @@ class ArrayInfo:
     """What can be known of an array without reading it."""
 
     shape: tuple[Any, ...]
-    """Integers. A size that a graph does not know yet is none, and a kernel whose `declines`
-    compares one declines the call."""
+    """Integers, or a symbol for a size that a graph does not know yet. A kernel whose `declines`
+    branches on such a symbol declines the call."""
     dtype: str
     device: str = "cpu"
     """Such as "cpu" or "cuda:1"."""
@@ -50,7 +50,6 @@ class Call:
         self.arguments = arguments
         self.arrays: Mapping[str, ArrayInfo] = arrays_of(arguments)
         """Every array by its path, such as "x" or "weights.query"."""
-        self._postponed: list[tuple[Any, str]] = []  # Conditions on unknown sizes, with messages.
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]

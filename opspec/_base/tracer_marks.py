@@ -1,4 +1,8 @@
-"""Marks that lead the frameworks' tracers through opspec, set without importing any of them."""
+"""Marks that lead the frameworks' tracers through opspec, set without importing any framework.
+
+They belong to the plugins, but must be here: a program's first call of opspec may already be
+traced, before any plugin has been found. No other module of the core uses a tracer's internals.
+"""
 
 import sys
 from collections.abc import Callable
@@ -20,7 +24,7 @@ class _NoTransform:
 def unconverted(function: _F) -> _F:
     """Have AutoGraph and `to_static` call `function` as it is, and not rewrite its source.
 
-    opspec branches only on what is known while tracing, so they would gain nothing.
+    opspec branches only on what is known while tracing, so rewriting would gain nothing.
     """
     vars(function).update(autograph_info__=None, ___jit_transform_options___=_NoTransform())
     return function
@@ -30,9 +34,9 @@ def unconverted(function: _F) -> _F:
 def frame_fallback() -> Callable[..., None]:
     """What an entry point calls, as `frame_fallback()(recursive=True)`, before anything else.
 
-    Once Paddle's `to_static` has given up on a function, it reads the bytecode of everything that
-    the function calls, whatever its marks. Where it reads that call, it stops and runs the rest.
-    It does not read a function that has a `try` or a `with`, so an entry point must have none.
+    When Paddle's `to_static` gives up on a function, it translates the bytecode of every callee,
+    ignoring marks. This call makes it stop translating and run the rest as Python. It skips a
+    function that has a `try` or a `with`, and would miss the call, so an entry point has neither.
     """
     return getattr(sys.modules.get("paddle.jit.sot.psdb"), "fallback", _do_nothing)
 
@@ -45,7 +49,7 @@ frame_fallback._torchdynamo_inline = lambda: _do_nothing  # type: ignore[attr-de
 
 
 def runs_eagerly() -> bool:
-    """False where `torch.compile` reads this call, and true wherever it is run."""
+    """False while `torch.compile` traces the caller, and true otherwise."""
     return True
 
 
@@ -53,7 +57,7 @@ runs_eagerly._torchdynamo_inline = lambda: False  # type: ignore[attr-defined]
 
 
 class _Results:
-    """Attributes, because the tracer reads each afresh but remembers a dict as it first saw it."""
+    """Holds results as attributes: the tracer rereads those, but keeps its first view of a dict."""
 
 
 _results = _Results()

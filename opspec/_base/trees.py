@@ -15,7 +15,7 @@ def is_array(value: object) -> bool:
     return type(value) not in (int, float) and hasattr(value, "shape")
 
 
-def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str) -> Any:
+def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
     """Return `tree` with `function(path, leaf)` for each leaf. Lists come back as tuples."""
     if not isinstance(tree, (tuple, list)):
         return function(path, tree)

@@ -1,4 +1,4 @@
-"""The dropout bits of opspec's own kernels. Contracts do not bind other kernels to them.
+"""The dropout bits of opspec's own kernels. Other kernels may draw their own.
 
 They are a hash of the seed and the position, in wrapping 32-bit arithmetic, so that a backward
 pass can draw any part of them again:

@@ -26,7 +26,7 @@ SUBSET = frozenset(
 """The Array-API names that references use, besides operators and basic indexing."""
 
 ADAPTER_SUBSET = SUBSET | {"asarray", "int32", "float32"}
-"""What an adapter's namespace must have: the rest serves `ReferenceNamespace` itself."""
+"""What an adapter's namespace must have: `SUBSET`, and what `ReferenceNamespace` itself uses."""
 
 
 class Fp8(NamedTuple):
@@ -45,10 +45,8 @@ class ReferenceNamespace:
     """
 
     def __init__(self, framework: Framework) -> None:
-        self._on_operands = isinstance(framework.namespace(), ArrayNamespace)
-        self._framework: Any = framework
-        if self._on_operands:
-            self._framework = OnOperands(framework, ADAPTER_SUBSET)
+        wraps = isinstance(framework.namespace(), ArrayNamespace)
+        self._framework: Any = OnOperands(framework, ADAPTER_SUBSET) if wraps else framework
         self._xp = self._framework.namespace()
         self._kept = dropout.opaque_kept(self._framework)
         for name in SUBSET:
@@ -56,7 +54,7 @@ class ReferenceNamespace:
 
     def run(self, reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a reference, or its gradient, on the framework's arrays."""
-        if self._on_operands:
+        if isinstance(self._framework, OnOperands):
             return self._framework.run(partial(reference, self), *args, **kwargs)
         return reference(self, *args, **kwargs)
 

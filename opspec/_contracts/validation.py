@@ -1,7 +1,7 @@
 """The rules from which contracts build their validation.
 
-Each returns what it checked. A message is formatted only on failure, because formatting a
-symbolic size pins it in a compiled graph.
+Each rule returns what it checked. A message is formatted only on failure, because formatting a
+symbolic size specialises a compiled graph on it.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from numbers import Number
 from typing import Any, NoReturn
 
-from opspec._adapters.symbolic_sizes import every, is_unknown, same_shape, same_size, some
+from opspec._adapters import symbolic_sizes as sizes
 from opspec._base.call import FLOAT_DTYPES, ArrayInfo, Call
 from opspec._base.trees import root
 
@@ -20,8 +20,8 @@ def refuse(call: Call, problem: str, error: type[Exception] = ValueError) -> NoR
 
 def require(call: Call, condition: Any, problem: Callable[[], str]) -> None:
     """Refuse unless a condition on sizes holds: now, or else when the graph runs."""
-    if is_unknown(condition):
-        call._postponed.append((condition.array, f"{call.op}: {problem()}"))
+    if sizes.is_unknown(condition):
+        sizes.runtime_checks.get([]).append((condition.array, f"{call.op}: {problem()}"))
     elif not condition:
         refuse(call, problem())
 
@@ -50,8 +50,8 @@ def array(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
 
 
 def _why_no_array(call: Call, path: str) -> str:
-    value, name = _at(call, path), root(path)
-    if isinstance(value, ArrayInfo):  # In a named tuple, where its path has a name for an index.
+    value, name = value_at(call, path), root(path)
+    if isinstance(value, ArrayInfo):  # A named tuple's items have paths by name, not by index.
         return f"{name} must be a plain tuple, got {describe(call[name])}. Pass tuple({name})."
     remedy = "Convert it to one first."
     if value is None:
@@ -60,7 +60,7 @@ def _why_no_array(call: Call, path: str) -> str:
     return f"{path} must be an array, got {describe(value)}. {remedy}"
 
 
-def _at(call: Call, path: str) -> Any:
+def value_at(call: Call, path: str) -> Any:
     name, *keys = path.split(".")
     value = call[name]
     for key in keys:
@@ -82,14 +82,6 @@ def parameter(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
     return of_dtype(call, path, (call.dtype, "float32"), axes)
 
 
-def mask(call: Call, path: str) -> ArrayInfo:
-    dtype = array(call, path).dtype
-    if "int" in dtype:  # "Cast it" would invite a float mask, whose zeros hide nothing.
-        problem = f"{path} must be boolean or float, got {dtype}. If 0 hides, pass {path} != 0."
-        refuse(call, problem, TypeError)
-    return of_dtype(call, path, ("bool", call.dtype, "float32"))
-
-
 def integers(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
     return of_dtype(call, path, ("int64", "int32", "int16", "int8", "uint8"), axes)
 
@@ -106,7 +98,7 @@ def shape(call: Call, path: str, expected: tuple[int, ...], because: str) -> Non
     got = call.arrays[path].shape
     require(
         call,
-        same_shape(got, expected),
+        sizes.same_shape(got, expected),
         lambda: f"{path} must have shape {expected}, {because}; got {got}.",
     )
 
@@ -114,10 +106,10 @@ def shape(call: Call, path: str, expected: tuple[int, ...], because: str) -> Non
 def broadcasts(call: Call, path: str, target: tuple[int, ...], what: str) -> None:
     got = call.arrays[path].shape
     backwards = range(-1, -min(len(got), len(target)) - 1, -1)
-    fits = [some([got[axis] == 1, same_size(got[axis], target[axis])]) for axis in backwards]
+    fits = [sizes.some([got[i] == 1, sizes.same_size(got[i], target[i])]) for i in backwards]
     require(
         call,
-        len(got) <= len(target) and every(fits),
+        len(got) <= len(target) and sizes.every(fits),
         lambda: (
             f"{path} must broadcast to {what} {target}, got shape {got}. "
             "Counting from the last, each axis must match or have size 1."
@@ -125,13 +117,9 @@ def broadcasts(call: Call, path: str, target: tuple[int, ...], what: str) -> Non
     )
 
 
-def is_integer(value: Any) -> bool:
-    return not isinstance(value, bool) and (isinstance(value, int) or hasattr(value, "__index__"))
-
-
 def integer(call: Call, name: str, low: int, high: float = math.inf) -> int:
-    value = _at(call, name)
-    if not is_integer(value):
+    value = value_at(call, name)
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         refuse(call, f"{name} must be an integer, got {describe(value)}.", TypeError)
     if not low <= value <= high:
         limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
@@ -143,7 +131,7 @@ FLOAT32_MAX = 3.4028234663852886e38
 
 
 def number(call: Call, name: str, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> float:
-    value = _at(call, name)
+    value = value_at(call, name)
     if not _is_number(value):
         refuse(call, f"{name} must be a Python float or int, got {describe(value)}.", TypeError)
     if not low <= value <= high:
@@ -173,22 +161,6 @@ def word(call: Call, name: str, choices: tuple[str, ...]) -> str:
     return call[name]
 
 
-def causal(call: Call) -> bool | str:
-    value = call["causal"]
-    if not isinstance(value, bool) and value not in ("top_left", "bottom_right"):
-        choices = 'False, True, "top_left" or "bottom_right"'
-        refuse(call, f"causal must be {choices}, got {describe(value)}.")
-    return value
-
-
-def loss_scale_rule(call: Call) -> None:
-    number(call, "growth_factor", 1)
-    number(call, "backoff_factor", 1e-30, 1)
-    integer(call, "growth_interval", 1, 2**31 - 1)
-    integer(call, "backoff_interval", 1, 2**31 - 1)
-    number(call, "min_scale", 0)
-
-
 def sequence(call: Call, name: str, length: int | None = None, each: str = "") -> int:
     """A list or tuple: of `length` items, one for `each`, or else of at least one."""
     value = call[name]
@@ -212,25 +184,9 @@ def counter(call: Call, name: str) -> None:
     scalar(call, name, ("int64", "int32"))
 
 
-def count(call: Call, name: str) -> None:
-    """An integer, or a 0-d array of one."""
-    if name in call.arrays:
-        counter(call, name)
-    else:
-        integer(call, name, 0, 2**63 - 1)
-
-
 def scale(call: Call, name: str) -> None:
     """A positive number, or a 0-d array of one."""
     if name in call.arrays:
         scalar(call, name, ("float32",))
     else:
         number(call, name, 2.0**-126)
-
-
-def seed(call: Call) -> None:
-    if "seed" in call.arrays:
-        integers(call, "seed")
-        shape(call, "seed", (), "a single integer")
-    elif call["seed"] is not None:
-        integer(call, "seed", -(2**63), 2**64 - 1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from opspec._adapters.framework import Framework
 from opspec._adapters.operands import SizeUnknown
-from opspec._adapters.symbolic_sizes import describe
+from opspec._adapters.symbolic_sizes import collect_runtime_checks, describe
 from opspec._base.call import HALF_DTYPES, Call
 from opspec._base.trees import Arguments, Array, arrays_of, map_arrays, root, with_arrays
 from opspec._contracts.contract import Contract
@@ -20,16 +20,11 @@ def prepare(
     """Bind the arguments, find their framework, apply autocast and validate."""
     arguments = map_arrays(_python_scalar, contract.bind(args, kwargs))
     framework = registry.framework_of(contract.name, arrays_of(arguments))
-    return framework, *validated(contract, framework, _renamed(contract, framework, arguments))
-
-
-def _renamed(contract: Contract, framework: Framework, arguments: Arguments) -> Arguments:
-    """Paddle's `to_static` passes a named tuple on as a plain one."""
     for name, kind in contract._named_tuples.items():
-        given = arguments[name]
+        given = arguments[name]  # A tracer may have turned a named tuple into a plain one.
         if type(given) is tuple and len(given) == len(kind._fields) and framework.in_graph():
-            arguments = {**arguments, name: kind(*given)}
-    return arguments
+            arguments[name] = kind(*given)
+    return framework, *validated(contract, framework, arguments)
 
 
 def validated(
@@ -37,14 +32,11 @@ def validated(
 ) -> tuple[Arguments, Call]:
     """The arguments as a kernel gets them, and their `Call`."""
     call = describe(contract.name, framework, arguments)
-    lowered = (
-        framework.autocast_dtype(call.device) if call.arrays and not contract.in_place else None
-    )
-    if lowered is not None:
+    if call.arrays and not contract.in_place and (lowered := framework.autocast_dtype(call.device)):
         arguments = _autocast(contract, framework, arguments, call, lowered)
         call = describe(contract.name, framework, arguments)
     try:
-        contract.validate(call)
+        checks = collect_runtime_checks(contract.validate, call)
     except SizeUnknown:
         raise size_needed(call) from None
     if not framework.mixes_devices:
@@ -53,17 +45,17 @@ def validated(
         _check_dense(contract, call)
     check_arrays(contract, framework, arguments, call)
     arguments = resolved(contract, framework, arguments, call)
-    if call._postponed:
-        arguments = with_arrays(arguments, framework.guarded(arrays_of(arguments), call._postponed))
+    if checks:
+        arguments = with_arrays(arguments, framework.guarded(arrays_of(arguments), checks))
     return arguments, call
 
 
 def check_arrays(
     contract: Contract, framework: Framework, arguments: Arguments, call: Call
 ) -> None:
-    """The checks that a `Call` does not settle."""
+    """The checks that need the arrays themselves, and so run on cached calls too."""
     if contract.in_place:
-        _check_writable(contract, framework, arguments, call)
+        _check_writable(call, framework, {name: arguments[name] for name in contract.results(call)})
     for name, rule in contract.value_rules.items():
         values = framework.peek(arguments[name])
         if values is not None:
@@ -119,14 +111,10 @@ def _check_dense(contract: Contract, call: Call) -> None:
             )
 
 
-def _check_writable(
-    contract: Contract, framework: Framework, arguments: Arguments, call: Call
-) -> None:
+def _check_writable(call: Call, framework: Framework, updated: Arguments) -> None:
     """Refuse before the first write, so that no update is left half done."""
     seen: dict[Hashable, str] = {}
-    for path, array in arrays_of(
-        {name: arguments[name] for name in contract.results(call)}
-    ).items():
+    for path, array in arrays_of(updated).items():
         if not framework.is_writable(array):
             raise ValueError(
                 f"{call.op}: {path} is updated in place, but it is read-only. "

@@ -9,7 +9,6 @@ import warnings
 
 from opspec._base.call import Call
 from opspec._base.tracer_marks import runs_while_tracing
-from opspec._contracts.contract import Contract
 from opspec._dispatch import registry
 from opspec._kernels.bound import BoundKernel
 
@@ -18,7 +17,7 @@ _warned: set[str] = set()
 
 def caveat(chosen: BoundKernel, call: Call) -> str | None:
     """Why `chosen` may miss `strict` on this call, under the program's present settings."""
-    if _multiplies_in_float32(chosen.contract, call):
+    if _multiplies_in_float32(chosen, call):
         warning = _tf32_warning(chosen.framework.name, call.device)
         if warning is not None:
             return warning
@@ -26,11 +25,11 @@ def caveat(chosen: BoundKernel, call: Call) -> str | None:
 
 
 def depends_on_settings(chosen: BoundKernel, call: Call) -> bool:
-    return chosen.kernel.caveat is not None or _multiplies_in_float32(chosen.contract, call)
+    return chosen.kernel.caveat is not None or _multiplies_in_float32(chosen, call)
 
 
-def _multiplies_in_float32(contract: Contract, call: Call) -> bool:
-    return contract.multiplies_matrices and call.dtype == "float32"
+def _multiplies_in_float32(chosen: BoundKernel, call: Call) -> bool:
+    return chosen.contract.multiplies_matrices and call.dtype == "float32"
 
 
 @runs_while_tracing

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import pluggy
@@ -34,23 +34,8 @@ class FrameworkLoader:
     package: str | None = None
 
 
-class Hooks:
-    """A plugin is a module with any of these. None of them may import a framework."""
-
-    @hookspec
-    def opspec_backends(self) -> Iterable[Backend]:
-        raise NotImplementedError
-
-    @hookspec
-    def opspec_frameworks(self) -> Iterable[FrameworkLoader]:
-        raise NotImplementedError
-
-    @hookspec
-    def opspec_contracts(self) -> Iterable[Contract]:
-        raise NotImplementedError
-
-
-_OFFERS = {  # What each hook returns, and the registry's table for it.
+# A plugin is a module with any of these hooks, none of which may import a framework.
+_HOOKS = {  # The type of the items that each returns, and the registry's table for them.
     "opspec_backends": (Backend, "backends"),
     "opspec_frameworks": (FrameworkLoader, "loaders"),
     "opspec_contracts": (Contract, "contracts"),
@@ -60,13 +45,14 @@ _OFFERS = {  # What each hook returns, and the registry's table for it.
 def offered_by(plugin: ModuleType) -> list[tuple[str, Any]]:
     """Each item with its table. Every plugin gets its own manager, so that it fails alone."""
     manager = pluggy.PluginManager("opspec")
-    manager.add_hookspecs(Hooks)
+    specs: Any = SimpleNamespace(**{hook: hookspec(lambda: None) for hook in _HOOKS})
+    manager.add_hookspecs(specs)
     manager.register(plugin)
     manager.check_pending()
     if not manager.get_hookcallers(plugin):
         raise TypeError("it has no hooks. Mark opspec_backends with @opspec.plugin.hookimpl.")
     offered = []
-    for hook, (kind, table) in _OFFERS.items():
+    for hook, (kind, table) in _HOOKS.items():
         for returned in getattr(manager.hook, hook)():
             items = list(returned) if isinstance(returned, Iterable) else None
             if items is None or not all(isinstance(item, kind) for item in items):

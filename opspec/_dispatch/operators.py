@@ -33,15 +33,11 @@ def get(
 
 @runs_while_tracing
 def _checked_operator(name: str, backend: str | None, precision: Precision) -> Callable[..., Any]:
-    _check_request(name, backend, precision)
-    return _operator(name, backend, precision)
-
-
-def _check_request(name: str, backend: str | None, precision: str) -> None:
     registry.contract(name)
     check_precision(precision)
     if backend is not None:
         registry.require_backend(backend)
+    return _operator(name, backend, precision)
 
 
 def validate(name: str, arguments: Arguments) -> None:
@@ -118,6 +114,6 @@ def explain(
 ) -> Explanation:
     """Say which kernel `get(name)` would run for these arguments, and why no other."""
     frame_fallback()(recursive=True)
-    _check_request(name, backend, precision)
+    _checked_operator(name, backend, precision)
     framework, _, call = prepare(registry.contract(name), args, kwargs)
     return explain_choice(call, framework.name, backend, precision)

@@ -3,22 +3,21 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, ClassVar, Self, TypedDict
 
 from opspec._adapters.framework import Framework
 from opspec._base.tracer_marks import frame_fallback, unconverted
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
+from opspec._contracts import Array, Call, check
 from opspec._dispatch.operators import get
 from opspec._dispatch.registry import framework_of
 from opspec._training.multi_head import with_padding
-from opspec._training.options import as_call
 from opspec._training.plan import LayerPlan, Parameter
 from opspec._training.recipes import current_fp8
 from opspec._weights import CompositionalWeights
 from opspec.ops._maps import join_heads, split_heads
-from opspec.ops.attention import Causal
-from opspec.ops.compositional_attention import Scorer
+from opspec.ops.attention import Causal, validate_causal
+from opspec.ops.compositional_attention import Scorer, relu
 
 _INPUTS = ("query", "key", "value")
 
@@ -43,8 +42,8 @@ class CompositionalPlan(LayerPlan):
 
     Args:
         width: Of the inputs and the output.
-        heads: How many searches there are. They share `width`.
-        rules: How many sets of values there are; by default `heads`. They share `value_width`.
+        heads: How many searches there are. They split `width`.
+        rules: How many sets of values there are; by default `heads`. They split `value_width`.
         value_width: Of all rules together; by default `width`.
         selection_width: Of the query that chooses a rule; by default `width / heads`.
         scorer: "linear", "nonlinear" or "qk".
@@ -71,7 +70,7 @@ class CompositionalPlan(LayerPlan):
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        call = as_call(self.title, self)
+        call = Call(self.title, vars(self))
         for name in ("width", "heads", "rules", "value_width", "selection_width"):
             if call[name] is not None or name in ("width", "heads"):
                 check.integer(call, name, 1)
@@ -79,7 +78,7 @@ class CompositionalPlan(LayerPlan):
         check.word(call, "projections", ("shared", "separate", "custom"))
         check.flag(call, "q_compose")
         check.flag(call, "use_bias")
-        check.causal(call)
+        validate_causal(call)
         check.number(call, "dropout", 0, 1)
         values = self.value_width or self.width
         for parts, count, whole, size in (
@@ -124,7 +123,7 @@ class CompositionalPlan(LayerPlan):
         }
 
     def parameters(self) -> dict[str, Parameter]:
-        """They start as in the authors' implementation, in xFormers."""
+        """The parameters are initialised as in the authors' implementation, in xFormers."""
         found = {}
         for name, (rows, columns) in self._shapes().items():
             gain = math.sqrt(0.5) if self.scorer == "qk" and name != "output" else 1
@@ -195,14 +194,22 @@ class CompositionalPlan(LayerPlan):
         inputs: tuple[Array, ...],
         options: dict[str, Any],
     ) -> Array:
-        """The operator from smaller ones, so that its projections can be others than `linear`."""
+        """The operator, composed of smaller ones so that its projections can be custom or fp8."""
         xp, shape = framework.namespace(), framework.shape
 
         def linear(name: str, x: Array) -> Array:
             bias = getattr(layer, f"{name}_bias") if self.use_bias else None
             return get("linear")(x, getattr(layer, f"{name}_weight"), bias)
 
-        q, k, v = self._projected(layer, training, framework, inputs)
+        project = partial(self._project, layer, training, biased=self.use_bias)
+        if self.projections == "custom":
+            q, k, v = layer.in_projection(*inputs)
+        elif self.projections == "separate":
+            q, k, v = [project(f"{n}_", x) for n, x in zip(_INPUTS, inputs, strict=True)]
+        else:  # In one call, so that the shared map's fp8 scales advance once a step.
+            joint = project("query_", xp.concat(inputs, axis=1))
+            length, end = shape(inputs[0])[1], shape(inputs[0])[1] + shape(inputs[1])[1]
+            q, k, v = joint[:, :length], joint[:, length:end], joint[:, end:]
         q = split_heads(xp, shape, xp.multiply(q, (self.width // self.heads) ** -0.5), self.heads)
         k = split_heads(xp, shape, k, self.heads)
         v = xp.broadcast_to(xp.expand_dims(v, axis=1), (*shape(k)[:3], v.shape[2]))
@@ -213,31 +220,12 @@ class CompositionalPlan(LayerPlan):
         else:
             selector = split_heads(xp, shape, linear("selection", inputs[0]), self.heads)
         scores = self._scores(framework, linear, retrieved, xp.expand_dims(selector, axis=3))
-        shares = get("softmax")(scores, axis=-2)
-        mixed = xp.astype(xp.sum(xp.multiply(shares, retrieved), axis=-2), q.dtype, copy=False)
-        return self._project(
-            layer, training, "output_", join_heads(xp, shape, mixed), self.use_bias
-        )
-
-    def _projected(
-        self, layer: Any, training: bool, framework: Framework, inputs: tuple[Array, ...]
-    ) -> list[Array]:
-        if self.projections == "custom":
-            return list(layer.in_projection(*inputs))
-        if self.projections == "separate":
-            pairs = zip(_INPUTS, inputs, strict=True)
-            return [self._project(layer, training, f"{n}_", x, self.use_bias) for n, x in pairs]
-        # In one call, so that the shared map's scales advance once a step.
-        xp, (length, keys) = framework.namespace(), (framework.shape(x)[1] for x in inputs[:2])
-        joint = self._project(layer, training, "query_", xp.concat(inputs, axis=1), self.use_bias)
-        return [joint[:, :length], joint[:, length : length + keys], joint[:, length + keys :]]
+        mixture = get("softmax")(scores, axis=-2)
+        mixed = xp.astype(xp.sum(xp.multiply(mixture, retrieved), axis=-2), q.dtype, copy=False)
+        return project("output_", join_heads(xp, shape, mixed))
 
     def _scores(
-        self,
-        framework: Framework,
-        linear: Callable[[str, Array], Array],
-        retrieved: Array,
-        selector: Array,
+        self, framework: Framework, linear: Callable[..., Array], retrieved: Array, selector: Array
     ) -> Array:
         xp, width = framework.namespace(), selector.shape[4]
         if self.scorer == "qk":
@@ -246,7 +234,5 @@ class CompositionalPlan(LayerPlan):
         each = xp.broadcast_to(selector, (*framework.shape(retrieved)[:4], width))
         both = xp.concat([retrieved, each], axis=-1)
         if self.scorer == "nonlinear":
-            hidden = linear("hidden", both)
-            zeros = xp.zeros_like(hidden)  # Frameworks disagree on the slope of `clip` at 0.
-            both = xp.where(xp.less_equal(hidden, zeros), zeros, hidden)
+            both = relu(xp, linear("hidden", both))
         return linear("score", both)

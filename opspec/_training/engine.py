@@ -126,7 +126,7 @@ class Engine(ABC):
 
     @abstractmethod
     def build(self, training: Training) -> Trainer:
-        """It, or the trainer, raises `Unavailable` to decline what it cannot do."""
+        """This method, or the trainer, raises `Unavailable` for what it cannot do."""
 
     def launched_rank(self) -> int | None:
         """This process's rank, if the framework's own launcher has put it in a cluster."""

@@ -9,14 +9,12 @@ from numpy.typing import NDArray
 
 from opspec._adapters.framework import Framework
 from opspec._base.tracer_marks import frame_fallback, unconverted
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
+from opspec._contracts import Array, Call, check
 from opspec._dispatch.operators import get
 from opspec._dispatch.registry import framework_of
-from opspec._training.options import as_call
 from opspec._training.plan import LayerPlan, Parameter, linear_map
 from opspec._weights import MhaWeights
-from opspec.ops.attention import Causal
+from opspec.ops.attention import Causal, validate_causal
 
 
 class MultiHeadOptions(TypedDict, total=False):
@@ -74,13 +72,13 @@ class MultiHeadPlan(LayerPlan):
     return_normalized: bool = False
 
     def __post_init__(self) -> None:
-        call = as_call(self.title, self)
+        call = Call(self.title, vars(self))
         for name in ("width", "heads", "depth", "out_width", "context_width"):
             if call[name] is not None or name in ("width", "heads"):
                 check.integer(call, name, 1)
         for name in ("cross", "use_bias", "batch_first", "input_norm"):
             check.flag(call, name)
-        check.causal(call)
+        validate_causal(call)
         check.number(call, "dropout", 0, 1)
         check.number(call, "norm_eps", 0)
         if self.depth is None and self.width % self.heads:
@@ -150,9 +148,8 @@ class MultiHeadPlan(LayerPlan):
         attended = get("attention")(q, k, v, mask=mask, **options)
         attended = xp.permute_dims(attended, (0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))
         joined = xp.reshape(attended, (*framework.shape(attended)[:2], self.heads * self._depth))
-        y = self._project(
-            layer, training, "output_", joined, self.use_bias and not self.return_bias
-        )
+        adds_bias = self.use_bias and not self.return_bias
+        y = self._project(layer, training, "output_", joined, adds_bias)
 
         extras = [xp.astype(layer.output_bias, y.dtype, copy=False)] if self.return_bias else []
         extras += [x] if self.return_normalized else []
@@ -223,10 +220,8 @@ def with_padding(
         mask = framework_of(title, {"attention_mask": mask}).namespace().expand_dims(mask, axis=1)
     if padding is None:
         return mask
-    xp, info = (
-        framework.namespace(),
-        framework_of(title, {"padding_mask": padding}).describe(padding),
-    )
+    xp = framework.namespace()
+    info = framework_of(title, {"padding_mask": padding}).describe(padding)
     if info.dtype != "bool" or info.ndim != 2:
         raise TypeError(
             f"{title}: padding_mask must be boolean and (batch, keys), true for a real key; got "
@@ -243,7 +238,6 @@ def with_padding(
             f"{title}: attention_mask of shape {other.shape} and padding_mask of shape "
             f"{info.shape} must have the same batch and keys."
         )
-    dtype = other.dtype
-    if "float" in dtype:
+    if "float" in other.dtype:
         return xp.where(padding, mask, xp.full_like(mask, -math.inf))
-    return xp.logical_and(padding, mask) if dtype == "bool" else mask  # Validation refuses it.
+    return xp.logical_and(padding, mask) if other.dtype == "bool" else mask  # To be refused.

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from opspec._base.call import Call
 from opspec._base.signals import uninterrupted
 from opspec._base.tracer_marks import unconverted
 from opspec._base.trees import Array, is_array
-from opspec._contracts import validation as check
+from opspec._contracts import Call, check
 from opspec._dispatch import registry
 from opspec._dispatch.operators import get, validate
 from opspec._training.recipes import LossScaling
@@ -81,7 +80,7 @@ def _step(
 
 
 def _as_array(group: Mapping[str, Any]) -> Array:
-    """A scheduler changes the rate at each step. As a number, it would make each call a new one."""
+    """The rate as an array: a number that changes at each step would miss the dispatch cache."""
     if is_array(group["lr"]) and not isinstance(group["lr"], np.generic):
         return group["lr"]
     lr = check.number(Call("adamw", {"lr": float(group["lr"])}), "lr", 0)

@@ -7,12 +7,11 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 from numpy.typing import NDArray
 
 from opspec._base.tracer_marks import frame_fallback, unconverted
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
+from opspec._contracts import Array, Call, check
 from opspec._dispatch.operators import get
 from opspec._dispatch.registry import framework_of
 from opspec._training import fp8
-from opspec._training.options import as_call, check_keys
+from opspec._training.options import check_keys
 from opspec._training.recipes import current_fp8
 
 
@@ -89,7 +88,7 @@ class LinearPlan(LayerPlan):
     use_bias: bool = True
 
     def __post_init__(self) -> None:
-        call = as_call(self.title, self)
+        call = Call(self.title, vars(self))
         check.integer(call, "width", 1)
         check.integer(call, "out_width", 1)
         check.flag(call, "use_bias")

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from opspec._base.tracer_marks import unconverted
-from opspec._contracts import validation as check
-from opspec._training.options import as_call
+from opspec._contracts import Call, check
 
 LONGEST_HISTORY = 1024
 
@@ -33,7 +32,7 @@ class DelayedScaling:
     reduce_amax: bool = True
 
     def __post_init__(self) -> None:
-        call = as_call("DelayedScaling", self)
+        call = Call("DelayedScaling", vars(self))
         check.integer(call, "margin", 0, 126)
         check.integer(call, "interval", 1, 2**31 - 1)
         check.word(call, "format", ("hybrid", "e4m3"))
@@ -45,7 +44,7 @@ class DelayedScaling:
 
 @dataclass(frozen=True)
 class Fp8Setting:
-    """What a context asks for. It is a value, so a tracer keeps one graph for equal ones."""
+    """The arguments of an `fp8_autocast`. Equal settings let a tracer reuse its graph."""
 
     recipe: DelayedScaling
     group: Any
@@ -59,7 +58,7 @@ class fp8_autocast:
     Args:
         recipe: By default, `DelayedScaling()`.
         enabled: False turns fp8 off, inside another such context too.
-        group: The framework's group of replicas that share scales. By default, all.
+        group: The framework's group of replicas that use the same scales. By default, all.
     """
 
     @unconverted
@@ -103,6 +102,8 @@ class LossScaling:
     min_scale: float = 0.0
 
     def __post_init__(self) -> None:
-        call = as_call("LossScaling", self)
+        from opspec.ops import update_loss_scale  # Importing opspec loads no operator.
+
+        call = Call("LossScaling", vars(self))
         check.number(call, "initial_scale", 2.0**-126)
-        check.loss_scale_rule(call)
+        update_loss_scale.validate_options(call)

@@ -3,10 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from opspec._base.call import Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, Call, Namespace, check
 from opspec.ops import linear
 
 Shape: TypeAlias = Callable[[Array], tuple[Any, ...]]
@@ -40,7 +37,7 @@ class Maps:
 
 
 class MapChecks:
-    """Validates those maps. Each method takes the width of a map's input, and what that is."""
+    """Validates the maps in `weights`. `width` is that of a map's input, and `source` names it."""
 
     def __init__(self, call: Call, kind: type) -> None:
         self.call = call
@@ -49,9 +46,8 @@ class MapChecks:
             check.refuse(call, f"weights must be an opspec.{kind.__name__}, got {got}.", TypeError)
 
     def columns(self, name: str, width: int, source: str) -> int:
-        has_bias = getattr(self.call["weights"], f"{name}_bias") is not None
-        bias = f"weights.{name}_bias" if has_bias else None
-        return linear.validate_map(self.call, f"weights.{name}", bias, width, source)
+        weight = f"weights.{name}"
+        return linear.validate_map(self.call, weight, f"{weight}_bias", width, source)
 
     def exactly(self, name: str, width: int, source: str, columns: int) -> None:
         self.columns(name, width, source)

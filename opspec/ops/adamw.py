@@ -2,11 +2,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opspec._base.call import HALF_DTYPES, Call, wide_dtype
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
-from opspec._contracts.primitives import Namespace
+from opspec._base.call import HALF_DTYPES, wide_dtype
+from opspec._contracts import Array, Call, Contract, Namespace, check
 
 STATE = ("params", "exp_avgs", "exp_avg_sqs", "step", "master_params")
 
@@ -106,10 +103,9 @@ def validate(call: Call) -> None:
     for name, allowed in dtypes.items():
         check.sequence(call, name, count, "params")
         for index in range(count):
-            check.of_dtype(call, f"{name}.{index}", allowed)
-            check.shape(
-                call, f"{name}.{index}", call["params"][index].shape, f"like params.{index}"
-            )
+            path = f"{name}.{index}"
+            check.of_dtype(call, path, allowed)
+            check.shape(call, path, call["params"][index].shape, f"like params.{index}")
     check.counter(call, "step")
     _validate_hyperparameters(call, count)
     if call["skip"] is not None:

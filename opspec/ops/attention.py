@@ -2,12 +2,9 @@ import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from opspec._adapters.symbolic_sizes import same_size
-from opspec._base.call import ArrayInfo, Call, wide_dtype
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
-from opspec._contracts.primitives import Namespace
-from opspec.ops.dropout import keep_factor
+from opspec._base.call import wide_dtype
+from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
+from opspec.ops.dropout import keep_factor, validate_dropout
 from opspec.ops.softmax import (
     bias_and_mask,
     lse_roundings,
@@ -76,22 +73,8 @@ def attention(
     Left open: a NaN or infinity in a hidden key or value; a score of +inf, or one that
     overflows float32; a depth of 0; gradients where q @ k.T * scale itself passes 1e4.
     """
-    forward = _forward(
-        xp,
-        q,
-        k,
-        v,
-        mask,
-        bias,
-        causal,
-        scale,
-        dropout,
-        seed,
-        window,
-        softcap,
-        key_lengths,
-        segments,
-    )
+    rules = {"causal": causal, "window": window, "key_lengths": key_lengths, "segments": segments}
+    forward = _forward(xp, q, k, v, mask, bias, scale, dropout, seed, softcap, **rules)
     return (forward.output, forward.lse[..., 0]) if return_lse else forward.output
 
 
@@ -111,14 +94,11 @@ def _forward(
     v: Array,
     mask: Array | None,
     bias: Array | None,
-    causal: Causal,
     scale: float | None,
     dropout: float,
     seed: int | Array | None,
-    window: tuple[int, int] | None,
     softcap: float | None,
-    key_lengths: Array | None,
-    segments: tuple[Array, Array] | None,
+    **rules: Any,
 ) -> _Forward:
     if scale is None:
         scale = max(q.shape[3], 1) ** -0.5
@@ -128,7 +108,7 @@ def _forward(
         capped = xp.tanh(scores / softcap)
         scores = capped * softcap
     scores = bias_and_mask(xp, scores, bias, mask)
-    for allowed in _allowed(xp, scores, causal, window, key_lengths, segments):
+    for allowed in _allowed(xp, scores, **rules):
         scores = xp.where(allowed, scores, -math.inf)
     weights, lse = normalise(xp, scores, -1)
     kept = xp.kept(weights, dropout, seed) if dropout > 0 else None
@@ -164,9 +144,7 @@ def _allowed(
 
 
 def _drop(xp: Namespace, x: Array, kept: Array | None, rate: float) -> Array:
-    if kept is None:
-        return x
-    return xp.where(kept, x * keep_factor(rate), 0.0)
+    return x if kept is None else xp.where(kept, x * keep_factor(rate), 0.0)
 
 
 def _grouped(xp: Namespace, x: Array, kv_heads: int) -> Array:
@@ -224,12 +202,10 @@ def validate(call: Call) -> None:
 
 
 def validate_options(call: Call, batch: int, heads: int, length: int, keys: int) -> None:
-    validate_bias_and_mask(call, (batch, heads, length, keys), "(batch, heads, length, keys) =")
-    _validate_causal(call, length, keys)
+    validate_masking(call, batch, heads, length, keys)
     if call["scale"] is not None:
         check.number(call, "scale")
-    check.number(call, "dropout", 0, 1)
-    check.seed(call)
+    validate_dropout(call, "dropout")
     if call["window"] is not None:
         check.sequence(call, "window", 2, "left and right")
         check.integer(call, "window.0", 0, 2**63 - 1)
@@ -239,12 +215,22 @@ def validate_options(call: Call, batch: int, heads: int, length: int, keys: int)
     if call["key_lengths"] is not None:
         check.integers(call, "key_lengths")
         check.shape(call, "key_lengths", (batch,), "one length for each batch item")
-    _validate_segments(call, batch, length, keys)
+    if call["segments"] is not None:
+        _validate_segments(call, batch, length, keys)
     check.flag(call, "return_lse")
 
 
-def _validate_causal(call: Call, length: int, keys: int) -> None:
-    if check.causal(call) is True:
+def validate_causal(call: Call) -> Causal:
+    value = call["causal"]
+    if not isinstance(value, bool) and value not in ("top_left", "bottom_right"):
+        choices = 'False, True, "top_left" or "bottom_right"'
+        check.refuse(call, f"causal must be {choices}, got {check.describe(value)}.")
+    return value
+
+
+def validate_masking(call: Call, batch: int, heads: int, length: int, keys: int) -> None:
+    validate_bias_and_mask(call, (batch, heads, length, keys), "(batch, heads, length, keys) =")
+    if validate_causal(call) is True:
         check.require(
             call,
             same_size(length, keys),
@@ -257,8 +243,6 @@ def _validate_causal(call: Call, length: int, keys: int) -> None:
 
 def _validate_segments(call: Call, batch: int, length: int, keys: int) -> None:
     segments = call["segments"]
-    if segments is None:
-        return
     if not isinstance(segments, tuple) or len(segments) != 2:
         problem = f"segments must be (query_ids, key_ids), got {check.describe(segments)}."
         check.refuse(call, problem, TypeError)

@@ -1,14 +1,11 @@
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from opspec._base.call import ArrayInfo, Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
 from opspec._weights import CompositionalWeights
 from opspec.ops import attention
 from opspec.ops._maps import MapChecks, Maps, join_heads, split_heads
 from opspec.ops.attention import Causal
+from opspec.ops.dropout import validate_dropout
 from opspec.ops.softmax import normalise
 
 Scorer: TypeAlias = Literal["linear", "nonlinear", "qk"]
@@ -63,7 +60,7 @@ def compositional_attention(
     """
     options = {"mask": mask, "causal": causal, "dropout": dropout, "seed": seed}
     maps = Maps(xp, weights)
-    steps = _forward(maps, query, key, value, heads, rules or heads, scorer, q_compose, options)
+    steps = _forward(maps, query, key, value, heads, rules, scorer, q_compose, **options)
     return maps.apply("output", steps.joined)
 
 
@@ -71,16 +68,13 @@ class _Steps(NamedTuple):
     q: Array
     k: Array
     v: Array
+    options: dict[str, Any]  # of `attention`
     retrieved: Array  # (batch, heads, length, rules, w)
     selector: Array  # (batch, heads, length, 1, G)
     scored: Array  # What the scorer's first map takes.
     inner: Array | None  # What that map gives, unless it is the score itself.
-    shares: Array  # (batch, heads, length, rules, 1)
+    mixture: Array  # (batch, heads, length, rules, 1)
     joined: Array
-
-
-def _attention_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {**attention.CONTRACT.defaults, "scale": 1.0, **options}
 
 
 def _forward(
@@ -89,18 +83,19 @@ def _forward(
     key: Array,
     value: Array,
     heads: int,
-    rules: int,
+    rules: int | None,
     scorer: str,
     q_compose: bool,
-    options: dict[str, Any],
+    **options: Any,
 ) -> _Steps:
-    xp = maps.xp
+    xp, rules = maps.xp, rules or heads
+    options = {**attention.CONTRACT.defaults, "scale": 1.0, **options}
     q = split_heads(xp, xp.shape, maps.apply("query", query), heads)
     q = xp.stored(q * q.shape[3] ** -0.5)
     k = split_heads(xp, xp.shape, maps.apply("key", key), heads)
     v = maps.apply("value", value)[:, None, ...]
     v = xp.broadcast_to(v, (*xp.shape(k)[:3], v.shape[3]))
-    retrieved = xp.stored(attention.attention(xp, q, k, v, **_attention_options(options)))
+    retrieved = xp.stored(attention.attention(xp, q, k, v, **options))
     retrieved = xp.reshape(retrieved, (*xp.shape(q)[:3], rules, v.shape[3] // rules))
 
     if q_compose:
@@ -113,43 +108,32 @@ def _forward(
     else:
         each = xp.broadcast_to(selector, (*xp.shape(retrieved)[:4], selector.shape[4]))
         scored = xp.concat([retrieved, each], axis=-1)
-        inner = _relu(xp, maps.apply("hidden", scored)) if scorer == "nonlinear" else None
+        inner = relu(xp, maps.apply("hidden", scored)) if scorer == "nonlinear" else None
         scores = maps.apply("score", scored if inner is None else inner)
-    shares = xp.stored(normalise(xp, xp.stored(scores), -2)[0])
-    joined = join_heads(xp, xp.shape, xp.stored(xp.sum(shares * retrieved, axis=-2)))
-    return _Steps(q, k, v, retrieved, selector, scored, inner, shares, joined)
+    mixture = xp.stored(normalise(xp, xp.stored(scores), -2)[0])
+    joined = join_heads(xp, xp.shape, xp.stored(xp.sum(mixture * retrieved, axis=-2)))
+    return _Steps(q, k, v, options, retrieved, selector, scored, inner, mixture, joined)
 
 
-def _relu(xp: Namespace, x: Array) -> Array:
-    """With no slope at 0, whatever a framework gives `clip` there."""
+def relu(xp: Namespace, x: Array) -> Array:
+    """Its slope at 0 is 0 on every framework, unlike that of `clip`."""
     return xp.where(x == 0, 0.0, xp.clip(x, 0.0, None))
 
 
 def gradient(
-    xp: Namespace,
-    dy: Array,
-    query: Array,
-    key: Array,
-    value: Array,
-    weights: CompositionalWeights,
-    *,
-    heads: int,
-    rules: int | None,
-    scorer: Scorer,
-    q_compose: bool,
-    **options: Any,
+    xp: Namespace, dy: Array, query: Array, key: Array, value: Array, weights: Any, **options: Any
 ) -> dict[str, Array]:
-    maps = Maps(xp, weights)
-    steps = _forward(maps, query, key, value, heads, rules or heads, scorer, q_compose, options)
+    maps, heads, q_compose = Maps(xp, weights), options["heads"], options["q_compose"]
+    steps = _forward(maps, query, key, value, **options)
     dmixed = split_heads(xp, xp.shape, maps.back("output", dy, steps.joined), heads)[..., None, :]
-    dshares = xp.stored(xp.sum(dmixed * steps.retrieved, axis=-1, keepdims=True))
-    row_term = xp.sum(steps.shares * dshares, axis=-2, keepdims=True)
-    dscores = xp.stored(steps.shares * (dshares - row_term))
-    dretrieved, dselector = _through_scorer(maps, steps, dscores, scorer)
-    dretrieved = xp.stored(dretrieved + steps.shares * dmixed)
+    dmixture = xp.stored(xp.sum(dmixed * steps.retrieved, axis=-1, keepdims=True))
+    row_term = xp.sum(steps.mixture * dmixture, axis=-2, keepdims=True)
+    dscores = xp.stored(steps.mixture * (dmixture - row_term))
+    dretrieved, dselector = _through_scorer(maps, steps, dscores, options["scorer"])
+    dretrieved = xp.stored(dretrieved + steps.mixture * dmixed)
 
     do = xp.reshape(dretrieved, (*xp.shape(steps.q)[:3], steps.v.shape[3]))
-    inner = attention.gradient(xp, do, steps.q, steps.k, steps.v, **_attention_options(options))
+    inner = attention.gradient(xp, do, steps.q, steps.k, steps.v, **steps.options)
     dq = xp.stored(inner["q"])
     if q_compose:
         dq = xp.stored(dq + maps.back("selection", dselector, steps.q))
@@ -204,10 +188,8 @@ def validate(call: Call) -> None:
     else:
         maps.exactly("score", *both, 1)
     maps.columns("output", heads * rule_width, "the joined heads")
-    # `query` goes first, because a call takes its dtype from its first array.
-    options = Call(call.op, {"query": None, **attention.CONTRACT.defaults, **call.arguments})
-    attention.validate_options(options, batch, heads, length, keys)
-    call._postponed += options._postponed
+    attention.validate_masking(call, batch, heads, length, keys)
+    validate_dropout(call, "dropout")
 
 
 def results(call: Call) -> dict[str, ArrayInfo]:

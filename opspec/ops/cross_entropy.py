@@ -4,11 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 from numpy.typing import NDArray
 
-from opspec._base.call import ArrayInfo, Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
 from opspec.ops.softmax import lse_roundings
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -68,11 +64,8 @@ def _normalised(xp: Namespace, logits: Array) -> tuple[Array, Array, Array]:
     shift = xp.shift(logits, -1)
     shifted = logits - shift
     powers = xp.exp(shifted)
-    return (
-        shifted,
-        powers,
-        xp.slack(xp.sum(powers, axis=-1, keepdims=True), lse_roundings(xp, shift)),
-    )
+    total = xp.slack(xp.sum(powers, axis=-1, keepdims=True), lse_roundings(xp, shift))
+    return shifted, powers, total
 
 
 def reduce(xp: Namespace, losses: Array, labels: Array, ignore_index: int, reduction: str) -> Array:
@@ -134,9 +127,8 @@ def validate_labels(call: Call, source: str, classes: int) -> None:
         ),
     )
     check.integers(call, "labels")
-    check.shape(
-        call, "labels", call[source].shape[:-1], f"one class index for each row of {source}"
-    )
+    rows = call[source].shape[:-1]
+    check.shape(call, "labels", rows, f"one class index for each row of {source}")
     check.integer(call, "ignore_index", -(2**63), 2**63 - 1)
     check.number(call, "label_smoothing", 0, 1)
     check.word(call, "reduction", ("mean", "sum", "none"))

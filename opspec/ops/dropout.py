@@ -1,8 +1,4 @@
-from opspec._base.call import Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract, like_input
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, Call, Contract, Namespace, check, like_input
 
 
 def dropout(xp: Namespace, x: Array, *, rate: float, seed: int | Array | None = None) -> Array:
@@ -36,8 +32,16 @@ def gradient(
 
 def validate(call: Call) -> None:
     check.floating(call, "x")
-    check.number(call, "rate", 0, 1)
-    check.seed(call)
+    validate_dropout(call, "rate")
+
+
+def validate_dropout(call: Call, rate: str) -> None:
+    check.number(call, rate, 0, 1)
+    if "seed" in call.arrays:
+        check.integers(call, "seed")
+        check.shape(call, "seed", (), "a single integer")
+    elif call["seed"] is not None:
+        check.integer(call, "seed", -(2**63), 2**64 - 1)
 
 
 CONTRACT = Contract(

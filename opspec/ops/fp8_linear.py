@@ -1,10 +1,6 @@
 from typing import Literal
 
-from opspec._base.call import Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, Call, Contract, Namespace, check
 from opspec.ops import linear
 
 
@@ -30,7 +26,7 @@ def fp8_linear(
     scale is a positive number or a 0-d float32 array. Shapes and dtypes are those of `linear`.
 
     Gradients: `x`, `weight` and `bias`, as above: rounding and clipping count as the identity.
-    Pass marks start from the exact fp8 operands. A kernel may round the product, the bias and the
+    Tolerances start from the exact fp8 operands. A kernel may round the product, the bias and the
     gradients to the dtype of `x`; a relaxed one may also accumulate in 14 bits.
 
     Left open: second derivatives; scales whose product overflows or underflows float32.

@@ -1,10 +1,6 @@
 import math
 
-from opspec._base.call import Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract, like_input
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, Call, Contract, Namespace, check, like_input
 
 _SATURATED = 10.0  # From here on the result is x, or 0, even in float64.
 _CUBIC = 0.044715

@@ -1,9 +1,5 @@
 from opspec._adapters.symbolic_sizes import at_least
-from opspec._base.call import Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract, like_input
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, Call, Contract, Namespace, check, like_input
 from opspec.ops.linear import as_rows
 
 

@@ -1,9 +1,5 @@
 from opspec._adapters.symbolic_sizes import is_certain
-from opspec._base.call import ArrayInfo, Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
 
 
 def linear(xp: Namespace, x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -47,7 +43,7 @@ def as_rows(xp: Namespace, x: Array) -> Array:
     return xp.reshape(x, (rows, width))
 
 
-def validate_map(call: Call, weight: str, bias: str | None, width: int, source: str) -> int:
+def validate_map(call: Call, weight: str, bias: str, width: int, source: str) -> int:
     """Check a weight and a bias for inputs of `width`, and return the width of the outputs."""
     rows, columns = check.parameter(call, weight, "in, out").shape
 
@@ -59,7 +55,7 @@ def validate_map(call: Call, weight: str, bias: str | None, width: int, source: 
         )
 
     check.require(call, rows == width, misfit)
-    if bias is not None:
+    if check.value_at(call, bias) is not None:
         check.parameter(call, bias)
         check.shape(call, bias, (columns,), f"one value for each column of {weight}")
     return columns
@@ -67,7 +63,7 @@ def validate_map(call: Call, weight: str, bias: str | None, width: int, source: 
 
 def validate(call: Call) -> None:
     x = check.floating(call, "x", "..., in")
-    validate_map(call, "weight", None if call["bias"] is None else "bias", x.shape[-1], "x")
+    validate_map(call, "weight", "bias", x.shape[-1], "x")
 
 
 def results(call: Call) -> dict[str, ArrayInfo]:

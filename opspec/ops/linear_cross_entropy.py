@@ -2,11 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opspec._adapters.symbolic_sizes import is_unknown
-from opspec._base.call import Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, Call, Contract, Namespace, check
 from opspec.ops import cross_entropy, linear
 from opspec.ops.cross_entropy import Reduction
 
@@ -36,16 +32,10 @@ def linear_cross_entropy(
     logits and their gradient.
     """
     rows, targets = _flattened(xp, x, labels)
-    losses = [
-        cross_entropy.row_losses(
-            xp,
-            _logits(xp, rows[part, :], weight, bias),
-            targets[part],
-            ignore_index,
-            label_smoothing,
-        )
-        for part in _chunks(rows, weight)
-    ]
+    losses = []
+    for part in _chunks(rows, weight):
+        logits, chunk = _logits(xp, rows[part, :], weight, bias), targets[part]
+        losses.append(cross_entropy.row_losses(xp, logits, chunk, ignore_index, label_smoothing))
     losses = xp.reshape(xp.concat(losses, axis=0), xp.shape(labels))
     return cross_entropy.reduce(xp, losses, labels, ignore_index, reduction)
 
@@ -102,9 +92,7 @@ def gradient(
 
 def validate(call: Call) -> None:
     width = check.floating(call, "x", "..., width").shape[-1]
-    classes = linear.validate_map(
-        call, "weight", None if call["bias"] is None else "bias", width, "x"
-    )
+    classes = linear.validate_map(call, "weight", "bias", width, "x")
     cross_entropy.validate_labels(call, "x", classes)
 
 

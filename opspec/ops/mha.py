@@ -2,11 +2,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from opspec._base.call import ArrayInfo, Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
+from opspec._contracts import Array, ArrayInfo, Call, Namespace, check
 from opspec._contracts.contract import Composite
-from opspec._contracts.primitives import Namespace
 from opspec._weights import MhaWeights
 from opspec.ops import attention
 from opspec.ops._maps import MapChecks, Maps, Shape, join_heads, split_heads, stored_linear
@@ -52,27 +49,12 @@ def mha(
     Gradients: `x`, `weights`, `context` and `bias`. A kernel may round what `linear` and
     `attention` allow, and each of their results and gradients.
     """
-    return compose(
-        xp,
-        xp.shape,
-        partial(stored_linear, xp),
-        partial(attention.attention, xp),
-        x,
-        weights,
-        heads=heads,
-        context=context,
-        mask=mask,
-        bias=bias,
-        causal=causal,
-        scale=scale,
-        dropout=dropout,
-        seed=seed,
-        window=window,
-        softcap=softcap,
-        key_lengths=key_lengths,
-        segments=segments,
-        return_lse=return_lse,
-    )
+    options: dict[str, Any] = {"mask": mask, "bias": bias, "scale": scale, "softcap": softcap}
+    options |= {"dropout": dropout, "seed": seed, "return_lse": return_lse}
+    options |= {"causal": causal, "window": window}
+    options |= {"key_lengths": key_lengths, "segments": segments}
+    parts = partial(stored_linear, xp), partial(attention.attention, xp)
+    return compose(xp, xp.shape, *parts, x, weights, heads=heads, context=context, **options)
 
 
 def compose(

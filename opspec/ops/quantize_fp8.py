@@ -1,11 +1,8 @@
 from typing import Literal, TypeAlias
 
 from opspec._adapters.symbolic_sizes import is_certain
-from opspec._base.call import ArrayInfo, Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
-from opspec._contracts.primitives import FP8_FORMATS, Namespace
+from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
+from opspec._contracts.primitives import FP8_FORMATS
 
 Fp8Format: TypeAlias = Literal["e4m3", "e5m2"]
 

@@ -1,9 +1,5 @@
 from opspec._adapters.symbolic_sizes import same_shape, some
-from opspec._base.call import Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract, like_input
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, Call, Contract, Namespace, check, like_input
 
 
 def rotary(xp: Namespace, x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:

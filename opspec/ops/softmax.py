@@ -1,11 +1,7 @@
 import math
 from typing import Any
 
-from opspec._base.call import Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract, like_input
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, Call, Contract, Namespace, check, like_input
 
 LSE_LIMIT = 1e4
 
@@ -88,9 +84,13 @@ def sum_to_shape(xp: Namespace, full: Array, like: Array) -> Array:
 
 def validate_bias_and_mask(call: Call, shape: tuple[int, ...], what: str) -> None:
     if call["mask"] is not None:
-        check.mask(call, "mask")
+        dtype = check.array(call, "mask").dtype
+        if "int" in dtype:  # "Cast it" would invite a float mask, whose zeros hide nothing.
+            problem = f"mask must be boolean or float, got {dtype}. If 0 hides, pass mask != 0."
+            check.refuse(call, problem, TypeError)
+        check.of_dtype(call, "mask", ("bool", call.dtype, "float32"))
         check.broadcasts(call, "mask", shape, what)
-    if call["bias"] is not None:
+    if call.arguments.get("bias") is not None:
         check.parameter(call, "bias")
         check.broadcasts(call, "bias", shape, what)
 

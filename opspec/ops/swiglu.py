@@ -1,8 +1,4 @@
-from opspec._base.call import Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract, like_input
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, Call, Contract, Namespace, check, like_input
 
 
 def swiglu(xp: Namespace, gate: Array, up: Array) -> Array:

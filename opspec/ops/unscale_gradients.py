@@ -1,11 +1,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opspec._base.call import HALF_DTYPES, ArrayInfo, Call, wide_dtype
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
-from opspec._contracts.primitives import Namespace
+from opspec._base.call import HALF_DTYPES, wide_dtype
+from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
 
 
 def unscale_gradients(
@@ -32,10 +29,9 @@ def unscale_gradients(
 def validate(call: Call) -> None:
     count = check.sequence(call, "grads")
     is_double = check.floating(call, "grads.0").dtype == "float64"
+    dtypes = ("float64",) if is_double else ("float32", *HALF_DTYPES)
     for index in range(count):
-        check.of_dtype(
-            call, f"grads.{index}", ("float64",) if is_double else ("float32", *HALF_DTYPES)
-        )
+        check.of_dtype(call, f"grads.{index}", dtypes)
     check.scale(call, "scale")
 
 

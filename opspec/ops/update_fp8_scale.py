@@ -1,11 +1,8 @@
 import math
 from typing import Literal
 
-from opspec._base.call import ArrayInfo, Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
-from opspec._contracts.primitives import FP8_FORMATS, Namespace
+from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
+from opspec._contracts.primitives import FP8_FORMATS
 from opspec.ops.quantize_fp8 import Fp8Format
 
 _SMALLEST = 2.0**-126
@@ -79,7 +76,10 @@ def validate(call: Call) -> None:
     check.word(call, "algorithm", ("max", "most_recent"))
     check.flag(call, "power_of_two")
     check.integer(call, "interval", 1, 2**31 - 1)
-    check.count(call, "step")
+    if "step" in call.arrays:
+        check.counter(call, "step")
+    else:
+        check.integer(call, "step", 0, 2**63 - 1)
 
 
 def results(call: Call) -> dict[str, ArrayInfo]:

@@ -1,10 +1,6 @@
 import math
 
-from opspec._base.call import ArrayInfo, Call
-from opspec._base.trees import Array
-from opspec._contracts import validation as check
-from opspec._contracts.contract import Contract
-from opspec._contracts.primitives import Namespace
+from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
 
 
 def update_loss_scale(
@@ -49,7 +45,15 @@ def validate(call: Call) -> None:
     check.counter(call, "good_steps")
     check.counter(call, "bad_steps")
     check.scalar(call, "found_inf", ("bool",))
-    check.loss_scale_rule(call)
+    validate_options(call)
+
+
+def validate_options(call: Call) -> None:
+    check.number(call, "growth_factor", 1)
+    check.number(call, "backoff_factor", 1e-30, 1)
+    check.integer(call, "growth_interval", 1, 2**31 - 1)
+    check.integer(call, "backoff_interval", 1, 2**31 - 1)
+    check.number(call, "min_scale", 0)
 
 
 def results(call: Call) -> dict[str, ArrayInfo]:
