@@ -1,0 +1,1 @@
+"""Small configs for any architecture of transformers, and inputs that it accepts."""
