@@ -1,5 +1,6 @@
 """The outcome of one kernel on one case."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, TypeAlias
@@ -92,3 +93,10 @@ class Result:
     def subject(self) -> tuple[str, str, str, str]:
         """What was tested: the operator, the backend, the kernel and the device."""
         return self.op, self.backend, self.kernel, self.device
+
+
+def by_subject(results: Iterable[Result]) -> dict[tuple[str, str, str, str], list[Result]]:
+    groups: dict[tuple[str, str, str, str], list[Result]] = {}
+    for result in results:
+        groups.setdefault(result.subject, []).append(result)
+    return groups

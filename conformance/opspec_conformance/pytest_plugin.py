@@ -4,7 +4,7 @@
 
     test_mine = backend_tests("mine")
 
-It has no entry point, so a project that does not import it pays nothing.
+This module has no entry point, so pytest loads it only for a project that imports it.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,9 +13,9 @@ import pytest
 
 from opspec._dispatch import registry
 from opspec_conformance._report import text
-from opspec_conformance._runner import worker
+from opspec_conformance._runner import case_worker
 from opspec_conformance._runner.runner import replay_command
-from opspec_conformance._runner.selection import Selection
+from opspec_conformance._runner.selection import Selection, Subject
 
 __all__ = ["backend_tests"]
 
@@ -35,9 +35,9 @@ def backend_tests(
     A declined case is skipped. A backend that cannot load is an error, and never a skip.
     """
     ops, dtypes = ([names] if isinstance(names, str) else names for names in (ops, dtypes))
-    selection = Selection([backend], ops, dtypes, device, (), level, seed, None)
+    selection = Selection([backend], ops=ops, dtypes=dtypes, device=device, level=level, seed=seed)
     registry.require_backend(backend)
-    subjects = {s: a for s, a in worker.survey(backend).subjects.items() if selection.includes(s)}
+    subjects = selection.among(case_worker.survey(backend).subjects)
     items = [
         pytest.param(subject, case.id, id=f"{_label(subject)}-{case.id}")
         for case, suited in selection.plan(subjects, [])
@@ -50,21 +50,21 @@ def backend_tests(
     diagnosed = set()
 
     @pytest.mark.parametrize(("subject", "case"), items)
-    def test(subject: worker.Subject, case: str) -> None:
-        result = worker.run(subject, case)
+    def test(subject: Subject, case: str) -> None:
+        result = case_worker.run(subject, case)
         if result.status == "declined":
             pytest.skip(text.printable(f"declined: {result.note}"))
         if not result.is_failure:
             return
         lines = [*text.evidence(result), f"  Replay: {text.printable(replay_command(result))}"]
-        if subject not in diagnosed:  # It is slow, and a kernel's failures mostly share a cause.
+        if subject not in diagnosed:  # Diagnosis is slow, and most kernels have one cause.
             diagnosed.add(subject)
-            (cause,) = worker.investigate(subject, [result])
+            (cause,) = case_worker.causes(subject, [result])
             lines[:0] = [text.paragraph(line, 2) for line in text.mistake(cause)]
         pytest.fail("\n".join([f"{case} does not conform", *lines]), pytrace=False)
 
     return test
 
 
-def _label(subject: worker.Subject) -> str:
+def _label(subject: Subject) -> str:
     return subject.kernel if subject.device == "cpu" else f"{subject.kernel}-{subject.device}"

@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 
 import opspec
 from opspec_conformance import check
-from opspec_conformance._bench import contest
 from opspec_conformance._bench.rounds import ratio, time_rounds
 from opspec_conformance._bench.summary import Summary
+from opspec_conformance._bench.timing import Request, time_kernel
 from opspec_conformance._bench.workloads import WORKLOADS
 from opspec_conformance._cli import app, commands
 
@@ -67,13 +67,13 @@ def test_wrong_usage_is_explained(installation, arguments, message):
 
 @pytest.mark.parametrize("work", WORKLOADS)
 def test_every_workload_runs_on_pytorch(work):
-    sizes = WORKLOADS[work].small().sizes
-    timing = contest.contest(contest.Request("torch", work, sizes, "float32", "cpu", 2, False))
+    small = WORKLOADS[work].small()
+    timing = time_kernel(Request(work, small.op, "torch", small.sizes, "float32", "cpu"), 2, False)
     assert (timing.status, timing.note) == ("timed", None)
     assert timing.peers
 
 
-def test_contenders_take_turns_and_the_best_peer_counts():
+def test_implementations_take_turns_and_the_best_peer_counts():
     order = []
     time_rounds({name: lambda name=name: order.append(name) for name in "ab"}, 3)
     assert "".join(order) == "abbaab"
@@ -94,16 +94,16 @@ def test_one_command_writes_every_report_for_a_device(installation):
 def test_judging_takes_none_of_the_minutes_for_benchmarks(monkeypatch, tmp_path):
     clock, allowed = [0.0], []
 
-    def conform(*_):
+    def conform():
         clock[0] += 3600
         return check("softmax", opspec.get("softmax"), cases=["softmax/float32/plain"])
 
-    def bench(programme, progress, deadline):
+    def bench(config, progress, deadline):
         allowed.append(deadline - clock[0])
         return Summary([], [], [])
 
     monkeypatch.setattr(commands, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(commands.runner, "conform", conform)
+    monkeypatch.setattr(commands, "CaseRunner", lambda *_: SimpleNamespace(run=conform))
     monkeypatch.setattr(commands.driver, "bench", bench)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     CliRunner().invoke(app, ["report", "cpu", "--out", str(tmp_path)])

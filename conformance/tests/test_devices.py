@@ -170,7 +170,7 @@ def test_a_device_for_one_process_gets_one_worker(installation):
     assert "Conforms: 3 passed" in output
 
 
-def test_an_assertion_may_refuse_a_bad_label_and_spoils_no_other_case(installation):
+def test_an_assertion_may_refuse_a_bad_label_and_affects_no_other_case(installation):
     kernels = """
 def cross_entropy(logits, labels):
     if labels.values.max() >= logits.shape[-1]:

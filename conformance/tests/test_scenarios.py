@@ -58,7 +58,7 @@ def test_each_faulty_run_is_caught_at_its_first_step(installation):
         finding = found[way, case][0]
         return finding["message"].partition(":")[0], finding["step"], finding["output"]
 
-    def complaints(way, case):
+    def messages(way, case):
         return " ".join(finding["message"] for finding in found[way, case])
 
     against_one = "replica 0 against one device"
@@ -70,16 +70,16 @@ def test_each_faulty_run_is_caught_at_its_first_step(installation):
     assert first("applied-overflow", OVERFLOW)[:2] == (against_one, 3)
     assert first("drift", UNEVEN)[:2] == ("replica 1 against replica 0", 1)
     assert first("own-amax", FP8) == (against_one, 1, "0.qkv_fp8_scale")
-    assert "replica 1 against replica 0" in complaints("own-amax", FP8)
+    assert "replica 1 against replica 0" in messages("own-amax", FP8)
     assert first("stale-amax", FP8) == (against_one, 2, "0.qkv_fp8_scale")
-    assert "has a stale amax" in complaints("stale-amax", FP8)
+    assert "has a stale amax" in messages("stale-amax", FP8)
 
     assert first("faulty", sharp) == ("the layer against einsum", 1, "output")
     assert "output" not in [finding["output"] for finding in found["faulty", flat]]
     assert first("faulty", stale)[1:] == (2, "0.query_fp8_scale")
-    assert "shuffled inputs against shuffled outputs" in complaints("faulty", leak)
-    assert "expected one call of adamw" in complaints("faulty", unfused)
-    assert "against the state before its overflow" in complaints("faulty", applied)
+    assert "shuffled inputs against shuffled outputs" in messages("faulty", leak)
+    assert "expected one call of adamw" in messages("faulty", unfused)
+    assert "against the state before its overflow" in messages("faulty", applied)
 
     assert "0.qkv_fp8_scale: replica 0 against one device: at step 2," in output
     assert f"Replay: opspec conform faulty --case {UNEVEN}" in output
@@ -160,7 +160,7 @@ def test_a_worker_that_fails_takes_the_other_with_it(installation, action, statu
     assert code == 1
     assert message in output
     assert [result["status"] for result in results_of(installation)] == [status] * len(ids)
-    assert len(workers(installation)) == 2 * min(len(ids), 2)  # It gives up after two losses.
+    assert len(workers(installation)) == 2 * min(len(ids), 2)  # It gives up after two crashes.
     assert_nothing_is_left(installation)
 
 

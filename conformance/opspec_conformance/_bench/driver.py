@@ -1,21 +1,23 @@
-"""Which backends are timed on which workloads, and the worker processes that do it."""
+"""Which backends are timed on which workloads, and the loop that has a worker time them."""
 
 import asyncio
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 
 from opspec._base.suggestions import nearest
 from opspec._dispatch import registry
-from opspec_conformance._bench import contest
-from opspec_conformance._bench.contenders import is_stock
-from opspec_conformance._bench.contest import Request, Timing
-from opspec_conformance._bench.summary import Limits, Summary
+from opspec_conformance._bench import machine
+from opspec_conformance._bench.implementations import is_stock
+from opspec_conformance._bench.summary import Summary
+from opspec_conformance._bench.timing import Request, Timing, time_kernel
 from opspec_conformance._bench.workloads import WORKLOADS, Workload
 from opspec_conformance._cases.case import check_dtype
-from opspec_conformance._runner.processes import Lane, cores, lanes
+from opspec_conformance._runner.case_runner import survey
+from opspec_conformance._runner.processes import WorkerProcess, cores
 from opspec_conformance._runner.runner import Progress
 from opspec_conformance._runner.selection import check_backend
 
@@ -24,8 +26,8 @@ _LARGEST_SIZE = 2**24
 
 
 @dataclass(frozen=True)
-class Programme:
-    """Raises `ValueError` for a name that matches nothing. It loads no kernel."""
+class BenchConfig:
+    """The flags, checked without loading a kernel. An unknown name raises `ValueError`."""
 
     backends: Sequence[str] = ()
     works: Sequence[str] = ()
@@ -42,11 +44,10 @@ class Programme:
         for work in self.works:
             if work not in WORKLOADS:
                 raise ValueError(nearest("workload", work, WORKLOADS))
+        timed = sorted({workload.op for workload in WORKLOADS.values()})
         for op in self.ops:
-            if op not in (timed := {workload.op for workload in WORKLOADS.values()}):
-                raise ValueError(
-                    f"--op {op} has no workload. Choose from: {', '.join(sorted(timed))}."
-                )
+            if op not in timed:
+                raise ValueError(f"--op {op} has no workload. Choose from: {', '.join(timed)}.")
         for dtype in self.dtypes:
             check_dtype(dtype)
         self.workloads()
@@ -71,86 +72,63 @@ class Programme:
         return [workload.resized(sizes) for workload in chosen]
 
 
-def bench(programme: Programme, progress: Progress, deadline: float = math.inf) -> Summary:
+def bench(config: BenchConfig, progress: Progress, deadline: float = math.inf) -> Summary:
     """No workload starts after `deadline`, a time of `time.monotonic`."""
     # NumPy asks for huge pages. Without them, PyTorch would lose on page faults alone.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    with lanes(1) as (lane,):
-        return asyncio.run(_Bench(programme, lane, progress, deadline).summary())
+    with closing(WorkerProcess()) as worker:
+        return asyncio.run(_Driver(config, worker, deadline).run(progress))
 
 
-class _Bench:
-    def __init__(
-        self, programme: Programme, lane: Lane, progress: Progress, deadline: float
-    ) -> None:
-        self.programme, self.lane, self.progress, self.deadline = (
-            programme,
-            lane,
-            progress,
-            deadline,
-        )
-        self.errors: list[str] = []
-        self.limits: dict[tuple[str, str], Limits] = {}
+@dataclass
+class _Driver:
+    config: BenchConfig
+    worker: WorkerProcess
+    deadline: float
+    limits: dict[tuple[str, str, str], machine.Limits] = field(default_factory=dict)
 
-    async def summary(self) -> Summary:
-        self.progress("Loading backends", 0, None)
-        programme, timings = self.programme, []
-        operators = await self._survey()
+    async def run(self, progress: Progress) -> Summary:
+        progress("Loading backends", 0, None)
+        known, named, device = registry.backends(), self.config.backends, self.config.device
+        operators, errors, timings = {}, [], []
+        for name in named or [n for n in known if not is_stock(known[n]) and n != "reference"]:
+            found = await survey(self.worker, name)
+            operators[name] = {s.op for s in found.subjects if s.device == device}
+            if named and not operators[name]:
+                errors.append(found.problem or f"{name} has no kernel on {device}.")
         requests = [
-            Request(
-                backend,
-                w.name,
-                dict(w.sizes),
-                dtype,
-                programme.device,
-                programme.rounds,
-                programme.compiles,
-            )
-            for dtype in programme.dtypes or ["float32"]
+            Request(workload.name, workload.op, backend, dict(workload.sizes), dtype, device)
+            for dtype in self.config.dtypes or ["float32"]
             for backend, ops in operators.items()
-            for w in programme.workloads()
-            if w.op in ops
+            for workload in self.config.workloads()
+            if workload.op in ops
         ]
         for done, request in enumerate(requests):
-            self.progress(f"{request.backend} {request.work}", done, len(requests))
+            progress(f"{request.backend} {request.work}", done, len(requests))
             timings.append(await self._time(request))
-        return Summary(timings, list(self.limits.values()), self.errors)
-
-    async def _survey(self) -> Mapping[str, set[str]]:
-        known, named, found = registry.backends(), self.programme.backends, {}
-        for name in named or [n for n in known if not is_stock(known[n]) and n != "reference"]:
-            survey = await self.lane.survey(name)
-            found[name] = {s.op for s in survey.subjects if s.device == self.programme.device}
-            if named and not found[name]:
-                self.errors.append(
-                    survey.problem or f"{name} has no kernel on {self.programme.device}."
-                )
-        return found
+        return Summary(timings, list(self.limits.values()), errors)
 
     async def _time(self, request: Request) -> Timing:
         if time.monotonic() > self.deadline:
-            return Timing.untimed(request, "declined", "the time allowed for the run was over")
+            return request.outcome("declined", "the time allowed for the run was over")
         if request.device == "cpu":  # Memory that an earlier workload freed would be reused unseen.
-            self.lane.restart()
+            self.worker.restart()
         try:
-            timing = await self.lane.call(_TIMEOUT, contest.contest, request)
-            return await self._with_share(timing) if timing.status == "timed" else timing
+            options = self.config.rounds, self.config.compiles
+            timing = await self.worker.call(_TIMEOUT, time_kernel, request, *options)
+            return await self._with_utilization(timing)
         except Exception as error:
-            self.lane.restart()
-            return Timing.untimed(request, "failed", f"{type(error).__name__}: {error}")
+            self.worker.restart()
+            return request.outcome("failed", f"{type(error).__name__}: {error}")
 
-    async def _with_share(self, timing: Timing) -> Timing:
-        assert timing.milliseconds is not None
-        assert timing.bytes_moved is not None
-        key = (timing.backend, timing.dtype)
+    async def _with_utilization(self, timing: Timing) -> Timing:
+        if timing.milliseconds is None or timing.bytes_moved is None:
+            return timing
+        key = timing.backend, timing.device, timing.dtype
         if key not in self.limits:
-            where = (timing.backend, timing.device, timing.dtype)
-            self.limits[key] = Limits(
-                *where, *await self.lane.call(_TIMEOUT, contest.limits, *where, cores())
-            )
-        limits = self.limits[key]
+            self.limits[key] = await self.worker.call(_TIMEOUT, machine.limits, *key, cores())
         if timing.operations:
-            least = timing.operations / limits.operations_a_second
+            least = timing.operations / self.limits[key].operations_a_second
         else:
-            least = timing.bytes_moved / limits.bytes_a_second
-        return replace(timing, share=1e3 * least / timing.milliseconds)
+            least = timing.bytes_moved / self.limits[key].bytes_a_second
+        return replace(timing, utilization=1e3 * least / timing.milliseconds)

@@ -1,9 +1,11 @@
-"""The timing loop that the benchmarks share."""
+"""The timing loop of all the benchmarks."""
 
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+_Name = TypeVar("_Name")
 
 
 class Ratio(NamedTuple):
@@ -17,28 +19,32 @@ class Ratio(NamedTuple):
         return f"{self.median:.2f} | {self.low:.2f} to {self.high:.2f}"
 
 
+def seconds(step: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
+    step()
+    return clock() - start
+
+
 def time_rounds(
-    contenders: Mapping[str, Callable[[], object]],
+    implementations: Mapping[_Name, Callable[[], object]],
     rounds: int,
     clock: Callable[[], float] = time.perf_counter,
-) -> dict[str, list[float]]:
-    """Each contender's milliseconds in each round.
+) -> dict[_Name, list[float]]:
+    """Each implementation's milliseconds in each round.
 
     All run in every round and take turns at going first, so a change in load falls on them alike.
     """
-    names = list(contenders)
-    times: dict[str, list[float]] = {name: [] for name in names}
+    names = list(implementations)
+    times: dict[_Name, list[float]] = {name: [] for name in names}
     for index in range(rounds):
         first = index % len(names)
         for name in names[first:] + names[:first]:
-            start = clock()
-            contenders[name]()
-            times[name].append(1e3 * (clock() - start))
+            times[name].append(1e3 * seconds(implementations[name], clock))
     return times
 
 
 def ratio(ours: Sequence[float], *peers: Sequence[float]) -> Ratio:
-    """Against the peer with the best median."""
+    """The ratio to the peer with the lowest median time."""
     peer = min(peers, key=statistics.median)
     ratios = [theirs / own for theirs, own in zip(peer, ours, strict=True)]
     return Ratio(*statistics.quantiles(ratios, n=4, method="inclusive"))

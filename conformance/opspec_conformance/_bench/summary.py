@@ -5,29 +5,25 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from rich.console import RenderableType
 from rich.text import Text
 
-from opspec._backends.fallback import FALLBACK
-from opspec_conformance._bench.contest import Timing
+from opspec_conformance._bench.machine import Limits
+from opspec_conformance._bench.timing import Timing
 from opspec_conformance._report import files, tables
 from opspec_conformance._report.report import environment
 from opspec_conformance._report.text import paragraph, printable
 from opspec_conformance._runner.processes import cores
 
 FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Limits:
-    """As measured in this run: a large copy, and a large matrix product."""
-
-    backend: str
-    device: str
-    dtype: str
-    bytes_a_second: float
-    operations_a_second: float
+_NOTHING = "Nothing was timed."
+_LEGEND = (
+    "The ratio is the peer's time over the kernel's, with its quartiles; * marks a compiled peer, "
+    "and ^ the contract's reference, where the framework has no operator that can be timed. "
+    "Memory is the peak of the kernel and of the peer."
+)
 
 
 @dataclass(frozen=True)
@@ -45,14 +41,13 @@ class Summary:
         return self.ran and not self.errors and all(t.status != "failed" for t in self.timings)
 
     def to_json(self) -> str:
-        timings = [asdict(t) | {"ratio": t.ratio and t.ratio._asdict()} for t in self.timings]
         document = {
             "format": FORMAT,
             "ok": self.ok,
             "environment": environment() | {"cores": cores(), "variables": _variables()},
             "errors": self.errors,
             "limits": [asdict(limits) for limits in self.limits],
-            "results": timings,
+            "results": [_as_json(timing) for timing in self.timings],
         }
         return json.dumps(document, indent=1) + "\n"
 
@@ -73,32 +68,21 @@ class Summary:
         )
 
     def parts(self) -> Iterator[RenderableType]:
-        """For a terminal."""
+        """What a terminal shows."""
         for limits in self.limits:
-            yield Text(
-                paragraph(
-                    f"{limits.backend} on {limits.device}, {limits.dtype}. Measured limits: "
-                    f"{limits.bytes_a_second / 1e9:.0f} GB/s, "
-                    f"{limits.operations_a_second / 1e9:.0f} GFLOP/s."
-                ),
-                "bold",
+            heading = (
+                f"{limits.backend} on {limits.device}, {limits.dtype}. Measured limits: "
+                f"{limits.bytes_a_second / 1e9:.0f} GB/s, "
+                f"{limits.operations_a_second / 1e9:.0f} GFLOP/s."
             )
+            yield Text(paragraph(heading), "bold")
             yield self._table(limits)
         for t in self.timings:
             if t.note:
                 what = {"timed": "Note on", "declined": "Not timed:", "failed": "FAILED"}[t.status]
                 yield Text(paragraph(f"{what} {t.work}, {t.backend}, {t.dtype}: {t.note}"))
         yield from (Text(paragraph(f"Error: {error}")) for error in self.errors)
-        legend = (
-            "The ratio is the peer's time over the kernel's, with its quartiles; * marks a "
-            "compiled peer, and ^ the contract's reference, where the framework has no operator "
-            "that can be timed. Memory is the peak of the kernel and of the peer."
-        )
-        yield (
-            Text(paragraph(legend), "dim")
-            if self.limits
-            else Text("Nothing was timed.", "bold red")
-        )
+        yield Text(paragraph(_LEGEND), "dim") if self.limits else Text(_NOTHING, "bold red")
 
     def _table(self, limits: Limits) -> RenderableType:
         table = tables.new_table("work", "kernel")
@@ -108,31 +92,33 @@ class Summary:
             if t.milliseconds is None or (t.backend, t.dtype) != (limits.backend, limits.dtype):
                 continue
             peer = min(t.peers, key=t.peers.__getitem__, default=None)
+            marks = "^" * peer.is_reference + "*" * peer.is_compiled if peer else ""
+            peaks = t.peak_bytes, t.peer_peak_bytes
             cells = (
                 t.work,
                 str(t.kernel),
                 _figure(t.milliseconds),
-                _figure(t.peers[peer]) + _marks(peer) if peer else "-",
+                _figure(t.peers[peer]) + marks if peer else "-",
                 f"{t.ratio.median:.2f}" if t.ratio else "-",
                 f"{t.ratio.low:.1f}-{t.ratio.high:.1f}" if t.ratio else "-",
-                "/".join(
-                    "-" if n is None else f"{n / 2**20:.0f}"
-                    for n in (t.peak_bytes, t.peer_peak_bytes)
-                ),
-                f"{t.share:.0%}",
+                "/".join("-" if peak is None else f"{peak / 2**20:.0f}" for peak in peaks),
+                f"{t.utilization:.0%}",
             )
             table.add_row(*map(tables.plain, cells))
         return table
 
 
+def _as_json(timing: Timing) -> dict[str, Any]:
+    fields = asdict(timing) | {"ratio": timing.ratio and timing.ratio._asdict()}
+    fields["peers"] = {str(peer): milliseconds for peer, milliseconds in timing.peers.items()}
+    fields["share"] = fields.pop("utilization")  # Its name in stored reports.
+    return fields
+
+
 def _variables() -> dict[str, str]:
-    """Those that move timings."""
+    """The environment variables that affect timings."""
     prefixes = ("THP_", "OMP_", "MKL_", "OPENBLAS_", "NUMBA_NUM_", "OPSPEC_CPU_")
     return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
-
-
-def _marks(peer: str) -> str:
-    return "^" * (f"/{FALLBACK}" in peer) + "*" * peer.endswith(", compiled")
 
 
 def _figure(milliseconds: float) -> str:

@@ -1,7 +1,7 @@
 """What `opspec bench` times."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -44,11 +44,11 @@ class Workload:
     sizes: Mapping[str, int]
     gradients: bool = True
     products: Callable[[Sizes], float] | None = None
-    """The floating-point operations of its forward matrix products, if they are its limit."""
+    """The floating-point operations of its forward matrix products, where those limit the speed."""
     is_linear: bool = False
-    """If so, its backward pass need not read its input."""
-    for_peers: Callable[[Sizes], Arguments] = field(default=lambda sizes: {})
-    """The same call in the options that frameworks have."""
+    """Whether the backward pass can do without the inputs."""
+    for_peers: Callable[[Sizes], Arguments] = lambda sizes: {}
+    """Arguments that restate the call for peers, such as a window as a mask."""
 
     def small(self) -> "Workload":
         sizes = {name: min(size, _SMALL.get(name, size)) for name, size in self.sizes.items()}
@@ -145,8 +145,8 @@ def _adamw(s: Sizes, data: Data) -> Arguments:
 
 
 def _dense(name: str, sizes: Mapping[str, int], **options: Any) -> Workload:
-    share = 0.5 if options.get("causal") else 1
-    return _attention(name, sizes, lambda s, data: options, lambda s: share * s.length)
+    visible = 0.5 if options.get("causal") else 1
+    return _attention(name, sizes, lambda s, data: options, lambda s: visible * s.length)
 
 
 _BERT = {"batch": 4, "heads": 12, "length": 512, "depth": 64}

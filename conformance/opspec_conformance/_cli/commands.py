@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -15,16 +14,13 @@ from rich.console import Console
 from opspec._dispatch import registry
 from opspec_conformance._bench import driver
 from opspec_conformance._cases.suite import NoCases
-from opspec_conformance._cli import bench as _bench
 from opspec_conformance._cli import listings, scaffold
-from opspec_conformance._cli.terminal import FAILED, WRONG_USAGE, long_run, usage
+from opspec_conformance._cli.terminal import FAILED, File, Names, deliver, long_run, option, usage
 from opspec_conformance._report import files, text
-from opspec_conformance._report.report import Report
-from opspec_conformance._runner import runner, scenario_runner
-from opspec_conformance._runner.expectations import as_expect_file
-from opspec_conformance._runner.processes import Lane, cores, lanes
+from opspec_conformance._runner.case_runner import CaseRunner, survey
+from opspec_conformance._runner.processes import WorkerProcess, cores
+from opspec_conformance._runner.scenario_runner import ScenarioRunner
 from opspec_conformance._runner.selection import Selection
-from opspec_conformance._runner.worker import Survey
 
 app = typer.Typer(
     help="Test kernels against the contracts of their operators.",
@@ -54,57 +50,36 @@ def main(
 @app.command()
 def conform(
     backends: Annotated[
-        list[str] | None,
+        Names,
         typer.Argument(
             metavar="[BACKEND | FILE.py:NAME]...", help="By default, all installed backends."
         ),
     ] = None,
-    op: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this operator. Repeatable.")
-    ] = None,
-    dtype: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this dtype. Repeatable.")
-    ] = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this kind of device.")
-    ] = None,
-    case: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Only this case. Repeatable.")
-    ] = None,
+    op: Annotated[Names, option("NAME", "Only this operator. Repeatable.")] = None,
+    dtype: Annotated[Names, option("NAME", "Only this dtype. Repeatable.")] = None,
+    device: Annotated[str | None, option("NAME", "Only this kind of device.")] = None,
+    case: Annotated[Names, option("ID", "Only this case. Repeatable.")] = None,
     scenario: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME|all", help="Compare whole runs, and no cases. Repeatable."),
+        Names, option("NAME|all", "Compare whole runs, and no cases. Repeatable.")
     ] = None,
     framework: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="For FILE.py:NAME. By default, the one it imports."),
+        str | None, option("NAME", "For FILE.py:NAME. By default, the one it imports.")
     ] = None,
-    level: Annotated[
-        str, typer.Option(metavar="quick|standard|full", help="How many cases.")
-    ] = "standard",
-    seed: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Changes the data of every case.")
-    ] = 0,
+    level: Annotated[str, option("quick|standard|full", "How many cases.")] = "standard",
+    seed: Annotated[int, option("N", "Changes the data of every case.", min=0)] = 0,
     jobs: Annotated[
-        int | None,
-        typer.Option(min=1, max=256, metavar="N", help="Workers. By default one a core, up to 8."),
+        int | None, option("N", "Workers. By default one a core, up to 8.", min=1, max=256)
     ] = None,
-    timeout: Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="For one case.")] = 60,
+    timeout: Annotated[float, option("SECONDS", "For one case.", min=0.1)] = 60,
     expect: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Known failures and declines. Any change fails the run."),
+        File, option("FILE", "Known failures and declines. Any change fails the run.")
     ] = None,
     write_expect: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="List this run's failures and declines here."),
+        File, option("FILE", "List this run's failures and declines here.")
     ] = None,
-    json: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the report here.")
-    ] = None,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="The same, for CI.")] = None,
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The same, as one page.")
-    ] = None,
+    json: Annotated[File, option("FILE", "Write the report here.")] = None,
+    junit: Annotated[File, option("FILE", "The same, for CI.")] = None,
+    html: Annotated[File, option("FILE", "The same, as one page.")] = None,
 ) -> None:
     """Judge backends' kernels.
 
@@ -113,98 +88,100 @@ def conform(
     with usage():
         selection = Selection(
             backends or [],
-            op or [],
-            dtype or [],
-            device,
-            case or [],
-            level,
-            seed,
-            expect,
-            scenario or [],
-            framework,
+            ops=op or [],
+            dtypes=dtype or [],
+            device=device,
+            case_ids=case or [],
+            scenario_names=scenario or [],
+            level=level,
+            seed=seed,
+            expect=expect,
+            framework=framework,
         )
-        paths = {"json": json, "junit": junit, "html": html, "write-expect": write_expect}
-        files.check_writable({f"--{flag}": path for flag, path in paths.items()})
+        paths = {"--json": json, "--junit": junit, "--html": html, "--write-expect": write_expect}
+        files.check_writable(paths)
     with long_run() as progress:
+        runner: CaseRunner | ScenarioRunner
         if selection.variants is None:
             workers = jobs or min(len(case or range(8)), _default_jobs())
-            found, is_reporter = runner.conform(selection, workers, timeout, progress), True
+            runner = CaseRunner(selection, timeout, progress, workers)
         else:
-            found, is_reporter = scenario_runner.conform(selection, timeout, progress)
-    if is_reporter:  # A launcher would end rank 0 before its report, if another rank failed first.
-        raise typer.Exit(_deliver(found, paths))
+            runner = ScenarioRunner(selection, timeout, progress)
+        found = runner.run()
+    if runner.should_report:
+        raise typer.Exit(deliver(found, paths))
 
 
 def _default_jobs() -> int:
     return min(8, cores())
 
 
-def _deliver(found: Report, paths: Mapping[str, Path | None]) -> int:
-    """Print and write the report, and return the exit status."""
-    formats: dict[str, Callable[[], str]] = {
-        "json": found.to_json,
-        "junit": found.to_junit,
-        "html": found.to_html,
-        "write-expect": lambda: as_expect_file(found.results),
-    }
-    try:
-        _print(found)
-    finally:  # A closed pipe must not cost the files, nor a full disk the printed report.
-        with usage():
-            for name, path in paths.items():
-                if path is not None:
-                    files.write_whole(f"--{name}", path, formats[name]())
-    return 0 if found.ok else FAILED if found.ran else WRONG_USAGE
+@app.command()
+def bench(
+    backends: Annotated[
+        Names, typer.Argument(metavar="[BACKEND]...", help="By default, all that are installed.")
+    ] = None,
+    work: Annotated[Names, option("NAME", "A workload from `opspec list`. Repeatable.")] = None,
+    op: Annotated[Names, option("NAME", "An operator's workloads. Repeatable.")] = None,
+    size: Annotated[
+        Names, option("NAME=N", "Change a size, such as length=509. Repeatable.")
+    ] = None,
+    dtype: Annotated[Names, option("NAME", "By default float32. Repeatable.")] = None,
+    device: Annotated[str, option("NAME", "The kind of device.")] = "cpu",
+    rounds: Annotated[int | None, option("N", "By default, 3 to 25.", min=2, max=10_000)] = None,
+    compiles: Annotated[
+        bool, typer.Option("--compile/--no-compile", help="Also time the peer compiled.")
+    ] = True,
+    json: Annotated[File, option("FILE", "Write the timings here.")] = None,
+    plot: Annotated[File, option("FILE.svg", "Draw the ratios here.")] = None,
+) -> None:
+    """Time backends' kernels beside their framework's own. Each is checked first.
 
-
-def _print(found: Report) -> None:
-    console = Console()
-    if details := found.details():
-        typer.echo(details + "\n")
-    if found.results:
-        console.print(listings.outcomes(found.results), "")
-    console.print(found.summary(), style="bold green" if found.ok else "bold red", highlight=False)
-
-
-app.command()(_bench.bench)
+    Exits with 1 if a kernel's result is wrong, and 2 for wrong usage or if nothing ran.
+    """
+    with usage():
+        named, works, ops, sizes, dtypes = (
+            list(dict.fromkeys(given or ())) for given in (backends, work, op, size, dtype)
+        )
+        config = driver.BenchConfig(named, works, ops, sizes, dtypes, device, rounds, compiles)
+        if plot is not None and plot.suffix.lower() != ".svg":
+            raise ValueError(f"--plot {plot}: the plot is an SVG. Name it {plot.stem}.svg.")
+        paths = {"--json": json, "--plot": plot}
+        files.check_writable(paths)
+    with long_run() as progress:
+        summary = driver.bench(config, progress)
+    raise typer.Exit(deliver(summary, paths))
 
 
 @app.command()
 def report(
     device: Annotated[str, typer.Argument(metavar="DEVICE", help="A kind, such as cuda.")],
-    backend: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this backend. Repeatable.")
-    ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="By default, opspec-report-DEVICE.")
-    ] = None,
+    backend: Annotated[Names, option("NAME", "Only this backend. Repeatable.")] = None,
+    out: Annotated[File, option("FOLDER", "By default, opspec-report-DEVICE.")] = None,
     minutes: Annotated[
-        float,
-        typer.Option(min=0, metavar="N", help="For the benchmarks. None starts later than this."),
+        float, option("N", "For the benchmarks. None starts later than this.", min=0)
     ] = 7,
 ) -> None:
     """Judge and time every kernel on a device, and write all the reports to a folder."""
     folder = out or Path(f"opspec-report-{device}")
-    paths = {name: folder / f"conformance.{name}" for name in ("json", "html")}
+    paths = {f"--{kind}": folder / f"conformance.{kind}" for kind in ("json", "html")}
     with usage():
-        selection = Selection(backend or [], (), (), device, (), "standard", 0, None)
+        selection = Selection(backend or [], device=device)
         files.make_folder("--out", folder)
-        files.check_writable({f"--out ({name})": path for name, path in paths.items()})
+        files.check_writable({f"--out ({flag[2:]})": path for flag, path in paths.items()})
     with long_run() as progress:
-        found = runner.conform(selection, _default_jobs(), 60, progress)
+        found = CaseRunner(selection, 60, progress, _default_jobs()).run()
     if not found.ran:
         with suppress(OSError):
             folder.rmdir()
-        raise typer.Exit(_deliver(found, {}))
-    status = _deliver(found, paths)
-    deadline = time.monotonic() + 60 * minutes
+        raise typer.Exit(deliver(found, {}))
+    status = deliver(found, paths)
     dtypes = ["float32"] if device == "cpu" else ["bfloat16", "float32"]
+    config = driver.BenchConfig(backend or [], dtypes=dtypes, device=device)
     with long_run() as progress:
-        summary = driver.bench(
-            driver.Programme(backend or [], dtypes=dtypes, device=device), progress, deadline
-        )
-    is_wrong = _bench.deliver(summary, folder / "bench.json", folder / "bench.svg") == FAILED
-    status = FAILED if is_wrong else status
+        summary = driver.bench(config, progress, time.monotonic() + 60 * minutes)
+    paths = {"--json": folder / "bench.json", "--plot": folder / "bench.svg"}
+    status = FAILED if deliver(summary, paths) == FAILED else status
     typer.echo(f"The reports are in {text.printable(str(folder))}.")
     raise typer.Exit(status)
 
@@ -213,7 +190,7 @@ def report(
 def new(
     name: Annotated[str, typer.Argument(metavar="NAME", help="What to call the backend.")],
     framework: Annotated[
-        str, typer.Option(metavar="numpy|torch|tf|paddle", help="Whose arrays its kernels take.")
+        str, option("numpy|torch|tf|paddle", "Whose arrays its kernels take.")
     ] = "numpy",
 ) -> None:
     """Start a plugin in ./opspec-NAME."""
@@ -227,13 +204,9 @@ def new(
 @app.command("list")
 def list_() -> None:
     """List the operators, scenarios, workloads and installed backends."""
-
-    async def survey(lane: Lane) -> dict[str, Survey]:
-        names = dict.fromkeys([*registry.backends(), *registry.failures()])
-        return {name: await lane.survey(name) for name in names}
-
-    with lanes(1) as (lane,):  # A worker keeps the frameworks' noise, and any crash, to itself.
-        backends = listings.backends(asyncio.run(survey(lane)))
+    names = dict.fromkeys([*registry.backends(), *registry.failures()])
+    with closing(WorkerProcess()) as worker:  # It keeps frameworks' noise and crashes to itself.
+        backends = listings.backends({name: asyncio.run(survey(worker, name)) for name in names})
     for table in (listings.operators(), listings.scenarios(), listings.workloads()):
         Console().print(table, "")
     Console().print(backends)

@@ -14,21 +14,18 @@ from opspec_conformance._bench.workloads import WORKLOADS
 from opspec_conformance._cases.case import as_text
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._report.tables import new_table, plain
-from opspec_conformance._results import Result
-from opspec_conformance._runner.worker import Survey
+from opspec_conformance._results import Result, by_subject
+from opspec_conformance._runner.case_worker import Survey
 from opspec_conformance.scenarios import SCENARIOS
 
 
 def outcomes(results: Sequence[Result]) -> Table:
     """A row for each operator and kernel, with the cases passed and run in each dtype."""
     dtypes = list(dict.fromkeys(result.dtype for result in results))
-    rows = defaultdict(list)
-    for result in results:
-        rows[result.subject].append(result)
+    rows = by_subject(results)
     is_scenario = results[0].op in SCENARIOS
-    table = new_table(
-        *("scenario", "backend, way") if is_scenario else ("operator", "backend, kernel")
-    )
+    headings = ("scenario", "backend, way") if is_scenario else ("operator", "backend, kernel")
+    table = new_table(*headings)
     table.columns[0].no_wrap = True
     for column in (*dtypes, "declined"):
         table.add_column(column, justify="right")
@@ -48,11 +45,8 @@ def outcomes(results: Sequence[Result]) -> Table:
 
 def _subject_name(backend: str, kernel: str, device: str) -> Text:
     name = plain(backend if device == "cpu" else f"{backend} ({device})")
-    return (
-        name
-        if kernel == backend.rpartition(".py:")[2]
-        else name + " " + _kernel_name(backend, kernel)
-    )
+    repeats_backend = kernel == backend.rpartition(".py:")[2]  # As in FILE.py:NAME, or a scenario.
+    return name if repeats_backend else name + " " + _kernel_name(backend, kernel)
 
 
 def _kernel_name(backend: str, kernel: str) -> Text:
@@ -94,24 +88,23 @@ def _listed(ops: Sequence[str]) -> str:
 
 
 def workloads() -> Table:
-    table = new_table("workload", "sizes")
-    for name, workload in WORKLOADS.items():
-        sizes = " ".join(f"{size}={value}" for size, value in workload.sizes.items())
-        table.add_row(plain(name, "bold"), plain(sizes))
-    return table
+    sizes = {name: [f"{k}={n}" for k, n in w.sizes.items()] for name, w in WORKLOADS.items()}
+    return _glossary("workload", "sizes", {name: " ".join(each) for name, each in sizes.items()})
 
 
 def operators() -> Table:
-    table = new_table("operator", "")
-    for name, contract in registry.contracts().items():
-        table.add_row(plain(name, "bold"), plain(contract.doc.partition("\n")[0]))
-    return table
+    summaries = {name: c.doc.partition("\n")[0] for name, c in registry.contracts().items()}
+    return _glossary("operator", "", summaries)
 
 
 def scenarios() -> Table:
-    table = new_table("scenario", "")
-    for name, scenario in SCENARIOS.items():
-        table.add_row(plain(name, "bold"), plain(scenario.summary))
+    return _glossary("scenario", "", {name: each.summary for name, each in SCENARIOS.items()})
+
+
+def _glossary(term: str, meaning: str, rows: Mapping[str, str]) -> Table:
+    table = new_table(term, meaning)
+    for name, text in rows.items():
+        table.add_row(plain(name, "bold"), plain(text))
     return table
 
 

@@ -54,9 +54,8 @@ def create(name: str, framework: str, parent: Path) -> Path:
     except FileExistsError:
         raise ValueError(f"{folder} already exists. Choose another name, or move it.") from None
     except OSError as error:
-        raise ValueError(
-            f"{folder} cannot be made: {error.strerror}. Use another folder."
-        ) from None
+        message = f"{folder} cannot be made: {error.strerror}. Use another folder."
+        raise ValueError(message) from None
     try:
         for path, text in texts.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)

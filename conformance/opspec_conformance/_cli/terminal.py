@@ -1,18 +1,38 @@
-"""What the commands share: exit statuses, usage errors and the progress bar."""
+"""What every command uses: option types, usage errors, the progress bar and the output."""
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from opspec_conformance._report import text
+from opspec_conformance._bench.summary import Summary
+from opspec_conformance._cli import listings
+from opspec_conformance._report import files, text
+from opspec_conformance._report.report import Report
 from opspec_conformance._runner import runner
+from opspec_conformance._runner.expectations import as_expect_file
+
+Names: TypeAlias = list[str] | None
+File: TypeAlias = Path | None
 
 FAILED, WRONG_USAGE = 1, 2
+_WRITERS: dict[str, Callable[[Any], str]] = {
+    "--json": lambda outcome: outcome.to_json(),
+    "--junit": Report.to_junit,
+    "--html": Report.to_html,
+    "--write-expect": lambda report: as_expect_file(report.results),
+    "--plot": Summary.to_svg,
+}
+
+
+def option(metavar: str, help: str, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, **limits)
 
 
 @contextmanager
@@ -29,19 +49,37 @@ def long_run() -> Iterator[runner.Progress]:
     """Show a progress bar on a terminal, and let SIGTERM unwind, so that workers are ended."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description:<24}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-    )
-    with Progress(
-        *columns,
-        TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as bar:
+    label = TextColumn("{task.description:<24}", markup=False)
+    columns = label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bar:
         task = bar.add_task("", total=None)
         yield lambda doing, done, total: bar.update(
             task, description=text.printable(doing), completed=done, total=total
         )
+
+
+def deliver(outcome: Report | Summary, paths: Mapping[str, File]) -> int:
+    """Print the outcome, write each flag's file, and return the exit status."""
+    try:
+        _print(outcome)
+    finally:  # A closed pipe must not cost the files, nor a full disk the printed report.
+        with usage():
+            for flag, path in paths.items():
+                if path is not None:
+                    files.write_whole(flag, path, _WRITERS[flag](outcome))
+    return 0 if outcome.ok else FAILED if outcome.ran else WRONG_USAGE
+
+
+def _print(outcome: Report | Summary) -> None:
+    console = Console()
+    if isinstance(outcome, Summary):
+        for part in outcome.parts():
+            console.print(part)
+        return
+    if details := outcome.details():
+        typer.echo(details + "\n")
+    if outcome.results:
+        console.print(listings.outcomes(outcome.results), "")
+    style = "bold green" if outcome.ok else "bold red"
+    console.print(outcome.summary(), style=style, highlight=False)

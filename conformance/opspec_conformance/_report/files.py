@@ -24,15 +24,15 @@ def render(template: str, **values: Any) -> str:
 
 
 def make_folder(flag: str, folder: Path) -> None:
-    with _naming(flag, folder):
+    with _as_usage_error(flag, folder):
         folder.mkdir(parents=True, exist_ok=True)
 
 
 def check_writable(paths: Mapping[str, Path | None]) -> None:
-    """Refuse, before a long run, the paths of these flags that could not be written after it."""
+    """Check each flag's path before a long run, so that the run's report is not lost."""
     taken: dict[Path, str] = {}
     for flag, path in paths.items():
-        with _naming(flag, path):
+        with _as_usage_error(flag, path):
             if path is None or _is_stream(path):
                 continue
             if path.is_dir():
@@ -43,8 +43,8 @@ def check_writable(paths: Mapping[str, Path | None]) -> None:
 
 
 def write_whole(flag: str, path: Path, text: str) -> None:
-    """Leave the old file or the new one, never part of it."""
-    with _naming(flag, path):
+    """Replace the file atomically, or append to a stream."""
+    with _as_usage_error(flag, path):
         if _is_stream(path):
             with path.open("a", encoding="utf-8") as stream:
                 stream.write(text)
@@ -58,13 +58,13 @@ def write_whole(flag: str, path: Path, text: str) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """Such as /dev/stdout, which must not be replaced even where it leads to a file."""
+    """Whether `path` is like /dev/stdout, which must not be replaced even if it leads to a file."""
     is_descriptor = str(path).startswith(("/dev/std", "/dev/fd/"))
     return is_descriptor or (path.exists() and not (path.is_file() or path.is_dir()))
 
 
 @contextmanager
-def _naming(flag: str, path: Path | None) -> Iterator[None]:
+def _as_usage_error(flag: str, path: Path | None) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -47,6 +47,5 @@ def to_html(
 
 
 def _evidence(result: Result) -> str:
-    return "\n".join(
-        line.removeprefix("    ") for line in "\n".join(text.evidence(result)).split("\n")
-    )
+    lines = "\n".join(text.evidence(result)).split("\n")
+    return "\n".join(line.removeprefix("    ") for line in lines)

@@ -1,15 +1,14 @@
 """A report as JUnit XML, which CI services display."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from opspec_conformance._diagnosis.causes import Cause, causes_by_failure
 from opspec_conformance._report import text
-from opspec_conformance._results import Result
+from opspec_conformance._results import Result, by_subject
 
-_COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+_COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def to_junit(
@@ -20,10 +19,7 @@ def to_junit(
 ) -> str:
     """A suite for each kernel, and a test for each case."""
     root, cause_of = Element("testsuites", name="opspec"), causes_by_failure(causes)
-    by_subject = defaultdict(list)
-    for result in results:
-        by_subject[result.subject].append(result)
-    for (op, backend, kernel, device), found in by_subject.items():
+    for (op, backend, kernel, device), found in by_subject(results).items():
         name = f"{backend}.{kernel}.{op}" + ("" if device == "cpu" else f".{device}")
         suite = _add(root, "testsuite", name=name)
         for result in found:
@@ -39,10 +35,8 @@ def to_junit(
             test = _add(suite, "testcase", classname="opspec", name=error.partition(" ")[0])
             _add_outcome(test, "error", error)
     for group in (root, *root):
-        group.set("tests", str(sum(1 for _ in group.iter("testcase"))))
-        group.attrib |= {
-            name: str(sum(1 for _ in group.iter(tag))) for name, tag in _COUNTS.items()
-        }
+        for name, tag in _COUNTS.items():
+            group.set(name, str(len(list(group.iter(tag)))))
     ElementTree.indent(root)
     return ElementTree.tostring(root, "utf-8", xml_declaration=True).decode() + "\n"
 

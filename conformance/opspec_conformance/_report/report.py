@@ -46,12 +46,9 @@ class Report:
         self._devices = devices or {}
         self.results = tuple(results)
         partial = Counter((r.op, r.backend, r.kernel, r.note) for r in results if r.is_partial)
-        self.untested = (
-            *untested,
-            *(
-                f"part of {n} {op} cases of {b}/{k}: {note}."
-                for (op, b, k, note), n in partial.items()
-            ),
+        self.untested = tuple(untested) + tuple(
+            f"part of {count} {op} cases of {backend}/{kernel}: {note}."
+            for (op, backend, kernel, note), count in partial.items()
         )
         self._advice, self._scenarios = advice, scenarios or {}
         self.errors = tuple(errors)
@@ -121,7 +118,7 @@ class Report:
         return junit.to_junit(self.results, self.causes, self.errors, self._replay)
 
     def to_html(self) -> str:
-        """One page that needs nothing else."""
+        """One self-contained page."""
         heading = {
             "summary": self.summary(),
             "ok": self.ok,
@@ -144,9 +141,8 @@ def _spelled_out(value: Any) -> Any:
 
 def environment() -> dict[str, Any]:
     plugins = [entry.dist for entry in metadata.entry_points(group="opspec") if entry.dist]
-    required = [
-        re.split(r"[^\w.-]", line)[0] for plugin in plugins for line in plugin.requires or ()
-    ]
+    requirements = [line for plugin in plugins for line in plugin.requires or ()]
+    required = [re.split(r"[^\w.-]", line)[0] for line in requirements]
     packages = {}
     for name in sorted({"opspec", "numpy", *(plugin.name for plugin in plugins), *required}):
         with suppress(metadata.PackageNotFoundError):

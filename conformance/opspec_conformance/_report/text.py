@@ -63,9 +63,8 @@ def mistake(found: Cause) -> Iterator[str]:
 
 def evidence(result: Result) -> Iterator[str]:
     # An invariant is the plainest statement of all, so it is never cut.
-    shown = [
-        f for n, f in enumerate(result.findings) if n < _MOST_FINDINGS or f.rule == Rule.INVARIANT
-    ]
+    first, later = result.findings[:_MOST_FINDINGS], result.findings[_MOST_FINDINGS:]
+    shown = [*first, *(found for found in later if found.rule == Rule.INVARIANT)]
     for found in shown:
         yield from finding(found)
     if rest := [f.output or f.rule for f in result.findings if f not in shown]:

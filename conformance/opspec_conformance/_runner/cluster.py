@@ -4,141 +4,124 @@ import asyncio
 import hashlib
 import pickle
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from opspec._dispatch.registry import Unavailable
 from opspec._training.engine import Training
-from opspec_conformance._results import Status
 from opspec_conformance._runner import scenario_worker
-from opspec_conformance._runner.processes import Lane, WorkerLost
+from opspec_conformance._runner.processes import LOAD_TIMEOUT, WorkerError, WorkerProcess
+from opspec_conformance._runner.scenario_worker import EngineInfo
 from opspec_conformance._runs.record import Run
 from opspec_conformance.scenarios._script import Fit, Script
 
-_PROCESSES = 2
-_START_TIMEOUT = 300.0
-_GRACE = 1.0
+_WORLD_SIZE = 2
+_GRACE = 1.0  # Seconds that the other ranks get to fail too, after the first has.
 _ORDINARY_STEPS = 200
 
 
-class Mishap(Exception):
-    """A worker died, hung or raised."""
+class Cluster:
+    """One worker, and a second if replicas are processes and no launcher has started the rest."""
 
-    def __init__(self, status: Status, message: str, printed: str = "") -> None:
-        super().__init__(message)
-        self.status, self.printed = status, printed
-
-
-class Team:
-    """One worker, and a second if replicas will be processes and no launcher has made a cluster."""
-
-    def __init__(self, backend: str, logs: Path, timeout: float, needs_cluster: bool) -> None:
-        self.backend = backend
-        self._logs, self._timeout, self._needs_cluster = logs, timeout, needs_cluster
-        self._lanes: list[Lane] = []
-        self._survey: scenario_worker.Survey | None = None
+    def __init__(self, backend: str, timeout: float, has_replicas: bool) -> None:
+        self.backend, self._timeout, self._has_replicas = backend, timeout, has_replicas
+        self._workers: list[WorkerProcess] = []
+        self._engine: EngineInfo | None = None
         self._has_joined = False
-        self._played: dict[bytes, list[Run]] = {}
+        self._cached_runs: dict[bytes, list[Run]] = {}
 
     def close(self) -> None:
         with ExitStack() as stack:
-            while self._lanes:
-                stack.callback(self._lanes.pop().close)
+            while self._workers:
+                stack.callback(self._workers.pop().close)
 
-    @property
-    def is_up(self) -> bool:
-        return bool(self._lanes)
+    async def engine(self) -> EngineInfo:
+        self._engine = self._engine or await self._add_worker()
+        return self._engine
 
-    def survey(self) -> scenario_worker.Survey:
-        if self._survey is None:
-            self._survey = self._add_worker()
-        return self._survey
-
-    def play(self, training: Training, script: Script) -> list[Run]:
+    async def run(self, training: Training, script: Script) -> list[Run]:
+        """A run for each replica."""
         key = hashlib.sha256(pickle.dumps((training, script))).digest()
-        if key in self._played:
-            return self._played[key]
-        is_spread = self.survey().strategies.get(training.strategy or "") == "processes"
-        self._assemble(is_spread)
+        if key in self._cached_runs:
+            return self._cached_runs[key]
+        engine = await self.engine()
+        is_collective = engine.strategies.get(training.strategy or "") == "processes"
+        await self._start(engine, is_collective)
         steps = sum(len(a.batches) * a.epochs for a in script if isinstance(a, Fit))
-        calls = [(scenario_worker.play, training, script)] * (len(self._lanes) if is_spread else 1)
-        runs = self._call(self._timeout * max(steps / _ORDINARY_STEPS, 1), calls, ends=is_spread)
-        if training.strategy is None:  # Several entries are compared with such a run.
-            self._played[key] = runs
+        timeout = self._timeout * max(steps / _ORDINARY_STEPS, 1)
+        calls = dict.fromkeys(range(len(self._workers) if is_collective else 1), (training, script))
+        runs = await self._call(timeout, scenario_worker.run, calls, is_collective)
+        if training.strategy is None:  # Every strategy and peer is compared with such a run.
+            self._cached_runs[key] = runs
         return runs
 
-    def _assemble(self, is_spread: bool) -> None:
-        _, strategies, launched_rank = self.survey()
-        if not self._lanes:
-            if is_spread and launched_rank is not None:
-                raise Mishap("crashed", "not run: the launcher's cluster has lost a worker")
-            self._add_worker()
-            self._has_joined = launched_rank is not None  # That cluster cannot be joined again.
-        if self._has_joined or not self._needs_cluster or "processes" not in strategies.values():
+    async def _start(self, engine: EngineInfo, is_collective: bool) -> None:
+        """Replace the workers if they were lost, and join them in a process group if need be."""
+        _, strategies, launched_rank = engine
+        if not self._workers:
+            if is_collective and launched_rank is not None:
+                raise WorkerError("crashed", "not run: the launcher's cluster has lost a worker")
+            await self._add_worker()
+            self._has_joined = launched_rank is not None  # A launcher's cannot be joined again.
+        if self._has_joined or not self._has_replicas or "processes" not in strategies.values():
             return
         self._has_joined = True
         if launched_rank is not None:
-            self._call(_START_TIMEOUT, [(scenario_worker.join, launched_rank, ())], ends=True)
+            await self._call(LOAD_TIMEOUT, scenario_worker.join, {0: (launched_rank, ())})
             return
-        while len(self._lanes) < _PROCESSES:
-            self._add_worker()
-        ports = _free_ports(_PROCESSES)
-        joins = [(scenario_worker.join, rank, ports) for rank in range(_PROCESSES)]
-        self._call(max(self._timeout, 60), joins, ends=True)
+        while len(self._workers) < _WORLD_SIZE:
+            await self._add_worker()
+        ports = _free_ports(_WORLD_SIZE)
+        calls = {rank: (rank, ports) for rank in range(_WORLD_SIZE)}
+        await self._call(max(self._timeout, 60), scenario_worker.join, calls)
 
-    def _add_worker(self) -> scenario_worker.Survey:
-        rank = len(self._lanes)
-        self._lanes.append(Lane(self._logs / f"{id(self)}-{rank}"))
-        return self._call(
-            _START_TIMEOUT, [(scenario_worker.load, self.backend)], ends=True, first=rank
-        )
+    async def _add_worker(self) -> EngineInfo:
+        rank = len(self._workers)
+        self._workers.append(WorkerProcess())
+        return await self._call(LOAD_TIMEOUT, scenario_worker.load, {rank: (self.backend,)})
 
-    def _call(
-        self, timeout: float, calls: Sequence[tuple[Any, ...]], ends: bool, first: int = 0
+    async def _call(
+        self,
+        timeout: float,
+        function: Callable[..., Any],
+        arguments: Mapping[int, Sequence[Any]],
+        is_collective: bool = True,
     ) -> Any:
-        """Make each call on a worker of its own, and return the first one's result.
+        """Call `function` on each rank in `arguments`, and return the first rank's result.
 
-        The team ends if a worker is lost or, with `ends`, raises: the others may wait for it.
+        All the workers end if one is lost, or raises in a call where others may wait for it.
         """
-        lanes = self._lanes[first : first + len(calls)]
-        result, errors = asyncio.run(_together(lanes, timeout, calls))
+        errors: dict[int, Exception] = {}  # In order of arrival.
+
+        async def call(rank: int) -> Any:
+            try:
+                guarded = scenario_worker.with_plain_errors
+                return await self._workers[rank].call(timeout, guarded, function, *arguments[rank])
+            except Exception as error:
+                errors[rank] = error
+                raise
+
+        tasks = [asyncio.create_task(call(rank)) for rank in arguments]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+        await asyncio.wait(tasks, timeout=_GRACE)
+        for task in tasks:
+            task.cancel()
+        first, *_ = await asyncio.gather(*tasks, return_exceptions=True)
         if not errors:
-            return result
-        if len(errors) == len(calls) and all(isinstance(e, Unavailable) for e in errors.values()):
-            raise errors[0]
-        # A death explains the errors of the others.
-        index = min(errors, key=lambda index: not isinstance(errors[index], WorkerLost))
-        error, printed = errors[index], lanes[index].printed()
-        who = f"worker {first + index}" if len(self._lanes) > 1 else "the worker"
-        if ends or isinstance(error, WorkerLost):
+            return first
+        if all(isinstance(errors.get(rank), Unavailable) for rank in arguments):
+            raise first
+
+        # One worker's death explains the errors of the others.
+        rank = min(errors, key=lambda rank: not isinstance(errors[rank], WorkerError))
+        error, printed = errors[rank], self._workers[rank].printed()
+        who = f"worker {rank}" if len(self._workers) > 1 else "the worker"
+        if is_collective or isinstance(error, WorkerError):
             self.close()
-        if isinstance(error, WorkerLost):
-            raise Mishap(error.status, f"{who} was lost: {error}", printed)
-        raise Mishap("failed", f"{who} raised {error}", printed)
-
-
-async def _together(
-    lanes: Sequence[Lane], timeout: float, calls: Sequence[tuple[Callable[..., Any], ...]]
-) -> tuple[Any, dict[int, BaseException]]:
-    """The first lane's result, or the errors in order of arrival. No lane outwaits an error."""
-    errors: dict[int, BaseException] = {}
-
-    async def call(index: int) -> Any:
-        try:
-            return await lanes[index].call(timeout, scenario_worker.guarded, *calls[index])
-        except Exception as error:
-            errors[index] = error
-            raise
-
-    tasks = [asyncio.create_task(call(index)) for index in range(len(lanes))]
-    _, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
-    if pending:
-        await asyncio.wait(pending, timeout=_GRACE)
-    for task in tasks:
-        task.cancel()
-    return (await asyncio.gather(*tasks, return_exceptions=True))[0], errors
+        if isinstance(error, WorkerError):
+            raise WorkerError(error.status, f"{who} was lost: {error}", printed)
+        raise WorkerError("failed", f"{who} raised {error}", printed, is_fatal=is_collective)
 
 
 def _free_ports(count: int) -> list[int]:

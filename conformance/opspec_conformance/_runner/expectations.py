@@ -29,7 +29,7 @@ class _Entry:
         kernel = f"{result.backend}/{result.kernel}"
         return _matches(kernel, self.kernel) and _matches(result.case, self.case)
 
-    def foresees(self, result: Result) -> bool:
+    def expects(self, result: Result) -> bool:
         return _outcome(result) is not None and self.outcome in (None, _outcome(result))
 
 
@@ -63,32 +63,25 @@ class Expectations:
                 raise ValueError(f"{path}, line {number}: {error}") from None
 
     def applied(self, results: Sequence[Result]) -> list[Result]:
-        """Excuse what is listed. Fail a decline that is not, and a line that no longer holds."""
+        """Excuse listed failures. Fail unlisted declines, and passes that a line says fail."""
         covering = [
             [e for key in ("*", r.case) for e in self._by_case.get(key, ()) if e.covers(r)]
             for r in results
         ]
         pairs = list(zip(results, covering, strict=True))
-        holding = {e for result, entries in pairs for e in entries if e.foresees(result)}
+        confirmed = {e for result, entries in pairs for e in entries if e.expects(result)}
         judged = []
         for result, entries in pairs:
-            if any(entry.foresees(result) for entry in entries):
+            stale = [entry for entry in entries if entry not in confirmed]
+            if any(entry.expects(result) for entry in entries):
                 result = replace(result, status="expected") if result.is_failure else result
             elif _outcome(result) == "declined":
-                result = _failed(
-                    result,
-                    Rule.NEW_DECLINE,
-                    f"{self._path} does not list this decline: {result.note}",
-                )
-            elif gone := [
-                entry for entry in entries if entry not in holding and not result.is_failure
-            ]:
-                holding.update(gone)  # One report of each is enough.
-                result = _failed(
-                    result,
-                    Rule.NOW_PASSES,
-                    f"it now passes. Remove line {gone[0].line} of {self._path}.",
-                )
+                message = f"{self._path} does not list this decline: {result.note}"
+                result = _failed(result, Rule.NEW_DECLINE, message)
+            elif stale and not result.is_failure:
+                confirmed.update(stale)  # Each stale line is reported once.
+                message = f"it now passes. Remove line {stale[0].line} of {self._path}."
+                result = _failed(result, Rule.NOW_PASSES, message)
             judged.append(result)
         return judged
 

@@ -1,24 +1,24 @@
-"""One worker process, replaced whenever it dies or hangs."""
+"""A worker process, which is replaced whenever it dies or hangs."""
 
 import asyncio
+import faulthandler
+import logging
 import multiprocessing
 import os
 import signal
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pebble import ProcessExpired, ProcessPool
 
 from opspec_conformance._results import Status
-from opspec_conformance._runner import worker
-from opspec_conformance._runner.user_file import Hints
 
 _T = TypeVar("_T")
 
-_LOAD_TIMEOUT = 300.0
+LOAD_TIMEOUT = 300.0
 _MOST_LINES = 8
 _SIGKILL = 9  # Windows has no name for it.
 
@@ -27,63 +27,53 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class WorkerLost(Exception):
-    def __init__(self, status: Status, message: str) -> None:
+class WorkerError(Exception):
+    """A worker "crashed", hit its "timeout", or raised ("failed"). If `is_fatal`, it is gone."""
+
+    def __init__(self, status: Status, message: str, printed: str = "", is_fatal: bool = True):
         super().__init__(message)
-        self.status = status
+        self.status, self.printed, self.is_fatal = status, printed, is_fatal
 
 
-class Lane:
-    def __init__(self, log: Path, hints: Hints | None = None) -> None:
-        log.touch()
-        self._log, self._hints = log, hints or Hints()
-        self._surveys: dict[str, worker.Survey] = {}
-        self._pool = _pool(log, self._hints)
+class WorkerProcess:
+    """The process starts at the first call. It, and each replacement, first runs `setup`."""
+
+    def __init__(self, setup: Callable[[], None] | None = None) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="opspec-")
+        self._log, self._setup = Path(self._folder.name, "output"), setup
+        self._log.touch()
+        self._loaded: dict[object, Any] = {}
+        self._pool = self._new_pool()
 
     def close(self) -> None:
-        self._pool.stop()  # type: ignore[no-untyped-call]
-        self._pool.join()
+        with self._folder:
+            self._stop()
 
     def restart(self) -> None:
-        """End the worker, which frees its device. The next call starts another."""
-        self.close()
-        self._surveys.clear()
-        self._pool = _pool(self._log, self._hints)
-
-    async def load(self, backend: str) -> worker.Survey:
-        """Import a backend ahead of its cases, so that their time limit need not allow for it."""
-        if backend not in self._surveys:
-            self._surveys[backend] = await self.call(_LOAD_TIMEOUT, worker.survey, backend)
-        return self._surveys[backend]
-
-    async def survey(self, backend: str) -> worker.Survey:
-        """`load`, with any failure as the survey's problem."""
-        try:
-            return await self.load(backend)
-        except Exception as error:  # The worker was lost, or the adapter or the user's file raised.
-            cause = (
-                str(error)
-                if isinstance(error, WorkerLost | ValueError)
-                else f"{type(error).__name__}: {error}"
-            )
-            return worker.Survey({}, f"{backend} failed to load: {cause}", is_broken=True)
+        """End the process, which frees its device. The next call starts another."""
+        self._stop()
+        self._pool = self._new_pool()
 
     async def call(self, timeout: float, function: Callable[..., _T], *args: Any) -> _T:
-        with self._log.open("r+b") as log:
-            log.truncate()
+        """Raises what `function` raises, or `WorkerError` if the process dies or hangs."""
+        os.truncate(self._log, 0)
         try:
-            return await asyncio.wrap_future(
-                self._pool.schedule(function, list(args), timeout=timeout)
-            )
+            return await asyncio.wrap_future(self._pool.schedule(function, args, timeout=timeout))
         except TimeoutError:
-            lost = WorkerLost("timeout", f"it was stopped after {timeout:g} s")
+            error = WorkerError("timeout", f"it was stopped after {timeout:g} s")
         except ProcessExpired as death:
-            lost = WorkerLost("crashed", f"it ended the process: {_death(death.exitcode)}")
-        self._surveys.clear()
-        raise lost
+            error = WorkerError("crashed", f"it ended the process: {_death(death.exitcode)}")
+        self._loaded.clear()
+        raise error
+
+    async def load(self, function: Callable[[str], _T], backend: str) -> _T:
+        """Call `function` once in each process, so that no job's time limit covers imports."""
+        if (function, backend) not in self._loaded:
+            self._loaded[function, backend] = await self.call(LOAD_TIMEOUT, function, backend)
+        return self._loaded[function, backend]
 
     def printed(self) -> str:
-        """The end of the last call's output. After a crash, that holds the innermost frames."""
+        """The end of the last call's output, with the innermost frames if the call crashed."""
         text = self._log.read_text(errors="replace")
         before, fatal, stack = text.rpartition("Fatal Python error")
         if not fatal:
@@ -91,16 +81,35 @@ class Lane:
         frames = [line.strip() for line in stack.splitlines() if line.startswith("  File")]
         return "\n".join([*before.splitlines()[-_MOST_LINES:], *frames[:2]])
 
+    def _new_pool(self) -> ProcessPool:
+        spawn: Any = multiprocessing.get_context("spawn")  # Frameworks do not survive a fork.
+        return ProcessPool(1, initializer=_start, initargs=[self._log, self._setup], context=spawn)
 
-@contextmanager
-def lanes(count: int, hints: Hints | None = None) -> Iterator[list[Lane]]:
-    with tempfile.TemporaryDirectory(prefix="opspec-") as logs, ExitStack() as stack:
-        yield [stack.enter_context(closing(Lane(Path(logs, str(n)), hints))) for n in range(count)]
+    def _stop(self) -> None:
+        self._pool.stop()  # type: ignore[no-untyped-call]
+        self._pool.join()
+        self._loaded.clear()
 
 
-def _pool(log: Path, hints: Hints) -> ProcessPool:
-    context: Any = multiprocessing.get_context("spawn")  # Frameworks do not survive a fork.
-    return ProcessPool(1, initializer=worker.start, initargs=[str(log), hints], context=context)
+def _start(log: Path, setup: Callable[[], None] | None) -> None:
+    """In the worker: send all output to `log`, and die with the parent, however that ends."""
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    faulthandler.enable(all_threads=False)
+    # Under "spawn", a lock that a library makes has a name, and is reported as leaked at the end.
+    multiprocessing.set_start_method(None, force=True)
+    logging.getLogger("opspec").disabled = True
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if setup:
+        setup()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
 
 def _death(code: int) -> str:

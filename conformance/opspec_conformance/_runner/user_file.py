@@ -14,8 +14,8 @@ from opspec._kernels.bound import BoundKernel
 from opspec_conformance._tolerances.formats import FORMATS
 
 
-class Hints(NamedTuple):
-    """What the command line says of a plain function."""
+class FileOptions(NamedTuple):
+    """--op and --framework, which a plain function cannot declare as a `Kernel` does."""
 
     ops: tuple[str, ...] = ()
     framework: str | None = None
@@ -35,7 +35,7 @@ def check_source(source: str) -> None:
 
 
 @functools.cache
-def kernels_in(source: str, hints: Hints) -> tuple[BoundKernel, ...]:
+def kernels_in(source: str, options: FileOptions) -> tuple[BoundKernel, ...]:
     """NAME is a function, a `Kernel` or a list of them. This runs the file."""
     path, _, name = source.rpartition(":")
     module = _imported(Path(path).resolve())
@@ -45,10 +45,9 @@ def kernels_in(source: str, hints: Hints) -> tuple[BoundKernel, ...]:
     found = getattr(module, name)
     kernels = found if isinstance(found, list | tuple) else [found]
     if not all(isinstance(kernel, Kernel) for kernel in kernels):
-        op, framework = _operator(name, hints), hints.framework or _framework(module)
-        kernels = [
-            Kernel(op, found, framework=framework, devices=None, dtypes=list(FORMATS), name=name)
-        ]
+        op, framework = _operator(name, options), options.framework or _framework(module)
+        kernel = Kernel(op, found, framework=framework, devices=None, dtypes=[*FORMATS], name=name)
+        kernels = [kernel]
     return tuple(registry.bind(kernel, source) for kernel in kernels)
 
 
@@ -68,24 +67,23 @@ def _is_own(value: object, module: ModuleType) -> bool:
     return isinstance(value, Kernel) or getattr(value, "__module__", None) == module.__name__
 
 
-def _operator(name: str, hints: Hints) -> str:
-    if len(hints.ops) > 1:
-        raise ValueError(f"one function computes one operator, got {', '.join(hints.ops)}.")
+def _operator(name: str, options: FileOptions) -> str:
+    if len(options.ops) > 1:
+        raise ValueError(f"one function computes one operator, got {', '.join(options.ops)}.")
     mentioned = [op for op in registry.contracts() if op in name.lower()]
-    if not (hints.ops or mentioned):
+    if not (options.ops or mentioned):
         raise ValueError(f"the name {name} does not say which operator it is. Add --op NAME.")
-    return hints.ops[0] if hints.ops else max(mentioned, key=len)
+    return options.ops[0] if options.ops else max(mentioned, key=len)
 
 
 def _framework(module: ModuleType) -> str:
-    """The one that the file imports, or else NumPy."""
-    packages = {
-        str(
-            value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
-        ).partition(".")[0]
+    """The framework that the file imports, or else NumPy."""
+    sources = (
+        value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
         for value in vars(module).values()
-    }
-    found = [n for n, loader in registry.loaders().items() if loader.module in packages - {"numpy"}]
+    )
+    packages = {str(source).partition(".")[0] for source in sources} - {"numpy"}
+    found = [name for name, loader in registry.loaders().items() if loader.module in packages]
     if len(found) > 1:
         raise ValueError(f"the file imports {' and '.join(found)}. Add --framework NAME.")
     return found[0] if found else "numpy"

@@ -33,7 +33,7 @@ class Comparison:
 
     @property
     def tensor(self) -> str | None:
-        """The first tensor of that step that does, in the order of recording."""
+        """The first tensor to diverge at that step, in the order of recording."""
         return self._finding.output if self._finding else None
 
     def __bool__(self) -> bool:
@@ -79,9 +79,7 @@ def compare_runs(
 
 def _by_name(argument: str, given: Tolerance) -> Callable[[str], float]:
     table = given if isinstance(given, Mapping) else {"*": given}
-    if not all(
-        isinstance(value, Real) and 0 <= float(value) < math.inf for value in table.values()
-    ):
+    if not all(isinstance(x, Real) and 0 <= float(x) < math.inf for x in table.values()):
         raise ValueError(
             f"compare_runs: {argument} must be 0 or more, or a dict of such, got {given!r}."
         )
@@ -115,8 +113,8 @@ def _measure(
     ours, theirs = got.astype(np.float64), expected.astype(np.float64)
     same |= np.isnan(ours) & np.isnan(theirs)
     size = np.where(np.isfinite(theirs), np.abs(theirs), 0.0)
-    error, marks = np.where(same, 0.0, np.abs(ours - theirs)), atol + rtol * size
-    shares = np.where(same, 0.0, error / marks)
+    error, tolerances = np.where(same, 0.0, np.abs(ours - theirs)), atol + rtol * size
+    shares = np.where(same, 0.0, error / tolerances)
     shares[np.isnan(shares)] = math.inf
     share = float(shares.max())
     spread = float(np.linalg.norm(error) / np.linalg.norm(size)) if rms else math.nan
@@ -131,8 +129,8 @@ def _measure(
         problem = f"its RMS error is {spread:.2g} of its RMS, and {rms:g} would pass"
     ranking = shares if atol or rtol else np.where(wrong, np.nan_to_num(error, nan=math.inf), -1)
     index = tuple(map(int, np.unravel_index(ranking.argmax(), shares.shape)))
-    mark = math.nan if rms and not marks[index] else float(marks[index])
-    return share, (problem, Element(index, float(ours[index]), float(theirs[index]), mark))
+    tolerance = math.nan if rms and not tolerances[index] else float(tolerances[index])
+    return share, (problem, Element(index, float(ours[index]), float(theirs[index]), tolerance))
 
 
 def _diverged(

@@ -28,12 +28,12 @@ SCENARIOS: dict[str, Scenario] = {
 
 
 def is_variant(case_id: str) -> bool:
-    """Whether an id belongs to a scenario. Unlike an operator's name, each has a hyphen."""
+    """Whether an id belongs to a scenario. Scenarios' names have a hyphen, and operators' none."""
     return "-" in case_id.partition("/")[0]
 
 
 def select(names: Sequence[str], case_ids: Sequence[str], level: str, seed: int) -> list[Variant]:
-    """The variants of the scenarios in `names`, or those of them that `case_ids` has."""
+    """The variants of the scenarios in `names`, narrowed to `case_ids` if any are given."""
     for name in names:
         if name not in (*SCENARIOS, "all"):
             raise ValueError(nearest("scenario", name, [*SCENARIOS, "all"]))

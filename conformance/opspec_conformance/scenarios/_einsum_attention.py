@@ -1,4 +1,4 @@
-"""The attention layer in float64, with delayed scaling. It shares no code with the layer."""
+"""The attention layer in float64, with delayed scaling. It uses none of the layer's code."""
 
 from collections import deque
 from typing import Any
@@ -22,7 +22,7 @@ class _Quantizer:
         self.scale = np.float32(1)
 
     def __call__(self, x: NDArray[Any]) -> NDArray[Any]:
-        """Round with the scale of earlier steps, and then advance it."""
+        """Round with the scale from earlier steps, and then update the scale."""
         scaled = np.clip(x.astype(np.float32) * self.scale, -self._largest, self._largest)
         rounded = scaled.astype(self._dtype).astype(np.float64) / self.scale
         self._pending.append(np.abs(x).max())
@@ -34,7 +34,7 @@ class _Quantizer:
         return rounded
 
 
-class _Map:
+class _Linear:
     def __init__(self, weight: NDArray[Any], bias: NDArray[Any], fp8: DelayedScaling | None):
         self._weight, self.bias = weight.astype(np.float64), bias
         self.quantizers = []
@@ -46,11 +46,11 @@ class _Map:
     def _rounded(self, index: int, x: NDArray[Any]) -> NDArray[Any]:
         return self.quantizers[index](x) if self.quantizers else x.astype(np.float64)
 
-    def product(self, x: NDArray[Any]) -> NDArray[Any]:
+    def forward(self, x: NDArray[Any]) -> NDArray[Any]:
         self._operands = self._rounded(0, x), self._rounded(1, self._weight)
         return self._operands[0] @ self._operands[1]
 
-    def back(self, dy: NDArray[Any]) -> NDArray[Any]:
+    def backward(self, dy: NDArray[Any]) -> NDArray[Any]:
         (x, weight), rounded = self._operands, self._rounded(2, dy)
         self.gradients = {
             "weight": np.einsum("sbc,sbd->cd", x, rounded, optimize=True),
@@ -64,7 +64,7 @@ class EinsumAttention:
 
     def __init__(self, weights: Values, heads: int, fp8: DelayedScaling | None) -> None:
         names = [name.removesuffix("_weight") for name in weights if name.endswith("_weight")]
-        self._maps = {n: _Map(weights[f"{n}_weight"], weights[f"{n}_bias"], fp8) for n in names}
+        self._maps = {n: _Linear(weights[f"{n}_weight"], weights[f"{n}_bias"], fp8) for n in names}
         self._heads = heads
 
     def call(self, inputs: Values, dy: NDArray[Any]) -> dict[str, NDArray[Any]]:
@@ -74,10 +74,9 @@ class EinsumAttention:
             sources = {"0.query": ("x", 1), "0.kv": ("context", 2)}
         parts: list[NDArray[Any]] = []
         for name, (source, count) in sources.items():
-            packed = self._maps[name].product(inputs[source]) + self._maps[name].bias
-            parts += list(
-                np.moveaxis(packed.reshape(*packed.shape[:2], self._heads, count, -1), 3, 0)
-            )
+            packed = self._maps[name].forward(inputs[source]) + self._maps[name].bias
+            packed = packed.reshape(*packed.shape[:2], self._heads, count, -1)
+            parts += list(np.moveaxis(packed, 3, 0))
         q, k, v = parts
         scale, output = q.shape[-1] ** -0.5, self._maps["0.output"]
 
@@ -86,10 +85,10 @@ class EinsumAttention:
         p = np.exp(scores - scores.max(-1, keepdims=True))
         p /= p.sum(-1, keepdims=True)
         attended = np.einsum("bnij,jbne->ibne", p, v, optimize=True)
-        y = output.product(attended.reshape(*attended.shape[:2], -1))
+        y = output.forward(attended.reshape(*attended.shape[:2], -1))
         found = {"output": y, "output bias": output.bias}
 
-        dattended = output.back(dy).reshape(attended.shape)
+        dattended = output.backward(dy).reshape(attended.shape)
         dp = np.einsum("ibne,jbne->bnij", dattended, v, optimize=True)
         dscores = p * (dp - (p * dp).sum(-1, keepdims=True)) * scale
         dparts = [
@@ -99,7 +98,8 @@ class EinsumAttention:
         ]
         for name, (source, count) in sources.items():
             dpacked, dparts = np.stack(dparts[:count], axis=3), dparts[count:]
-            found[f"d({source})"] = self._maps[name].back(dpacked.reshape(*dpacked.shape[:2], -1))
+            dpacked = dpacked.reshape(*dpacked.shape[:2], -1)
+            found[f"d({source})"] = self._maps[name].backward(dpacked)
         for name, each in self._maps.items():
             found |= {f"d({name}_{kind})": values for kind, values in each.gradients.items()}
             if each.quantizers:

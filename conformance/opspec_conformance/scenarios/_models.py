@@ -57,7 +57,7 @@ def linear(width: int, out_width: int) -> dict[str, Any]:
     return {"name": "linear", "width": width, "out_width": out_width}
 
 
-def lively_weights(rng: np.random.Generator, layers: Sequence[Mapping[str, Any]]) -> Values:
+def unit_scale_weights(rng: np.random.Generator, layers: Sequence[Mapping[str, Any]]) -> Values:
     """Weights that keep activations and attention scores near 1, and biases that are not zero."""
     weights = {}
     for index, layer in enumerate(layers):

@@ -8,13 +8,14 @@ import numpy as np
 from opspec import DelayedScaling, LossScaling
 from opspec._training.engine import Training
 from opspec_conformance._runs.record import Run
-from opspec_conformance.scenarios import _invariants, _models
+from opspec_conformance.scenarios import _checks, _models
+from opspec_conformance.scenarios._checks import Check, agree, only
 from opspec_conformance.scenarios._models import linear, normal
-from opspec_conformance.scenarios._scenario import Check, Variant, agree, only
+from opspec_conformance.scenarios._scenario import Variant
 from opspec_conformance.scenarios._script import Script, stepwise
 
 MAGNITUDES = (1.0, 3.0, 0.5, 0.25, 0.25, 0.25)
-"""Of each step's data in fp8. The second saturates, and a history of 3 then forgets it."""
+"""The size of each step's data in fp8. Step 2 saturates, and a history of 3 then forgets it."""
 
 CHOICES: list[dict[str, Any]] = [
     {"model": "transformer"},
@@ -33,12 +34,12 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
 
 
 def recipe(variant: Variant) -> tuple[Training, Script]:
-    """Six steps of the variant's "model", in "fp8" or with an "overflow" if it says so."""
+    """Six steps of the variant's "model", with fp8 or a loss overflow if the variant has one."""
     rng = variant.generator()
     layers = _LAYERS[variant["model"]]
     training = Training(
         layers=layers,
-        weights=_models.lively_weights(rng, layers),
+        weights=_models.unit_scale_weights(rng, layers),
         metrics={"loss": _models.squared_error},
         optimizer="sgd" if variant["fp8"] else "fused_adamw",
         # A key's bias has only rounding for a gradient, which a small eps would magnify.
@@ -59,7 +60,8 @@ def recipe(variant: Variant) -> tuple[Training, Script]:
     return training, stepwise(batches, 0.01)
 
 
-def alike(training: Training, who: str, run: Run, other: str, expected: Run) -> Iterator[Check]:
+def compare(training: Training, who: str, run: Run, other: str, expected: Run) -> Iterator[Check]:
+    """Check two runs of one recipe against each other, and the invariants of the first."""
     what = f"{who} against {other}"
     if training.fp8:
         # Where a rounding to fp8 falls the other way, that element moves by up to a quarter.
@@ -67,9 +69,9 @@ def alike(training: Training, who: str, run: Run, other: str, expected: Run) -> 
         yield agree(what, only(run, *amaxes), only(expected, *amaxes), rtol=0.05)
         ours, theirs = (only(each, "*", without=amaxes) for each in (run, expected))
         yield agree(what, ours, theirs, rms=2e-3)
-        yield from _invariants.rescales(who, run)
+        yield from _checks.fp8_scales_move(who, run)
     else:
         yield agree(what, run, expected, rtol=1e-5, atol={"*.exp_avg_sq": 1e-10, "*": 1e-6})
     if training.loss_scaling:
-        yield from _invariants.skips(who, training, run, _OVERFLOW_STEP)
-    yield _invariants.learns(who, training, run)
+        yield from _checks.overflow_is_skipped(who, training, run, _OVERFLOW_STEP)
+    yield _checks.weights_change(who, training, run)

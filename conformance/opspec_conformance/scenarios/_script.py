@@ -1,4 +1,4 @@
-"""What a trainer is put through, and the record of that.
+"""A script of training and evaluation steps, and the recorder that runs one on a trainer.
 
 Each update or call is a step, counted from 1. An epoch's metrics belong to its last step.
 """
@@ -54,16 +54,16 @@ def stepwise(batches: Sequence[Batch], rate: float) -> list[Fit]:
     return [Fit([batch], [rate]) for batch in batches]
 
 
-class Player:
-    """`gather` gives what each process that takes part has passed to it."""
+class Recorder:
+    """`gather` is an all-gather over the processes that hold replicas."""
 
     def __init__(self, trainer: Trainer, gather: Callable[[Any], Sequence[Any]]) -> None:
         self._trainer, self._gather = trainer, gather
         self._runs = [Run() for _ in trainer.states()]
         self._step = 0
 
-    def play(self, script: Script) -> list[Run]:
-        """A run for each replica, in any process."""
+    def run(self, script: Script) -> list[Run]:
+        """A run for each replica, including those in other processes."""
         for action in script:
             match action:
                 case Fit(batches, rates, epochs, validation):
@@ -106,9 +106,9 @@ class Player:
         epochs: int,
         validation: Sequence[Batch],
     ) -> Sequence[Mapping[str, float]]:
-        if (
-            own := self._trainer.loop(batches, rates, epochs, validation, self._advance)
-        ) is not None:
+        """Each epoch's metrics, from the framework's own loop if it has one."""
+        own = self._trainer.loop(batches, rates, epochs, validation, self._advance)
+        if own is not None:
             return own
         history = []
         for _ in range(epochs):
@@ -121,9 +121,9 @@ class Player:
         """A metric is a total over a count, never a mean of means."""
         totals: dict[str, float] = defaultdict(float)
         for index, batch in enumerate(batches):
-            for name, share in self._trainer.step(batch, rates[index] if rates else None).items():
-                totals[name] += share * len(batch[0])
+            for name, part in self._trainer.step(batch, rates[index] if rates else None).items():
+                totals[name] += part * len(batch[0])
             if rates:
                 self._advance()
-        everyone, count = self._gather(totals), sum(len(inputs) for inputs, _ in batches)
-        return {name: sum(theirs[name] for theirs in everyone) / count for name in totals}
+        gathered, count = self._gather(totals), sum(len(inputs) for inputs, _ in batches)
+        return {name: sum(theirs[name] for theirs in gathered) / count for name in totals}

@@ -1,6 +1,5 @@
 """The compositional attention layer, in the 64 configurations of xFormers' test."""
 
-from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
@@ -9,24 +8,16 @@ from numpy.typing import NDArray
 
 import opspec
 from opspec._training.engine import Training, Values
-from opspec_conformance._runs.record import Run
 from opspec_conformance.scenarios import _models
-from opspec_conformance.scenarios._scenario import (
-    Check,
-    Rig,
-    Scenario,
-    Variant,
-    agree,
-    require,
-    run_of,
-)
+from opspec_conformance.scenarios._checks import Check, agree, require, run_of
+from opspec_conformance.scenarios._scenario import RunConfig, Scenario, Variant
 from opspec_conformance.scenarios._script import Call
 
 _BATCH, _LENGTH, _WIDTH, _CLOSE = 2, 16, 32, 2e-5
 _FLAGS = ("causal", "q_compose", "qk_rule", "nonlinear")
 
 
-def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
+async def checks(variant: Variant, config: RunConfig) -> list[Check]:
     rng = variant.generator()
     options = {
         "heads": 4,
@@ -35,9 +26,9 @@ def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
         "q_compose": variant["q_compose"],
         "scorer": "qk" if variant["qk_rule"] else "nonlinear" if variant["nonlinear"] else "linear",
     }
-    config = {"name": "compositional", "width": _WIDTH, **options}
-    config |= {"dropout": variant["dropout"], "selection_width": variant["selection_width"]}
-    weights = _models.lively_weights(rng, [config])
+    layer = {"name": "compositional", "width": _WIDTH, **options}
+    layer |= {"dropout": variant["dropout"], "selection_width": variant["selection_width"]}
+    weights = _models.unit_scale_weights(rng, [layer])
 
     calls: list[Call] = []
     orders = {}
@@ -47,26 +38,24 @@ def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
         for inputs in ((x, x, x), (shuffled, shuffled, shuffled), (x, shuffled, x)):
             calls.append(Call(dict(zip(("query", "key", "value"), inputs, strict=True))))
     twice = [Call(calls[0].inputs, training=True)] * 2
-    played = rig.run(Training(layers=[config], weights=weights, mode="eager"), calls + twice)
-    *outputs, first, second = (tensors["output"] for tensors in played.values())
+    run = await config.run(Training(layers=[layer], weights=weights, mode="eager"), calls + twice)
+    outputs = {step: tensors["output"] for step, tensors in run.items()}
+    any_differ = (outputs[len(calls) + 1] != outputs[len(calls) + 2]).any()
 
-    def run(outputs: dict[int, NDArray[Any]]) -> Run:
-        return run_of({step: {"output": output} for step, output in outputs.items()})
+    def outputs_agree(what: str, expected: dict[int, NDArray[Any]]) -> Check:
+        wanted = run_of({step: {"output": output} for step, output in expected.items()})
+        return agree(what, run_of({s: {"output": outputs[s]} for s in expected}), wanted, _CLOSE)
 
-    expected = [_reference(call.inputs, weights, options) for call in calls]
-    got, wanted = (run(dict(enumerate(found, 1))) for found in (outputs, expected))
-    yield agree("the layer against the contract", got, wanted, _CLOSE)
+    expected = {n: _reference(call.inputs, weights, options) for n, call in enumerate(calls, 1)}
+    found = [outputs_agree("the layer against the contract", expected)]
     if not variant["causal"]:
-        of_shuffled = run({step + 1: outputs[step] for step in orders})
-        permuted = run({step + 1: outputs[step - 1][:, order] for step, order in orders.items()})
-        yield agree("shuffled inputs against shuffled outputs", of_shuffled, permuted, _CLOSE)
+        permuted = {step + 1: outputs[step][:, order] for step, order in orders.items()}
+        found.append(outputs_agree("shuffled inputs against shuffled outputs", permuted))
     if variant["dropout"]:
-        yield require((first != second).any(), "two calls in training drop the same weights")
+        found.append(require(any_differ, "two calls in training drop the same weights"))
     else:
-        trained = run({len(calls) + 1: first})
-        yield agree(
-            "training against evaluation", trained, run({len(calls) + 1: outputs[0]}), _CLOSE
-        )
+        found.append(outputs_agree("training against evaluation", {len(calls) + 1: outputs[1]}))
+    return found
 
 
 def _reference(inputs: Values, weights: Values, options: dict[str, Any]) -> NDArray[Any]:

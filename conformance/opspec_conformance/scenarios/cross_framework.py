@@ -1,17 +1,19 @@
 """The same weights, data and recipe must train alike in every framework."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from opspec_conformance.scenarios import _recipes
-from opspec_conformance.scenarios._scenario import Check, Rig, Scenario, Variant
+from opspec_conformance.scenarios._checks import Check
+from opspec_conformance.scenarios._scenario import RunConfig, Scenario, Variant
 
 
-def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
+async def checks(variant: Variant, config: RunConfig) -> Iterable[Check]:
     training, script = _recipes.recipe(variant)
     training = replace(training, mode="eager")
-    for name, theirs in rig.others(training, script).items():
-        yield from _recipes.alike(training, "this run", rig.run(training, script), name, theirs)
+    ((name, theirs),) = (await config.others(training, script)).items()
+    ours = await config.run(training, script)
+    return _recipes.compare(training, "this run", ours, name, theirs)
 
 
 SCENARIO = Scenario(

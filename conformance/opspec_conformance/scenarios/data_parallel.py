@@ -3,24 +3,17 @@
 The first six cases are those of the correctness tests of Keras 2's distribution strategies.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from opspec._training.engine import Batch, Training
-from opspec_conformance.scenarios import _invariants, _models, _recipes
+from opspec_conformance.scenarios import _checks, _models, _recipes
+from opspec_conformance.scenarios._checks import Check, agree, only, run_of
 from opspec_conformance.scenarios._models import batched, linear
-from opspec_conformance.scenarios._scenario import (
-    Check,
-    Rig,
-    Scenario,
-    Variant,
-    agree,
-    only,
-    run_of,
-)
+from opspec_conformance.scenarios._scenario import RunConfig, Scenario, Variant
 from opspec_conformance.scenarios._script import Call, Evaluate, Fit, Script
 
 _BATCH, _RATE, _CLOSE = 64, 0.05, 4e-5
@@ -29,27 +22,28 @@ _VALIDATION_BATCHES = 5
 _ACCURACIES = dict.fromkeys(["accuracy", "binary_accuracy"], _models.binary_accuracy)
 
 
-def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
+async def checks(variant: Variant, config: RunConfig) -> list[Check]:
     case = variant["case"]
     if case is None:
         training, script = _recipes.recipe(variant)
     else:
         training, script = _METRIC_CASES.get(case, _regression)(variant)
-    replicas = rig.others(replace(training, subclassed=bool(variant["subclassed"])), script)
-    alone = rig.run(training, script)
+    replicated = replace(training, subclassed=bool(variant["subclassed"]))
+    replicas = await config.others(replicated, script)
+    alone = await config.run(training, script)
 
     (first_name, first), *rest = replicas.items()
     if case is None:
-        yield from _recipes.alike(training, first_name, first, "one device", alone)
+        found = list(_recipes.compare(training, first_name, first, "one device", alone))
     else:
-        yield agree(f"{first_name} against one device", first, alone, _CLOSE)
-    for name, run in rest:
-        yield agree(f"{name} against {first_name}", run, first)
+        found = [agree(f"{first_name} against one device", first, alone, _CLOSE)]
+    found += [agree(f"{name} against {first_name}", run, first) for name, run in rest]
     if case in _KNOWN:
-        known = run_of(_KNOWN[case])
-        yield agree(f"{first_name} against the known answer", only(first, "*accuracy"), known)
+        got, known = only(first, "*accuracy"), run_of(_KNOWN[case])
+        found.append(agree(f"{first_name} against the known answer", got, known))
     elif case is not None:
-        yield _invariants.learns(first_name, training, first)
+        found.append(_checks.weights_change(first_name, training, first))
+    return found
 
 
 def _regression(variant: Variant) -> tuple[Training, Script]:
@@ -69,7 +63,7 @@ def _regression(variant: Variant) -> tuple[Training, Script]:
 
     full = _BATCH * (_SHORT_BATCHES if variant["short"] else _FULL_BATCHES)
     partial = full + _REMAINDER
-    # The last three are short, so that the odd batch comes while the gradients are large.
+    # But for "partial" these are short, so the last batch comes while the gradients are large.
     sizes = {"partial": partial, "uneven-shards": 145, "empty-shard": 129, "penalty": 128}
     batches = data(sizes.get(case, full))
     rates = [_RATE] * len(batches)
@@ -133,7 +127,7 @@ _LONG_CASES = {
     "partial": False,
     "dynamic-rate": True,
 }
-"""Each takes hundreds of steps. At the standard level, it is subclassed or not as this says."""
+"""Cases of hundreds of steps. Below the full level, each runs only with this `subclassed`."""
 _CASES = (*_LONG_CASES, *_METRIC_CASES, "uneven-shards", "empty-shard", "penalty")
 
 

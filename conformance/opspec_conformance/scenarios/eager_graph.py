@@ -1,17 +1,18 @@
-"""A traced step must do what the eager one does, to fp8 scales and the loss scale too."""
+"""A traced step must match the eager one, fp8 scales and the loss scale included."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from opspec_conformance.scenarios import _recipes
-from opspec_conformance.scenarios._scenario import Check, Rig, Scenario, Variant
+from opspec_conformance.scenarios._checks import Check
+from opspec_conformance.scenarios._scenario import RunConfig, Scenario, Variant
 
 
-def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
+async def checks(variant: Variant, config: RunConfig) -> Iterable[Check]:
     training, script = _recipes.recipe(variant)
-    graph = rig.run(replace(training, mode="graph"), script)
-    eager = rig.run(replace(training, mode="eager"), script)
-    yield from _recipes.alike(training, "the graph", graph, "the eager run", eager)
+    graph = await config.run(replace(training, mode="graph"), script)
+    eager = await config.run(replace(training, mode="eager"), script)
+    return _recipes.compare(training, "the graph", graph, "the eager run", eager)
 
 
 SCENARIO = Scenario(

@@ -12,29 +12,21 @@ import numpy as np
 from opspec import LossScaling
 from opspec._training.engine import Training
 from opspec_conformance._runs.record import Run, Tensors
-from opspec_conformance.scenarios import _invariants, _models
-from opspec_conformance.scenarios._scenario import (
-    Check,
-    Rig,
-    Scenario,
-    Variant,
-    agree,
-    only,
-    require,
-    run_of,
-)
+from opspec_conformance.scenarios import _checks, _models
+from opspec_conformance.scenarios._checks import Check, agree, only, require, run_of
+from opspec_conformance.scenarios._scenario import RunConfig, Scenario, Variant
 from opspec_conformance.scenarios._script import Script, WatchUpdate, stepwise
 
 _STEPS, _RATE, _OVERFLOW_STEP = 5, 1e-3, 3
-# Some take 1 - beta2**t in float32, which moves an update by up to 2e-5 of itself. The weights are
-# far larger than their updates, so that they still show one step's decay of 1e-5.
+# Some frameworks take 1 - beta2**t in float32, which moves an update by up to 2e-5 of itself. The
+# weights are far larger than their updates, so that they still show one step's decay of 1e-5.
 _RMS = {"loss": 0, "*.weight": 5e-6, "*.weight.master_param": 5e-6, "*": 1e-4}
 _FLOAT16_NEIGHBOURS = 2.0**-9, 2.0**-23  # As rtol and atol.
-_EVIDENCE = ("adamw_calls", "update_operators")
+_COUNTERS = ("adamw_calls", "update_operators")
 
 
-def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
-    """Float32 powers of beta take most of the losses' tolerance, so the draw is fixed."""
+async def checks(variant: Variant, config: RunConfig) -> list[Check]:
+    """The seed is fixed, since float32 powers of beta use up most of the losses' tolerance."""
     rng, is_mixed = np.random.default_rng(0), variant.dtype != "float32"
     layers, weights = _models.perceptron(rng, (30, 50, 50, 50, 20), None)
     scaling = LossScaling(initial_scale=128 if is_mixed else 2.0**15, growth_interval=1000)
@@ -58,27 +50,28 @@ def checks(variant: Variant, rig: Rig) -> Iterator[Check]:
     if variant["overflow"]:
         batches[_OVERFLOW_STEP - 1][1][-1, -1] = 1e7 if is_mixed else 1e37
     script: Script = [*stepwise(batches[:-1], _RATE), WatchUpdate(batches[-1], _RATE)]
-    fused = rig.run(replace(training, optimizer="fused_adamw"), script)
-    unfused = rig.run(training, script)
+    fused = await config.run(replace(training, optimizer="fused_adamw"), script)
+    unfused = await config.run(training, script)
 
-    yield from _equal_steps(training, fused, unfused, variant["overflow"])
-    yield from _fusion(training, fused[_STEPS + 1], unfused[_STEPS + 1])
-    yield _invariants.learns("the fused run", training, fused)
+    found = list(_equal_steps(training, fused, unfused, variant["overflow"]))
+    found += _fusion(training, fused[_STEPS + 1], unfused[_STEPS + 1])
+    found.append(_checks.weights_change("the fused run", training, fused))
     if variant["overflow"]:
-        yield from _invariants.skips("the fused run", training, fused, _OVERFLOW_STEP)
+        found += _checks.overflow_is_skipped("the fused run", training, fused, _OVERFLOW_STEP)
+    return found
 
 
 def _equal_steps(training: Training, fused: Run, unfused: Run, overflows: bool) -> Iterator[Check]:
-    """Tightly, until master weights that agree round to different 16-bit neighbours."""
-    what, is_mixed, have_parted = "fused against unfused", training.dtype != "float32", False
-    fused, unfused = (only(run, "*", without=_EVIDENCE) for run in (fused, unfused))
+    """Compare tightly, until master weights that agree round to different 16-bit neighbours."""
+    what, is_mixed, is_loose = "fused against unfused", training.dtype != "float32", False
+    fused, unfused = (only(run, "*", without=_COUNTERS) for run in (fused, unfused))
     for step in fused:
         # The loss that overflows is one output, however near to zero, times a huge number.
         left_out = ["loss"] if overflows and step == _OVERFLOW_STEP else []
         ours, theirs = (
             only(run_of({step: r[step]}), "*", without=left_out) for r in (fused, unfused)
         )
-        if have_parted:
+        if is_loose:
             check = agree(what, ours, theirs, {"loss": 1e-4, "*": 0}, rms=1e-2)
         else:
             rtol, atol = (
@@ -90,7 +83,7 @@ def _equal_steps(training: Training, fused: Run, unfused: Run, overflows: bool) 
         if check.finding:
             return
         differ = (fused[step][name] != unfused[step][name] for name in training.weights)
-        have_parted |= is_mixed and any(elements.any() for elements in differ)
+        is_loose |= is_mixed and any(elements.any() for elements in differ)
 
 
 def _fusion(training: Training, fused: Tensors, unfused: Tensors) -> Iterator[Check]:

@@ -69,7 +69,7 @@ function heatMap({ output, shape, cells }) {
     context.fillStyle = share <= 1 ? `hsl(210 60% ${97 - 27 * share}%)` : `hsl(${35 - 35 * depth} 90% ${60 - 28 * depth}%)`;
     context.fillRect(x * zoom, y * zoom, zoom - 1, zoom - 1);
   }));
-  const caption = `Error over pass mark in ${output}, of shape (${shape.join(", ")}), with the last axis across. `
+  const caption = `Error over tolerance in ${output}, of shape (${shape.join(", ")}), with the last axis across. `
     + "White to blue is 0 to 1, and passes; orange to dark red is 1 to a million or more.";
   return element("figure", {}, canvas, element("figcaption", {}, caption));
 }
@@ -109,7 +109,7 @@ function resultRow(row) {
 }
 
 function drawResults(rows, count) {
-  const titles = ["Status", "Kernel", "Case", "Error over pass mark", ""];
+  const titles = ["Status", "Kernel", "Case", "Error over tolerance", ""];
   byId("results").replaceChildren(
     element("tr", {}, ...titles.map((title) => element("th", {}, title))),
     ...rows.slice(0, count).map(resultRow));

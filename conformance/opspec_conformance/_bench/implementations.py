@@ -1,7 +1,8 @@
 """A kernel and its peers, each as a function that takes one step of a workload."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,6 +42,10 @@ class Problem:
         self.arguments = map_arrays(self._moved, inputs.arguments)
         self.cotangents = {name: self._moved(name, dy) for name, dy in inputs.cotangents.items()}
 
+    def copy(self, **changes: Any) -> "Problem":
+        """Fresh arrays with the first values, and with `changes` to the inputs."""
+        return Problem(replace(self.inputs, **changes), self.framework, self.device)
+
     def _moved(self, path: str, values: Any) -> Array:
         is_updated = self.inputs.contract.in_place and root(path) in self.inputs.results
         array = self.framework.from_numpy(_aligned_copy(values))
@@ -48,64 +53,56 @@ class Problem:
         return self.framework.variable(array) if is_updated else array
 
     def call(self) -> Call:
-        """As a kernel sees it during a step."""
+        """The call that a kernel sees during a step."""
 
         def describe(path: str, array: Array) -> Any:
             return replace(self.framework.describe(array), needs_gradient=path in self.inputs.needs)
 
         return Call(self.inputs.contract.name, map_arrays(describe, self.arguments))
 
-    def through(self, function: Callable[..., Any], compiled: bool = False) -> "Step":
+    def step_of(self, function: Callable[..., Any], compiled: bool = False) -> "Step":
         """A step of `function`, which takes the operator's arguments by name."""
         inputs, names = self.inputs, tuple(self.inputs.results)
         template, paths = inputs.call.arguments, tuple(inputs.call.arrays)
 
+        def named(returned: Any) -> dict[str, Array]:
+            return {} if returned is None else arrays_of(name_results(names, returned))
+
         @unconverted
         def forward(*arrays: Array) -> Arrays:
-            returned = function(**with_arrays(template, dict(zip(paths, arrays, strict=True))))
-            return (
-                () if returned is None else tuple(arrays_of(name_results(names, returned)).values())
-            )
+            arguments = with_arrays(template, dict(zip(paths, arrays, strict=True)))
+            return tuple(named(function(**arguments)).values())
 
         run = self.framework.compile(forward) if compiled else forward
         arrays, results = arrays_of(self.arguments), list(arrays_of(inputs.results))
-
-        def with_gradients() -> Mapping[str, Array]:
-            return with_autograd(
-                self.framework, lambda x: run(*x.values()), arrays, self.cotangents, inputs.needs
-            )
-
-        def directly() -> Any:
-            return function(**self.arguments)
-
         if inputs.needs:
-            return Step(self, with_gradients, lambda outputs: outputs)
+            given = lambda x: run(*x.values()), arrays, self.cotangents, inputs.needs
+            return Step(self, partial(with_autograd, self.framework, *given))
         if compiled:
             return Step(
                 self, lambda: run(*arrays.values()), lambda y: dict(zip(results, y, strict=False))
             )
-        return Step(
-            self, directly, lambda y: {} if y is None else arrays_of(name_results(names, y))
-        )
+        return Step(self, lambda: function(**self.arguments), named)
 
-    def on_kernel(self, kernel: BoundKernel, compiled: bool = False) -> "Step":
+    def kernel_step(self, kernel: BoundKernel, compiled: bool = False) -> "Step":
         if self.inputs.needs and not self.framework.provides("vjp"):
             given = kernel, self.arguments, self.cotangents, self.inputs.needs
-            return Step(self, lambda: with_own_backward(*given), lambda outputs: outputs)
+            return Step(self, partial(with_own_backward, *given))
         contract, call = kernel.contract, self.call()
         run = kernel.runner(call)
 
         def function(**arguments: Any) -> Any:
             return run(resolved(contract, self.framework, arguments, call))
 
-        return self.through(function, compiled)
+        return self.step_of(function, compiled)
 
 
+@dataclass(frozen=True)
 class Step:
-    def __init__(
-        self, problem: Problem, run: Callable[[], Any], name: Callable[[Any], Mapping[str, Array]]
-    ) -> None:
-        self.problem, self.run, self._name = problem, run, name
+    problem: Problem
+    run: Callable[[], Any]
+    by_name: Callable[[Any], Mapping[str, Array]] = dict
+    """Names the arrays that `run` returns. That is kept out of the timing."""
 
     def __call__(self, repeats: int = 1) -> None:
         for _ in range(repeats):
@@ -115,12 +112,12 @@ class Step:
     def outputs(self) -> dict[str, Any]:
         """The results and the gradients of one step, as NumPy arrays."""
         problem = self.problem
-        found = {**arrays_of(problem.arguments), **self._name(self.run())}
+        found = {**arrays_of(problem.arguments), **self.by_name(self.run())}
         return {name: problem.framework.to_numpy(found[name]) for name in problem.inputs.outputs}
 
 
 def is_stock(backend: Backend) -> bool:
-    """Whether it holds a framework's own operators."""
+    """By convention, the backend FRAMEWORK-stock holds a framework's own operators, unrepaired."""
     return backend.name == f"{backend.framework}-stock"
 
 
@@ -128,7 +125,7 @@ def peers_of(ours: BoundKernel, call: Call) -> list[BoundKernel]:
     """The framework's own kernels for `call`, or else the reference in its operations."""
     serving = [b for b in registry.backends().values() if b.framework == ours.kernel.framework]
 
-    def able(backends: Iterable[Backend]) -> list[BoundKernel]:
+    def accepting(backends: Iterable[Backend]) -> list[BoundKernel]:
         return [
             kernel
             for backend in backends
@@ -137,12 +134,12 @@ def peers_of(ours: BoundKernel, call: Call) -> list[BoundKernel]:
             if not (kernel.declines(call) or kernel.defers(call))
         ]
 
-    stock = able(filter(is_stock, serving))
-    return stock or [kernel for kernel in able(serving) if kernel.kernel.name == FALLBACK][:1]
+    stock = accepting(filter(is_stock, serving))
+    return stock or [kernel for kernel in accepting(serving) if kernel.kernel.name == FALLBACK][:1]
 
 
 def _aligned_copy(values: Any) -> Any:
-    """As a framework would allocate it. A transposed view stays one."""
+    """A copy aligned to 64 bytes, as a framework would allocate it, with the same strides."""
     memory = np.empty(values.nbytes + 64, np.uint8)
     copy = np.ndarray(values.shape, values.dtype, memory, -memory.ctypes.data % 64, values.strides)
     copy[...] = values
