@@ -18,7 +18,6 @@ from opspec_conformance._report.text import paragraph, printable
 from opspec_conformance._runner.processes import cores
 
 FORMAT = 1
-_NOTHING = "Nothing was timed."
 _LEGEND = (
     "The ratio is the peer's time over the kernel's, with its quartiles; * marks a compiled peer, "
     "and ^ the contract's reference, where the framework has no operator that can be timed. "
@@ -82,7 +81,8 @@ class Summary:
                 what = {"timed": "Note on", "declined": "Not timed:", "failed": "FAILED"}[t.status]
                 yield Text(paragraph(f"{what} {t.work}, {t.backend}, {t.dtype}: {t.note}"))
         yield from (Text(paragraph(f"Error: {error}")) for error in self.errors)
-        yield Text(paragraph(_LEGEND), "dim") if self.limits else Text(_NOTHING, "bold red")
+        nothing = Text("Nothing was timed.", "bold red")
+        yield Text(paragraph(_LEGEND), "dim") if self.limits else nothing
 
     def _table(self, limits: Limits) -> RenderableType:
         table = tables.new_table("work", "kernel")

@@ -58,10 +58,6 @@ class Workload:
         return replace(self, sizes={name: sizes.get(name, own) for name, own in self.sizes.items()})
 
 
-def _qkv(s: Sizes, data: Data) -> Arguments:
-    return {name: data.normal(s.batch, s.heads, s.length, s.depth) for name in "qkv"}
-
-
 def _attention(
     name: str,
     sizes: Mapping[str, int],
@@ -75,7 +71,8 @@ def _attention(
         return 4 * s.batch * s.heads * s.length * seen(s) * s.depth
 
     def build(s: Sizes, data: Data) -> Arguments:
-        return _qkv(s, data) | options(s, data)
+        qkv = {x: data.normal(s.batch, s.heads, s.length, s.depth) for x in "qkv"}
+        return qkv | options(s, data)
 
     return Workload(name, "attention", build, sizes, products=products, **rest)
 

@@ -22,6 +22,8 @@ from opspec_conformance._runner.processes import WorkerProcess, cores
 from opspec_conformance._runner.scenario_runner import ScenarioRunner
 from opspec_conformance._runner.selection import Selection
 
+_DEFAULT_JOBS = min(8, cores())
+
 app = typer.Typer(
     help="Test kernels against the contracts of their operators.",
     no_args_is_help=True,
@@ -103,17 +105,13 @@ def conform(
     with long_run() as progress:
         runner: CaseRunner | ScenarioRunner
         if selection.variants is None:
-            workers = jobs or min(len(case or range(8)), _default_jobs())
+            workers = jobs or (min(len(case), _DEFAULT_JOBS) if case else _DEFAULT_JOBS)
             runner = CaseRunner(selection, timeout, progress, workers)
         else:
             runner = ScenarioRunner(selection, timeout, progress)
         found = runner.run()
     if runner.should_report:
         raise typer.Exit(deliver(found, paths))
-
-
-def _default_jobs() -> int:
-    return min(8, cores())
 
 
 @app.command()
@@ -170,7 +168,7 @@ def report(
         files.make_folder("--out", folder)
         files.check_writable({f"--out ({flag[2:]})": path for flag, path in paths.items()})
     with long_run() as progress:
-        found = CaseRunner(selection, 60, progress, _default_jobs()).run()
+        found = CaseRunner(selection, 60, progress, _DEFAULT_JOBS).run()
     if not found.ran:
         with suppress(OSError):
             folder.rmdir()

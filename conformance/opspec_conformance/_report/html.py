@@ -1,20 +1,17 @@
-"""A report as one self-contained page. Its script draws the results from compact data."""
+"""The compact data from which the script of an HTML report draws the results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from opspec_conformance._diagnosis.causes import Cause, causes_by_failure
-from opspec_conformance._report import files, text
+from opspec_conformance._report import text
 from opspec_conformance._results import Result
 
 
-def to_html(
-    results: Sequence[Result],
-    causes: Sequence[Cause],
-    replay: Callable[[Result], str],
-    heading: Mapping[str, Any],
-) -> str:
+def page_data(
+    results: Sequence[Result], causes: Sequence[Cause], replay: Callable[[Result], str]
+) -> dict[str, Any]:
     subjects: dict[tuple[str, ...], int] = {}
     cause_of = causes_by_failure(causes)
 
@@ -27,9 +24,8 @@ def to_html(
         cause = cause_of.get((result.subject, result.case))
         return [*fields, _evidence(result), text.printable(replay(result)), cause]
 
-    rows = [row(result) for result in results]
-    data = {
-        "rows": rows,
+    return {
+        "rows": [row(result) for result in results],  # This also numbers the subjects.
         "subjects": [list(map(text.printable, subject)) for subject in subjects],
         "causes": [
             {
@@ -43,7 +39,6 @@ def to_html(
             for cause in causes
         ],
     }
-    return files.render("report.html", data=data, printable=text.printable, **heading)
 
 
 def _evidence(result: Result) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 from opspec._dispatch import registry
 from opspec_conformance._diagnosis.causes import Cause
-from opspec_conformance._report import html, junit, text
+from opspec_conformance._report import files, html, junit, text
 from opspec_conformance._results import Result
 from opspec_conformance._tolerances import rules
 
@@ -119,15 +119,14 @@ class Report:
 
     def to_html(self) -> str:
         """One self-contained page."""
-        heading = {
-            "summary": self.summary(),
-            "ok": self.ok,
-            "settings": self._settings | self._devices,
-            "environment": environment(),
-            "errors": self.errors,
-            "untested": self.untested,
-        }
-        return html.to_html(self.results, self.causes, self._replay, heading)
+        return files.render(
+            "report.html",
+            report=self,
+            settings=self._settings | self._devices,
+            environment=environment(),
+            data=html.page_data(self.results, self.causes, self._replay),
+            printable=text.printable,
+        )
 
 
 def _spelled_out(value: Any) -> Any:

@@ -33,12 +33,12 @@ class Survey(NamedTuple):
     """The subjects whose kernel has never run on such hardware."""
 
 
-_file_options = FileOptions()
+_options = FileOptions()
 
 
 def configure(options: FileOptions) -> None:
-    global _file_options
-    _file_options = options
+    global _options
+    _options = options
 
 
 def survey(backend: str) -> Survey:
@@ -79,8 +79,7 @@ def _untested(bound: BoundKernel) -> Iterator[str]:
 
 
 def _kernels(backend: str) -> Sequence[BoundKernel]:
-    is_file = names_a_file(backend)
-    return kernels_in(backend, _file_options) if is_file else registry.kernels(backend)
+    return kernels_in(backend, _options) if names_a_file(backend) else registry.kernels(backend)
 
 
 def run(subject: Subject, case_id: str) -> Result:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -68,12 +68,15 @@ def compare_runs(
     for step in sorted({*got, *expected}):
         ours, theirs = got.get(step, {}), expected.get(step, {})
         for name in {**theirs, **ours}:
+            diverged = partial(Finding, Rule.DIVERGENCE, output=name, step=step)
             if problem := _mismatch(ours.get(name), theirs.get(name)):
-                return Comparison(math.inf, _diverged(step, name, problem))
+                return Comparison(math.inf, diverged(f"at step {step}, {problem}"))
             share, fault = _measure(ours[name], theirs[name], *(limit(name) for limit in limits))
             largest = max(largest, share)
             if fault is not None:
-                return Comparison(largest, _diverged(step, name, fault[0], share, fault[1]))
+                problem, worst = fault
+                finding = diverged(f"at step {step}, {problem}", ratio=share, worst=worst)
+                return Comparison(largest, finding)
     return Comparison(largest)
 
 
@@ -131,9 +134,3 @@ def _measure(
     index = tuple(map(int, np.unravel_index(ranking.argmax(), shares.shape)))
     tolerance = math.nan if rms and not tolerances[index] else float(tolerances[index])
     return share, (problem, Element(index, float(ours[index]), float(theirs[index]), tolerance))
-
-
-def _diverged(
-    step: int, name: str, problem: str, ratio: float | None = None, worst: Element | None = None
-) -> Finding:
-    return Finding(Rule.DIVERGENCE, f"at step {step}, {problem}", name, ratio, worst, step)

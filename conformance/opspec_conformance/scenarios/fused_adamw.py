@@ -63,7 +63,7 @@ async def checks(variant: Variant, config: RunConfig) -> list[Check]:
 
 def _equal_steps(training: Training, fused: Run, unfused: Run, overflows: bool) -> Iterator[Check]:
     """Compare tightly, until master weights that agree round to different 16-bit neighbours."""
-    what, is_mixed, is_loose = "fused against unfused", training.dtype != "float32", False
+    what, is_mixed, weights_differ = "fused against unfused", training.dtype != "float32", False
     fused, unfused = (only(run, "*", without=_COUNTERS) for run in (fused, unfused))
     for step in fused:
         # The loss that overflows is one output, however near to zero, times a huge number.
@@ -71,7 +71,7 @@ def _equal_steps(training: Training, fused: Run, unfused: Run, overflows: bool) 
         ours, theirs = (
             only(run_of({step: r[step]}), "*", without=left_out) for r in (fused, unfused)
         )
-        if is_loose:
+        if weights_differ:
             check = agree(what, ours, theirs, {"loss": 1e-4, "*": 0}, rms=1e-2)
         else:
             rtol, atol = (
@@ -83,7 +83,7 @@ def _equal_steps(training: Training, fused: Run, unfused: Run, overflows: bool) 
         if check.finding:
             return
         differ = (fused[step][name] != unfused[step][name] for name in training.weights)
-        is_loose |= is_mixed and any(elements.any() for elements in differ)
+        weights_differ |= is_mixed and any(elements.any() for elements in differ)
 
 
 def _fusion(training: Training, fused: Tensors, unfused: Tensors) -> Iterator[Check]:
