@@ -1,4 +1,4 @@
-"""The Gaudi plugin: the backend `hpu`. Importing this loads neither PyTorch nor the bridge."""
+"""The Gaudi plugin: the backend `hpu`. It imports PyTorch and the bridge only when used."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""The contract's casts to fp8, from the bridge's."""
+"""The contract's casts to fp8, built on those of the Gaudi bridge."""
 
 import torch
 from torch import Tensor

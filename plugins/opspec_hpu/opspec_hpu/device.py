@@ -7,22 +7,18 @@ from typing import Any
 import habana_frameworks.torch.core  # noqa: F401  Registers the device and `torch.ops.hpu`.
 import torch
 from habana_frameworks.torch import hpu
-from habana_frameworks.torch.utils.internal import is_lazy
 
 from opspec import Call, Kernel
+from opspec_hpu.private_api import IS_LAZY, constant_when_compiled
 from opspec_torch import modes
 
 DTYPES = ("float32", "bfloat16", "float16")  # The bridge takes float64, and computes in float32.
-IS_LAZY: bool = is_lazy()
 
 
+@constant_when_compiled
 def model() -> str:
-    """Asking takes hold of a card, which no other process can then use, so only calls ask."""
+    """Such as "GAUDI2". This locks other processes out of a card, so never call it on import."""
     return hpu.get_device_name().upper()
-
-
-# `torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes.
-vars(model)["_dynamo_marked_constant"] = True
 
 
 def has_narrow_e4m3() -> bool:
@@ -35,7 +31,7 @@ def lacks_fp8(call: Call) -> str | None:
 
 
 def lacks_format(call: Call) -> str | None:
-    """For a kernel that holds the contract's fp8 values in the device's own formats."""
+    """The decline rule of a kernel that stores the contract's fp8 in the device's own formats."""
     if call["format"] != "e5m2" and has_narrow_e4m3():
         return "e4m3 ends at 240 on Gaudi2, and at 448 in the contract"
     return lacks_fp8(call)
@@ -56,12 +52,11 @@ def fused_kernel(
     op: str,
     function: Callable[..., Any],
     declines: Callable[[Call], str | None] | None = None,
-    backward: Callable[..., Any] | None = None,
-    reads_result: bool = True,
+    **fields: Any,
 ) -> Kernel:
     """A kernel made of the bridge's operators. It outranks PyTorch's own."""
 
-    def objection(call: Call) -> str | None:
+    def declines_fused(call: Call) -> str | None:
         if modes.in_transform() or modes.in_forward_mode():
             return "the bridge's operators have no rules for torch.func or forward mode"
         if IS_LAZY and torch.compiler.is_compiling():
@@ -70,17 +65,6 @@ def fused_kernel(
             return "an input is empty"
         return declines(call) if declines else None
 
-    return on_gaudi(
-        Kernel(
-            op,
-            function,
-            framework="torch",
-            devices=["hpu"],
-            dtypes=DTYPES,
-            priority=10,
-            declines=objection,
-            backward=backward,
-            reads_result=reads_result,
-            name="fused",
-        )
-    )
+    fields |= {"name": "fused", "priority": 10, "declines": declines_fused}
+    kernel = Kernel(op, function, framework="torch", devices=["hpu"], dtypes=DTYPES, **fields)
+    return on_gaudi(kernel)

@@ -12,7 +12,7 @@ def fused_softmax(x: Any, mask: Any, dim: int) -> Any:
 
 def fused_softmax_bias(x: Any, mask: Any, bias: Any, dim: int) -> Any:
     """`softmax(x + mask + bias)` along `dim`. The bias broadcasts to `x`, and has a gradient."""
-    if str(getattr(mask, "dtype", "")).endswith("bool"):  # To opspec it means something else.
+    if str(getattr(mask, "dtype", "")).endswith("bool"):  # opspec would not add it.
         raise TypeError(
             "fused_softmax: mask is added to x, but it is boolean. Pass 0 to keep and -inf to "
             'hide, or call opspec.get("softmax"), where true keeps.'

@@ -1,4 +1,4 @@
-"""The Paddle plugin: an adapter, and two backends. Importing this loads no Paddle."""
+"""The Paddle plugin: an adapter, and two backends. It imports Paddle only when used."""
 
 import warnings
 

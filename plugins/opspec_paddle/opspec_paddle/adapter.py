@@ -1,39 +1,45 @@
-"""Paddle as opspec sees it."""
+"""The adapter through which opspec reaches Paddle's tensors."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
-from paddle.base.framework import EagerParamBase
 from paddle.pir import Value
 
 from opspec import ArrayInfo, Framework
 from opspec.plugin import ArrayNamespace, Engine
-from opspec_paddle import autograd, casts, devices, graphs, memory, primitives, to_static
+from opspec_paddle import autograd, casts, devices, graphs, memory, primitives, private_api
 from opspec_paddle.autograd import Tensors
+from opspec_paddle.to_static import compiled, traced
 
 
 class PaddleFramework(Framework):
     name = "paddle"
-    plain_types = (Tensor, EagerParamBase)
+    plain_types = (Tensor, paddle.nn.Parameter)
+
+    to_numpy = staticmethod(memory.to_numpy)
+    from_numpy = staticmethod(memory.from_numpy)
+    mark_written = staticmethod(private_api.mark_written)
+    placed_on = staticmethod(devices.placed_on)
+    rounds_products = staticmethod(devices.rounding)
+    exact_products = staticmethod(devices.exact_products)
+    cast = staticmethod(casts.cast)
+    custom_gradient = staticmethod(autograd.apply)
+    shape = staticmethod(graphs.sizes)
+    guarded = staticmethod(graphs.guarded)
+    trace = staticmethod(traced)
+    compile = staticmethod(compiled)
 
     def __init__(self) -> None:
-        graphs.leave_unread(
-            ArrayNamespace, PaddleFramework, casts, devices, graphs, memory, primitives
-        )
+        modules = (casts, devices, graphs, memory, primitives, private_api)
+        private_api.skip_bytecode_tracing(ArrayNamespace, PaddleFramework, *modules)
         self._namespace = ArrayNamespace(self, primitives)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, (Tensor, Value))
-
-    def to_numpy(self, array: Tensor) -> NDArray[Any]:
-        return memory.to_numpy(array)
-
-    def from_numpy(self, array: NDArray[Any]) -> Tensor:
-        return memory.from_numpy(array)
 
     def describe(self, array: Any) -> ArrayInfo:
         dtype, device = casts.DTYPE_NAMES[array.dtype], memory.device_of(array)
@@ -48,15 +54,8 @@ class PaddleFramework(Framework):
         return ArrayInfo(tuple(array.shape), dtype, device, tuple(array.strides), is_watched)
 
     def fingerprint(self, array: Tensor) -> Hashable:
-        place = memory.device_of(array)
-        return (
-            *array.shape,
-            *array.strides,
-            array.dtype,
-            place,
-            array.stop_gradient,
-            array.is_dense(),
-        )
+        layout = (*array.shape, *array.strides, array.is_dense())
+        return layout, array.dtype, memory.device_of(array), array.stop_gradient
 
     def modes(self) -> Hashable:
         if self.in_graph() or paddle.is_autocast_enabled():
@@ -73,7 +72,10 @@ class PaddleFramework(Framework):
         memory.overwrite(self.resolve(target), values)
 
     def identity(self, array: Any) -> Hashable:
-        return graphs.identity(array) if isinstance(array, Value) else id(array)
+        if not isinstance(array, Value):
+            return id(array)
+        # Shape inference uses one value for all the tensors of a shape and dtype.
+        return object() if private_api.is_inferring_shapes() else array.id
 
     def devices(self) -> Sequence[str]:
         return ("cpu", *devices.accelerators())
@@ -81,21 +83,12 @@ class PaddleFramework(Framework):
     def to_device(self, array: Any, device: str) -> Any:
         return array if self.in_graph() else memory.to_device(array, device)
 
-    def placed_on(self, device: str) -> AbstractContextManager[Any]:
-        return devices.placed_on(device)
-
     def synchronize(self, device: str) -> None:
         if device != "cpu":
             paddle.device.synchronize(device)
 
     def device_name(self, device: str) -> str:
         return paddle.device.cuda.get_device_name() if device == "gpu" else device
-
-    def rounds_products(self, device: str) -> str | None:
-        return devices.rounding(device)
-
-    def exact_products(self) -> AbstractContextManager[Any]:
-        return devices.exact_products()
 
     def replica_max(self, array: Any, group: Any) -> Any:
         if paddle.distributed.is_initialized():
@@ -106,17 +99,13 @@ class PaddleFramework(Framework):
     def namespace(self) -> Any:
         return self._namespace
 
-    def shape(self, array: Any) -> tuple[Any, ...]:
-        return graphs.sizes(array)
-
-    def cast(self, array: Any, dtype: str) -> Any:
-        return casts.cast(array, dtype)
-
     def autocast_dtype(self, device: str) -> str | None:
         return paddle.get_autocast_dtype() if paddle.is_autocast_enabled() else None
 
     def plain_arithmetic(self, device: str) -> AbstractContextManager[Any]:
-        return _uncast_on(device) if paddle.is_autocast_enabled() else devices.placed_on(device)
+        return (
+            _without_autocast(device) if paddle.is_autocast_enabled() else devices.placed_on(device)
+        )
 
     def draw_seed(self, like: Any) -> Any:
         return paddle.randint(0, 2**31 - 1, ())
@@ -150,42 +139,16 @@ class PaddleFramework(Framework):
     def stop_gradient(self, array: Any) -> Any:
         return array if array.stop_gradient else array.detach()
 
-    def custom_gradient(
-        self,
-        forward: autograd.Forward,
-        backward: autograd.Backward,
-        arrays: Tensors,
-        keeps_outputs: bool = True,
-    ) -> Tensors:
-        return autograd.apply(forward, backward, arrays, keeps_outputs)
-
     def in_graph(self) -> bool:
         return not paddle.in_dynamic_mode()
-
-    def guarded(
-        self, arrays: Mapping[str, Any], checks: Sequence[tuple[Any, str]]
-    ) -> Mapping[str, Any]:
-        return graphs.guarded(arrays, checks)
 
     def engine(self) -> Engine:
         from opspec_paddle.engine import PaddleEngine
 
         return PaddleEngine()
 
-    def trace(
-        self, function: Callable[..., Tensors], open_axes: Sequence[Sequence[int]]
-    ) -> Callable[..., Tensors]:
-        return to_static.traced(function, open_axes)
-
-    def compile(self, function: Callable[..., Tensors]) -> Callable[..., Tensors]:
-        return to_static.compiled(function)
-
-    def mark_written(self, arrays: Sequence[Tensor]) -> None:
-        for array in arrays:
-            array._bump_inplace_version()
-
 
 @contextmanager
-def _uncast_on(device: str) -> Iterator[None]:
+def _without_autocast(device: str) -> Iterator[None]:
     with devices.placed_on(device), paddle.amp.auto_cast(False):
         yield

@@ -1,26 +1,27 @@
-"""Custom gradients."""
+"""A kernel's own `backward`, joined to Paddle's autograd, eagerly and in graphs."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import paddle
 from paddle import Tensor
-from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
-from opspec_paddle.casts import constant
+from opspec_paddle.private_api import StaticPyLayerContext, constant
 
 Tensors: TypeAlias = tuple[Tensor, ...]
 Forward: TypeAlias = Callable[[Tensors], Tensors]
 Backward: TypeAlias = Callable[..., tuple[Tensor | None, ...]]
 
 
-def apply(forward: Forward, backward: Backward, tensors: Tensors, keeps_outputs: bool) -> Tensors:
-    """Return `forward(tensors)`, with `backward` as its gradient."""
+def apply(
+    forward: Forward, backward: Backward, arrays: Tensors, keeps_outputs: bool = True
+) -> Tensors:
+    """Return `forward(arrays)`, with `backward` as its gradient."""
     if not paddle.in_dynamic_mode():
-        return _in_graph(forward, backward, tensors)
-    watched = [tensor for tensor in tensors if not tensor.stop_gradient]
+        return _in_graph(forward, backward, arrays)
+    watched = [tensor for tensor in arrays if not tensor.stop_gradient]
     anchor = watched[0] if len(watched) == 1 else _Anchor.apply(*watched)
-    return tuple(_Eager.apply(forward, backward, keeps_outputs, [anchor, *tensors]))
+    return tuple(_Eager.apply(forward, backward, keeps_outputs, [anchor, *arrays]))
 
 
 def _in_graph(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors:
@@ -37,7 +38,7 @@ def _in_graph(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors
         return backward(saved[:count], saved[count:], cotangents, wanted, False)
 
     outputs = paddle.utils.flatten(paddle.static.nn.static_pylayer(run, list(tensors), gradients))
-    for output in outputs:  # Paddle would ask `forward`, which need not be differentiable.
+    for output in outputs:  # Paddle infers the flag from `forward`, which may be opaque.
         output.stop_gradient = False
     return tuple(outputs)
 
@@ -46,7 +47,7 @@ class _Anchor(paddle.autograd.PyLayer):
     """A tensor that depends on all of `tensors`, and passes no gradient to any.
 
     `paddle.grad` raises if a `PyLayer` returns a gradient that was not asked for, yet does not say
-    which were. Of a list it checks only the first, so this goes first.
+    which were. In a list of inputs it checks only the first tensor, so the anchor leads the list.
     """
 
     @staticmethod
@@ -84,6 +85,6 @@ class _Eager(paddle.autograd.PyLayer):
                 "An input or a result of an opspec operator was changed in place before its "
                 "gradient was taken. Change a clone, or change it after the backward pass."
             )
-        again = paddle.is_grad_enabled()
-        gradients = ctx.run_backward(saved[:count], saved[count:], cotangents, ctx.wanted, again)
+        inputs, outputs, differentiable = saved[:count], saved[count:], paddle.is_grad_enabled()
+        gradients = ctx.run_backward(inputs, outputs, cotangents, ctx.wanted, differentiable)
         return ([None, *gradients],)

@@ -6,8 +6,8 @@ from opspec import Call, Kernel
 from opspec.plugin import framework_kernels
 from opspec_paddle import native
 
-# In elements. On x86-64, the bridged kernels overtake the native ones near this size. They beat
-# the references at every size.
+# In elements. On x86-64, the SIMD kernels overtake the native ones near this size, and beat the
+# references at every size.
 _SMALLEST = 2**15
 
 

@@ -1,9 +1,10 @@
 """Casts that round correctly, which Paddle's do not always do on a CPU."""
 
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
 
 from opspec_paddle.memory import device_of
+from opspec_paddle.private_api import constant, masked_fill
 
 DTYPE_NAMES = {
     dtype: name
@@ -11,41 +12,36 @@ DTYPE_NAMES = {
     if isinstance(dtype, paddle.dtype) and name == dtype.name.lower()
 }
 
-_FLUSH = 2.0**90  # Below 2**-60 all underflows, and above 2**-36 nothing is rounded.
+_FLUSH = 2.0**90  # Dividing by it zeroes all below 2**-60, and is exact above 2**-36.
 
 
-def cast(x: Tensor, dtype: str) -> Tensor:
-    source = DTYPE_NAMES[x.dtype]
+def cast(array: Tensor, dtype: str) -> Tensor:
+    source = DTYPE_NAMES[array.dtype]
     if source == dtype:
-        return x
+        return array
     if dtype == "float16":
-        return _C_ops.cast(_flushed(cast(x, "float32"), 1 / _FLUSH), paddle.float16)
-    if dtype == "float8_e4m3fn" and device_of(x) == "cpu":
-        return _to_e4m3(cast(x, "float32"))
-    if source == "float16" and not x.stop_gradient:  # Its gradient is cast to float16.
-        return cast(_flushed(_C_ops.cast(x, paddle.float32), _FLUSH), dtype)
-    return _C_ops.cast(x, getattr(paddle, dtype))
+        return paddle.cast(_flushed(cast(array, "float32"), 1 / _FLUSH), paddle.float16)
+    if dtype == "float8_e4m3fn" and device_of(array) == "cpu":
+        return _to_e4m3(cast(array, "float32"))
+    if source == "float16" and not array.stop_gradient:  # Its gradient is cast to float16.
+        return cast(_flushed(paddle.cast(array, paddle.float32), _FLUSH), dtype)
+    return paddle.cast(array, getattr(paddle, dtype))
 
 
 def _flushed(x: Tensor, factor: float) -> Tensor:
-    """Paddle turns numbers near 2**-80 into float16 ones near 2**-20. This underflows them first.
+    """Paddle turns numbers near 2**-80 into float16 ones near 2**-20, so flush them to zero.
 
-    A small `factor` does so to `x`, and a large one to its gradient.
+    A small `factor` flushes `x`, and a large one flushes its gradient.
     """
     return scaled(scaled(x, factor), 1 / factor)
 
 
-def constant(value: float, dtype: paddle.dtype) -> Tensor:
-    """A 0-d tensor, in a third of the time that `paddle.full` takes."""
-    return _C_ops.full((), value, dtype, paddle.framework._current_expected_place())
-
-
 def scaled(x: Tensor, factor: float) -> Tensor:
-    """`x * factor`. Paddle's own adds a zero, and so loses the sign of one."""
-    return _C_ops.multiply(x, constant(factor, x.dtype))
+    """`x * factor`. Paddle's `*` also adds 0, which turns -0 into +0."""
+    return paddle.multiply(x, constant(factor, x.dtype))
 
 
 def _to_e4m3(x: Tensor) -> Tensor:
-    """Paddle turns NaN into 448, and 470 into NaN."""
+    """Paddle's cast turns NaN into 448 but 470 into NaN, so each NaN is first replaced by 470."""
     nan = constant(470.0, x.dtype)
-    return _C_ops.cast(_C_ops.masked_fill(x, paddle.isnan(x), nan), paddle.float8_e4m3fn)
+    return paddle.cast(masked_fill(x, paddle.isnan(x), nan), paddle.float8_e4m3fn)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import paddle
@@ -12,7 +12,7 @@ _TF32 = "FLAGS_cublas_allow_tf32"
 
 @functools.cache
 def accelerators() -> tuple[str, ...]:
-    """The kinds that this machine has, such as "gpu"."""
+    """The kinds of accelerator that this machine has, such as "gpu"."""
     kinds = [device.partition(":")[0] for device in paddle.device.get_available_device()]
     return tuple(kind for kind in dict.fromkeys(kinds) if kind != "cpu")
 
@@ -23,8 +23,8 @@ def current() -> str:
 
 
 def placed_on(device: str) -> AbstractContextManager[Any]:
-    """Make new tensors on this kind of device. A constant elsewhere would draw results there."""
-    is_place_to_compute = device in ("cpu", *accelerators())  # Pinned memory is none.
+    """Make new tensors on this kind of device. A constant on another would move results."""
+    is_place_to_compute = device in ("cpu", *accelerators())  # Unlike pinned memory.
     if current().partition(":")[0] == device or not is_place_to_compute:
         return nullcontext()
     return paddle.device.device_guard(device)
@@ -32,9 +32,9 @@ def placed_on(device: str) -> AbstractContextManager[Any]:
 
 def rounding(device: str) -> str | None:
     """How to stop float32 products on this kind of device from running in TF32, if they do."""
-    has_flag = device == "gpu" and _TF32 in paddle.base.core.globals()  # Only GPU builds have it.
-    if has_flag and paddle.get_flags(_TF32)[_TF32]:
-        return f'call paddle.set_flags({{"{_TF32}": False}})'
+    with suppress(ValueError):  # Only GPU builds have the flag.
+        if device == "gpu" and paddle.get_flags(_TF32)[_TF32]:
+            return f'call paddle.set_flags({{"{_TF32}": False}})'
     return None
 
 

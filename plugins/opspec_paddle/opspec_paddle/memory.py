@@ -11,6 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from opspec_paddle.private_api import mark_written
+
 _EXTENSIONS = {
     paddle.bfloat16: np.dtype(ml_dtypes.bfloat16),
     paddle.float8_e4m3fn: np.dtype(ml_dtypes.float8_e4m3fn),
@@ -29,15 +31,15 @@ def device_of(array: Any) -> str:
     return "cpu" if place.is_cpu_place() else str(place).removeprefix("Place(").removesuffix(")")
 
 
-def to_numpy(tensor: Tensor) -> NDArray[Any]:
+def to_numpy(array: Tensor) -> NDArray[Any]:
     """A view of a CPU tensor, or a copy of any other. `Tensor.numpy` would always copy."""
-    dtype = _numpy_dtype(tensor.dtype)
-    if 0 in tensor.shape:  # It may have no memory to point to.
-        return np.empty(tensor.shape, dtype)
-    tensor = tensor.detach() if tensor.place.is_cpu_place() else tensor.detach().cpu()
+    dtype = _numpy_dtype(array.dtype)
+    if 0 in array.shape:  # It may have no memory to point to.
+        return np.empty(array.shape, dtype)
+    tensor = array.detach() if array.place.is_cpu_place() else array.detach().cpu()
     if tensor.dtype in _EXTENSIONS:
         tensor = tensor.view(_INTEGERS[dtype.itemsize])
-    # This holds the memory even if the tensor is given other memory later.
+    # The view keeps the memory alive, even if the tensor is later given other memory.
     view = np.from_dlpack(tensor)
     return (view if view.flags.writeable else _writeable_alias(view)).view(dtype)
 
@@ -53,7 +55,7 @@ def _numpy_dtype(dtype: paddle.dtype) -> np.dtype[Any]:
     return _EXTENSIONS.get(dtype) or np.dtype(dtype.name.lower())
 
 
-def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Neither Paddle nor the array interface has NumPy's extension dtypes: they go as integers."""
     return np.dtype(f"i{dtype.itemsize}") if dtype in _PADDLE_EXTENSIONS else dtype
 
@@ -65,27 +67,27 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
         array = array.copy()
     extension = _PADDLE_EXTENSIONS.get(array.dtype)
     if extension is None:
-        return _adopted(array)
-    return _adopted(array.view(_plain(array.dtype))).view(extension)
+        return _wrapped(array)
+    return _wrapped(array.view(_carrier(array.dtype))).view(extension)
 
 
-def _adopted(array: NDArray[Any]) -> Tensor:
-    """`paddle.from_dlpack` can deadlock: to free memory, it waits for the GIL under a lock."""
+def _wrapped(array: NDArray[Any]) -> Tensor:
+    """A tensor over `array`. `paddle.from_dlpack` can deadlock: it awaits the GIL under a lock."""
     if array.flags.c_contiguous:
         return Tensor(array, _CPU, False, array.size > 0)  # The last flag asks for no copy.
     strides = [stride // array.itemsize for stride in array.strides]
-    return paddle.as_strided(_adopted(_with_gaps(array)), array.shape, strides)
+    return paddle.as_strided(_wrapped(_with_gaps(array)), array.shape, strides)
 
 
 def _with_gaps(view: NDArray[Any]) -> NDArray[Any]:
     """All the memory from a view's first element to its last, as one axis."""
     reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
     span = 1 + reach // view.itemsize
-    return as_strided(view.view(_plain(view.dtype)), (span,), (view.itemsize,)).view(view.dtype)
+    return as_strided(view.view(_carrier(view.dtype)), (span,), (view.itemsize,)).view(view.dtype)
 
 
 def to_device(tensor: Tensor, device: str) -> Tensor:
-    """Like `Tensor.to`, which would make a view dense, and leave an empty tensor where it is."""
+    """Like `Tensor.to`, but it keeps a view's strides, and also moves an empty tensor."""
     if device in (device_of(tensor), device_of(tensor).partition(":")[0]):
         return tensor
     if 0 in tensor.shape:
@@ -102,7 +104,7 @@ def overwrite(target: Any, values: Any) -> None:
     if paddle.in_dynamic_mode() and target.place.is_cpu_place():
         # `paddle.assign` would give a view new memory, and leave its base as it was.
         to_numpy(target)[...] = to_numpy(values)
-        target._bump_inplace_version()
+        mark_written([target])
     else:
         with paddle.no_grad():
             paddle.assign(values, target)

@@ -10,13 +10,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
 from paddle.nn import functional
 from paddle.pir import Value
 
 from opspec import Call, Kernel
 from opspec.plugin import FLOAT_DTYPES
-from opspec_paddle.casts import DTYPE_NAMES, cast, constant
+from opspec_paddle.casts import DTYPE_NAMES, cast
+from opspec_paddle.private_api import adamw_, constant, where
+
+native_kernel: Callable[..., Kernel] = functools.partial(
+    Kernel, framework="paddle", devices=None, dtypes=FLOAT_DTYPES, name="native"
+)
+# On a CPU, few of Paddle's operators take 16 bits, and the stock kernels do not widen them.
+stock_kernel = functools.partial(native_kernel, dtypes=("float64", "float32"))
 
 _SATURATED = 10.0
 _LARGEST_EPS = 1e-3
@@ -43,8 +50,8 @@ def _widened(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # Paddle would copy a transposed view, but takes a flag for one.
     flips = paddle.in_dynamic_mode() and weight.strides == [1, weight.shape[0]]
-    y = _C_ops.matmul(x, weight.T if flips else weight, False, flips)
-    return y if bias is None else _C_ops.add(y, bias)
+    y = paddle.matmul(x, weight.T if flips else weight, False, flips)
+    return y if bias is None else paddle.add(y, bias)
 
 
 @_widened
@@ -52,14 +59,14 @@ def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float
 ) -> Tensor:
     if weight is None or x.stop_gradient:
-        return _C_ops.layer_norm(x, weight, bias, eps, x.ndim - 1)
-    # Paddle leaves the weight out of the gradient of `x` unless it also computes the weight's.
-    if not paddle.in_dynamic_mode():  # A graph does so for any value that is not marked to stop.
+        return functional.layer_norm(x, x.shape[-1], weight, bias, eps)
+    # Paddle's gradient of `x` ignores the weight, unless the weight's gradient is computed too.
+    if not paddle.in_dynamic_mode():  # A graph computes it for any value not marked to stop.
         weight = paddle.assign(weight)
         weight.stop_gradient = False
-        return _C_ops.layer_norm(x, weight, bias, eps, x.ndim - 1)
-    y = _C_ops.multiply(_C_ops.layer_norm(x, None, None, eps, x.ndim - 1), weight)
-    return y if bias is None else _C_ops.add(y, bias)
+        return functional.layer_norm(x, x.shape[-1], weight, bias, eps)
+    y = paddle.multiply(functional.layer_norm(x, x.shape[-1], None, None, eps), weight)
+    return y if bias is None else paddle.add(y, bias)
 
 
 def declines_layer_norm(call: Call) -> str | None:
@@ -72,14 +79,14 @@ def declines_layer_norm(call: Call) -> str | None:
 
 @_widened
 def gelu(x: Tensor, *, approximate: bool) -> Tensor:
-    # Far out, the erf form's result overflows, and so does the tanh form's gradient.
+    # For a large |x|, the erf form's result overflows, and so does the tanh form's gradient.
     near = functional.gelu(functional.hardtanh(x, -_SATURATED, _SATURATED), approximate)
-    return _C_ops.where(_C_ops.greater_equal(x, constant(_SATURATED, x.dtype)), x, near)
+    return where(paddle.greater_equal(x, constant(_SATURATED, x.dtype)), x, near)
 
 
 @_widened
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _C_ops.swiglu(gate, up)
+    return functional.swiglu(gate, up)
 
 
 @_widened
@@ -108,7 +115,7 @@ def adamw(
         tensors = (p, g, rate, m, v, None, *powers, None, None)
         numbers = map(float, (*betas, eps, 1, decay))
         # With decay; not lazy; no master copy; leave the powers as they are; not AMSGrad.
-        _C_ops.adamw_(*tensors, *numbers, True, False, 1000, False, True, False)
+        adamw_(*tensors, *numbers, True, False, 1000, False, True, False)
     paddle.assign(step + 1, step)
 
 
@@ -126,27 +133,11 @@ def _dense(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _kernel(
-    function: Callable[..., Any],
-    declines: Callable[[Call], str | None] | None = None,
-    dtypes: Sequence[str] = FLOAT_DTYPES,
-) -> Kernel:
-    return Kernel(
-        function.__name__,
-        function,
-        framework="paddle",
-        devices=None,
-        dtypes=dtypes,
-        declines=declines,
-        name="native",
-    )
-
-
 KERNELS = [
-    _kernel(linear, _declines_linear),
-    _kernel(layer_norm, declines_layer_norm),
-    _kernel(gelu),
-    _kernel(swiglu),
-    _kernel(dropout),
-    _kernel(adamw, _declines_adamw, dtypes=("float32",)),
+    native_kernel("linear", linear, declines=_declines_linear),
+    native_kernel("layer_norm", layer_norm, declines=declines_layer_norm),
+    native_kernel("gelu", gelu),
+    native_kernel("swiglu", swiglu),
+    native_kernel("dropout", dropout),
+    native_kernel("adamw", adamw, declines=_declines_adamw, dtypes=("float32",)),
 ]

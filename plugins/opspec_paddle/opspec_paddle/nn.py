@@ -19,6 +19,7 @@ from opspec.plugin import (
     current_fp8,
 )
 from opspec_paddle import memory
+from opspec_paddle.private_api import KeepsBufferDtypes, to_param_attr
 
 __all__ = [
     "CompositionalAttention",
@@ -31,25 +32,25 @@ __all__ = [
 _REGISTRY = LayerRegistry()
 register_attention, build_attention = _REGISTRY.register, _REGISTRY.build
 
-_HABITS = ("weight_attr", "bias_attr", "dtype")
+_PADDLE_OPTIONS = ("weight_attr", "bias_attr", "dtype")
 _RECIPE = tuple(vars(DelayedScaling()))
 
 
-class _Habits(TypedDict, total=False):
+class _PaddleOptions(TypedDict, total=False):
     weight_attr: Any
     bias_attr: Any
     dtype: Any
 
 
-class _LinearOptions(_Habits, total=False):
+class _LinearOptions(_PaddleOptions, total=False):
     use_bias: bool
 
 
-class _MultiHeadOptions(_Habits, MultiHeadOptions):
+class _MultiHeadOptions(_PaddleOptions, MultiHeadOptions):
     pass
 
 
-class _CompositionalOptions(_Habits, CompositionalOptions):
+class _CompositionalOptions(_PaddleOptions, CompositionalOptions):
     pass
 
 
@@ -57,8 +58,8 @@ class _CompositionalOptions(_Habits, CompositionalOptions):
 class _Body(nn.Layer):
     """A layer's forward pass, which the default mode of `to_static` takes as one operation.
 
-    That mode keeps a graph for as long as the arguments stay the same, so the mode of the layer
-    and the fp8 context are arguments.
+    `to_static` reuses a graph while the arguments stay the same, so `training` and the fp8
+    context are passed as arguments.
     """
 
     def __init__(self, owner: "_Layer") -> None:
@@ -69,10 +70,11 @@ class _Body(nn.Layer):
         return self.owner.plan.forward(self.owner, training, *inputs, **options)
 
 
-class _Layer(nn.Layer):
+class _Layer(KeepsBufferDtypes):
     def __init__(self, make_plan: Callable[..., Any], **options: Any) -> None:
-        weight_attr, bias_attr, dtype = (options.pop(name, None) for name in _HABITS)
-        super().__init__(dtype=dtype or paddle.get_default_dtype())
+        weight_attr, bias_attr, dtype = (options.pop(name, None) for name in _PADDLE_OPTIONS)
+        dtype = dtype or paddle.get_default_dtype()
+        super().__init__(dtype=dtype)
         if bias_attr is False and options.setdefault("use_bias", False):
             raise ValueError("Got bias_attr=False and use_bias=True. Keep one.")
         self.plan = make_plan(**options)
@@ -84,15 +86,14 @@ class _Layer(nn.Layer):
             elif bound is not None:
                 start = nn.initializer.Uniform(-bound, bound)
             attr = _attr_for(name, attr, is_shared=not isinstance(self.plan, LinearPlan))
-            made = self.create_parameter(list(shape), attr, self._dtype, kind == "bias", start)
+            made = self.create_parameter(list(shape), attr, dtype, kind == "bias", start)
             setattr(self, name, made)
         for name, values in self.plan.state().items():
             if paddle.in_dynamic_mode():
                 self.register_buffer(name, paddle.to_tensor(values))
             else:
-                attr = ParamAttr(
-                    None, nn.initializer.Constant(values.flat[0].item()), trainable=False
-                )
+                start = nn.initializer.Constant(values.flat[0].item())
+                attr = ParamAttr(initializer=start, trainable=False)
                 setattr(self, name, self.create_parameter(values.shape, attr, values.dtype.name))
 
     def _run(self, *inputs: Tensor | None, **options: Any) -> Any:
@@ -103,21 +104,10 @@ class _Layer(nn.Layer):
     def extra_repr(self) -> str:
         return self.plan.summary()
 
-    def _apply(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
-        """The fp8 state follows the layer to a device, but `to(dtype=)` must not round it."""
-        state: dict[str, Tensor] = self._buffers
-        self._buffers: dict[str, Tensor] = {}
-        try:
-            super()._apply(func, *args, **kwargs)
-        finally:
-            self._buffers = state
-        for name, buffer in state.items():
-            state[name] = buffer.to(self.parameters()[0].place)
-
 
 def _attr_for(name: str, given: Any, is_shared: bool) -> ParamAttr:
-    """Parameters that share a `ParamAttr` cannot share its name."""
-    attr = copy.copy(ParamAttr._to_attr(given))
+    """The `ParamAttr` of one parameter. Where several use `given`, each gets a name of its own."""
+    attr = copy.copy(to_param_attr(given))
     if is_shared and attr.name is not None:
         attr.name = f"{attr.name}.{name}"
     return attr
@@ -141,18 +131,18 @@ class MultiHeadAttention(_Layer):
         super().__init__(MultiHeadPlan.of, width=width, heads=heads, **options)
 
     def forward(self, x: Tensor, context: Tensor | None = None, **options: Any) -> Any:
-        """Takes `attention_mask`, `padding_mask` and the options of `attention`. True keeps."""
+        """Takes `attention`'s options, `attention_mask` and `padding_mask` (true is visible)."""
         return self._run(x, context, **options)
 
     @classmethod
     def from_layer(cls, layer: nn.MultiHeadAttention, **options: Any) -> Self:
-        """A layer with a copy of the weights of Paddle's, and its dropout and mode."""
+        """A copy of a Paddle attention layer, with its weights, dropout and training mode."""
         if not isinstance(layer, nn.MultiHeadAttention):
             raise TypeError(f"layer must be a paddle.nn.MultiHeadAttention, got {type(layer)}.")
         maps = (layer.q_proj, layer.k_proj, layer.v_proj, layer.out_proj)
         tensors = [getattr(linear, part) for part in ("weight", "bias") for linear in maps]
         weights = MhaWeights(*(None if t is None else memory.to_numpy(t) for t in tensors))
-        own = {name: options.pop(name) for name in _HABITS if name in options}
+        own = {name: options.pop(name) for name in _PADDLE_OPTIONS if name in options}
         options = {"dropout": layer.dropout, **options}
         plan, values = MultiHeadPlan.holding(weights, layer.num_heads, **options)
         made = cls(**vars(plan), **{"dtype": weights.output.dtype.name, **own})
@@ -166,7 +156,7 @@ class MultiHeadAttention(_Layer):
 class CompositionalAttention(_Layer):
     """Compositional attention, with the options of `opspec.plugin.CompositionalPlan`.
 
-    `in_projection` is a layer that replaces the maps of the query, the key and the value.
+    `in_projection` is a layer that replaces the projections of the query, the key and the value.
     """
 
     def __init__(
@@ -184,5 +174,5 @@ class CompositionalAttention(_Layer):
     def forward(
         self, query: Tensor, key: Tensor | None = None, value: Tensor | None = None, **options: Any
     ) -> Tensor:
-        """Takes `attention_mask`, `padding_mask` and `seed`. True keeps."""
+        """Takes `seed`, `attention_mask` and `padding_mask` (true is visible)."""
         return self._run(query, key, value, **options)

@@ -12,6 +12,7 @@ from paddle.optimizer.lr import LRScheduler
 import opspec
 from opspec.plugin import check_adamw, step_adamw
 from opspec_paddle.casts import cast
+from opspec_paddle.private_api import GroupedOptimizer, gradient
 
 __all__ = ["AdamW"]
 
@@ -21,11 +22,11 @@ _SCALING = ("loss_scaling.scale", "loss_scaling.good_steps", "loss_scaling.bad_s
 _NUMBERS = ("learning_rate", "beta1", "beta2", "epsilon", "weight_decay")
 
 
-class AdamW(paddle.optimizer.Optimizer):
+class AdamW(GroupedOptimizer):
     """`paddle.optimizer.AdamW`, in one call of the operator `adamw` for each group and dtype.
 
     Moments are float32 beside 16-bit parameters. As in Paddle, a group's `learning_rate` is a
-    factor on the optimiser's, and each group is clipped apart.
+    factor on the optimiser's, and each group is clipped separately.
 
     Args:
         master_weights: Update float32 copies of 16-bit parameters, so that small steps add up.
@@ -55,7 +56,7 @@ class AdamW(paddle.optimizer.Optimizer):
         check_adamw(loss_scaling, **numbers)
         self._defaults = {**numbers, "grad_clip": grad_clip, "master_weights": master_weights}
         super().__init__(learning_rate, parameters, grad_clip=grad_clip)
-        if not self._parameter_list:
+        if not self._groups():
             raise ValueError("AdamW: parameters is empty. Pass those of a layer.")
         self._lr_ratio, self._decays = lr_ratio, apply_decay_param_fun
         self._states: dict[int, dict[str, Tensor]] = defaultdict(dict)
@@ -65,22 +66,14 @@ class AdamW(paddle.optimizer.Optimizer):
             scale = paddle.full((), loss_scaling.initial_scale, "float32")
             self._scaling_state = [scale, *(paddle.zeros((), "int64") for _ in range(2))]
 
-    def _add_param_group(self, param_group: dict[str, Any]) -> None:
-        """The base class would turn `weight_decay` into an L2 penalty."""
+    def _check_group(self, group: dict[str, Any], earlier: list[dict[str, Any]]) -> None:
         known = ["params", "learning_rate", *self._defaults]
-        if unknown := [key for key in param_group if key not in known]:
+        if unknown := [key for key in group if key not in known]:
             raise TypeError(f"AdamW: a group takes {', '.join(known)}; got {unknown[0]}.")
-        check_adamw(**{name: param_group[name] for name in _NUMBERS if name in param_group})
-        params = list(param_group["params"])
-        taken = {id(param) for group in self._param_groups for param in group["params"]}
-        if repeated := [param.name for param in params if id(param) in taken]:
+        check_adamw(**{name: group[name] for name in _NUMBERS if name in group})
+        taken = {id(param) for other in earlier for param in other["params"]}
+        if repeated := [param.name for param in group["params"] if id(param) in taken]:
             raise ValueError(f"AdamW: {repeated[0]} is in two groups. Keep it in one.")
-        self._param_groups.append({**self._defaults, **param_group, "params": params})
-
-    def _groups(self) -> list[dict[str, Any]]:
-        if isinstance(self._param_groups[0], dict):
-            return self._param_groups
-        return [{**self._defaults, "params": self._param_groups, "grad_clip": self._grad_clip}]
 
     def _params(self) -> list[Tensor]:
         return [param for group in self._groups() for param in group["params"]]
@@ -89,7 +82,7 @@ class AdamW(paddle.optimizer.Optimizer):
 
     @property
     def loss_scale(self) -> Tensor:
-        """What the gradients are now multiplied by, as a 0-d tensor."""
+        """The factor that `scale_loss` now applies, as a 0-d tensor."""
         return self._scaling_state[0].clone() if self._scaling else paddle.ones((), "float32")
 
     def scale_loss(self, loss: Tensor) -> Tensor:
@@ -111,7 +104,7 @@ class AdamW(paddle.optimizer.Optimizer):
         """`step`, on `parameters` if given. As in Paddle, call `backward` first."""
         params = parameters or self._params()
         self._update(params)
-        return None, [(param, _grad(param)) for param in params if _grad(param) is not None]
+        return None, [(param, gradient(param)) for param in params if gradient(param) is not None]
 
     def _update(self, params: Sequence[Tensor]) -> None:
         _refuse_graphs()
@@ -120,9 +113,9 @@ class AdamW(paddle.optimizer.Optimizer):
                 "With loss_scaling, the gradients must be those of the scaled loss. "
                 "Call optimizer.scale_loss(loss).backward()."
             )
-        if self._get_auxiliary_var("found_inf"):  # From `paddle.amp.GradScaler`.
+        if self._grad_scaler_found_inf():
             return
-        chosen = {id(param) for param in params if _grad(param) is not None}
+        chosen = {id(param) for param in params if gradient(param) is not None}
         with paddle.no_grad():
             calls = [(group, c) for group in self._groups() for c in self._calls(group, chosen)]
             owners = [(group, param) for group, call in calls for param in call["params"]]
@@ -136,14 +129,14 @@ class AdamW(paddle.optimizer.Optimizer):
         sets: dict[Any, list[Tensor]] = defaultdict(list)
         taken = {id(p): (p, self._state_of(p, group)) for p in group["params"] if id(p) in chosen}
         steps = {id(state.get("step")): state.get("step", 0) for _, state in taken.values()}
-        # Equal counts share a call again. Reading waits for the device, so a lone one is not read.
+        # Equal step counts go in one call. Reading waits for the device, so a lone count is unread.
         counts = {key: int(step) if len(steps) > 1 else None for key, step in steps.items()}
         for param, state in taken.values():
             factor, count = self._rate_factor(param, group), counts[id(state.get("step"))]
             sets[factor, param.dtype, str(param.place), count].append(param)
         for (factor, *_), params in sets.items():
             states = [self._states[id(param)] for param in params]
-            # A set shares one count, which must not also move for a parameter that is left out.
+            # Cloned, so that the count does not advance for a parameter outside this call.
             step = states[0].get("step", paddle.zeros((), "int64")).to(params[0].place).clone()
             for state in states:
                 state["step"] = step
@@ -151,7 +144,7 @@ class AdamW(paddle.optimizer.Optimizer):
             yield {
                 **{name: [s[k] for s in states] for name, k in _LISTS.items() if k in states[0]},
                 "params": params,
-                "grads": list(map(_grad, params)),
+                "grads": list(map(gradient, params)),
                 "step": step,
                 "lr": float(self.get_lr()) * factor,
                 "betas": (group["beta1"], group["beta2"]),
@@ -168,27 +161,26 @@ class AdamW(paddle.optimizer.Optimizer):
         if not state:
             state["exp_avg"] = paddle.zeros_like(_widened(param))
             state["exp_avg_sq"] = paddle.zeros_like(state["exp_avg"])
-        if param.dtype in _HALVES and group["master_weights"]:  # It follows a write to `param`.
+        if param.dtype in _HALVES and group["master_weights"]:
+            # Where `param` has been written to since the last step, its value wins.
             now = _widened(param.detach())
             kept = state.get("master_param", now)
-            state["master_param"] = paddle.where(
-                _widened(kept.astype(param.dtype)) == now, kept, now
-            )
+            is_unchanged = _widened(kept.astype(param.dtype)) == now
+            state["master_param"] = paddle.where(is_unchanged, kept, now)
         return state
 
     def _adjusted(
         self, owners: list[tuple[dict[str, Any], Tensor]], grads: list[Tensor]
     ) -> list[Tensor]:
-        """Clipped group by group, and then with the penalty that a `ParamAttr` may ask for."""
+        """`grads`, clipped group by group, plus the penalty of each parameter's regulariser."""
         adjusted = []
         for group in {id(group): group for group, _ in owners}.values():
             own = zip(owners, grads, strict=True)
             pairs = [(param, _widened(grad)) for (owner, param), grad in own if owner is group]
             for param, grad in group["grad_clip"](pairs) if group["grad_clip"] else pairs:
-                penalty = getattr(param, "regularizer", None)
-                adjusted.append(
-                    grad + penalty(_widened(param), grad, grad.block) if penalty else grad
-                )
+                if penalty := getattr(param, "regularizer", None):
+                    grad = grad + penalty(_widened(param), grad, grad.block)
+                adjusted.append(grad)
         return adjusted
 
     # State
@@ -201,12 +193,12 @@ class AdamW(paddle.optimizer.Optimizer):
             for key, value in self._states[id(param)].items()
         }
         saved |= zip(_SCALING, self._scaling_state, strict=False)
-        if isinstance(self._learning_rate, LRScheduler):
-            saved["LR_Scheduler"] = self._learning_rate.state_dict()
+        if scheduler := self._scheduler():
+            saved["LR_Scheduler"] = scheduler.state_dict()
         return saved
 
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume from `state_dict`. If it does not fit, nothing changes."""
+        """Resume from `state_dict`. If that does not fit the parameters, nothing changes."""
         left, states = dict(state_dict), defaultdict[int, dict[str, Tensor]](dict)
         counts: dict[int, Tensor] = {}
         for index, param in enumerate(self._params()):
@@ -226,8 +218,8 @@ class AdamW(paddle.optimizer.Optimizer):
                 f"AdamW: the state has {next(iter(left))!r}, which fits no parameter. Load a "
                 "state of opspec's AdamW, for the same model."
             )
-        if schedule is not None and isinstance(self._learning_rate, LRScheduler):
-            self._learning_rate.set_state_dict(schedule)
+        if schedule is not None and (scheduler := self._scheduler()):
+            scheduler.set_state_dict(schedule)
         self._states = states
         for target, saved in zip(self._scaling_state, scaling, strict=False):
             if saved is not None:
@@ -246,11 +238,6 @@ def _restored(key: str, saved: Any, param: Tensor) -> Tensor:
     dtype = "float32" if param.dtype in _HALVES else param.dtype
     tensor = saved if isinstance(saved, Tensor) else paddle.to_tensor(saved)
     return tensor.detach().astype(dtype).to(param.place).clone()
-
-
-def _grad(param: Tensor) -> Tensor | None:
-    main = getattr(param, "main_grad", None)
-    return None if param.stop_gradient else param._grad_ivar() if main is None else main
 
 
 def _widened(tensor: Tensor) -> Tensor:

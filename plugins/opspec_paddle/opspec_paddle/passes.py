@@ -1,12 +1,13 @@
-"""A pass that fuses the AdamW updates of a static program. Paddle's own raises on PIR."""
+"""A pass that fuses the AdamW updates of a static program. Paddle's own pass raises on PIR."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import paddle
-from paddle.base import core
-from paddle.base.libpaddle import pir
+from paddle import pir
+
+from opspec_paddle.private_api import has_kernel, old_ir
 
 __all__ = ["fuse_adamw"]
 
@@ -24,9 +25,8 @@ _OWN = {**_UPDATED, "Grads": 1}
 _SHARED = {"LearningRate": 2, "SkipUpdate": 9}
 _CONSTANTS = {"beta1": 10, "beta2": 11, "epsilon": 12}
 _MOMENT2_MAX = 5
-# Their results may be their operands' memory, as are those of every name that ends in "_".
+# Operators whose results may alias their operands, like the in-place ones, whose names end in "_".
 _ALIASING = ("combine", "split", "share_data", "view", "as_strided", "reshape", "squeeze")
-_KERNEL_TYPES = {"float32": "float", "float64": "double"}
 
 
 def fuse_adamw(program: paddle.static.Program) -> list[tuple[str, ...]]:
@@ -47,7 +47,7 @@ def fuse_adamw(program: paddle.static.Program) -> list[tuple[str, ...]]:
     fused = []
     with paddle.static.program_guard(program):
         for block in list(_blocks(program.global_block())):
-            for ops in [run.ops for run in _runs(block) if len(run.ops) > 1]:
+            for ops in [batch.ops for batch in _batches(block) if len(batch.ops) > 1]:
                 fused.append(tuple(op.operand_source(0).name for op in ops))
                 _replace(block, ops)
         pir.reset_insertion_point_to_end()
@@ -70,33 +70,33 @@ class _Effects(NamedTuple):
 
 
 @dataclass
-class _Run:
-    """Updates that can all wait for the last of them."""
+class _Batch:
+    """Updates that can all be delayed to where the last of them is, and so be fused."""
 
     ops: list[pir.Operation] = field(default_factory=list)
     uses: set[Hashable] = field(default_factory=set)
     writes: set[Hashable] = field(default_factory=set)
 
-    def can_wait_for(self, other: _Effects) -> bool:
+    def commutes_with(self, other: _Effects) -> bool:
         return self.writes.isdisjoint(other.uses) and self.uses.isdisjoint(other.writes)
 
 
-def _runs(block: pir.Block) -> list[_Run]:
-    runs: list[_Run] = []
-    growing: dict[Hashable, _Run] = {}
+def _batches(block: pir.Block) -> list[_Batch]:
+    batches: list[_Batch] = []
+    growing: dict[Hashable, _Batch] = {}
     for op in block.ops:
         if not growing and op.name() != _ADAMW:
             continue
         effects = _effects(op)
-        growing = {kind: run for kind, run in growing.items() if run.can_wait_for(effects)}
+        growing = {kind: batch for kind, batch in growing.items() if batch.commutes_with(effects)}
         if not _is_fusable(op):
             continue
         if (kind := _kind(op)) not in growing:
-            runs.append(growing.setdefault(kind, _Run()))
+            batches.append(growing.setdefault(kind, _Batch()))
         growing[kind].ops.append(op)
         growing[kind].uses |= effects.uses
         growing[kind].writes |= effects.writes
-    return runs
+    return batches
 
 
 def _effects(op: pir.Operation) -> _Effects:
@@ -113,7 +113,7 @@ def _effects(op: pir.Operation) -> _Effects:
 
 
 def _memory(values: list[pir.Value]) -> set[Hashable]:
-    """A key for all the memory that `values` may stand for."""
+    """Keys for all the memory that `values` may alias."""
     keys: set[Hashable] = set()
     for value in filter(_is_given, values):
         source = value.get_defining_op()
@@ -138,15 +138,8 @@ def _is_fusable(op: pir.Operation) -> bool:
         and all(_constant(op, index) is not None for index in _CONSTANTS.values())
         and op.operand_source(_OWN["Grads"]).is_dense_tensor_type()
         and all(result.use_empty() for result in op.results() if _is_given(result))
-        and _has_kernel(op.operand_source(0).dtype.name.lower())
+        and has_kernel("fused_adam", op.operand_source(0).dtype.name.lower())
     )
-
-
-def _has_kernel(dtype: str) -> bool:
-    device = paddle.get_device().partition(":")[0]
-    kernels = core._get_all_register_op_kernels("phi")["fused_adam"]
-    wanted = f"{_KERNEL_TYPES.get(dtype, f'::{dtype}')}]"
-    return any(wanted in kernel and f"Place({device}" in kernel for kernel in kernels)
 
 
 def _constant(op: pir.Operation, index: int) -> float | None:
@@ -181,9 +174,9 @@ def _replace(block: pir.Block, ops: list[pir.Operation]) -> None:
         for slot, index in {**_OWN, **_SHARED}.items()
         if _is_given(ops[0].operand_source(index))
     }
-    donor, mapping = _donor(inputs, _attributes(ops[0])), pir.IrMapping()
+    template, mapping = _template(inputs, _attributes(ops[0])), pir.IrMapping()
     pir.set_insertion_point_after(ops[-1])
-    for op in donor.global_block().ops:
+    for op in template.global_block().ops:
         if op.name() == "builtin.parameter":
             slot, index = op.attrs()["parameter_name"].split(".")
             mapping.add(op.result(0), inputs[slot][int(index)])
@@ -197,9 +190,9 @@ def _replace(block: pir.Block, ops: list[pir.Operation]) -> None:
                 block.remove_op(constant.get_defining_op())
 
 
-def _donor(inputs: dict[str, list[pir.Value]], attributes: dict[str, Any]) -> pir.Program:
-    """A program with the operator to clone. Python can build it only in the old IR."""
-    with paddle.pir_utils.OldIrGuard():
+def _template(inputs: dict[str, list[pir.Value]], attributes: dict[str, Any]) -> pir.Program:
+    """A program that holds just the `fused_adam` to clone, translated from the old IR."""
+    with old_ir():
         block = paddle.static.Program().global_block()
 
         def stand_in(name: str, value: pir.Value) -> Any:

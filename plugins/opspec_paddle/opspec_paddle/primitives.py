@@ -1,6 +1,6 @@
 """Paddle's operations under the Array API's names, for `opspec.plugin.ArrayNamespace`.
 
-Those with a docstring repair a result that Paddle gets wrong on a CPU.
+A function with a docstring repairs a result that Paddle gets wrong on a CPU.
 """
 
 import builtins
@@ -12,10 +12,13 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
+from paddle.nn import functional
 
-from opspec_paddle.casts import DTYPE_NAMES, cast, constant, scaled
+from opspec_paddle import private_api
+from opspec_paddle.casts import DTYPE_NAMES, cast, scaled
 from opspec_paddle.graphs import sizes
+from opspec_paddle.private_api import constant, masked_fill
 
 bool, uint8 = paddle.bool, paddle.uint8
 int8, int16, int32, int64 = paddle.int8, paddle.int16, paddle.int32, paddle.int64
@@ -34,12 +37,9 @@ greater, greater_equal = paddle.greater_than, paddle.greater_equal
 logical_not, logical_and, logical_or = paddle.logical_not, paddle.logical_and, paddle.logical_or
 logical_xor, bitwise_right_shift = paddle.logical_xor, paddle.bitwise_right_shift
 bitwise_and, bitwise_or, bitwise_xor = paddle.bitwise_and, paddle.bitwise_or, paddle.bitwise_xor
-argmax, concat, any, all = (
-    paddle.argmax,
-    paddle.concat,
-    paddle.any,
-    paddle.all,
-)
+argmax, max, min, any, all = paddle.argmax, paddle.amax, paddle.amin, paddle.any, paddle.all
+arange, concat, take = paddle.arange, paddle.concat, paddle.index_select
+reshape, permute_dims = paddle.reshape, paddle.transpose
 
 _UNDERFLOW = {float32: -88.7, float64: -709.7}
 
@@ -49,22 +49,21 @@ def negative(x: Tensor) -> Tensor:
 
 
 def exp(x: Tensor) -> Tensor:
-    """Paddle's never reaches 0, so a hidden key would keep a weight."""
+    """`paddle.exp` never reaches 0, so a masked key would keep a weight."""
     x = x if x.dtype in _UNDERFLOW else cast(x, "float32")
-    if x.dtype == float32 and not paddle.in_dynamic_mode():  # Faster, but has one derivative only.
-        return _C_ops.thresholded_relu(paddle.exp(x), math.exp(_UNDERFLOW[float32]), 0.0)
-    return multiply(
-        paddle.exp(x), _C_ops.cast(greater(x, constant(_UNDERFLOW[x.dtype], x.dtype)), x.dtype)
-    )
+    if x.dtype == float32 and not paddle.in_dynamic_mode():  # Faster, but has no second derivative.
+        return functional.thresholded_relu(paddle.exp(x), math.exp(_UNDERFLOW[float32]), 0.0)
+    is_nonzero = greater(x, constant(_UNDERFLOW[x.dtype], x.dtype))
+    return multiply(paddle.exp(x), paddle.cast(is_nonzero, x.dtype))
 
 
 def sqrt(x: Tensor) -> Tensor:
-    """Paddle's gives NaN for infinity."""
+    """`paddle.sqrt` gives NaN for infinity."""
     return where(less(x, constant(math.inf, x.dtype)), paddle.sqrt(x), x)
 
 
 def equal(x1: Tensor, x2: Tensor) -> Tensor:
-    """Paddle's has a tolerance."""
+    """`paddle.equal` compares floats with a tolerance."""
     if x1.dtype not in _UNDERFLOW:
         return paddle.equal(x1, x2)
     return logical_and(less_equal(x1, x2), greater_equal(x1, x2))
@@ -75,12 +74,12 @@ def not_equal(x1: Tensor, x2: Tensor) -> Tensor:
 
 
 def where(condition: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
-    """In a graph, Paddle's broadcasts by adding zeros, which is slow and loses the sign of one."""
+    """In a graph, `paddle.where` broadcasts by adding zeros, which is slow and turns -0 into +0."""
     if x1.ndim == 0 and x1.stop_gradient and x2.ndim >= condition.ndim:
-        return _C_ops.masked_fill(x2, condition, x1)
+        return masked_fill(x2, condition, x1)
     if x2.ndim == 0 and x2.stop_gradient and x1.ndim >= condition.ndim:
-        return _C_ops.masked_fill(x1, logical_not(condition), x2)
-    return _C_ops.where(*_broadcast(condition, x1, x2))
+        return masked_fill(x1, logical_not(condition), x2)
+    return private_api.where(*_broadcast(condition, x1, x2))
 
 
 def _broadcast(*arrays: Tensor) -> Sequence[Tensor]:
@@ -96,7 +95,7 @@ def _broadcast_size(a: Any, b: Any) -> Any:
     for one, other in ((a, b), (b, a)):
         if isinstance(one, int):
             return other if one == 1 else one
-    return _C_ops.where(a == 1, b, a)
+    return private_api.where(a == 1, b, a)
 
 
 def matmul(x1: Tensor, x2: Tensor) -> Tensor:
@@ -110,14 +109,6 @@ def matmul(x1: Tensor, x2: Tensor) -> Tensor:
 
 def sum(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:
     return paddle.sum(x, axes, keepdim=keepdims)
-
-
-def max(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:
-    return paddle.amax(x, axes, keepdims)
-
-
-def min(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:
-    return paddle.amin(x, axes, keepdims)
 
 
 def asarray(values: Any) -> Tensor:
@@ -134,26 +125,10 @@ def scalar(value: float, dtype: str) -> Tensor:
     return constant(value, getattr(paddle, dtype))
 
 
-def arange(start: Any, stop: Any, step: Any, dtype: str) -> Tensor:
-    return paddle.arange(start, stop, step, dtype)
-
-
-def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
-    return paddle.reshape(x, shape)
-
-
-def permute_dims(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return paddle.transpose(x, axes)
-
-
 def broadcast_to(x: Tensor, shape: Sequence[Any]) -> Tensor:
     if x.dtype in (float16, bfloat16):
         return cast(broadcast_to(cast(x, "float32"), shape), DTYPE_NAMES[x.dtype])
     return paddle.broadcast_to(x, shape)
-
-
-def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    return paddle.index_select(x, indices, axis)
 
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:

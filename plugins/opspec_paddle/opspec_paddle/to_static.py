@@ -1,4 +1,4 @@
-"""The suite's two ways into `paddle.jit.to_static`."""
+"""`paddle.jit.to_static` for the suite: as one full graph, and in its default mode."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ def traced(
     @functools.cache
     def graph(kinds: tuple[Any, ...]) -> Callable[..., Tensors]:
         specs = [InputSpec(list(shape), dtype, None, stops) for shape, dtype, stops in kinds]
-        return paddle.jit.to_static(_of_one_list(function), [specs], full_graph=True)
+        return paddle.jit.to_static(_taking_a_list(function), [specs], full_graph=True)
 
     def kind(tensor: paddle.Tensor, axes: Sequence[int]) -> tuple[Any, ...]:
         shape = tuple(None if axis in axes else size for axis, size in enumerate(tensor.shape))
@@ -29,12 +29,12 @@ def traced(
 
 
 def compiled(function: Callable[..., Tensors]) -> Callable[..., Tensors]:
-    graph = paddle.jit.to_static(_of_one_list(function))
+    graph = paddle.jit.to_static(_taking_a_list(function))
     return lambda *tensors: graph(list(tensors))
 
 
-def _of_one_list(function: Callable[..., Tensors]) -> Callable[[list[Any]], Tensors]:
-    """`to_static` refuses `*args`, and reads the outermost function whatever its marks."""
+def _taking_a_list(function: Callable[..., Tensors]) -> Callable[[list[Any]], Tensors]:
+    """`to_static` refuses `*args`, and converts the outermost function despite its marks."""
 
     def outermost(tensors: list[Any]) -> Tensors:
         return function(*tensors)

@@ -1,4 +1,4 @@
-"""The TensorFlow plugin: an adapter, and two backends. Importing this loads no TensorFlow."""
+"""The TensorFlow plugin: an adapter, and two backends. It imports TensorFlow only when used."""
 
 import importlib
 import os
@@ -31,7 +31,7 @@ def _adapter() -> Framework:
 
 
 def _import_quietly() -> None:
-    """Its libraries write to the descriptor before they read any log level."""
+    """Import TensorFlow, whose libraries write to stderr before they read any log level."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with tempfile.TemporaryFile() as noise, open(os.dup(2), "wb") as stderr:
         os.dup2(noise.fileno(), 2)
@@ -39,7 +39,7 @@ def _import_quietly() -> None:
             importlib.import_module("tensorflow")
         except BaseException:
             noise.seek(0)
-            stderr.write(noise.read())  # It may say why.
+            stderr.write(noise.read())  # The messages may explain the failure.
             raise
         finally:
             os.dup2(stderr.fileno(), 2)

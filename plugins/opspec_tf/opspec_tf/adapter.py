@@ -1,7 +1,8 @@
-"""TensorFlow as opspec sees it."""
+"""The adapter through which opspec reaches TensorFlow's tensors."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import secrets
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -12,8 +13,8 @@ from tensorflow import Tensor
 
 from opspec import ArrayInfo, Framework
 from opspec.plugin import ArrayNamespace, Engine
-from opspec_tf import autograd, guards, memory, primitives, seeds, variables
-from opspec_tf.autograd import Tensors
+from opspec_tf import autograd, guards, memory, primitives, private_api
+from opspec_tf.autograd import Backward, Forward, Tensors
 
 _REFUSED = {
     keras.KerasTensor: "Call it in the `call` of a layer, or in a keras.layers.Lambda.",
@@ -21,11 +22,18 @@ _REFUSED = {
     tf.RaggedTensor: "Pad it with its to_tensor method.",
 }
 _OWNED = (Tensor, tf.Variable, keras.Variable, tf.IndexedSlices, *_REFUSED)
+_SEED_BITS = 62
 
 
 class TensorFlowFramework(Framework):
     name = "tf"
     mixes_devices = True
+
+    from_numpy = staticmethod(memory.from_numpy)
+    resolve = staticmethod(autograd.dense)
+    shape = staticmethod(primitives.sizes)
+    seeded = staticmethod(private_api.seeded)
+    guarded = staticmethod(guards.guarded)
 
     def __init__(self) -> None:
         self._namespace = ArrayNamespace(self, primitives)
@@ -35,9 +43,6 @@ class TensorFlowFramework(Framework):
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return memory.to_numpy(self.resolve(array))
-
-    def from_numpy(self, array: NDArray[Any]) -> Tensor:
-        return memory.from_numpy(array)
 
     def describe(self, array: Any) -> ArrayInfo:
         if type(array) in _REFUSED:
@@ -51,27 +56,33 @@ class TensorFlowFramework(Framework):
 
     def _device(self, array: Any) -> str:
         """A tensor that a graph has not placed yet will go to an accelerator, if there is one."""
-        place = getattr(variables.underlying(array), "device", None)
+        place = getattr(private_api.underlying(array), "device", None)
         return _device_name(place or "") or self.devices()[-1]
 
     def peek(self, array: Any) -> NDArray[Any] | None:
         return None if self.in_graph() else super().peek(array)
-
-    def resolve(self, array: Any) -> Tensor:
-        return array if isinstance(array, Tensor) else autograd.dense(array)
 
     def variable(self, array: Tensor) -> tf.Variable:
         with tf.device(array.device):
             return tf.Variable(array)
 
     def assign(self, target: Any, values: Tensor) -> None:
-        variables.assign(target, values)
+        """Each replica writes its own copy. `Variable.assign` might add up the replicas' values."""
+        is_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+        must_run = private_api.control_outputs()
+        if not is_replica and must_run is None:
+            target.assign(values)
+            return
+        handle = private_api.underlying(target).handle
+        write = tf.raw_ops.AssignVariableOp(resource=handle, value=values)
+        if must_run is not None:
+            must_run.append(write)
 
     def is_writable(self, array: Any) -> bool:
-        return variables.is_variable(array)
+        return isinstance(array, (tf.Variable, keras.Variable))
 
     def identity(self, array: Any) -> int:
-        return id(variables.underlying(array))
+        return id(private_api.underlying(array))
 
     def devices(self) -> Sequence[str]:
         return ("cpu", "gpu") if tf.config.get_visible_devices("GPU") else ("cpu",)
@@ -83,12 +94,17 @@ class TensorFlowFramework(Framework):
             return tf.identity(array)
 
     def placed_on(self, device: str) -> AbstractContextManager[Any]:
-        """Left to itself, TensorFlow runs an operation on a GPU wherever its operands are."""
+        """By default TensorFlow runs an operation on a GPU, even if its operands are on the CPU."""
         kind, _, index = device.partition(":")
         return tf.device(f"/device:{kind.upper()}:{index or '*'}")
 
     def replica_max(self, array: Tensor, group: Any) -> Tensor:
-        return variables.replica_max(array, group)
+        if group is not None:
+            raise ValueError(f"TensorFlow has no groups of replicas, got group={group!r}. Omit it.")
+        context = tf.distribute.get_replica_context()
+        if context is None or context.num_replicas_in_sync == 1:
+            return array
+        return tf.reduce_max(context.all_gather(array[tf.newaxis], axis=0), axis=0)
 
     def synchronize(self, device: str) -> None:
         tf.test.experimental.sync_devices()
@@ -117,46 +133,40 @@ class TensorFlowFramework(Framework):
     def namespace(self) -> Any:
         return self._namespace
 
-    def shape(self, array: Any) -> tuple[Any, ...]:
-        return primitives.sizes(array)
-
     def cast(self, array: Tensor, dtype: str) -> Tensor:
         if _dtype_name(array.dtype) == dtype:
             return array
         return tf.raw_ops.Cast(x=array, DstT=getattr(tf, dtype, dtype))
 
     def draw_seed(self, like: Tensor) -> Tensor:
-        return seeds.draw()
-
-    @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        with seeds.seeded(seed):
-            yield
+        if self.in_graph():
+            return tf.random.uniform((), maxval=2**_SEED_BITS, dtype=tf.int64)
+        # Once a seed is set, each eager random operation builds a kernel that is never freed.
+        generator = private_api.seeded_generator() or secrets.SystemRandom()
+        return tf.constant(generator.getrandbits(_SEED_BITS), tf.int64)
 
     def vjp(
         self, function: Callable[..., Tensors], arrays: Tensors, cotangents: Tensors
     ) -> tuple[Tensors, Tensors]:
-        return autograd.vjp(function, arrays, cotangents)
+        with tf.GradientTape() as tape:
+            tape.watch(arrays)
+            outputs = function(*arrays)
+        used = [(y, dy) for y, dy in zip(outputs, cotangents, strict=True) if dy is not None]
+        if not used:
+            return outputs, (None,) * len(arrays)
+        ys, dys = zip(*used, strict=True)
+        return outputs, tuple(map(autograd.dense, tape.gradient(ys, arrays, dys)))
 
     def stop_gradient(self, array: Tensor) -> Tensor:
         return tf.stop_gradient(array) if autograd.may_be_differentiated(array) else array
 
     def custom_gradient(
-        self,
-        forward: autograd.Forward,
-        backward: autograd.Backward,
-        arrays: Tensors,
-        keeps_outputs: bool = True,
+        self, forward: Forward, backward: Backward, arrays: Tensors, keeps_outputs: bool = True
     ) -> Tensors:
         return autograd.apply(forward, backward, arrays)
 
     def in_graph(self) -> bool:
         return not tf.executing_eagerly()
-
-    def guarded(
-        self, arrays: Mapping[str, Any], checks: Sequence[tuple[Tensor, str]]
-    ) -> Mapping[str, Any]:
-        return guards.guarded(arrays, checks)
 
     def engine(self) -> Engine:
         from opspec_tf.engine import TensorFlowEngine

@@ -1,17 +1,12 @@
-"""A kernel's own `backward`, joined to gradient tapes and graphs.
+"""A kernel's own `backward`, joined to gradient tapes and graphs."""
 
-TensorFlow has no public way to ask whether a tensor is watched, so this uses its `record` module.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow import Tensor
-from tensorflow.python.eager import record
-from tensorflow.python.ops.gradients_util import PossibleTapeGradientTypes
 
-from opspec_tf.variables import after_writes
+from opspec_tf import private_api
 
 Tensors: TypeAlias = tuple[Tensor, ...]
 Forward: TypeAlias = Callable[[Tensors], Tensors]
@@ -19,12 +14,11 @@ Backward: TypeAlias = Callable[..., Tensors]
 
 
 def may_be_differentiated(array: Any) -> bool:
-    """Whether a tape or a forward accumulator watches it, or a graph may yet be differentiated."""
+    """Whether a tape or a forward accumulator watches `array`. In a graph, one always may."""
     if not tf.executing_eagerly():
         return True
-    if not record.could_possibly_record():
-        return False
-    return PossibleTapeGradientTypes([dense(array)]) > 0  # Tapes watch a variable once it is read.
+    # Tapes watch a variable only once it is read.
+    return private_api.is_recording() and private_api.is_watched(dense(array))
 
 
 def dense(array: Any) -> Tensor:
@@ -33,52 +27,37 @@ def dense(array: Any) -> Tensor:
 
 
 def apply(forward: Forward, backward: Backward, inputs: Tensors) -> Tensors:
+    """Return `forward(inputs)`, with `backward` as its gradient."""
     wanted = [x.dtype.is_floating and may_be_differentiated(x) for x in inputs]
     run = _on_tapes if tf.executing_eagerly() else _in_graph
     return run(forward, backward, inputs, wanted)
 
 
-def _on_tapes(
-    forward: Forward, backward: Backward, inputs: Tensors, wanted: Sequence[bool]
-) -> Tensors:
-    # Under `tf.custom_gradient`, the tapes would also keep all that `forward` computes on the way.
-    with record.stop_recording():
+def _on_tapes(forward: Forward, backward: Backward, inputs: Tensors, wanted: list[bool]) -> Tensors:
+    with private_api.stop_recording():
         outputs = tuple(map(tf.identity, forward(inputs)))
 
     def gradients(*given: Any) -> Tensors:
         cotangents = tuple(map(dense, given))
         # Forward mode watches the cotangents, and `jacobian` calls this in a graph.
-        again = any(may_be_differentiated(x) for x in (*inputs, *cotangents) if x is not None)
-        return backward(inputs, outputs, cotangents, wanted, again)
+        tensors = [x for x in (*inputs, *cotangents) if x is not None]
+        differentiable = any(map(may_be_differentiated, tensors))
+        return backward(inputs, outputs, cotangents, wanted, differentiable)
 
-    record.record_operation("Opspec", list(outputs), list(inputs), gradients)
+    private_api.record_operation("Opspec", list(outputs), list(inputs), gradients)
     return outputs
 
 
-def _in_graph(
-    forward: Forward, backward: Backward, inputs: Tensors, wanted: Sequence[bool]
-) -> Tensors:
+def _in_graph(forward: Forward, backward: Backward, inputs: Tensors, wanted: list[bool]) -> Tensors:
     @tf.custom_gradient
     def function(*inputs: Tensor) -> tuple[Tensors, Backward]:
         outputs = forward(inputs)
 
         def gradients(*cotangents: Any) -> Tensors:
-            with after_writes():  # It may update a state, as fp8 layers do.
+            # `backward` may update a state, as in an fp8 layer, so it waits for earlier writes.
+            with tf.control_dependencies(private_api.control_outputs() or []):
                 return backward(inputs, outputs, tuple(map(dense, cotangents)), wanted, False)
 
         return outputs, gradients
 
     return tuple(function(*inputs))
-
-
-def vjp(
-    function: Callable[..., Tensors], arrays: Tensors, cotangents: Tensors
-) -> tuple[Tensors, Tensors]:
-    with tf.GradientTape() as tape:
-        tape.watch(arrays)
-        outputs = function(*arrays)
-    used = [(y, dy) for y, dy in zip(outputs, cotangents, strict=True) if dy is not None]
-    if not used:
-        return outputs, (None,) * len(arrays)
-    ys, dys = zip(*used, strict=True)
-    return outputs, tuple(map(dense, tape.gradient(ys, arrays, dys)))

@@ -17,6 +17,7 @@ from opspec.plugin import (
     MultiHeadOptions,
     MultiHeadPlan,
 )
+from opspec_tf.private_api import keras_mask
 
 __all__ = [
     "CompositionalAttention",
@@ -31,10 +32,10 @@ register_attention, build_attention = _REGISTRY.register, _REGISTRY.build
 
 _serializable = keras.saving.register_keras_serializable("opspec")
 _BASE_OPTIONS = ("activity_regularizer", "autocast", "dtype", "name", "trainable")
-_HABITS = {
-    f"{target}_{habit}": module
+_WEIGHT_ARGS = {
+    f"{target}_{option}": module
     for target in ("kernel", "bias")
-    for habit, module in (
+    for option, module in (
         ("initializer", keras.initializers),
         ("regularizer", keras.regularizers),
         ("constraint", keras.constraints),
@@ -42,7 +43,7 @@ _HABITS = {
 }
 
 
-class _Habits(TypedDict, total=False):
+class _KerasOptions(TypedDict, total=False):
     activity_regularizer: Any
     autocast: Any
     dtype: Any
@@ -56,24 +57,25 @@ class _Habits(TypedDict, total=False):
     bias_constraint: Any
 
 
-class _LinearOptions(_Habits, total=False):
+class _LinearOptions(_KerasOptions, total=False):
     use_bias: bool
 
 
-class _MultiHeadOptions(_Habits, MultiHeadOptions):
+class _MultiHeadOptions(_KerasOptions, MultiHeadOptions):
     pass
 
 
-class _CompositionalOptions(_Habits, CompositionalOptions):
+class _CompositionalOptions(_KerasOptions, CompositionalOptions):
     pass
 
 
 class _Layer(keras.layers.Layer):
-    """Its widths are options, so it has its weights at once."""
+    """A layer that is given its widths, and so makes its weights without waiting for `build`."""
 
     def __init__(self, make_plan: Callable[..., Any], **options: Any) -> None:
         super().__init__(**{name: options.pop(name) for name in _BASE_OPTIONS if name in options})
-        self._habits = {name: kind.get(options.pop(name, None)) for name, kind in _HABITS.items()}
+        given = {name: options.pop(name, None) for name in _WEIGHT_ARGS}
+        self._weight_args = {k: _WEIGHT_ARGS[k].get(v) for k, v in given.items() if v is not None}
         self.plan = make_plan(**options)
         self.supports_masking = True
         for name, parameter in self.plan.parameters().items():
@@ -87,27 +89,27 @@ class _Layer(keras.layers.Layer):
         self, name: str, shape: tuple[int, ...], kind: str, bound: float | None
     ) -> keras.Variable:
         prefix = "kernel_" if kind == "weight" else "bias_"
-        habits = {
+        chosen = {
             option.removeprefix(prefix): value
-            for option, value in self._habits.items()
-            if value is not None and option.startswith(prefix) and not name.startswith("norm_")
+            for option, value in self._weight_args.items()
+            if option.startswith(prefix) and not name.startswith("norm_")
         }
-        start = habits.get("initializer")
-        if isinstance(start, keras.Initializer):  # One instance would repeat its random numbers.
-            habits["initializer"] = start.from_config(start.get_config())
+        start = chosen.get("initializer")
+        if isinstance(start, keras.Initializer):  # A shared instance repeats its numbers.
+            chosen["initializer"] = start.from_config(start.get_config())
         elif start is None and bound is not None:
-            habits["initializer"] = keras.initializers.RandomUniform(-bound, bound)
+            chosen["initializer"] = keras.initializers.RandomUniform(-bound, bound)
         elif start is None:
-            habits["initializer"] = {"weight": "glorot_uniform", "gain": "ones"}.get(kind, "zeros")
-        # The operators take float32 beside 16-bit data, and fp8 is rounded from it only once.
-        return self.add_weight(shape, name=name, autocast=self.dtype != "float32", **habits)
+            chosen["initializer"] = {"weight": "glorot_uniform", "gain": "ones"}.get(kind, "zeros")
+        # Float32 weights stay uncast: the operators take them, and fp8 is then rounded only once.
+        return self.add_weight(shape, name=name, autocast=self.dtype != "float32", **chosen)
 
     def build(self, input_shape: Any) -> None:
         pass
 
     def get_config(self) -> dict[str, Any]:
-        habits = {k: _HABITS[k].serialize(v) for k, v in self._habits.items() if v is not None}
-        return {**super().get_config(), **vars(self.plan), **habits}
+        args = {name: _WEIGHT_ARGS[name].serialize(v) for name, v in self._weight_args.items()}
+        return {**super().get_config(), **vars(self.plan), **args}
 
 
 class _Attention(_Layer):
@@ -127,11 +129,6 @@ class _Attention(_Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "seed": self.seed}
-
-
-def _implicit_mask(x: Any) -> Tensor | None:
-    mask = getattr(x, "_keras_mask", None)
-    return None if mask is None else tf.cast(mask, tf.bool)
 
 
 @_serializable
@@ -175,9 +172,9 @@ class MultiHeadAttention(_Attention):
         training: bool | None = None,
         **options: Any,
     ) -> Any:
-        """True keeps. `padding_mask` is by default the Keras mask of the keys' source."""
+        """True in a mask means visible. `padding_mask` defaults to the keys' Keras mask."""
         if padding_mask is None:
-            padding_mask = _implicit_mask(x if context is None else context)
+            padding_mask = keras_mask(x if context is None else context)
             if padding_mask is not None and not self.plan.batch_first:
                 padding_mask = tf.transpose(padding_mask)
         return self.plan.forward(
@@ -200,9 +197,9 @@ class MultiHeadAttention(_Attention):
 
     @classmethod
     def from_layer(cls, layer: keras.layers.MultiHeadAttention, **options: Any) -> Self:
-        """A layer with a copy of the weights of Keras's, and its dropout and dtype policy."""
+        """A copy of a Keras attention layer, with its weights, dropout and dtype policy."""
         weights, config = _weights_of(layer), layer.get_config()
-        own = {name: options.pop(name) for name in (*_BASE_OPTIONS, *_HABITS) if name in options}
+        own = {key: options.pop(key) for key in (*_BASE_OPTIONS, *_WEIGHT_ARGS) if key in options}
         own = {"dtype": layer.dtype_policy, "trainable": layer.trainable, **own}
         seed = options.pop("seed", config["seed"])
         options = {"dropout": config["dropout"], **options}
@@ -242,7 +239,7 @@ def _weights_of(layer: keras.layers.MultiHeadAttention) -> MhaWeights:
 class CompositionalAttention(_Attention):
     """Compositional attention, with the options of `opspec.plugin.CompositionalPlan`.
 
-    `in_projection` is a layer that replaces the maps of the query, the key and the value.
+    `in_projection` is a layer that replaces the projections of the query, the key and the value.
     """
 
     def __init__(
@@ -269,9 +266,9 @@ class CompositionalAttention(_Attention):
         seed: int | Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        """True keeps. `padding_mask` is by default the Keras mask of the keys."""
+        """True in a mask means visible. `padding_mask` defaults to the keys' Keras mask."""
         if padding_mask is None:
-            padding_mask = _implicit_mask(query if key is None else key)
+            padding_mask = keras_mask(query if key is None else key)
         return self.plan.forward(
             self,
             bool(training),

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-_ALIGNMENT = 64  # With less, the next operation aborts the process.
+_ALIGNMENT = 64  # Bytes. An operation on a less aligned tensor aborts the process.
 
 
 def to_numpy(tensor: tf.Tensor) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""What the kernels made of TensorFlow's own operations share."""
+"""Helpers for the kernels that are made of TensorFlow's own operations."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ native_kernel: Callable[..., Kernel] = partial(
 
 
 def as_dtype(tensor: Tensor, dtype: tf.DType) -> Tensor:
-    """`tf.cast`, without its microseconds when there is nothing to do."""
+    """`tf.cast`, but free of overhead when `tensor` already has that dtype."""
     return tensor if tensor.dtype == dtype else tf.raw_ops.Cast(x=tensor, DstT=dtype)
 
 
@@ -26,5 +26,5 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def number(value: float, like: Tensor) -> Tensor:
-    """`value` in the dtype of `like`. An operator would take 40 µs to convert it."""
+    """`value` in the dtype of `like`. TensorFlow takes 40 µs to convert a Python number."""
     return primitives.scalar(value, like.dtype.name)

@@ -1,7 +1,8 @@
 """opspec's fused AdamW as a Keras optimiser."""
 
+import functools
+import inspect
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -15,6 +16,7 @@ import opspec
 from opspec.plugin import check_adamw, step_adamw
 from opspec_tf.autograd import dense
 from opspec_tf.native import widened
+from opspec_tf.private_api import FusedOptimizer
 
 __all__ = ["AdamW"]
 
@@ -28,7 +30,7 @@ class _Group:
     options: dict[str, float]
     names: list[str]
     paths: list[str]
-    """These stand for `keys` in a config."""
+    """`keys` do not survive saving, so a loaded group finds its variables by these paths."""
     keys: set[Any] | None = None
 
     def holds(self, variable: Any, key: Any) -> bool:
@@ -40,7 +42,7 @@ class _Group:
 
 
 @keras.saving.register_keras_serializable("opspec")
-class AdamW(keras.optimizers.Optimizer):
+class AdamW(FusedOptimizer):
     """AdamW, in one call of the operator `adamw` for each group and dtype.
 
     It takes the other options of every Keras optimiser. Its defaults and its `epsilon` are those
@@ -84,14 +86,8 @@ class AdamW(keras.optimizers.Optimizer):
                 self.add_variable((), dtype="int64", name="good_steps"),
                 self.add_variable((), dtype="int64", name="bad_steps"),
             ]
-
-    def __bool__(self) -> bool:
-        """False only to `Model.compile`, which would add a second loss scale around this one.
-
-        Its `auto_scale_loss=False` is not enough, because a saved model forgets it.
-        """
-        is_compile = "auto_scale_loss" in sys._getframe(1).f_code.co_varnames
-        return self.loss_scaling is None or not is_compile
+        plain = getattr(self, "_plain_class", type(self))
+        self.__class__ = plain if loss_scaling is None else _as_loss_scale_optimizer(plain)
 
     # Groups
 
@@ -103,7 +99,7 @@ class AdamW(keras.optimizers.Optimizer):
     ) -> None:
         """Give some variables, chosen as for `exclude_from_weight_decay`, options of their own.
 
-        These are `learning_rate_factor`, `beta_1`, `beta_2`, `epsilon` and `weight_decay`.
+        The options are `learning_rate_factor`, `beta_1`, `beta_2`, `epsilon` and `weight_decay`.
         Where groups overlap, the later one wins.
         """
         known = ("learning_rate_factor", "beta_1", "beta_2", "epsilon", "weight_decay")
@@ -124,14 +120,14 @@ class AdamW(keras.optimizers.Optimizer):
         if isinstance(var_names, str):
             raise TypeError(f"AdamW: var_names must be a list, got {var_names!r}.")
         listed = list(var_list or ())
-        keys = set(map(self._var_key, listed))
+        keys = set(map(self._key, listed))
         return _Group(options, list(var_names or ()), list(map(_path, listed)), keys)
 
     def _overrides_for(self, variables: Sequence[Any]) -> list[dict[str, float]]:
         overrides: list[dict[str, float]] = [{} for _ in variables]
         for group in filter(None, (*self._groups, self._undecayed)):
             pairs = zip(variables, overrides, strict=True)
-            members = [own for v, own in pairs if group.holds(v, self._var_key(v))]
+            members = [own for v, own in pairs if group.holds(v, self._key(v))]
             if not members and (group.paths or group is not self._undecayed):
                 raise ValueError(
                     f"AdamW: the group of {[*group.paths, *group.names]} has none of the "
@@ -200,7 +196,7 @@ class AdamW(keras.optimizers.Optimizer):
 
     @property
     def loss_scale(self) -> Tensor:
-        """What the gradients are now multiplied by, as a 0-d tensor."""
+        """The factor that `scale_loss` now applies, as a 0-d tensor."""
         if self.loss_scaling is None:
             return tf.constant(self.loss_scale_factor or 1, tf.float32)
         return dense(self._scaling_state[0])
@@ -219,37 +215,23 @@ class AdamW(keras.optimizers.Optimizer):
             )
         super().apply(list(map(dense, grads)), trainable_variables)
 
-    def _apply_weight_decay(self, variables: Sequence[Any]) -> None:
-        """The operator does."""
-
-    def _clip_gradients(self, grads: list[Tensor]) -> list[Tensor]:
-        """They are clipped later, once they are summed over the replicas and unscaled."""
-        return grads
-
-    def _clipped(self, grads: list[Tensor]) -> list[Tensor]:
-        return super()._clip_gradients(list(map(widened, grads)))
-
-    def _backend_update_step(
-        self, grads: Sequence[Tensor], trainable_variables: Sequence[Any], learning_rate: Any
-    ) -> None:
+    def _fused_step(self, updates: list[tuple[int, Any, Tensor]], learning_rate: Any) -> None:
         """Each replica takes the same step on its own copies of the variables."""
-        pairs = list(zip(grads, trainable_variables, strict=True))
-        members = defaultdict(list)
-        for grad, variable in self._all_reduce_sum_gradients(pairs):
-            index = self._get_variable_index(variable)
-            members[self._call_of[index]].append((index, variable, grad))
-        calls = [self._arguments(triples, learning_rate) for triples in members.values()]
+        by_call = defaultdict(list)
+        for update in updates:
+            by_call[self._call_of[update[0]]].append(update)
+        calls = [self._arguments(members, learning_rate) for members in by_call.values()]
         clips = self.clipnorm or self.global_clipnorm or self.clipvalue
-        clip = self._clipped if clips else None
+        clip = (lambda grads: self._clip(list(map(widened, grads)))) if clips else None
         step_adamw(calls, self.loss_scaling, list(self._scaling_state), clip=clip)
 
-    def _arguments(self, triples: list[tuple[int, Any, Tensor]], rate: Any) -> dict[str, Any]:
-        indices, params, grads = zip(*triples, strict=True)
+    def _arguments(self, updates: list[tuple[int, Any, Tensor]], rate: Any) -> dict[str, Any]:
+        indices, params, grads = zip(*updates, strict=True)
         assert self._overrides is not None
         own, slots = self._overrides[indices[0]], [self._slots[index] for index in indices]
         lists = {name: [slot[name] for slot in slots] for name in slots[0]}
         for param, master in zip(params, lists.get("master_params", ()), strict=False):
-            _follow(master, param)
+            _sync_master(master, param)
 
         def option(name: str) -> float:
             return own.get(name, getattr(self, name) or 0.0)
@@ -267,8 +249,26 @@ class AdamW(keras.optimizers.Optimizer):
         }
 
 
-def _follow(master: keras.Variable, param: Any) -> None:
-    """Take over what has been written to a variable since, by a constraint or `set_weights`."""
+@functools.cache
+def _as_loss_scale_optimizer(plain: type[AdamW]) -> type[AdamW]:
+    """A subclass that behaves and is saved as `plain`, but is also a `LossScaleOptimizer`.
+
+    Under `mixed_float16`, `Model.compile` adds its own loss scale around any other optimiser.
+    `auto_scale_loss=False` is no remedy, because a saved model forgets that option.
+    """
+    base = keras.optimizers.LossScaleOptimizer
+    kept = {key: inspect.getattr_static(plain, key) for key in vars(base) if hasattr(plain, key)}
+    added = {"inner_optimizer": property(lambda self: self), "dynamic_scale": plain.loss_scale}
+    subclass = type(plain.__name__, (base, plain), {**kept, **added, "_plain_class": plain})
+    package, _, name = keras.saving.get_registered_name(plain).rpartition(">")
+    if package:
+        for cls in (subclass, plain):  # Both are saved under the name, which loads as the last.
+            keras.saving.register_keras_serializable(package, name)(cls)
+    return subclass
+
+
+def _sync_master(master: keras.Variable, param: Any) -> None:
+    """Copy to `master` what a constraint or `set_weights` wrote to `param` since the last step."""
     kept, now = dense(master), dense(param)
     master.assign(tf.where(tf.cast(kept, now.dtype) == now, kept, widened(now)))
 

@@ -14,13 +14,15 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
+from opspec_tf.private_api import in_xla
+
 bool, uint8 = tf.bool, tf.uint8
 int8, int16, int32, int64 = tf.int8, tf.int16, tf.int32, tf.int64
 float16, bfloat16, float32, float64 = tf.float16, tf.bfloat16, tf.float32, tf.float64
 
 
 def _raw(names: str) -> list[Callable[..., Tensor]]:
-    """Without the decorator that forbids positional arguments."""
+    """These raw operations, without the decorator that forbids positional arguments."""
     return [inspect.unwrap(getattr(tf.raw_ops, name)) for name in names.split()]
 
 
@@ -48,12 +50,11 @@ sum, any, all, _max, _min = map(_reduction, _raw("Sum Any All Max Min"))
 
 
 def _loses_nan(x: Tensor) -> builtins.bool:
-    """XLA's maxima and minima do."""
-    is_traced = not tf.executing_eagerly() and x.dtype.is_floating
-    return is_traced and tf.__internal__.get_enclosing_xla_context() is not None
+    """Whether `x` is a float under XLA, whose maxima and minima ignore a NaN."""
+    return not tf.executing_eagerly() and x.dtype.is_floating and in_xla()
 
 
-def _extremum(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _nan_safe_reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def function(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:
         found = reduce(x, axes, keepdims)
         return where(any(isnan(x), axes, keepdims), math.nan, found) if _loses_nan(x) else found
@@ -61,7 +62,7 @@ def _extremum(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return function
 
 
-def _either(choose: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _nan_safe_binary(choose: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def function(x1: Tensor, x2: Tensor) -> Tensor:
         found = choose(x1, x2)
         return where(isnan(x1) | isnan(x2), math.nan, found) if _loses_nan(x1) else found
@@ -69,14 +70,14 @@ def _either(choose: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return function
 
 
-max, min = _extremum(_max), _extremum(_min)
-maximum, minimum = map(_either, _raw("Maximum Minimum"))
+max, min = _nan_safe_reduction(_max), _nan_safe_reduction(_min)
+maximum, minimum = map(_nan_safe_binary, _raw("Maximum Minimum"))
 
 
 def scalar(value: Any, dtype: str) -> Tensor:
-    is_negative_zero = value == 0 and math.copysign(1, value) < 0  # As a key, it would be 0.
-    is_kept = tf.executing_eagerly() and not is_negative_zero
-    return _kept_constant(value, dtype) if is_kept else _constant(value, dtype)
+    is_negative_zero = value == 0 and math.copysign(1, value) < 0  # The cache would take it for 0.
+    is_cached = tf.executing_eagerly() and not is_negative_zero
+    return _cached_constant(value, dtype) if is_cached else _constant(value, dtype)
 
 
 def _constant(value: Any, dtype: str) -> Tensor:
@@ -84,13 +85,13 @@ def _constant(value: Any, dtype: str) -> Tensor:
         return tf.constant(np.asarray(value, tf.as_dtype(dtype).as_numpy_dtype))
 
 
-_kept_constant = functools.lru_cache(1024)(_constant)
+_cached_constant = functools.lru_cache(1024)(_constant)
 
 
 def _integers(values: Sequence[Any], dtype: str = "int64") -> Tensor:
-    """Sizes or axes. Converting them would cost more than most operations that take them."""
+    """Sizes or axes as a tensor. It is cached, since converting costs more than most operations."""
     if tf.executing_eagerly() and builtins.all(type(value) is int for value in values):
-        return _kept_constant(tuple(values), dtype)
+        return _cached_constant(tuple(values), dtype)
     return tf.convert_to_tensor(list(values), dtype)
 
 
@@ -120,12 +121,12 @@ def matmul(x1: Tensor, x2: Tensor) -> Tensor:
     return reshape(matmul(reshape(x1, (math.prod(leading), width)), x2), (*leading, columns))
 
 
-def sizes(x: Tensor) -> tuple[Any, ...]:
+def sizes(array: Tensor) -> tuple[Any, ...]:
     """Integers, and a 0-d tensor for each size that the graph does not know."""
-    known = tuple(x.shape)
+    known = tuple(array.shape)
     if None not in known:
         return known
-    found = tf.shape(x, tf.int64)  # It is indexed, since TFLite cannot unstack int64.
+    found = tf.shape(array, tf.int64)  # Indexed below, since TFLite cannot unstack int64.
     return tuple(found[axis] if size is None else size for axis, size in enumerate(known))
 
 
@@ -155,8 +156,8 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         order = [{axis: last, last: axis}.get(other, other) for other in range(last + 1)]
         taken = take_along_axis(permute_dims(x, order), permute_dims(indices, order), last)
         return permute_dims(taken, order)
-    # By flat places, whose gradient is one scatter. That of a batched gather transposes it twice.
+    # The gradient of a flat gather is one scatter, while a batched gather's also transposes twice.
     *leading, width = sizes(x)
     starts = arange(0, math.prod(leading), 1, "int64") * width
-    places = add(reshape(starts, (*leading, 1)), indices)
-    return tf.gather_nd(reshape(x, (-1,)), reshape(places, (*sizes(places), 1)))
+    offsets = add(reshape(starts, (*leading, 1)), indices)
+    return tf.gather_nd(reshape(x, (-1,)), reshape(offsets, (*sizes(offsets), 1)))

@@ -115,6 +115,30 @@ def test_fit_keeps_one_loss_scale_and_resumes_bit_for_bit(tmp_path):
         np.testing.assert_array_equal(*pair)
 
 
+@keras.saving.register_keras_serializable("opspec_tests")
+class AlwaysScaled(AdamW):
+    def __init__(self, **options):
+        super().__init__(**{**options, "loss_scaling": opspec.LossScaling()})
+
+
+@pytest.mark.parametrize("kind", [AdamW, AlwaysScaled])
+def test_with_loss_scaling_it_is_keras_loss_scale_optimizer_under_its_own_name(kind):
+    optimizer, model = kind(loss_scaling=opspec.LossScaling()), Subclassed(dtype="mixed_float16")
+    model.compile(optimizer, "mse")
+    assert model.optimizer is optimizer is optimizer.inner_optimizer
+    assert isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    assert float(optimizer.dynamic_scale) == 65536
+    config = keras.optimizers.serialize(optimizer)
+    assert config["registered_name"] == keras.saving.get_registered_name(kind)
+    assert keras.saving.get_registered_object(config["registered_name"]) is kind
+    assert type(keras.optimizers.deserialize(config)) is type(optimizer)
+
+
+def test_without_loss_scaling_it_is_left_for_keras_to_wrap():
+    scaled = AdamW(loss_scaling=opspec.LossScaling())
+    assert type(AdamW()) is type(type(scaled)()) is AdamW
+
+
 def test_replicas_agree_with_one_device():
     command = [sys.executable, Path(__file__).with_name("mirrored_training.py")]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)

@@ -6,7 +6,8 @@ import torch
 from habana_frameworks.torch.core import mark_step
 from torch import Tensor
 
-from opspec_hpu.device import IS_LAZY, fused_kernel
+from opspec_hpu.device import fused_kernel
+from opspec_hpu.private_api import IS_LAZY
 from opspec_torch.native import when_traced
 from opspec_torch.ops.adamw import decay_groups
 
@@ -59,9 +60,9 @@ def adamw(
 def _epsilon(eps: float, root: float) -> tuple[float, float]:
     """The bridge's epsilon, and a factor for the gradients and the first moments.
 
-    The bridge adds epsilon before the bias correction, so the contract's is its `eps * root`. But
-    it compiles a graph for each epsilon. So it gets `eps` times the power of two below `root`, and
-    all that this is added to shrinks in the same proportion.
+    The bridge adds epsilon before the bias correction, so it needs `eps * root`. But it compiles a
+    graph for each new epsilon. So `root` is rounded down to a power of two, and the gradients and
+    the moments are scaled down to match.
     """
     if eps == 0 or root > 1 - 2.0**-25:
         return eps, 1.0

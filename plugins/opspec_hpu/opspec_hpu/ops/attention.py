@@ -28,7 +28,7 @@ def attention(
 ) -> Tensor:
     dtype = q.dtype
     terms = [term.dtype for term in (mask, bias) if term is not None and term.dtype != torch.bool]
-    # Neither the one mask, which has the dtype of q, nor the scores may be rounded. The bridge
+    # Neither the merged mask, which takes the dtype of q, nor the scores may be rounded. The bridge
     # offers a float32 softmax for bfloat16, but not for float16.
     if terms not in ([], [dtype]) or dtype == torch.float16:
         q, k, v = q.float(), k.float(), v.float()
@@ -53,9 +53,9 @@ def attention(
 
 
 def _additive(mask: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    """A mask of a shape that the bridge takes, and the queries for which it hid every key.
+    """A mask of a shape that the bridge takes, and the queries that `mask` lets see no key.
 
-    The bridge promises nothing for those, so they see every key here, and are cleared afterwards.
+    The bridge leaves such rows undefined, so they are unmasked here, and zeroed afterwards.
     """
     if mask.dtype == torch.bool:
         mask = torch.where(mask, q.new_zeros(()), -math.inf)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from opspec_hpu.casts import E4M3, E5M2, as_scale, rounded, to_fp8
 from opspec_hpu.device import fused_kernel, has_narrow_e4m3, lacks_fp8
+from opspec_hpu.private_api import unsafe_view
 
 Scale = float | Tensor
 
@@ -30,8 +31,7 @@ def fp8_linear(
     y = _product(_operand(x, x_scale), _operand(weight, weight_scale), x.dtype)
     if bias is not None:
         y = y + bias
-    # Autograd would refuse a write to a plain view.
-    return torch.ops.aten._unsafe_view(y.to(x.dtype), (*x.shape[:-1], weight.shape[1]))
+    return unsafe_view(y.to(x.dtype), (*x.shape[:-1], weight.shape[1]))
 
 
 def backward(
@@ -69,12 +69,10 @@ def _operand(x: Tensor, scale: Scale, dtype: torch.dtype = E4M3) -> Operand:
 def _product(
     a: Operand, b: Operand, dtype: torch.dtype, transpose_a: bool = False, transpose_b: bool = False
 ) -> Tensor:
-    """In `dtype` where the bridge offers that, and otherwise in float32."""
+    """`a @ b`, unscaled, in `dtype` if the bridge can return that, and otherwise in float32."""
     if a.values.dtype == torch.float32:
-        left, right = (
-            a.values.T if transpose_a else a.values,
-            b.values.T if transpose_b else b.values,
-        )
+        left = a.values.T if transpose_a else a.values
+        right = b.values.T if transpose_b else b.values
         return left @ right * a.inverse_scale * b.inverse_scale
     dtype = dtype if dtype == torch.bfloat16 else torch.float32
     return torch.ops.hpu.fp8_gemm_v2(
@@ -82,4 +80,4 @@ def _product(
     )
 
 
-KERNEL = fused_kernel("fp8_linear", fp8_linear, lacks_fp8, backward, reads_result=False)
+KERNEL = fused_kernel("fp8_linear", fp8_linear, lacks_fp8, backward=backward, reads_result=False)

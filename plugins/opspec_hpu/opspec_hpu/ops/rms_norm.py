@@ -13,7 +13,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float, offset: flo
     gain = x.new_ones(width) if weight is None else weight
     if offset != 0:
         gain = gain.float() + offset
-    # The bridge takes one dtype. A float32 weight keeps its own, for the sake of its gradient.
+    # The bridge takes one dtype. It is the weight's, so that a float32 gradient is not rounded.
     dtype = x.dtype if weight is None else weight.dtype
     rows, gain = x.reshape(1, -1, width).to(dtype), gain.to(dtype)
     y = FusedRMSNorm.apply(rows, gain, eps)

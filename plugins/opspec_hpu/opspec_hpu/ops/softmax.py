@@ -1,6 +1,5 @@
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ def softmax(
         y = torch.ops.hpu.scaled_masked_softmax(*rows, scale)
     else:
         y = torch.softmax(torch.add(added, scores, alpha=scale), -1)
-    # Neither promises anything for a row with no visible score. A NaN is not hidden, and stays.
+    # Both kernels leave a fully masked row undefined. A NaN does not count as masked, and stays.
     is_hidden = (torch.minimum(scores, added) == -math.inf).all(-1, keepdim=True)
     return y.reshape(scores.shape).masked_fill(is_hidden, 0).movedim(-1, axis).to(x.dtype)
 
@@ -60,4 +59,4 @@ def defers(call: Call) -> str | None:
     return None
 
 
-KERNEL = replace(fused_kernel("softmax", softmax, backward=backward), defers=defers)
+KERNEL = fused_kernel("softmax", softmax, backward=backward, defers=defers)

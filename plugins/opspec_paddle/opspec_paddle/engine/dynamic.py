@@ -13,7 +13,7 @@ import opspec
 from opspec.plugin import Trainer, Training
 from opspec_paddle import memory, optimizer
 from opspec_paddle.engine.model import adamw_options, model_of
-from opspec_paddle.engine.own_optimizer import OwnOptimizer
+from opspec_paddle.engine.stock_optimizer import StockOptimizer
 
 _SLOTS = ("exp_avg", "exp_avg_sq", "master_param")
 
@@ -33,7 +33,7 @@ class DynamicTrainer(Trainer):
                 parameters=parameters, loss_scaling=training.loss_scaling, **adamw_options(training)
             )
         else:
-            self._optimizer = OwnOptimizer(training, parameters)
+            self._optimizer = StockOptimizer(training, parameters)
 
         self._rank, self._replicas, self._forward = 0, 1, self._model
         if training.strategy:
@@ -56,12 +56,12 @@ class DynamicTrainer(Trainer):
         with paddle.set_grad_enabled(rate is not None):
             with self._precision():
                 outputs = self._forward(x)
-            shares = self._training.shares(
+            metrics = self._training.shares(
                 outputs, targets, self._parameters, len(batch[0]), self._replicas
             )
         if rate is not None:
-            self._update(shares["loss"], rate)
-        return {name: float(share) for name, share in shares.items()}
+            self._update(metrics["loss"], rate)
+        return {name: float(value) for name, value in metrics.items()}
 
     def _update(self, loss: Tensor, rate: float) -> None:
         for parameter in self._parameters.values():

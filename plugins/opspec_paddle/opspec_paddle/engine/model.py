@@ -1,4 +1,4 @@
-"""A Paddle model, from a neutral description."""
+"""A Paddle model, built from a framework-neutral `Training`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +22,7 @@ class _Subclassed(paddle.nn.Layer):
 
 
 def model_of(training: Training) -> paddle.nn.Layer:
-    """Its parameters are still to be set."""
+    """The model, with parameters that the caller has yet to set."""
     kind = _Subclassed if training.subclassed else paddle.nn.Sequential
     return kind(*(_layer(config, training.parameter_dtype) for config in training.layers))
 

@@ -7,13 +7,13 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import static
-from paddle.base.dygraph.base import switch_to_static_graph
 
 import opspec
 from opspec.plugin import Trainer, Training, Unavailable
 from opspec_paddle import passes
 from opspec_paddle.engine.model import adamw_options
-from opspec_paddle.engine.own_optimizer import MOMENTS, unscale
+from opspec_paddle.engine.stock_optimizer import unscale
+from opspec_paddle.private_api import in_static_mode, moments, persistent, skip_updates_if
 
 _UPDATES = ("pd_op.adamw_", "pd_op.fused_adam_")
 
@@ -30,7 +30,7 @@ class ProgramTrainer(Trainer):
         self._program = static.Program()
         self._variables: dict[str, str] = {}
 
-    @switch_to_static_graph
+    @in_static_mode
     def step(self, batch: Sequence[NDArray[Any]], rate: float | None) -> Mapping[str, float]:
         with static.scope_guard(self._scope):
             if rate is None or (self._variables and rate != self._rate):
@@ -38,8 +38,8 @@ class ProgramTrainer(Trainer):
             if not self._variables:
                 self._build(batch, rate)
             feed = dict(zip(("inputs", "targets"), batch, strict=True))
-            shares = self._executor.run(self._program, feed, list(self._shares.values()))
-        return dict(zip(self._shares, map(float, shares), strict=True))
+            values = self._executor.run(self._program, feed, list(self._metrics.values()))
+        return dict(zip(self._metrics, map(float, values), strict=True))
 
     def _build(self, batch: Sequence[NDArray[Any]], rate: float) -> None:
         training, startup, self._rate = self._training, static.Program(), rate
@@ -58,11 +58,10 @@ class ProgramTrainer(Trainer):
             }
             parameters = {name: p.astype(training.parameter_dtype) for name, p in masters.items()}
             for index in range(len(training.layers)):
-                x = opspec.get("linear")(
-                    x, parameters[f"{index}.weight"], parameters[f"{index}.bias"]
-                )
-            self._shares = training.shares(x, targets, parameters, len(batch[0]), 1)
-            self._minimize(self._shares["loss"], masters)
+                weight, bias = parameters[f"{index}.weight"], parameters[f"{index}.bias"]
+                x = opspec.get("linear")(x, weight, bias)
+            self._metrics = training.shares(x, targets, parameters, len(batch[0]), 1)
+            self._minimize(self._metrics["loss"], masters)
         if training.optimizer == "fused_adamw":
             passes.fuse_adamw(self._program)
         self._executor.run(startup)
@@ -70,19 +69,19 @@ class ProgramTrainer(Trainer):
     def _minimize(self, loss: Any, masters: Mapping[str, Any]) -> None:
         optimizer = paddle.optimizer.AdamW(self._rate, **adamw_options(self._training))
         if rule := self._training.loss_scaling:
-            scale = _persistent(rule.initial_scale, "float32")
-            counts = [_persistent(0, "int32") for _ in range(2)]
+            scale = persistent(rule.initial_scale, "float32")
+            counts = [persistent(0, "int32") for _ in range(2)]
             self._variables["loss_scale"] = scale.name
             parameters, gradients = zip(*optimizer.backward(loss * scale), strict=True)
             unscaled, found_inf = unscale(rule, list(gradients), scale, counts)
-            optimizer._set_auxiliary_var("found_inf", found_inf)
+            skip_updates_if(optimizer, found_inf)
             optimizer.apply_gradients(list(zip(parameters, unscaled, strict=True)))
         else:
             optimizer.minimize(loss)
         for name, master in masters.items():
             self._variables[name] = master.name
-            for kind, own in MOMENTS.items():
-                self._variables[f"{name}.{kind}"] = optimizer._accumulators[own][master.name].name
+            for kind, moment in moments(optimizer, master).items():
+                self._variables[f"{name}.{kind}"] = moment.name
 
     def call(
         self, inputs: Mapping[str, NDArray[Any]], training: bool, cotangent: NDArray[Any] | None
@@ -102,8 +101,3 @@ class ProgramTrainer(Trainer):
                 state[name] = state[name].astype(self._training.parameter_dtype)
         updates = sum(op.name() in _UPDATES for op in self._program.global_block().ops)
         return [state | {"update_operators": np.array(updates)}]
-
-
-def _persistent(value: float, dtype: str) -> Any:
-    start = paddle.nn.initializer.Constant(value)
-    return paddle.pir.core.create_persistable_value(dtype, [1], initializer=start)

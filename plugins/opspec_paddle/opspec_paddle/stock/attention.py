@@ -7,9 +7,9 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from opspec import Call, MhaWeights
-from opspec_paddle.stock.binding import stock_kernel
+from opspec_paddle.native import stock_kernel
 
-_MAPS = ("q_proj", "k_proj", "v_proj", "out_proj")
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
 
 
 def softmax(
@@ -69,7 +69,7 @@ def mha(
     key_width = context.shape[2]
     with paddle.LazyGuard():  # Its own parameters are replaced, so they need no values.
         layer = nn.MultiHeadAttention(x.shape[2], heads, dropout, key_width, key_width)
-    for name, weight, added in zip(_MAPS, weights[:4], weights[4:], strict=True):
+    for name, weight, added in zip(_PROJECTIONS, weights[:4], weights[4:], strict=True):
         vars(getattr(layer, name)).update(weight=weight, bias=added)
     return layer(x, context, context, bias if mask is None else mask)
 
@@ -83,7 +83,7 @@ def declines_mha(call: Call) -> str | None:
 
 
 KERNELS = [
-    stock_kernel("softmax", "softmax", softmax),
-    stock_kernel("attention", "sdpa", attention, declines_attention),
-    stock_kernel("mha", "layer", mha, declines_mha),
+    stock_kernel("softmax", softmax, name="softmax"),
+    stock_kernel("attention", attention, name="sdpa", declines=declines_attention),
+    stock_kernel("mha", mha, name="layer", declines=declines_mha),
 ]

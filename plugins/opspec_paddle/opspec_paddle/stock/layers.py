@@ -9,8 +9,7 @@ from paddle.nn import functional
 
 from opspec import Call
 from opspec.plugin import FLOAT_DTYPES
-from opspec_paddle.native import declines_layer_norm
-from opspec_paddle.stock.binding import stock_kernel
+from opspec_paddle.native import declines_layer_norm, stock_kernel
 
 _FP8 = {"e4m3": paddle.float8_e4m3fn, "e5m2": paddle.float8_e5m2}
 
@@ -61,12 +60,16 @@ def declines_fp8(call: Call) -> str | None:
 
 
 KERNELS = [
-    stock_kernel("linear", "linear", linear),
-    stock_kernel("layer_norm", "layer_norm", layer_norm, declines_layer_norm),
-    stock_kernel("rms_norm", "fused", rms_norm, declines_rms_norm, dtypes=("float32",)),
-    stock_kernel("gelu", "gelu", gelu),
-    stock_kernel("swiglu", "swiglu", swiglu),
-    stock_kernel("dropout", "dropout", dropout, dtypes=FLOAT_DTYPES),
-    stock_kernel("cross_entropy", "cross_entropy", cross_entropy),
-    stock_kernel("quantize_fp8", "cast", quantize_fp8, declines_fp8, dtypes=FLOAT_DTYPES),
+    stock_kernel("linear", linear, name="linear"),
+    stock_kernel("layer_norm", layer_norm, name="layer_norm", declines=declines_layer_norm),
+    stock_kernel(
+        "rms_norm", rms_norm, name="fused", declines=declines_rms_norm, dtypes=("float32",)
+    ),
+    stock_kernel("gelu", gelu, name="gelu"),
+    stock_kernel("swiglu", swiglu, name="swiglu"),
+    stock_kernel("dropout", dropout, name="dropout", dtypes=FLOAT_DTYPES),
+    stock_kernel("cross_entropy", cross_entropy, name="cross_entropy"),
+    stock_kernel(
+        "quantize_fp8", quantize_fp8, name="cast", declines=declines_fp8, dtypes=FLOAT_DTYPES
+    ),
 ]

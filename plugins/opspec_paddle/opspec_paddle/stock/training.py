@@ -1,16 +1,14 @@
 """`paddle.optimizer.AdamW`, and the two operators behind loss scaling."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import paddle
 from paddle import Tensor
-from paddle.base.framework import EagerParamBase
-from paddle.static.amp.amp_nn import check_finite_and_unscale, update_loss_scaling
 
 from opspec import Call
 from opspec_paddle import memory
-from opspec_paddle.stock.binding import stock_kernel
+from opspec_paddle.native import stock_kernel
+from opspec_paddle.private_api import check_finite_and_unscale, update_loss_scaling
 
 _STATE = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
 
@@ -27,18 +25,16 @@ def adamw(
     eps: float,
     weight_decay: float,
 ) -> None:
-    parameters = [EagerParamBase.from_tensor(param.clone()) for param in params]
+    parameters = [paddle.nn.Parameter.from_tensor(param.clone()) for param in params]
     optimiser = paddle.optimizer.AdamW(
         float(lr), *map(float, (*betas, eps)), parameters, float(weight_decay)
     )
     state = {}
-    for parameter, grad, first, second in zip(
-        parameters, grads, exp_avgs, exp_avg_sqs, strict=True
-    ):
+    for parameter, grad, *moments in zip(parameters, grads, exp_avgs, exp_avg_sqs, strict=True):
         parameter.grad = grad
         # In place of a count, Paddle keeps each beta to the power of the coming step.
         powers = [paddle.full([1], beta ** (int(step) + 1), parameter.dtype) for beta in betas]
-        for key, value in zip(_STATE, (first, second, *powers), strict=True):
+        for key, value in zip(_STATE, (*moments, *powers), strict=True):
             state[f"{parameter.name}_{key}_0"] = value
     optimiser.set_state_dict(state)
     optimiser.step()
@@ -94,7 +90,7 @@ def update_loss_scale(
 
 
 KERNELS = [
-    replace(stock_kernel("adamw", "optimizer", adamw, declines_adamw), defers=_copies),
-    stock_kernel("unscale_gradients", "amp", unscale_gradients, declines_unscale),
-    stock_kernel("update_loss_scale", "amp", update_loss_scale),
+    stock_kernel("adamw", adamw, name="optimizer", declines=declines_adamw, defers=_copies),
+    stock_kernel("unscale_gradients", unscale_gradients, name="amp", declines=declines_unscale),
+    stock_kernel("update_loss_scale", update_loss_scale, name="amp"),
 ]

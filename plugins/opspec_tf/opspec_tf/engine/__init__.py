@@ -23,10 +23,8 @@ class TensorFlowEngine(Engine):
     def __init__(self) -> None:
         tf.config.set_visible_devices([], "GPU")
         tf.config.threading.set_intra_op_parallelism_threads(1)
-        halves = [tf.config.LogicalDeviceConfiguration() for _ in range(2)]
-        tf.config.set_logical_device_configuration(
-            tf.config.list_physical_devices("CPU")[0], halves
-        )
+        cpu, half = tf.config.list_physical_devices("CPU")[0], tf.config.LogicalDeviceConfiguration
+        tf.config.set_logical_device_configuration(cpu, [half(), half()])
 
     def build(self, training: Training) -> Trainer:
         if training.mode == "program":
@@ -53,7 +51,7 @@ class TensorFlowEngine(Engine):
             cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
             task = {"type": "worker", "index": rank}
             os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
-            os.environ.update(no_grpc_proxy="127.0.0.1")  # gRPC would ask an HTTP proxy for it.
+            os.environ.update(no_grpc_proxy="127.0.0.1")  # Or gRPC would use any HTTP proxy.
         self._cluster = cluster = tf.distribute.MultiWorkerMirroredStrategy()
 
         def join_all(part: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Steps under a gradient tape, which weigh shards of any size exactly."""
+"""Training under a gradient tape. Unlike `fit`, it weighs shards of unequal sizes exactly."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -27,16 +27,15 @@ class CustomLoop(KerasTrainer):
             self._steps[updates] = step = partial(self._on_all_replicas, updates)
             if self.training.mode != "eager":
                 specs = [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in batch]
-                self._steps[updates] = tf.function(step, autograph=False).get_concrete_function(
-                    *specs
-                )
-        shares = self._steps[updates](*map(tf.constant, batch))
-        return dict(zip(self.training.metrics, np.asarray(shares).tolist(), strict=True))
+                graph = tf.function(step, autograph=False)
+                self._steps[updates] = graph.get_concrete_function(*specs)
+        metrics = self._steps[updates](*map(tf.constant, batch))
+        return dict(zip(self.training.metrics, np.asarray(metrics).tolist(), strict=True))
 
     def _on_all_replicas(self, updates: bool, inputs: Tensor, targets: Tensor) -> Tensor:
         step = tf.autograph.experimental.do_not_convert(partial(self._on_one_replica, updates))
-        shares = self.strategy.run(step, (inputs, targets))
-        return tf.add_n(self.strategy.experimental_local_results(shares))
+        metrics = self.strategy.run(step, (inputs, targets))
+        return tf.add_n(self.strategy.experimental_local_results(metrics))
 
     def _on_one_replica(self, updates: bool, inputs: Tensor, targets: Tensor) -> Tensor:
         context = tf.distribute.get_replica_context()
@@ -51,9 +50,9 @@ class CustomLoop(KerasTrainer):
             with self.precision():
                 outputs = self.model(inputs, training=updates)
             count = tf.cast(examples, tf.float32)
-            shares = self.training.shares(outputs, targets, self.parameters, count, replicas)
-            loss = self.optimizer.scale_loss(shares["loss"])
+            metrics = self.training.shares(outputs, targets, self.parameters, count, replicas)
+            loss = self.optimizer.scale_loss(metrics["loss"])
         if updates:
             parameters = list(self.parameters.values())
             self.optimizer.apply(tape.gradient(loss, parameters), parameters)
-        return tf.stack(list(shares.values()))
+        return tf.stack(list(metrics.values()))

@@ -13,11 +13,11 @@ from opspec_tf.engine.model import KerasTrainer
 
 _Batch: TypeAlias = Sequence[NDArray[Any]]
 
-_OWN_METRICS = {"accuracy": lambda: "accuracy", "binary_accuracy": keras.metrics.BinaryAccuracy}
+_KERAS_METRICS = {"accuracy": lambda: "accuracy", "binary_accuracy": keras.metrics.BinaryAccuracy}
 
 
 class KerasFit(KerasTrainer):
-    """A Sequential model is given arrays, and a subclassed one datasets."""
+    """Feeds arrays to a Sequential model and datasets to a subclassed one, to cover both paths."""
 
     def __init__(self, training: Training, strategy: tf.distribute.Strategy) -> None:
         super().__init__(training, strategy)
@@ -27,8 +27,8 @@ class KerasFit(KerasTrainer):
 
         with strategy.scope():
             metrics = [
-                _OWN_METRICS[name]()
-                if name in _OWN_METRICS
+                _KERAS_METRICS[name]()
+                if name in _KERAS_METRICS
                 else keras.metrics.MeanMetricWrapper(in_keras_order(name), name)
                 for name in training.metrics
                 if name != "loss"

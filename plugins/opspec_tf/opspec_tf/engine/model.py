@@ -1,4 +1,4 @@
-"""A Keras model and its optimiser, from a neutral description."""
+"""A Keras model and its optimiser, built from a framework-neutral `Training`."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,8 +11,9 @@ from tensorflow import Tensor
 
 import opspec
 from opspec.plugin import Trainer, Training
-from opspec_tf import layers, memory, optimizers, variables
-from opspec_tf.engine.own_adamw import OwnAdamW
+from opspec_tf import layers, memory, optimizers
+from opspec_tf.engine.stock_adamw import StockAdamW
+from opspec_tf.private_api import underlying
 
 
 class _Subclassed(keras.Model):
@@ -27,7 +28,7 @@ class _Subclassed(keras.Model):
 
 
 class KerasTrainer(Trainer):
-    """All but the steps."""
+    """The model, the optimiser and their state. A subclass takes the steps."""
 
     def __init__(self, training: Training, strategy: tf.distribute.Strategy) -> None:
         self.training, self.strategy = training, strategy
@@ -51,7 +52,7 @@ class KerasTrainer(Trainer):
                 self.parameters[name].assign(values)
             self.optimizer, slots = _optimizer(training, self.parameters)
         self._copies = {
-            name: strategy.experimental_local_results(variables.underlying(variable))
+            name: strategy.experimental_local_results(underlying(variable))
             for name, variable in ((owned if training.fp8 else self.parameters) | slots).items()
         }
 
@@ -96,7 +97,7 @@ def _layer(config: Mapping[str, Any], policy: str, l2: float | None) -> keras.La
 
 
 def _optimizer(training: Training, parameters: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The optimiser, and its variables under their neutral names."""
+    """The optimiser, and its variables under the names that scenarios use."""
     if training.optimizer == "sgd":
         optimizer = keras.optimizers.SGD()
         optimizer.build(list(parameters.values()))
@@ -105,8 +106,8 @@ def _optimizer(training: Training, parameters: Mapping[str, Any]) -> tuple[Any, 
     options = dict(zip(("beta_1", "beta_2"), given["betas"], strict=True))
     options |= {"epsilon": given["eps"], "weight_decay": given["weight_decay"]}
     if training.optimizer == "adamw":
-        own = OwnAdamW(parameters, training.loss_scaling, **options)
-        return own, own.slots
+        stock = StockAdamW(parameters, training.loss_scaling, **options)
+        return stock, stock.slots
     optimizer = optimizers.AdamW(**options, loss_scaling=training.loss_scaling)
     optimizer.build(list(parameters.values()))
     slots = {

@@ -7,7 +7,7 @@ from tensorflow import Tensor, Variable, raw_ops
 from opspec import Call
 from opspec_tf.native import as_dtype, native_kernel
 from opspec_tf.primitives import scalar
-from opspec_tf.variables import underlying
+from opspec_tf.private_api import underlying
 
 
 def adamw(
@@ -24,7 +24,7 @@ def adamw(
     master_params: Sequence[Variable] | None,
     skip: Tensor | None,
 ) -> None:
-    """It works on the variables' handles, so each replica updates its own copies."""
+    """Update through the variables' handles, so that each replica updates its own copies."""
     dtype, stored, counter = (underlying(x).dtype for x in (exp_avgs[0], params[0], step))
     decays = weight_decay if isinstance(weight_decay, tuple) else (weight_decay,) * len(params)
 
@@ -32,8 +32,8 @@ def adamw(
         raw_ops.AssignAddVariableOp(resource=_handle(step), value=scalar(1, counter.name))
         t = as_dtype(raw_ops.ReadVariableOp(resource=_handle(step), dtype=counter), tf.float64)
         rate = as_dtype(lr, tf.float64) if isinstance(lr, Tensor) else scalar(lr, "float64")
-        # The fused step adds its epsilon before the bias correction, so it is given both
-        # corrections in its rate and its epsilon, and powers of zero.
+        # `ResourceApplyAdam` adds epsilon before the bias correction. So beta powers of zero turn
+        # its corrections off, and ours are folded into its rate and its epsilon.
         root = tf.sqrt(_correction(betas[1], t))
         settings = {
             "lr": as_dtype(rate * root / _correction(betas[0], t), dtype),
@@ -48,7 +48,7 @@ def adamw(
                 old = raw_ops.ReadVariableOp(resource=wide, dtype=dtype)
                 decayed = raw_ops.Mul(x=old, y=factors[decays[index]])
                 raw_ops.AssignVariableOp(resource=wide, value=decayed)
-                del old, decayed  # While they are held, the fused step would copy the variable.
+                del old, decayed  # A live read would make the update copy the variable.
             m, v = _handle(exp_avgs[index]), _handle(exp_avg_sqs[index])
             grad = as_dtype(grads[index], dtype)
             raw_ops.ResourceApplyAdam(var=wide, m=m, v=v, grad=grad, **settings)

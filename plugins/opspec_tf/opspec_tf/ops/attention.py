@@ -17,9 +17,9 @@ def attention(
     causal: bool | str = False,
     scale: float | None = None,
 ) -> Tensor:
-    """All that hides or biases is gathered in one array, often far smaller than the scores.
+    """The masks and the bias are merged into one addend, often far smaller than the scores.
 
-    Hidden rows are found there too, so the scores are passed over only by one sum and the softmax.
+    Fully masked rows are found in the addend, so only one addition and the softmax read the scores.
     """
     dtype, (q, k, v) = q.dtype, map(widened, (q, k, v))
     (batch, heads, length, depth), (_, kv_heads, keys, value_depth) = sizes(q), sizes(v)

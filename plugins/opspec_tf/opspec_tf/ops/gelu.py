@@ -19,7 +19,7 @@ def gelu(x: Tensor, *, approximate: bool) -> Tensor:
 def backward(dy: Tensor, y: Tensor, x: Tensor, *, approximate: bool) -> dict[str, Tensor]:
     """Autograd would multiply zero by a power of `x` that overflows."""
     wide = widened(x)
-    gate = _gate(wide, approximate)  # A graph shares it with the forward pass.
+    gate = _gate(wide, approximate)  # A graph reuses the forward pass's gate.
     if approximate:
         slope = _square(wide) * number(3 * _CUBIC, wide) + number(_LINEAR, wide)
         bend = tf.raw_ops.SigmoidGrad(y=gate, dy=wide) * slope

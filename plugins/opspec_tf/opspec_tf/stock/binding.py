@@ -1,4 +1,4 @@
-"""Running a Keras layer on the weights that a call brings."""
+"""Running a Keras layer on weights that are passed as arguments."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,12 +12,12 @@ from tensorflow import Tensor
 def call_layer(
     kind: Callable[..., keras.Layer],
     config: dict[str, Any],
-    weights: Sequence[Tensor],
+    given: Sequence[Tensor | None],
     *inputs: Tensor,
     **options: Any,
 ) -> Any:
     """Float32 weights beside 16-bit data select the mixed-precision policy."""
-    dtype = inputs[0].dtype
+    dtype, weights = inputs[0].dtype, [weight for weight in given if weight is not None]
     is_mixed = dtype.size == 2 and any(weight.dtype == tf.float32 for weight in weights)
     policy = f"mixed_{dtype.name}" if is_mixed else dtype.name
     shapes = tuple((None,) * (x.shape.rank - 1) + (x.shape[-1],) for x in inputs)

@@ -1,4 +1,4 @@
-"""Linear maps, norms, activations, dropout and the casts to fp8."""
+"""Linear maps, norms, activations, dropout, the casts to fp8 and Keras's two cross entropies."""
 
 import keras
 import tensorflow as tf
@@ -13,7 +13,7 @@ _FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     config = {"units": weight.shape[1], "use_bias": bias is not None}
-    return call_layer(keras.layers.Dense, config, _given(weight, bias), x)
+    return call_layer(keras.layers.Dense, config, [weight, bias], x)
 
 
 def declines_linear(call: Call) -> str | None:
@@ -26,17 +26,13 @@ def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float
 ) -> Tensor:
     config = {"epsilon": eps, "scale": weight is not None, "center": bias is not None}
-    return call_layer(keras.layers.LayerNormalization, config, _given(weight, bias), x)
+    return call_layer(keras.layers.LayerNormalization, config, [weight, bias], x)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float) -> Tensor:
     if weight is None:
         return keras.ops.rms_normalization(x, epsilon=eps)
     return call_layer(keras.layers.RMSNormalization, {"epsilon": eps}, [weight], x)
-
-
-def _given(*weights: Tensor | None) -> list[Tensor]:
-    return [weight for weight in weights if weight is not None]
 
 
 def gelu(x: Tensor, *, approximate: bool) -> Tensor:
@@ -65,6 +61,30 @@ def quantize_fp8(x: Tensor, scale: float | Tensor, *, format: str) -> tuple[Tens
     return tf.cast(wide * scale, _FP8_DTYPES[format]), tf.reduce_max(tf.abs(wide))
 
 
+def sparse(logits: Tensor, labels: Tensor, *, ignore_index: int, reduction: str) -> Tensor:
+    loss = keras.losses.SparseCategoricalCrossentropy(
+        from_logits=True, ignore_class=ignore_index, reduction=reduction
+    )
+    return tf.cast(loss(labels, logits), logits.dtype)
+
+
+def one_hot(
+    logits: Tensor, labels: Tensor, *, ignore_index: int, label_smoothing: float, reduction: str
+) -> Tensor:
+    loss = keras.losses.CategoricalCrossentropy(
+        from_logits=True,
+        label_smoothing=label_smoothing,
+        reduction="mean_with_sample_weight" if reduction == "mean" else reduction,
+    )
+    labels = tf.cast(labels, tf.int64)
+    targets = tf.one_hot(labels, logits.shape[-1])
+    return tf.cast(loss(targets, logits, sample_weight=labels != ignore_index), logits.dtype)
+
+
+def declines_loss(call: Call) -> str | None:
+    return "it takes a batch" if call["logits"].ndim < 2 else None
+
+
 KERNELS = [
     native_kernel("linear", linear, declines=declines_linear, name="dense"),
     native_kernel("layer_norm", layer_norm, name="layer"),
@@ -73,4 +93,6 @@ KERNELS = [
     native_kernel("swiglu", swiglu, name="silu"),
     native_kernel("dropout", dropout, declines=declines_dropout, name="dropout"),
     native_kernel("quantize_fp8", quantize_fp8, name="cast"),
+    native_kernel("cross_entropy", sparse, declines=declines_loss, name="sparse"),
+    native_kernel("cross_entropy", one_hot, declines=declines_loss, name="one_hot"),
 ]

@@ -1,4 +1,4 @@
-"""`keras.optimizers.AdamW` and `LossScaleOptimizer`. Each call loads its state into one."""
+"""`keras.optimizers.AdamW` and `LossScaleOptimizer`. Each call copies its state in and out."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from tensorflow import Tensor, Variable
 
 from opspec import Call
 from opspec_tf.native import native_kernel
-from opspec_tf.variables import underlying
+from opspec_tf.private_api import underlying
 
 
 def adamw(
@@ -60,9 +60,9 @@ def _copies(call: Call) -> str:
 def unscale_gradients(
     grads: Sequence[Tensor], scale: float | Tensor
 ) -> tuple[tuple[Tensor, ...], Tensor]:
-    optimizer, parameter = _loss_scaler(1)
+    optimizer, _ = _loss_scaler(1)
     optimizer.dynamic_scale.assign(scale)
-    unscaled = optimizer._unscale_grads(grads, [parameter] * len(grads))
+    unscaled = [keras.ops.divide(grad, optimizer.dynamic_scale) for grad in grads]  # As in `apply`.
     return tuple(unscaled), ~optimizer.check_finite(grads)
 
 

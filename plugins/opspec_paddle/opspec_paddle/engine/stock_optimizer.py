@@ -1,20 +1,18 @@
 """Paddle's own optimisers and loss scaling, with the methods of the fused optimiser."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
 
 from opspec import LossScaling
 from opspec.plugin import Training
 from opspec_paddle.engine.model import adamw_options
+from opspec_paddle.private_api import check_finite_and_unscale, moments, update_loss_scaling
 
-MOMENTS = {"exp_avg": "moment1", "exp_avg_sq": "moment2"}
 
-
-class OwnOptimizer:
-    """On a CPU, `GradScaler` turns itself off and there are no master weights: this does both."""
+class StockOptimizer:
+    """Adds loss scaling and master weights, neither of which Paddle offers on a CPU."""
 
     def __init__(self, training: Training, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
@@ -44,9 +42,7 @@ class OwnOptimizer:
     def state_dict(self) -> dict[str, Tensor]:
         state = {}
         for index, master in enumerate(self._masters):
-            for name, own in MOMENTS.items():
-                if master.name in (moments := self._optimizer._accumulators.get(own, {})):
-                    state[f"{index}.{name}"] = moments[master.name]
+            state |= {f"{index}.{name}": x for name, x in moments(self._optimizer, master).items()}
             if master is not self._parameters[index]:
                 state[f"{index}.master_param"] = master
         return state
@@ -56,10 +52,9 @@ def unscale(
     rule: LossScaling, gradients: list[Tensor], scale: Tensor, counts: Sequence[Tensor]
 ) -> tuple[list[Tensor], Tensor]:
     """Unscale in place, and advance the scale. Return the gradients, and whether they overflow."""
-    gradients, found_inf = _C_ops.check_finite_and_unscale_(gradients, scale)
-    intervals = rule.growth_interval, rule.backoff_interval
-    options: tuple[Any, ...] = (*intervals, rule.growth_factor, rule.backoff_factor, False)
-    _C_ops.update_loss_scaling_(gradients, found_inf, scale, counts[0], counts[1], *options)
+    gradients, found_inf = check_finite_and_unscale(gradients, scale)
+    policy = rule.growth_interval, rule.backoff_interval, rule.growth_factor, rule.backoff_factor
+    update_loss_scaling(gradients, found_inf, scale, *counts, *policy)
     return gradients, found_inf
 
 

@@ -11,8 +11,8 @@ from tensorflow import Tensor
 import opspec
 
 
-class OwnAdamW:
-    """It steps eagerly, on float32 copies of 16-bit variables."""
+class StockAdamW:
+    """Keras's AdamW, stepped eagerly on float32 copies of 16-bit variables."""
 
     def __init__(
         self, parameters: Mapping[str, Any], scaling: opspec.LossScaling | None, **options: Any
@@ -31,9 +31,10 @@ class OwnAdamW:
         self.learning_rate = 0.0
 
         self.slots = {"loss_scale": self._outer.dynamic_scale} if scaling else {}
+        _iterations, _learning_rate, *moments = self._inner.variables
         for index, (name, parameter) in enumerate(parameters.items()):
-            self.slots[f"{name}.exp_avg"] = self._inner._momentums[index]
-            self.slots[f"{name}.exp_avg_sq"] = self._inner._velocities[index]
+            self.slots[f"{name}.exp_avg"] = moments[2 * index]
+            self.slots[f"{name}.exp_avg_sq"] = moments[2 * index + 1]
             if self._masters[index] is not parameter:
                 self.slots[f"{name}.master_param"] = self._masters[index]
 
