@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 PLUGINS = Path(__file__).parent.parent / "plugins"
-each_plugin = pytest.mark.parametrize("plugin", ["opspec_hpu", "opspec_paddle", "opspec_tf"])
+each_plugin = pytest.mark.parametrize(
+    "plugin", ["opspec_hpu", "opspec_paddle", "opspec_tf", "opspec_torch"]
+)
 
-FRAMEWORKS = ("habana_frameworks", "keras", "paddle", "tensorflow", "torch")
+FRAMEWORKS = ("habana_frameworks", "keras", "paddle", "tensorflow", "torch", "transformers")
 # Private, though no underscore says so.
 INTERNAL_MODULES = (
     "habana_frameworks.torch.utils.internal",
@@ -21,7 +23,8 @@ INTERNAL_MODULES = (
 
 
 def is_private(name):
-    return bool(re.fullmatch(r"_+[A-Za-z]\w*(?<!__)|__internal__", name))
+    is_named_tuples = name in ("_asdict", "_fields", "_replace")
+    return not is_named_tuples and bool(re.fullmatch(r"_+[A-Za-z]\w*(?<!__)|__internal__", name))
 
 
 def modules(plugin):
@@ -43,6 +46,8 @@ def defined_names(tree):
                 yield name
             case ast.Call(ast.Attribute(_, "__setattr__"), [_, ast.Constant(name), _]):
                 yield name
+            case ast.Subscript(ast.Call(ast.Name("vars")), ast.Constant(name), ast.Store()):
+                yield name
             case ast.Dict(keys):  # The namespace of a class made by `type`.
                 yield from (key.value for key in keys if isinstance(key, ast.Constant))
 
@@ -60,13 +65,15 @@ def imports(tree):
 def private_uses(tree, own_names):
     imported = dict(imports(tree))
     paths, names = set(imported.values()), set()
+    f_strings = [node for node in ast.walk(tree) if isinstance(node, ast.JoinedStr)]
+    fragments = {part for node in f_strings for part in node.values}
     for node in ast.walk(tree):
         match node:
             case ast.Attribute(_, name):
                 root, _, rest = ast.unparse(node).partition(".")
                 paths.add(f"{imported.get(root)}.{rest}")
                 names.add(name)
-            case ast.Constant(str(name)):  # As given to `getattr`, or looked up in `vars`.
+            case ast.Constant(str(name)) if node not in fragments:  # For `getattr` or `vars`.
                 names.add(name)
     found = {name for name in names - own_names if is_private(name)}
     for path in paths:

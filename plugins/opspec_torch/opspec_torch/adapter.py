@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opspec import ArrayInfo, Framework
 from opspec.plugin import Engine
-from opspec_torch import autograd, memory, modes, products
+from opspec_torch import autograd, memory, modes, private_api, products
 from opspec_torch.custom_ops import HostFunction, Results, as_custom_op
 from opspec_torch.namespace import NAMESPACE
 
@@ -56,7 +56,7 @@ class TorchFramework(Framework):
         )
 
     def peek(self, array: Tensor) -> NDArray[Any] | None:
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        if torch.compiler.is_compiling() or modes.in_transform():
             return None
         return memory.to_numpy(array) if type(array) is Tensor and array.is_cpu else None
 
@@ -199,7 +199,7 @@ class TorchFramework(Framework):
 
         def run(*tensors: Tensor) -> tuple[Tensor, ...]:
             for tensor, axes in zip(tensors, open_axes, strict=True):
-                torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
+                private_api.mark_dynamic(tensor, axes)
             return graph(*tensors)
 
         return run

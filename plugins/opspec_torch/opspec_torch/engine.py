@@ -15,7 +15,7 @@ from torch import Tensor, distributed
 
 import opspec
 from opspec.plugin import Engine, Trainer, Training, Unavailable
-from opspec_torch import memory, nn, optim
+from opspec_torch import memory, nn, optim, private_api
 
 _LAYERS = {"linear": nn.Linear, "relu": torch.nn.ReLU, "sigmoid": torch.nn.Sigmoid}
 _LOOPBACK = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}
@@ -163,7 +163,7 @@ class _Trainer(Trainer):
         self._optimizer.scale_loss(loss).backward()
         if self._replicas > 1:  # DDP has taken the mean of what should be summed.
             gradients: list[Any] = [parameter.grad for parameter in self._parameters.values()]
-            torch._foreach_mul_(gradients, self._replicas)
+            private_api.foreach_mul_(gradients, self._replicas)
         self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn.functional import scaled_dot_product_attention
 
-from opspec_torch import modes
+from opspec_torch import modes, private_api
 from opspec_torch.autograd import twice_differentiable
 
 
@@ -52,4 +52,4 @@ def plain_bool(condition: bool) -> bool:
 def unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Any) -> Tensor:
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, q.new_zeros(()), -math.inf)
-    return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, mask, **options)[0]
+    return private_api.math_attention(q, k, v, mask, **options)[0]

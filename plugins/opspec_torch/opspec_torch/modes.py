@@ -1,24 +1,19 @@
-"""What PyTorch is doing around a call. Every use of its private state is here."""
+"""The PyTorch state around a call: autograd, autocast, transforms and tracers."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import _C, Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
+from torch import Tensor
 from torch.nn import Parameter
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+from opspec_torch import private_api
+from opspec_torch.private_api import constant_when_traced as constant_when_traced
+from opspec_torch.private_api import in_forward_mode as in_forward_mode
+from opspec_torch.private_api import in_transform as in_transform
+
 _PLAIN = (Tensor, Parameter)
-_STAND_INS = (FakeTensor, FunctionalTensor)
-
-
-def constant_when_traced(function: _F) -> _F:
-    """`torch.compiler.assume_constant_result`, which would import the compiler and Triton."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+_PLAIN_OR_TRACED = (*_PLAIN, *private_api.TRACER_TENSORS)
 
 
 def autocasts(device: str) -> bool:
@@ -26,28 +21,17 @@ def autocasts(device: str) -> bool:
     return supported and torch.is_autocast_enabled(device)
 
 
-def in_transform() -> bool:
-    """Whether a `torch.func` transform is running."""
-    return _C._are_functorch_transforms_active()
-
-
 def in_functionalize() -> bool:
     """Whether `torch.func.functionalize` is running. It has no rule for a custom gradient."""
     if torch.compiler.is_compiling() or not in_transform():
         return False
-    functorch: Any = _C._functorch
-    running = [level.key() for level in functorch.get_interpreter_stack()]
-    return functorch.TransformType.Functionalize in running
-
-
-def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+    return private_api.functionalize_is_active()
 
 
 def is_exporting() -> bool:
     if torch.compiler.is_compiling():
         return _compiles_for_export()
-    return _C._is_tracing()
+    return private_api.in_jit_trace()
 
 
 @constant_when_traced
@@ -58,8 +42,8 @@ def _compiles_for_export() -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's values are its memory, or a tracer's stand-in for such a tensor."""
     if torch.compiler.is_compiling():
-        return type(tensor) in _PLAIN + _STAND_INS
-    return type(tensor) in _PLAIN + _STAND_INS and not tensor.is_neg()
+        return type(tensor) in _PLAIN_OR_TRACED
+    return type(tensor) in _PLAIN_OR_TRACED and not tensor.is_neg()
 
 
 def may_be_differentiated(tensor: Tensor) -> bool:
@@ -77,35 +61,36 @@ def differentiates_backward() -> bool:
 
 def is_watched() -> bool:
     """Whether a compiler, a transform or a dispatch mode must see each operation."""
-    return torch.compiler.is_compiling() or in_transform() or bool(_C._len_torch_dispatch_stack())
+    return torch.compiler.is_compiling() or in_transform() or private_api.dispatch_mode_count() > 0
 
 
 def _is_unseen() -> bool:
     """Neither watched nor exported. It is spelt out, because every eager call asks."""
     return not (
         torch.compiler.is_compiling()
-        or _C._are_functorch_transforms_active()
-        or _C._len_torch_dispatch_stack()
-        or _C._is_tracing()
+        or in_transform()
+        or private_api.dispatch_mode_count()
+        or private_api.in_jit_trace()
     )
 
 
 def plain_eager() -> tuple[bool, int] | None:
     """The gradient mode and the thread count, unless something else may affect a call."""
-    if not _is_unseen() or _C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
+    if not _is_unseen() or private_api.any_autocast_enabled() or in_forward_mode():
         return None
     return torch.is_grad_enabled(), torch.get_num_threads()
 
 
 def may_peek(tensor: Tensor) -> bool:
     """Whether a branch on the values of `tensor` is cheap, and hides nothing from a tracer."""
-    return _is_unseen() and tensor.is_cpu and type(tensor) in _PLAIN and _C._has_storage(tensor)
+    is_host = _is_unseen() and tensor.is_cpu
+    return is_host and type(tensor) in _PLAIN and private_api.has_storage(tensor)
 
 
 def require_unwritten(tensor: Tensor, message: str) -> None:
     if torch.compiler.is_compiling():  # Its version is known only in a later trace.
-        torch._check(tensor._version == 0)  # type: ignore[no-untyped-call]
-    elif not tensor.is_inference() and tensor._version > 0:
+        private_api.check_in_graph(private_api.version(tensor) == 0)
+    elif not tensor.is_inference() and private_api.version(tensor) > 0:
         raise NotImplementedError(message)
 
 
@@ -113,14 +98,14 @@ def may_overwrite_saved(cotangent: Tensor) -> bool:
     """Whether the running backward pass is the last to use what was saved for it."""
     if is_watched() or not all_hold_memory([cotangent]):
         return False
-    return not _C._autograd._get_current_graph_task_keep_graph()
+    return not private_api.backward_retains_graph()
 
 
 def all_hold_memory(trees: Iterable[Any]) -> bool:
     """Whether each tensor is what it seems, and not a fake, a batch or a subclass's wrapper."""
     for tree in trees:
         if isinstance(tree, Tensor):
-            if type(tree) not in _PLAIN or not _C._has_storage(tree):
+            if type(tree) not in _PLAIN or not private_api.has_storage(tree):
                 return False
         elif isinstance(tree, tuple) and not all_hold_memory(tree):
             return False

@@ -1,7 +1,6 @@
 """opspec's layers as PyTorch modules. docs/guides/training.md lists their options."""
 
 import math
-from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 import torch
@@ -16,7 +15,7 @@ from opspec.plugin import (
     MultiHeadOptions,
     MultiHeadPlan,
 )
-from opspec_torch import memory
+from opspec_torch import memory, private_api
 
 __all__ = [
     "CompositionalAttention",
@@ -33,7 +32,7 @@ _REGISTRY = LayerRegistry()
 register_attention, build_attention = _REGISTRY.register, _REGISTRY.build
 
 
-class _Layer(nn.Module, Generic[_Plan]):
+class _Layer(private_api.FixedDtypeBuffers, Generic[_Plan]):
     def __init__(self, plan: _Plan, device: _Device, dtype: torch.dtype | None) -> None:
         super().__init__()
         self.plan: _Plan = plan
@@ -58,16 +57,6 @@ class _Layer(nn.Module, Generic[_Plan]):
 
     def extra_repr(self) -> str:
         return self.plan.summary()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The fp8 state follows the module to a device, but `half()` must not round it."""
-        before = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        for name, old in before.items():
-            new = self.get_buffer(name)
-            if new.dtype != old.dtype:
-                setattr(self, name, old.to(new.device))
-        return self
 
 
 class Linear(_Layer[LinearPlan]):

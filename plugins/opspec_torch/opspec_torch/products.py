@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opspec import Call
-from opspec_torch import modes
+from opspec_torch.private_api import constant_when_traced, cpu_multiplies_in
 
 _FLAGS: dict[str, Any] = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
 _EXACT = ("none", "ieee")
@@ -20,16 +20,9 @@ _SUM_FLAGS = {
 def rounding(device: str) -> str | None:
     """How to stop products on this kind of device from being rounded, if they are."""
     precision = _FLAGS[device].fp32_precision if device in _FLAGS else "ieee"
-    if precision in _EXACT or (device == "cpu" and not _cpu_multiplies_in(precision)):
+    if precision in _EXACT or (device == "cpu" and not cpu_multiplies_in(precision)):
         return None
     return 'call torch.set_float32_matmul_precision("highest")'
-
-
-def _cpu_multiplies_in(precision: str) -> bool:
-    if precision == "bf16":
-        has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-        return has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.cpu._is_amx_fp16_supported()
 
 
 def narrow_sums(call: Call) -> str | None:
@@ -37,7 +30,7 @@ def narrow_sums(call: Call) -> str | None:
     return _narrow_sums(call.dtype) if call.device == "cuda" else None
 
 
-@modes.constant_when_traced
+@constant_when_traced
 def _narrow_sums(dtype: str) -> str | None:
     flags = [flag for flag in _SUM_FLAGS.get(dtype, ()) if getattr(_FLAGS["cuda"], flag)]
     if not flags:

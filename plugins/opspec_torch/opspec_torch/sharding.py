@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opspec import Kernel
 from opspec_torch.native import NATIVE
+from opspec_torch.private_api import tree_leaves, tree_map_only
 
 _OPERATORS = ("attention", "mha", "compositional_attention", "dropout")
 

@@ -30,7 +30,7 @@ def _default_flags(monkeypatch):
 
 @pytest.fixture
 def _rounding_cpu(monkeypatch):
-    monkeypatch.setattr(products, "_cpu_multiplies_in", lambda precision: True)
+    monkeypatch.setattr(products, "cpu_multiplies_in", lambda precision: True)
     torch.set_float32_matmul_precision("high")
 
 

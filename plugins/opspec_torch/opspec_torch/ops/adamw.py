@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from opspec import ArrayInfo, Call
+from opspec_torch import private_api
 from opspec_torch.native import native_kernel, when_traced
 
 
@@ -30,7 +31,7 @@ def adamw(
     for decay, members in decay_groups(weight_decay, len(params)).items():
         is_all = len(members) == len(params)
         group = [each if is_all else [each[index] for index in members] for each in lists]
-        torch._fused_adamw_(  # type: ignore[call-overload]
+        private_api.fused_adamw_(  # type: ignore[call-overload]
             *group,
             [],
             [count] * len(members),

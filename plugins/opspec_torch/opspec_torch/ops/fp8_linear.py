@@ -10,6 +10,7 @@ from opspec import Call, Kernel
 from opspec_torch.cuda import needs_capability
 from opspec_torch.devices import is_cpu_or_nvidia
 from opspec_torch.native import NATIVE, as_dtype
+from opspec_torch.private_api import scaled_mm, unsafe_view
 
 Scale = float | Tensor
 
@@ -33,7 +34,7 @@ def _quantised(x: Tensor, scale: Scale, dtype: torch.dtype = torch.float8_e4m3fn
 def _product(a: _Quantised, b: _Quantised, dtype: torch.dtype, bias: Any = None) -> Tensor:
     """cuBLASLt takes fp8 only with the summed axis contiguous in both operands."""
     left, right = a.matrix.contiguous(), b.matrix.t().contiguous().t()
-    return torch._scaled_mm(left, right, a.inverse_scale, b.inverse_scale, bias, out_dtype=dtype)
+    return scaled_mm(left, right, a.inverse_scale, b.inverse_scale, bias, out_dtype=dtype)
 
 
 def fp8_linear(
@@ -54,7 +55,7 @@ def fp8_linear(
     else:
         y = _product(*operands, x.dtype, as_dtype(bias, x.dtype).contiguous())
     # Autograd forbids writing to a view that a custom gradient returns.
-    return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], weight.shape[1]))
+    return unsafe_view(y, (*x.shape[:-1], weight.shape[1]))
 
 
 def backward(

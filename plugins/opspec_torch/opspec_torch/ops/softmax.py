@@ -3,7 +3,7 @@ import math
 import torch
 from torch import Tensor
 
-from opspec_torch import modes
+from opspec_torch import modes, private_api
 from opspec_torch.native import as_dtype, native_kernel, widened
 
 
@@ -37,7 +37,7 @@ def _normalised(scores: Tensor, axis: int) -> Tensor:
         first = weights.select(axis, 0)
         if torch.equal(first, first):  # A hidden row is NaN throughout.
             return weights
-    return torch.ops.aten._safe_softmax.default(scores, axis)
+    return private_api.safe_softmax(scores, axis)
 
 
 KERNEL = native_kernel("softmax", softmax)

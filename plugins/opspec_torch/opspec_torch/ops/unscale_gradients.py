@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from opspec import Call
+from opspec_torch import private_api
 from opspec_torch.native import native_kernel, when_traced
 
 
@@ -14,7 +15,7 @@ def unscale_gradients(
     # A plain tensor even beside sharded ones, whose ranks then agree on it.
     found_inf = torch.zeros((), dtype=torch.float32, device=unscaled[0].device)
     inverse = torch.ones_like(found_inf) / scale
-    torch._amp_foreach_non_finite_check_and_unscale_(unscaled, found_inf, inverse)
+    private_api.check_and_unscale_(unscaled, found_inf, inverse)
     return tuple(unscaled), found_inf.bool()
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw as step_adamw
 
 from opspec import Call
+from opspec_torch import private_api
 from opspec_torch.native import native_kernel
 from opspec_torch.stock.binding import mixes_dtypes, stock_kernel
 
@@ -56,7 +57,7 @@ def adamw(
         maximize=False,
     )
     if moments is not given:
-        torch._foreach_copy_(given, moments)
+        private_api.foreach_copy_(given, moments)
     step.copy_(steps[0])
 
 
@@ -75,7 +76,7 @@ def unscale_gradients(
 ) -> tuple[tuple[Tensor, ...], Tensor]:
     unscaled, found_inf = [grad.clone() for grad in grads], grads[0].new_zeros(())
     inverse = torch.as_tensor(scale, device=found_inf.device).double().reciprocal().float()
-    torch._amp_foreach_non_finite_check_and_unscale_(unscaled, found_inf, inverse)
+    private_api.check_and_unscale_(unscaled, found_inf, inverse)
     return tuple(unscaled), found_inf.bool()
 
 
@@ -95,7 +96,7 @@ def update_loss_scale(
     growth_interval: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     scale, tracker = scale.clone(), good_steps.to(torch.int32, copy=True)
-    torch._amp_update_scale_(
+    private_api.update_scale_(
         scale, tracker, found_inf.float(), growth_factor, backoff_factor, growth_interval
     )
     return scale, tracker.to(good_steps.dtype), torch.zeros_like(bad_steps)

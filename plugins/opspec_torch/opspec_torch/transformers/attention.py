@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 import opspec
-from opspec_torch import modes
+from opspec_torch import modes, private_api
 
 _attention = opspec.get("attention")
 
@@ -61,7 +61,7 @@ def declares_sdpa(part: Any) -> bool:
 
 @modes.constant_when_traced
 def _declares_sdpa(module: str) -> bool:
-    return _is_known(module) and all(model._supports_sdpa for model in _models_beside(module))
+    return _is_known(module) and all(map(private_api.supports_sdpa, _models_beside(module)))
 
 
 @modes.constant_when_traced

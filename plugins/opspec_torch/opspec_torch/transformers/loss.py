@@ -10,8 +10,8 @@ from transformers import GenerationMixin
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import opspec
-from opspec_torch import modes
-from opspec_torch.transformers.probing import has_global_hooks, has_hooks
+from opspec_torch import modes, private_api
+from opspec_torch.private_api import has_global_hooks, has_hooks
 
 _cross_entropy = opspec.get("cross_entropy")
 _linear_cross_entropy = opspec.get("linear_cross_entropy")
@@ -47,17 +47,15 @@ def replace(model: Any, keep_logits: bool) -> tuple[str | None, dict[str, str]]:
 
 
 def leaves_out_logits(module: nn.Module) -> bool:
-    return _tell_the_head in module._forward_pre_hooks.values()
+    return private_api.has_pre_hook(module, _tell_the_head)
 
 
 def restore(module: nn.Module) -> None:
     """Undo what `replace` did to a model, or to its head."""
     own = vars(module)
-    if own.get("_loss_function") is causal_lm_loss:
+    if private_api.assigned_loss(module) is causal_lm_loss:
         module.loss_function = ForCausalLMLoss
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if hook is _tell_the_head:
-            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+    private_api.remove_pre_hook(module, _tell_the_head)
     if _projects(module):
         del own["forward"]
     own.pop("waits_for_loss", None)

@@ -15,8 +15,15 @@ import torch
 from torch import Tensor, nn
 
 import opspec
+from opspec_torch.private_api import (
+    has_global_hooks,
+    has_hooks,
+    own_buffers,
+    own_modules,
+    own_parameters,
+)
 from opspec_torch.transformers import loss, probing, rotary
-from opspec_torch.transformers.probing import has_global_hooks, has_hooks, sample
+from opspec_torch.transformers.probing import sample
 
 _OPERATORS = {
     name: opspec.get(name) for name in ("rms_norm", "layer_norm", "gelu", "swiglu", "dropout")
@@ -116,9 +123,9 @@ def _tried(module: nn.Module, candidates: list[tuple[str, Forward]]) -> tuple[st
         raise _Stays("it takes more than one input")
     activation = getattr(module, "act_fn", None)
     if isinstance(activation, nn.Module):
-        if has_hooks(activation) or activation._parameters or activation._buffers:
+        if has_hooks(activation) or own_parameters(activation) or own_buffers(activation):
             raise _Stays("its activation has hooks or state")
-        if activation._modules or "forward" in vars(activation):
+        if own_modules(activation) or "forward" in vars(activation):
             raise _Stays("its activation is wrapped or patched")
     if any(True for _ in module.buffers(recurse=False)):
         raise _Stays("it has buffers")
@@ -135,23 +142,24 @@ def _tried(module: nn.Module, candidates: list[tuple[str, Forward]]) -> tuple[st
 
 def _agrees(module: nn.Module, forward: Forward, rank: int, *, training: bool) -> bool:
     """On the CPU with random weights, and an input whose rows range from tiny to huge."""
-    parts = module, module._modules.get("act_fn")
+    parts = module, own_modules(module).get("act_fn")
     twins = [probing.twin(part) for part in parts if part is not None]
     model = twins[0]
     for part in twins:
         part.training = training
-    model._parameters = {
-        name: None if parameter is None else sample(*parameter.shape, seed=seed).requires_grad_()
-        for seed, (name, parameter) in enumerate(module._parameters.items(), 1)
-    }
-    if module._modules:
+    parameters = own_parameters(model)  # The twin's own table.
+    for seed, (name, parameter) in enumerate(own_parameters(module).items(), 1):
+        if parameter is not None:
+            parameters[name] = sample(*parameter.shape, seed=seed).requires_grad_()
+    if own_modules(module):
         names = enumerate(sorted(_GATED_PARTS))
         maps = {name: partial(torch.matmul, other=sample(8, 8, seed=seed)) for seed, name in names}
-        model._modules = {**maps, "act_fn": twins[1].forward}
-    width = len(model.weight) if "weight" in module._parameters else 8
+        own_modules(model).clear()
+        own_modules(model).update(maps, act_fn=twins[1].forward)
+    width = len(model.weight) if "weight" in parameters else 8
     rows = sample(2, 8, width) * torch.logspace(-3, 4, 8)[:, None]
     x = rows[0, 3] if rank == 1 else rows[0] if rank == 2 else rows[(None,) * (rank - 3)]
-    weights = [weight for weight in model._parameters.values() if weight is not None]
+    weights = [weight for weight in parameters.values() if weight is not None]
     before = [probing.marks(part) for part in twins]
     agrees = probing.agree(model.forward, partial(forward, model), x, weights)
     if [probing.marks(part) for part in twins] != before:
@@ -203,7 +211,7 @@ def _dropout(module: Any, x: Tensor) -> Tensor:
 
 def _swiglu(module: Any, x: Tensor, *, activation: nn.Module | None = None) -> Tensor:
     """A pickle of version 0.1.0 names no `activation`, so it runs the model's own."""
-    now = module.act_fn
+    now: nn.Module = module.act_fn
     # Any of these may have come since it was tried.
     if now is not activation or has_hooks(now) or has_global_hooks() or "forward" in now.__dict__:
         return type(module).forward(module, x)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
+
+from opspec_torch import private_api
 
 
 def sample(*shape: int, seed: int = 0) -> Tensor:
@@ -75,28 +76,9 @@ def marks(module: nn.Module) -> dict[str, Any]:
 
     def mark(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return id(value), value._version
+            return id(value), private_api.version(value)
         if isinstance(value, list | dict | set):
             return [*map(id, value.values() if isinstance(value, dict) else value)]
         return value if isinstance(value, int | float) else id(value)
 
     return {name: mark(value) for name, value in vars(module).items()}
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a call of `module` would run hooks of its own, which a replacement must not skip."""
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-    )
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        every_module._global_forward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_backward_pre_hooks
-        or every_module._global_backward_hooks
-    )

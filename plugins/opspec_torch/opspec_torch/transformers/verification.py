@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from opspec_torch import private_api
 from opspec_torch.transformers.attention import declares_sdpa
 from opspec_torch.transformers.loss import leaves_out_logits
 from opspec_torch.transformers.patching import check_model, unpatch
@@ -116,11 +117,11 @@ def _make_stock(model: nn.Module, attention: str, dtypes: set[torch.dtype]) -> N
 
     unpatch(model)
     for module in model.modules():
-        if not module._modules and not isinstance(module, torch.jit.ScriptModule):
+        if not private_api.own_modules(module) and not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_hook(note_dtype)
         for config in vars(module).values():
-            if isinstance(config, PreTrainedConfig) and config._attn_implementation == "opspec":
-                config._attn_implementation = attention
+            if isinstance(config, PreTrainedConfig):
+                private_api.replace_attention(config, "opspec", attention)
 
 
 def _step(
