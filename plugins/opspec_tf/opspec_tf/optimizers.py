@@ -1,7 +1,6 @@
 """opspec's fused AdamW as a Keras optimiser."""
 
 import functools
-import inspect
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -86,8 +85,22 @@ class AdamW(FusedOptimizer):
                 self.add_variable((), dtype="int64", name="good_steps"),
                 self.add_variable((), dtype="int64", name="bad_steps"),
             ]
-        plain = getattr(self, "_plain_class", type(self))
-        self.__class__ = plain if loss_scaling is None else _as_loss_scale_optimizer(plain)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """With `loss_scaling`, `isinstance` takes this for a `LossScaleOptimizer`.
+
+        Under `mixed_float16`, `Model.compile` adds its own loss scale around any other optimiser.
+        `auto_scale_loss=False` is no remedy, because a saved model forgets that option.
+        """
+        real: type = type(self)
+        return _scaling_alias(real) if vars(self).get("loss_scaling") else real
+
+    def __getattr__(self, name: str) -> Any:
+        # Not properties: Keras saves what `dir` lists, and would follow `inner_optimizer` for ever.
+        if name in ("inner_optimizer", "dynamic_scale") and self.loss_scaling:
+            return self if name == "inner_optimizer" else self.loss_scale
+        return object.__getattribute__(self, name)
 
     # Groups
 
@@ -250,21 +263,15 @@ class AdamW(FusedOptimizer):
 
 
 @functools.cache
-def _as_loss_scale_optimizer(plain: type[AdamW]) -> type[AdamW]:
-    """A subclass that behaves and is saved as `plain`, but is also a `LossScaleOptimizer`.
-
-    Under `mixed_float16`, `Model.compile` adds its own loss scale around any other optimiser.
-    `auto_scale_loss=False` is no remedy, because a saved model forgets that option.
-    """
-    base = keras.optimizers.LossScaleOptimizer
-    kept = {key: inspect.getattr_static(plain, key) for key in vars(base) if hasattr(plain, key)}
-    added = {"inner_optimizer": property(lambda self: self), "dynamic_scale": plain.loss_scale}
-    subclass = type(plain.__name__, (base, plain), {**kept, **added, "_plain_class": plain})
-    package, _, name = keras.saving.get_registered_name(plain).rpartition(">")
-    if package:
-        for cls in (subclass, plain):  # Both are saved under the name, which loads as the last.
-            keras.saving.register_keras_serializable(package, name)(cls)
-    return subclass
+def _scaling_alias(real: type[AdamW]) -> type:
+    """A subclass of `LossScaleOptimizer` that is saved as `real`, and constructs a `real`."""
+    members = {"__new__": lambda _, *args, **options: real(*args, **options)}
+    members |= {name: getattr(real, name) for name in ("__module__", "from_config")}
+    alias = type(real.__name__, (real, keras.optimizers.LossScaleOptimizer), members)
+    package, _, name = keras.saving.get_registered_name(real).rpartition(">")
+    for cls in (alias, real) if package else ():  # The name loads as the last class to take it.
+        keras.saving.register_keras_serializable(package, name)(cls)
+    return alias
 
 
 def _sync_master(master: keras.Variable, param: Any) -> None:

@@ -1,6 +1,8 @@
 """The Keras AdamW, against Keras's own and against PyTorch's shell."""
 
+import copy
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -131,12 +133,22 @@ def test_with_loss_scaling_it_is_keras_loss_scale_optimizer_under_its_own_name(k
     config = keras.optimizers.serialize(optimizer)
     assert config["registered_name"] == keras.saving.get_registered_name(kind)
     assert keras.saving.get_registered_object(config["registered_name"]) is kind
-    assert type(keras.optimizers.deserialize(config)) is type(optimizer)
+    assert type(keras.optimizers.deserialize(config)) is type(optimizer) is kind
+
+
+@pytest.mark.parametrize("kind", [AdamW, AlwaysScaled])
+def test_with_loss_scaling_it_can_be_pickled_and_copied(kind):
+    optimizer = kind(loss_scaling=opspec.LossScaling())
+    rebuilt = optimizer.__class__.from_config(optimizer.get_config())
+    for made in (pickle.loads(pickle.dumps(optimizer)), copy.deepcopy(optimizer), rebuilt):
+        assert (type(made), made.get_config()) == (kind, optimizer.get_config())
 
 
 def test_without_loss_scaling_it_is_left_for_keras_to_wrap():
     scaled = AdamW(loss_scaling=opspec.LossScaling())
-    assert type(AdamW()) is type(type(scaled)()) is AdamW
+    for plain in (AdamW(), scaled.__class__()):
+        assert not isinstance(plain, keras.optimizers.LossScaleOptimizer)
+        assert not hasattr(plain, "inner_optimizer")
 
 
 def test_replicas_agree_with_one_device():
