@@ -36,6 +36,8 @@ QUICK = ("--level", "quick", "--dtype", "float32", "--jobs", "1")
         (1, ["src/k.py:mystery"], 2, "Add --op NAME"),
         (1, ["src/k.py:my_sofmax"], 2, "Did you mean 'my_softmax'?"),
         ("1 +", ["src/k.py:my_softmax"], 2, "SyntaxError"),
+        ("1; raise SystemExit(0)", ["src/k.py:my_softmax"], 2, "it raised SystemExit(0)"),
+        ("1; raise TimeoutError('slow')", ["src/k.py:my_softmax"], 2, "raised TimeoutError"),
         (1, ["src/k.py"], 2, "Write src/k.py:NAME"),
         (1, ["k.py:my_softmax"], 2, "there is no file k.py"),
     ],

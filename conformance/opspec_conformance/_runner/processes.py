@@ -57,8 +57,9 @@ class WorkerProcess:
     async def call(self, timeout: float, function: Callable[..., _T], *args: Any) -> _T:
         """Raises what `function` raises, or `WorkerError` if the process dies or hangs."""
         os.truncate(self._log, 0)
+        future = self._pool.schedule(_guarded, (function, *args), timeout=timeout)
         try:
-            return await asyncio.wrap_future(self._pool.schedule(function, args, timeout=timeout))
+            return await asyncio.wrap_future(future)
         except TimeoutError:
             error = WorkerError("timeout", f"it was stopped after {timeout:g} s")
         except ProcessExpired as death:
@@ -103,6 +104,13 @@ def _start(log: Path, setup: Callable[[], None] | None) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if setup:
         setup()
+
+
+def _guarded(function: Callable[..., _T], *args: Any) -> _T:
+    try:
+        return function(*args)
+    except (SystemExit, TimeoutError) as error:  # The parent would take these for its own.
+        raise RuntimeError(f"it raised {error!r}") from None
 
 
 def _exit_with_parent() -> None:

@@ -37,7 +37,7 @@ def with_plain_errors(function: Callable[..., _T], *args: Any) -> _T:
         return function(*args)
     except Unavailable:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         traceback.print_exc()
         summary = " ".join(str(error).split())
         if len(summary) > 400:  # Some messages have a whole traceback in the middle.
