@@ -144,6 +144,7 @@ def sample(xp, x, *, key=None): return x + (key is not None)
 def thin(xp, x, *, rate, seed=None): return x + (seed is not None)
 def gram(xp, x): return xp.matmul(x, x)
 def undeclared_gram(xp, x): return xp.matmul(x, x)
+def autocast_gram(xp, x): return xp.matmul(x, x)
 
 def contract(reference, **declared):
     results = lambda call: {"y": opspec.ArrayInfo(call["x"].shape, call.dtype)}
@@ -152,6 +153,7 @@ def contract(reference, **declared):
 @hookimpl
 def opspec_contracts():
     declared = [contract(sample, seed="key"), contract(gram, multiplies_matrices=True)]
+    declared.append(contract(autocast_gram, autocast=["x"]))
     return [*declared, *map(contract, (jitter, thin, undeclared_gram))]
 """
 
@@ -191,10 +193,10 @@ def opspec_backends():
     script = """
         import numpy as np, opspec, plugin_vendor
         x = plugin_vendor.Box(np.ones((2, 2), np.float32))
-        for op in ("gram", "undeclared_gram"):
+        for op in ("gram", "autocast_gram", "undeclared_gram"):
             print(opspec.explain(op, x, backend="boxes").caveat)
     """
     done = run_python(script, {"own": OWN_OPERATORS, "vendor": rounding})
-    declared, undeclared = done.stdout.splitlines()
+    declared, implied, undeclared = done.stdout.splitlines()
     assert declared.endswith("or call exact().")
-    assert undeclared == "None"
+    assert (implied, undeclared) == (declared, "None")

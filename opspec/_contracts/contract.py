@@ -35,8 +35,10 @@ class Contract:
         cases: The name of the module whose `CASES` the conformance suite runs.
         seed: If the operator is random, the parameter that holds its seed. Where a call leaves
             that `None`, one is drawn from the framework's generator.
-        dropout_rate: If that randomness is dropout, the parameter that holds the rate.
-        multiplies_matrices: Whether TF32 settings would round its float32 operands.
+        dropout_rate: If that randomness is dropout, the parameter that holds the rate. With
+            neither declared, a parameter `seed` beside `dropout` or `rate` is taken for dropout's.
+        multiplies_matrices: Whether TF32 settings would round its float32 operands. By default,
+            whether it has `autocast` parameters.
         version: Rises when the operator's meaning is corrected.
     """
 
@@ -58,7 +60,7 @@ class Contract:
         under_autocast: Callable[..., Any] | None = None,
         seed: str | None = None,
         dropout_rate: str | None = None,
-        multiplies_matrices: bool = False,
+        multiplies_matrices: bool | None = None,
     ) -> None:
         self.name = reference.__name__
         self.doc = inspect.getdoc(reference) or ""
@@ -75,7 +77,8 @@ class Contract:
         self.saves = dict(saves or {})
         self.cases = cases
         self.version = version
-        self.multiplies_matrices = multiplies_matrices
+        declared = multiplies_matrices
+        self.multiplies_matrices = bool(autocast) if declared is None else declared
 
         signature = inspect.signature(reference)
         _, *parameters = signature.parameters.values()

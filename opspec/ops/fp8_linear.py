@@ -75,4 +75,5 @@ CONTRACT = Contract(
     differentiable=("x", "weight", "bias"),
     autograd=False,
     autocast=("x",),
+    multiplies_matrices=False,  # TF32 holds fp8 values exactly.
 )
