@@ -42,7 +42,7 @@ def optimizer() -> tuple[Any, Any]:
     pickles = []
     for _ in range(2):
         adamw.zero_grad()
-        adamw.scale_loss(param.float().square().sum()).backward()
+        adamw.scale_loss(param.float().square().sum()).backward()  # type: ignore[no-untyped-call]
         adamw.step()
         pickles.append(pickle.dumps(adamw))
     return pickle.loads(pickles[0]), param.tolist()

@@ -2,6 +2,7 @@
 
 import difflib
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import surface
 import tables
 
 ROOT = Path(__file__).parent.parent
-FILES = {
+FILES: dict[Path, Callable[[], str]] = {
     signatures.STUB: signatures.stub,
     **{page: partial(tables.filled, page) for page in tables.pages()},
     ROOT / "tests/public_api.txt": surface.listing,

@@ -40,7 +40,7 @@ class StockOptimizer:
             parameter.set_value(master.astype(parameter.dtype))
 
     def state_dict(self) -> dict[str, Tensor]:
-        state = {}
+        state: dict[str, Tensor] = {}
         for index, master in enumerate(self._masters):
             state |= {f"{index}.{name}": x for name, x in moments(self._optimizer, master).items()}
             if master is not self._parameters[index]:
