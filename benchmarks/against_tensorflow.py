@@ -3,7 +3,7 @@
     python benchmarks/against_tensorflow.py [eager] [graph] [adamw] [--op NAME] [--rounds N]
 
 Times are in float32, of one forward and one backward pass or of one optimiser step. Each round
-runs every contender, so a change in the machine's load falls on them alike.
+runs every candidate, so a change in the machine's load falls on them alike.
 """
 
 import argparse
@@ -153,11 +153,11 @@ def traced_for_any_batch(step: Any, arguments: Sequence[Tensor]) -> Any:
 
 
 def print_row(
-    title: str, contenders: Mapping[str, Callable[[], object]], rounds: int, *pairs: tuple[str, str]
+    title: str, candidates: Mapping[str, Callable[[], object]], rounds: int, *pairs: tuple[str, str]
 ) -> None:
-    time_rounds(contenders, 1)  # Tracing and compiling.
+    time_rounds(candidates, 1)  # Tracing and compiling.
     is_serial = tf.config.threading.get_intra_op_parallelism_threads() == 1
-    times = time_rounds(contenders, rounds, time.process_time if is_serial else time.perf_counter)
+    times = time_rounds(candidates, rounds, time.process_time if is_serial else time.perf_counter)
     medians = [f"{statistics.median(found):.1f}" for found in times.values()]
     ratios = [str(ratio(times[ours], times[theirs])) for ours, theirs in pairs]
     print("|", " | ".join([title, *medians, *ratios]), "|", flush=True)
@@ -172,13 +172,13 @@ def print_eager(ops: Sequence[str], rounds: int) -> None:
     print_header("Eager call", "opspec, ms", "Eager, ms", "XLA, ms", *ratios)
     for p in eager_problems():
         if not ops or p.op in ops:
-            contenders = {
+            candidates = {
                 "ours": both_passes(p.ours, p.arrays, eagerly),
                 "eager": both_passes(p.theirs, p.arrays, eagerly),
                 "xla": both_passes(p.theirs, p.arrays, compiled),
             }
             print_row(
-                f"`{p.op}`, {p.label}", contenders, rounds, ("ours", "eager"), ("ours", "xla")
+                f"`{p.op}`, {p.label}", candidates, rounds, ("ours", "eager"), ("ours", "xla")
             )
 
 
@@ -186,11 +186,11 @@ def print_graph(ops: Sequence[str], rounds: int, wrap: Callable[..., Any]) -> No
     print_header("In a graph", "opspec, ms", "TensorFlow, ms", "Ratio", "Quartiles")
     for p in graph_problems():
         if not ops or p.op in ops:
-            contenders = {
+            candidates = {
                 "ours": both_passes(p.ours, p.arrays, wrap),
                 "theirs": both_passes(p.theirs, p.their_arrays or p.arrays, wrap),
             }
-            print_row(f"`{p.op}`, {p.label}", contenders, rounds, ("ours", "theirs"))
+            print_row(f"`{p.op}`, {p.label}", candidates, rounds, ("ours", "theirs"))
 
 
 def print_adamw(count: int, shape: Shape, rounds: int) -> None:
@@ -205,8 +205,8 @@ def print_adamw(count: int, shape: Shape, rounds: int) -> None:
         "theirs": lambda: optimizer.apply(list(map(tf.convert_to_tensor, grads)), theirs),
     }
     for mode, wrap in (("eager", eagerly), ("in a graph", traced)):
-        contenders = {name: wrap(run, []) for name, run in steps.items()}
-        print_row(f"{count} of {shape}, {mode}", contenders, rounds, ("ours", "theirs"))
+        candidates = {name: wrap(run, []) for name, run in steps.items()}
+        print_row(f"{count} of {shape}, {mode}", candidates, rounds, ("ours", "theirs"))
 
 
 def main() -> None:

@@ -72,8 +72,8 @@ def versions() -> str:
         map(_read, [ROOT / "pyproject.toml", *ROOT.glob("plugins/*/pyproject.toml")])
     )
     oldest = dict(re.findall(r'"([\w-]+)>=(\d+\.\d+)', projects))
-    pins = runpy.run_path(str(ROOT / "tests/test_versions.py"))["NEWEST"]
-    newest = dict(pin.split("==") for pin in pins)
+    requirements = runpy.run_path(str(ROOT / "tests/test_versions.py"))["NEWEST"]
+    newest = dict(line.split("==") for line in requirements)
     rows = ((f"`{name}`", oldest[name], version) for name, version in newest.items())
     return table(["Package", "Oldest", "Newest tested"], rows)
 

@@ -17,7 +17,7 @@ from opspec._contracts.primitives import ReferenceNamespace
 
 OWN_FUNCTIONS = ("shift", "fp8", "quotient")
 """Those of `xp` that opspec defines. It also has `kept`, whose bits no contract fixes."""
-PASS_MARKS_ONLY = ("lse_roundings",)
+TOLERANCES_ONLY = ("lse_roundings",)
 
 
 class Definition(NamedTuple):
@@ -121,7 +121,7 @@ def _used_by(definition: Definition) -> Iterator[Definition]:
                 continue
         for member in vars(value).values() if isinstance(value, type) else [value]:
             if isinstance(member, FunctionType) and member.__module__.startswith("opspec.ops."):
-                yield from [] if name in PASS_MARKS_ONLY else [_definition(member)]
+                yield from [] if name in TOLERANCES_ONLY else [_definition(member)]
 
 
 @functools.cache

@@ -76,8 +76,8 @@ def _kernel(contract: Contract, mutant: Mutant) -> BoundKernel:
         return mutant.applied()(function)
 
     gradient = contract.gradient and mutated(contract.gradient)
-    specimen = TestKernel("mutant", forward=mutated(contract.reference), gradient=gradient)
-    return registry.bind(specimen.kernel(contract), "mutation")
+    mutant_kernel = TestKernel("mutant", forward=mutated(contract.reference), gradient=gradient)
+    return registry.bind(mutant_kernel.kernel(contract), "mutation")
 
 
 def _differing(

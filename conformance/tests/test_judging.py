@@ -32,7 +32,7 @@ def test_the_suite_has_every_function_that_a_reference_may_use():
     assert [name for name in SUBSET if not hasattr(Bounds, name)] == []
 
 
-def test_one_element_past_its_pass_mark_fails():
+def test_one_element_past_its_tolerance_fails():
     y = expected("softmax/float32/plain", "y")
     got = y.value.copy()
     got[1, 2, 3] += 3.9 * y.bound[1, 2, 3]
@@ -79,7 +79,7 @@ def test_infinity_passes_only_where_the_dtype_overflows():
     assert rule_broken(rounded * np.float16("inf"), y) == "special"
 
 
-def test_a_float32_weight_beside_float64_data_gets_a_float32_pass_mark():
+def test_a_float32_weight_beside_float64_data_gets_a_float32_tolerance():
     gradient = expected("linear/float64/weight=float32", "d(weight)")
     assert rule_broken(gradient.value.astype(np.float32), gradient) is None
     assert rule_broken(gradient.value * (1 + 1e-6), gradient) == "element"
@@ -102,7 +102,7 @@ def test_tf32_products_are_relaxed_and_not_strict():
     assert "miss strict but meet relaxed" in str(check("linear", linear, **options))
 
 
-def test_repeated_rows_get_the_pass_marks_of_the_whole_array():
+def test_repeated_rows_get_the_tolerances_of_the_whole_array():
     case = "softmax/float32/rank=5,rows=3,width=9,repeats=40,bias=normal,bias_shape=inner"
     small = Case.parse(case).build()
     full = Inputs(

@@ -59,7 +59,7 @@ def _product_rate(framework: Framework, device: str, dtype: str) -> float:
 
 
 def _product_seconds(framework: Framework, device: str, values: Values) -> float:
-    """With the quicker of NumPy's BLAS and the framework's."""
+    """Time a matrix product, with the faster of NumPy's BLAS and the framework's."""
     times = [_best(lambda: values @ values)] if device == "cpu" else []
     if framework.provides("namespace"):
         x, xp = framework.to_device(framework.from_numpy(values), device), framework.namespace()

@@ -108,7 +108,7 @@ class Case:
         return Inputs(contract, arguments, needs, cotangents, draw.repeats, choice["calls"])
 
     def prepared(self) -> PreparedCase:
-        """Small cases are kept for a while, with their tolerances, and so is the last large one."""
+        """Its arrays and tolerances, cached for recent small cases and for the last large one."""
         return _prepare_small(self) if self.cost <= _SMALL_COST else _prepare_large(self)
 
 

@@ -102,7 +102,7 @@ class Draw:
 
 @np.errstate(all="ignore")
 def _rounded_to_odd(values: Values) -> Values:
-    """In float32, such that a further rounding gives what a single one would.
+    """Round to odd in float32, so that narrowing it further avoids double rounding.
 
     `ml_dtypes` before 0.7 goes through float32, and a case's data must not depend on its version.
     """

@@ -59,7 +59,7 @@ def size(*mixed: Any, alone: Sequence[int] = (), follows: str | None = None) -> 
 
 
 def around(*tiles: int) -> tuple[int, ...]:
-    """Each tile width, and one less and one more."""
+    """The sizes `n - 1`, `n` and `n + 1`, for each tile width `n`."""
     return tuple(tile + step for tile in tiles for step in (-1, 0, 1))
 
 

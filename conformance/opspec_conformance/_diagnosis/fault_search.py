@@ -124,7 +124,7 @@ class FaultSearch:
         return next(plausible, None)
 
     def showing(self, fault: Fault, failed: Sequence[Case]) -> list[Case]:
-        """Those of the cases that `fault` fails too, in whatever way."""
+        """The cases that `fault` also fails, whether or not by the same rule."""
         ordinary = (case for case in failed if not case.is_huge)
         return [c for c in ordinary if self.failure(c).similarity(fault).match > Match.HIDDEN]
 

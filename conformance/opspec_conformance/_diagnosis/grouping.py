@@ -118,7 +118,7 @@ def _with_values_listed(group: Group, passing: list[Case]) -> Group:
 
 
 def _traits(case: Case) -> Iterator[Trait]:
-    """The plainest come first."""
+    """The statements that are true of this case, simplest first."""
     if case.dtype in HALF_DTYPES:
         yield Trait("16-bit dtypes")
     yield Trait(case.dtype)

@@ -56,7 +56,7 @@ class MaskProbe:
             return bool(framework.draw_seed(None) != untouched)
 
     def _mask(self, arguments: Arguments, calls: int = 1) -> Mask:
-        """The mask of the last of so many `calls` in a row."""
+        """Call the kernel `calls` times in a row, and return the last mask."""
         contract, framework = self.kernel.contract, self.kernel.framework
 
         def run(probe: Arguments) -> Values:

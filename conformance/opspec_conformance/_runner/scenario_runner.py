@@ -108,7 +108,7 @@ class ScenarioRunner(Runner[Variant]):
         except Unavailable as reason:
             return result_of(job, subject, "declined", note=str(reason))
         findings = [check.finding for check in checks if check.finding]
-        share = max(check.share for check in checks)
+        share = max(check.error_ratio for check in checks)
         return result_of(job, subject, "failed" if findings else "passed", *findings, share=share)
 
     async def causes(self, results: Sequence[Result]) -> list[Cause]:

@@ -71,11 +71,11 @@ def compare_runs(
             diverged = partial(Finding, Rule.DIVERGENCE, output=name, step=step)
             if problem := _mismatch(ours.get(name), theirs.get(name)):
                 return Comparison(math.inf, diverged(f"at step {step}, {problem}"))
-            share, fault = _measure(ours[name], theirs[name], *(limit(name) for limit in limits))
-            largest = max(largest, share)
+            ratio, fault = _measure(ours[name], theirs[name], *(limit(name) for limit in limits))
+            largest = max(largest, ratio)
             if fault is not None:
                 problem, worst = fault
-                finding = diverged(f"at step {step}, {problem}", ratio=share, worst=worst)
+                finding = diverged(f"at step {step}, {problem}", ratio=ratio, worst=worst)
                 return Comparison(largest, finding)
     return Comparison(largest)
 
@@ -117,20 +117,20 @@ def _measure(
     same |= np.isnan(ours) & np.isnan(theirs)
     size = np.where(np.isfinite(theirs), np.abs(theirs), 0.0)
     error, tolerances = np.where(same, 0.0, np.abs(ours - theirs)), atol + rtol * size
-    shares = np.where(same, 0.0, error / tolerances)
-    shares[np.isnan(shares)] = math.inf
-    share = float(shares.max())
+    ratios = np.where(same, 0.0, error / tolerances)
+    ratios[np.isnan(ratios)] = math.inf
+    ratio = float(ratios.max())
     spread = float(np.linalg.norm(error) / np.linalg.norm(size)) if rms else math.nan
-    if spread / (rms or 1) < share:
-        share = spread / rms
-    if share <= 1:
-        return share, None
+    if spread / (rms or 1) < ratio:
+        ratio = spread / rms
+    if ratio <= 1:
+        return ratio, None
 
-    wrong = shares > 1
+    wrong = ratios > 1
     problem = f"{wrong.sum()} of {wrong.size} values {'is' if wrong.sum() == 1 else 'are'} off"
     if math.isfinite(spread):
         problem = f"its RMS error is {spread:.2g} of its RMS, and {rms:g} would pass"
-    ranking = shares if atol or rtol else np.where(wrong, np.nan_to_num(error, nan=math.inf), -1)
-    index = tuple(map(int, np.unravel_index(ranking.argmax(), shares.shape)))
+    ranking = ratios if atol or rtol else np.where(wrong, np.nan_to_num(error, nan=math.inf), -1)
+    index = tuple(map(int, np.unravel_index(ranking.argmax(), ratios.shape)))
     tolerance = math.nan if rms and not tolerances[index] else float(tolerances[index])
-    return share, (problem, Element(index, float(ours[index]), float(theirs[index]), tolerance))
+    return ratio, (problem, Element(index, float(ours[index]), float(theirs[index]), tolerance))

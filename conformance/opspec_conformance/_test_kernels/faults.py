@@ -188,7 +188,7 @@ def general_faults(
 
 
 def without(faults: Iterable[Fault], *names: str) -> list[Fault]:
-    """Leave out those that cannot affect an operator."""
+    """Drop the named faults, which cannot affect some operator."""
     return [fault for fault in faults if fault.name not in names]
 
 

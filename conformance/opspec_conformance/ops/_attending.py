@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -247,6 +248,11 @@ def shared_faults(contract: Contract) -> Iterator[Fault]:
     yield from FAULTS
 
 
+heads_tiled = partial(
+    Fault,
+    "head-mapping-tiled",
+    "Query head h uses key head h mod kv_heads. It must use h // (heads / kv_heads).",
+)
 FAULTS = (
     Fault(
         "causal-misaligned:top-left",

@@ -94,8 +94,8 @@ def _counted(a: Arguments) -> int:
 
 
 def _over_all_rows(found: Arguments, a: Arguments) -> Arguments:
-    share = _counted(a) / max(a["labels"].size, 1) if a["reduction"] == "mean" else 1
-    return {name: x * np.float32(share) for name, x in found.items()}
+    fraction = _counted(a) / max(a["labels"].size, 1) if a["reduction"] == "mean" else 1
+    return {name: x * np.float32(fraction) for name, x in found.items()}
 
 
 def _nan_without_labels(results: Arguments, a: Arguments) -> Arguments:

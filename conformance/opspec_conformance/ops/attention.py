@@ -226,12 +226,7 @@ SUITE = Suite(
     ],
     faults=[
         *_attending.shared_faults(CONTRACT),
-        Fault(
-            "head-mapping-tiled",
-            "Query head h uses key head h mod kv_heads. It must use h // (heads / kv_heads).",
-            arguments=tile_heads,
-            gradients=fold_tiled_heads,
-        ),
+        _attending.heads_tiled(arguments=tile_heads, gradients=fold_tiled_heads),
         Fault(
             "dropout-unscaled",
             "The weights that dropout keeps are not divided by 1 - dropout.",

@@ -217,8 +217,8 @@ def with_einsum(xp: Any, mistake: str = "", **a: Any) -> Values:
         if a["scorer"] == "nonlinear":
             z = np.maximum(mapped("hidden", z), -np.inf if mistake == "no relu" else 0)
         t = mapped("score", z)[..., 0]
-    shares = np.exp(t - t.max(-1, keepdims=True))
-    mixed = np.einsum("bshr,bshrw->bshw", shares / shares.sum(-1, keepdims=True), o)
+    powers = np.exp(t - t.max(-1, keepdims=True))
+    mixed = np.einsum("bshr,bshrw->bshw", powers / powers.sum(-1, keepdims=True), o)
     return mapped("output", mixed.reshape(*mixed.shape[:2], heads * mixed.shape[3]))
 
 

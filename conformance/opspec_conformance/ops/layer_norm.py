@@ -44,8 +44,8 @@ def merged_blocks(xp: Any, x: Values) -> Moments:
     for seen in range(0, x.shape[-1], 200):
         block = x[..., seen : seen + 200]
         (block_mean, variance), size = two_pass(xp, block), block.shape[-1]
-        gap, share = block_mean - mean, size / (seen + size)
-        mean, squares = mean + gap * share, squares + variance * size + gap * gap * (seen * share)
+        gap, part = block_mean - mean, size / (seen + size)
+        mean, squares = mean + gap * part, squares + variance * size + gap * gap * (seen * part)
     return mean, squares / x.shape[-1]
 
 

@@ -197,12 +197,7 @@ SUITE = Suite(
         *_attending.shared_faults(CONTRACT),
         *map(without_bias, ("query", "value", "output")),
         Fault("option-dropped:context", "`context` is ignored.", arguments=attend_to_self),
-        Fault(
-            "head-mapping-tiled",
-            "Query head h uses key head h mod kv_heads. It must use h // (heads / kv_heads).",
-            arguments=tile_heads,
-            gradients=fold_tiled_heads,
-        ),
+        _attending.heads_tiled(arguments=tile_heads, gradients=fold_tiled_heads),
         Fault(
             "heads-not-transposed",
             "Heads are split or joined by a reshape alone. Swap the length and head axes too.",

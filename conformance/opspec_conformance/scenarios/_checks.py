@@ -15,7 +15,7 @@ from opspec_conformance._runs.record import Run
 
 class Check(NamedTuple):
     finding: Finding | None
-    share: float = 0.0
+    error_ratio: float = 0.0
 
 
 def agree(what: str, got: Run, expected: Run, close: Tolerance = 0.0, **rest: Tolerance) -> Check:
