@@ -8,15 +8,21 @@ from pathlib import Path
 import pytest
 
 PLUGINS = Path(__file__).parent.parent / "plugins"
-each_plugin = pytest.mark.parametrize(
-    "plugin", ["opspec_hpu", "opspec_paddle", "opspec_tf", "opspec_torch"]
-)
+each_plugin = pytest.mark.parametrize("plugin", sorted(p.name for p in PLUGINS.glob("opspec_*")))
 
-FRAMEWORKS = ("habana_frameworks", "keras", "paddle", "tensorflow", "torch", "transformers")
+FRAMEWORKS = (
+    "habana_frameworks",
+    "keras",
+    "numba",
+    "paddle",
+    "tensorflow",
+    "torch",
+    "transformers",
+)
 # Private, though no underscore says so.
 INTERNAL_MODULES = (
     "habana_frameworks.torch.utils.internal",
-    *("keras.src", "tensorflow.python"),
+    *("keras.src", "numba.core", "tensorflow.python"),
     *("paddle.base", "paddle.framework", "paddle.jit.dy2static", "paddle.jit.sot"),
     *("paddle.pir.core", "paddle.pir_utils", "paddle.static.amp.amp_nn"),
 )
@@ -85,14 +91,15 @@ def private_uses(tree, own_names):
 
 
 def private_overrides(module, tree):
-    """The private methods of the module's classes that replace a method of a framework's class."""
+    """The private methods of the module's classes that replace a method of another library's."""
     for node in tree.body:
-        if isinstance(node, ast.ClassDef) and node.bases:
-            cls = getattr(importlib.import_module(module), node.name)
-            bases = [base for base in cls.__mro__ if base.__module__.startswith(FRAMEWORKS)]
-            inherited = {name for base in bases for name in vars(base)}
-            methods = {member.name for member in node.body if isinstance(member, ast.FunctionDef)}
-            yield from filter(is_private, methods & inherited)
+        if not (isinstance(node, ast.ClassDef) and node.bases):
+            continue
+        methods = {member.name for member in node.body if isinstance(member, ast.FunctionDef)}
+        if private := set(filter(is_private, methods)):  # Gaudi's modules cannot be imported.
+            for base in getattr(importlib.import_module(module), node.name).__mro__:
+                if not getattr(base, "__module__", "").startswith("opspec"):
+                    yield from private & vars(base).keys()
 
 
 @each_plugin
@@ -114,6 +121,7 @@ def test_no_other_module_reaches_a_private_interface(plugin):
     [
         ("from paddle import _C_ops", "paddle._C_ops"),
         ("from tensorflow.python.eager import record", "tensorflow.python.eager.record"),
+        ("from numba.core import cgutils", "numba.core.cgutils"),
         ("import paddle\npaddle.base.core.globals()", "paddle.base.core"),
         ("import tensorflow as tf\ntf.__internal__.monitoring", "tensorflow.__internal__"),
         ("tensor._bump_inplace_version()", "_bump_inplace_version"),

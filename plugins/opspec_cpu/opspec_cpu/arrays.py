@@ -1,6 +1,5 @@
 """Allocation of the arrays that kernels write, and where arrays lie in memory."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,19 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from opspec_cpu.private_api import data_address as data_address
 from opspec_cpu.recycling import allocate
 
 Array = NDArray[Any]
 
 _CACHE_LINE = 64  # TensorFlow aborts on less, and a vector then never spans two lines.
 _HUGE_PAGE = 2 << 20
-
-
-def data_address(array: Array) -> int:
-    """Return `array.ctypes.data` in a fifth of the time, from where NumPy's C macros read it."""
-    if not isinstance(array, np.ndarray):
-        raise TypeError(f"expected a NumPy array, got {type(array).__name__}")
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def memory_order(array: Array) -> list[int]:

@@ -1,7 +1,7 @@
 """Reuse of the memory of large results.
 
-The C library reuses freed blocks of up to 32 MiB, and returns larger ones to the system. That
-clears every page before it is used again, which takes a third of a large softmax's time.
+The C library reuses freed blocks of up to 32 MiB, and returns larger ones to the system, which
+zeroes every page before its next use. That takes a third of a large softmax's time.
 """
 
 import os
@@ -25,13 +25,13 @@ def allocate(size: int) -> Bytes:
     """Return `size` bytes with any content."""
     if not _SMALLEST <= size <= _MOST_KEPT:
         return np.empty(size, np.uint8)
-    loan = _Loan(_take(size))
-    weakref.finalize(loan, _keep, loan.block).atexit = False
-    return np.asarray(loan)
+    owner = _BlockOwner(_take(size))
+    weakref.finalize(owner, _keep, owner.block).atexit = False
+    return np.asarray(owner)
 
 
-class _Loan:
-    """The owner of a block, in NumPy's eyes. It outlives every view of it."""
+class _BlockOwner:
+    """The `base` of every view of a block, so it is collected only after the last of them."""
 
     def __init__(self, block: Bytes) -> None:
         self.block = block
@@ -39,18 +39,13 @@ class _Loan:
 
 
 def _take(size: int) -> Bytes:
-    block = _spare_of(size)
-    return np.empty(size, np.uint8) if block is None else block
-
-
-def _spare_of(size: int) -> Bytes | None:
-    """If none fits, the spare blocks are let go, so that they do not add to the peak."""
+    """A spare block or a new one. If none fits, all are freed, so as not to add to the peak."""
     others = []
     try:
         while (block := _spare.pop()).size != size:
             others.append(block)
     except IndexError:
-        return None
+        return np.empty(size, np.uint8)
     for other in reversed(others):
         _keep(other)
     return block

@@ -56,7 +56,7 @@ def test_threads_and_streamed_stores_change_no_bit(shape, monkeypatch):
     expected = run_all(x)
     monkeypatch.setattr(threads, "_POOL_SIZE", 3)
     monkeypatch.setattr(threads, "_CYCLES_PER_THREAD", 1)
-    monkeypatch.setattr(tiling, "_PAST_CACHE", 0)
+    monkeypatch.setattr(tiling, "_STREAMING_SIZE", 0)
     assert_same_bits(run_all(x), expected)
 
 
@@ -69,7 +69,7 @@ def test_row_kernels_stay_inside_their_inputs_and_never_write_to_them(dtype, at_
 
 
 def test_a_streamed_norm_counts_each_element_of_an_odd_row_once(monkeypatch):
-    monkeypatch.setattr(tiling, "_PAST_CACHE", 0)
+    monkeypatch.setattr(tiling, "_STREAMING_SIZE", 0)
     x, ones = normal(17, 257), np.ones(257, np.float32)
     y, backward = kernel("layer_norm")(x, None, None, eps=0.0), kernel("layer_norm", "_backward")
     found = backward(np.ones_like(x), y, x, ones, ones, needs=["x", "weight", "bias"], eps=0.0)

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import opspec
-from opspec_cpu.arrays import data_address
 
 PRELUDE = """
 import os, sys, numpy as np, opspec
@@ -50,14 +49,6 @@ def test_a_call_leaves_no_trace_in_the_process(monkeypatch):
         softmax(x)
         assert "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ
     """)
-
-
-def test_data_address_is_numpys():
-    x = np.zeros((3, 5), np.float16)
-    for array in (x, x[::-1, 2:], x[1, 1, ...], np.broadcast_to(x[2], (4, 5)), np.ma.array(x[1:])):
-        assert data_address(array) == array.ctypes.data
-    with pytest.raises(TypeError, match="got float16"):
-        data_address(x[0, 0])
 
 
 def test_mha_agrees_with_the_reference():

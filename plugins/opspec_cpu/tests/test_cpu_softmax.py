@@ -144,7 +144,7 @@ def test_neighbouring_rows_do_not_mix(width):
 @pytest.mark.parametrize("width", [64, 77])
 @pytest.mark.parametrize("last", [1, None])
 def test_strided_inputs_with_results_past_the_cache(width, last, monkeypatch):
-    monkeypatch.setattr(module.rows, "_PAST_CACHE", 0)
+    monkeypatch.setattr(module.rows, "_STREAMING_SIZE", 0)
     x, dy = (np.asfortranarray(normal(3, 20, width, seed=seed)) for seed in (2, 3))
     check(x, dy=dy, bias=normal(20, last or width), mask=normal(width) > -1)
 
@@ -174,7 +174,7 @@ def test_results_written_past_the_cache_have_the_same_bits(width, monkeypatch):
         return y, softmax_backward(dy, y, x, needs=("x", "bias"), **options)
 
     cached = both_passes()
-    monkeypatch.setattr(module.rows, "_PAST_CACHE", 0)
+    monkeypatch.setattr(module.rows, "_STREAMING_SIZE", 0)
     np.testing.assert_equal(both_passes(), cached)
     exact = opspec.get("softmax", backend="reference")(x.astype(np.float64), **options)
     np.testing.assert_allclose(cached[0], exact, rtol=1e-5)

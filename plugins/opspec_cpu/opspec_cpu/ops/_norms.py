@@ -15,12 +15,12 @@ from opspec_cpu.simd.grid import grids, position
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
     View,
-    finish_streams,
     first_streamable,
     part,
     prefetch_far,
     read,
     row_of,
+    store_fence,
     write_result,
 )
 from opspec_cpu.simd.target import LANES
@@ -45,7 +45,7 @@ from opspec_cpu.simd.vector import (
 def forward(
     x: Array,
     weight: Array | None,
-    bias: Array | None,
+    bias: Array | None = None,
     *,
     eps: float,
     centred: bool,
@@ -64,11 +64,12 @@ def forward(
 
 def backward(
     dy: Array,
+    y: Array,
     x: Array,
     weight: Array | None,
-    bias: Array | None,
-    needs: Collection[str],
+    bias: Array | None = None,
     *,
+    needs: Collection[str],
     eps: float,
     centred: bool,
     offset: float = 0.0,
@@ -125,7 +126,7 @@ class _Forward(NamedTuple):
     affine: int
     eps: float
     centred: bool
-    past_cache: bool
+    streaming: bool
 
 
 @Tasks
@@ -152,17 +153,17 @@ def _forward(job: _Forward, task: int, scratch: Floats) -> None:
             variance = sum_across(squares) / width
 
         scale, next_x = splat(1.0) / sqrt(variance + job.eps), row_of(job.x, a, b, c + 1)
-        head = first_streamable(y) if job.past_cache else 0
+        head = first_streamable(y) if job.streaming else 0
         for is_body in range(2):
             begin, end = (head, width) if is_body else (0, head)
-            target, past_cache = part(y, 0, end), job.past_cache and is_body == 1
+            target, streaming = part(y, 0, end), job.streaming and is_body == 1
             for j in range(begin, end, LANES):
                 prefetch_far(next_x, j)
                 value = (read(x, j) - mean) * scale * gain[j]
                 if job.centred:
                     value += bias[j]
-                write_result(target, j, value, past_cache)
-    finish_streams()
+                write_result(target, j, value, streaming)
+    store_fence()
 
 
 @record
@@ -172,10 +173,10 @@ class _Backward(NamedTuple):
     x: View
     dx: View  # It may be absent.
     affine: int
-    parts: int  # Where each task leaves its share of the gradients of the gain and the bias.
+    parts: int  # The address of each task's partial gradients of the gain and the bias.
     eps: float
     centred: bool
-    past_cache: bool
+    streaming: bool
 
 
 @Tasks
@@ -211,7 +212,7 @@ def _backward(job: _Backward, task: int, scratch: Floats) -> None:
             variance, covariance = sum_across(squares) / width, sum_across(products) / width
 
         scale = splat(1.0) / sqrt(variance + job.eps)
-        head = first_streamable(dx) if job.past_cache else 0
+        head = first_streamable(dx) if job.streaming else 0
         for is_body in range(2):
             begin, end = (head, width) if is_body else (0, head)
             # Lanes past `end` read a cotangent of zero, and so add nothing.
@@ -224,5 +225,5 @@ def _backward(job: _Backward, task: int, scratch: Floats) -> None:
                     dbias[j] += cotangent
                 if job.dx.storage:
                     value = cotangent * gain[j] - dmean - normal * (covariance * scale)
-                    write_result(target, j, value * scale, job.past_cache and is_body == 1)
-    finish_streams()
+                    write_result(target, j, value * scale, job.streaming and is_body == 1)
+    store_fence()

@@ -13,7 +13,6 @@ from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
     View,
     address_of,
-    finish_streams,
     first_streamable,
     float_at,
     integer_at,
@@ -22,6 +21,7 @@ from opspec_cpu.simd.storage import (
     read,
     row_of,
     set_float_at,
+    store_fence,
     write,
     write_result,
 )
@@ -105,7 +105,7 @@ class _Job(NamedTuple):
     per_row: View  # The losses that the forward pass writes, or their cotangents.
     ignore_index: int
     smoothing: float
-    past_cache: bool  # From each row's first cache line on, since vocabularies are often odd.
+    streaming: bool  # From each row's first cache line on, since vocabularies are often odd.
 
 
 @Tasks
@@ -155,11 +155,11 @@ def _kernel(job: _Job, task: int, scores: Floats) -> None:
             scores[label] -= where(first_lanes(1), total * confidence, splat(0.0))
             drow = splat(float_at(per_row))
             scale, uniform = drow / total, drow * job.smoothing / classes
-            head = first_streamable(dlogits) if job.past_cache else 0
+            head = first_streamable(dlogits) if job.streaming else 0
             for j in range(0, head, LANES):
                 write(part(dlogits, 0, head), j, scores[j] * scale - uniform)
             for j in range(head, classes, LANES):
-                write_result(dlogits, j, scores[j] * scale - uniform, job.past_cache)
+                write_result(dlogits, j, scores[j] * scale - uniform, job.streaming)
         else:
             set_float_at(per_row, math.log(first(total)) - first(target))
-    finish_streams()
+    store_fence()

@@ -7,7 +7,7 @@ from opspec_cpu.arrays import Array, empty
 from opspec_cpu.simd.dropout import Settings, dropped_at, settings
 from opspec_cpu.simd.grid import grids, position
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import View, finish_streams, read, row_of, write_result
+from opspec_cpu.simd.storage import View, read, row_of, store_fence, write_result
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import Tasks
 from opspec_cpu.simd.tiling import Tiling, tile, tiled
@@ -50,5 +50,5 @@ def _kernel(job: _Job, task: int, scratch: Floats) -> None:
         for j in range(begin, end, LANES):
             dropped = dropped_at(low, high, threshold, job.rows_before + row, j)
             value = where(dropped, splat(0.0), read(x, j) * job.drawn.gain)
-            write_result(y, j, value, job.tiling.past_cache)
-    finish_streams()
+            write_result(y, j, value, job.tiling.streaming)
+    store_fence()

@@ -9,7 +9,7 @@ from opspec_cpu.simd.compiler import primitive
 from opspec_cpu.simd.functions import exp2, polynomial, sigmoid
 from opspec_cpu.simd.grid import position
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import View, finish_streams, read, row_of, write_result
+from opspec_cpu.simd.storage import View, read, row_of, store_fence, write_result
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import Tasks
 from opspec_cpu.simd.tiling import Tiling, element_grids, result_like, tile, tiled
@@ -107,5 +107,5 @@ def _kernel(job: _Job, task: int, scratch: Floats) -> None:
                 )
             else:
                 value = _approximate(x) if job.approximate else _exact(x)
-            write_result(result, j, value, job.tiling.past_cache)
-    finish_streams()
+            write_result(result, j, value, job.tiling.streaming)
+    store_fence()

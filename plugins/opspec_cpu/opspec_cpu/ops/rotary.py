@@ -1,4 +1,4 @@
-"""Rotary position embedding. The backward pass turns the other way."""
+"""Rotary position embedding. The backward pass rotates the other way."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from opspec_cpu.arrays import Array, empty_in_order, memory_order
 from opspec_cpu.simd.compiler import primitive
 from opspec_cpu.simd.grid import grids, position
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import View, finish_streams, part, read, row_of, write_result
+from opspec_cpu.simd.storage import View, part, read, row_of, store_fence, write_result
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import Tasks
 from opspec_cpu.simd.tiling import Tiling, tile, tiled
@@ -15,8 +15,8 @@ from opspec_cpu.simd.vector import Floats, Vector, fma, shuffle
 
 
 def rotary(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
-    """Return `x` with its first channels turned in pairs."""
-    return _turn(x, cos, sin, interleaved, 1.0)
+    """Return `x` with its first channels rotated in pairs."""
+    return _rotate(x, cos, sin, interleaved, 1.0)
 
 
 def rotary_backward(
@@ -30,18 +30,18 @@ def rotary_backward(
     interleaved: bool,
 ) -> dict[str, Array]:
     """Return the gradient of `x`."""
-    return {"x": _turn(dy, cos, sin, interleaved, -1.0)}
+    return {"x": _rotate(dy, cos, sin, interleaved, -1.0)}
 
 
-def _turn(x: Array, cos: Array, sin: Array, interleaved: bool, direction: float) -> Array:
+def _rotate(x: Array, cos: Array, sin: Array, interleaved: bool, direction: float) -> Array:
     order = [*(axis for axis in memory_order(x) if axis != 3), 3]
     y, pairs = empty_in_order(x.shape, x.dtype, order), cos.shape[-1]
     if cos.ndim == 3:
         cos, sin = cos[:, None], sin[:, None]
     for grid, (y_, x_, cos_, sin_) in grids([y, x, cos, sin], x.shape, order):
         tiling = tiled(grid, y_, cycles=0.7, whole_rows=True)
-        past_cache = tiling.past_cache and pairs % 16 == 0
-        job = _Job(tiling, y_, x_, cos_, sin_, pairs, interleaved, direction, past_cache)
+        streaming = tiling.streaming and pairs % 16 == 0
+        job = _Job(tiling, y_, x_, cos_, sin_, pairs, interleaved, direction, streaming)
         tiling.run(_kernel, job)
     return y
 
@@ -77,7 +77,7 @@ class _Job(NamedTuple):
     pairs: int
     interleaved: bool
     direction: float
-    past_cache: bool
+    streaming: bool
 
 
 @Tasks
@@ -94,7 +94,7 @@ def _kernel(job: _Job, task: int, scratch: Floats) -> None:
         cosines = part(row_of(job.cos, a, b, c), 0, pairs)
         sines = part(row_of(job.sin, a, b, c), 0, pairs)
         for step in range(0, pairs, LANES):
-            # Turning some pairs twice is quicker than a partial vector.
+            # Rotating some pairs twice is quicker than a partial vector.
             j = pairs - LANES if step > pairs - LANES > 0 else step
             has_high = high_begin + pace * j < 2 * pairs
             u = read(x_low, pace * j)
@@ -105,9 +105,9 @@ def _kernel(job: _Job, task: int, scratch: Floats) -> None:
             u, v = u * cos - v * sin, fma(v, cos, u * sin)
             if job.interleaved:
                 u, v = _zip_low(u, v), _zip_high(u, v)
-            write_result(y_low, pace * j, u, job.past_cache)
+            write_result(y_low, pace * j, u, job.streaming)
             if has_high:
-                write_result(y_high, pace * j, v, job.past_cache)
+                write_result(y_high, pace * j, v, job.streaming)
         for j in range(2 * pairs, depth, LANES):
-            write_result(y, j, read(x, j), job.past_cache)
-    finish_streams()
+            write_result(y, j, read(x, j), job.streaming)
+    store_fence()

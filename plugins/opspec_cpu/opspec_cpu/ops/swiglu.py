@@ -8,7 +8,7 @@ from opspec_cpu.simd.compiler import primitive
 from opspec_cpu.simd.functions import sigmoid
 from opspec_cpu.simd.grid import position
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import View, finish_streams, read, row_of, write_result
+from opspec_cpu.simd.storage import View, read, row_of, store_fence, write_result
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import Tasks
 from opspec_cpu.simd.tiling import Tiling, element_grids, result_like, tile, tiled
@@ -81,7 +81,7 @@ def _kernel(job: _Job, task: int, scratch: Floats) -> None:
             product = _silu(gate) * factor
             if job.dgate.storage:
                 slope = _silu_slope(gate)
-                write_result(dgate, j, factor * read(up, j) * slope, job.tiling.past_cache)
+                write_result(dgate, j, factor * read(up, j) * slope, job.tiling.streaming)
             if job.gated.storage:
-                write_result(gated, j, product, job.tiling.past_cache)
-    finish_streams()
+                write_result(gated, j, product, job.tiling.streaming)
+    store_fence()

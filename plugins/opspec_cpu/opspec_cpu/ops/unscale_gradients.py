@@ -8,7 +8,7 @@ import numpy as np
 from opspec_cpu.arrays import Array, data_address, empty, empty_each
 from opspec_cpu.simd.lists import Lists, Table, member, piece
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import finish_streams, read, write_result
+from opspec_cpu.simd.storage import read, store_fence, write_result
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import Tasks
 from opspec_cpu.simd.tiling import is_large
@@ -33,7 +33,7 @@ class _Job(NamedTuple):
     lists: Lists
     peaks: int  # The address of one vector for each task.
     scale: float
-    past_cache: bool
+    streaming: bool
 
 
 @Tasks
@@ -47,6 +47,6 @@ def _kernel(job: _Job, task: int, scratch: Floats) -> None:
         for j in range(begin, end, LANES):
             grad = read(grads, j)
             peak = larger_magnitude(peak, grad)
-            write_result(unscaled, j, grad / job.scale, job.past_cache)
+            write_result(unscaled, j, grad / job.scale, job.streaming)
     floats_at(job.peaks)[task * LANES] = peak
-    finish_streams()
+    store_fence()

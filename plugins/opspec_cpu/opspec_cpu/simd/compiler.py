@@ -17,10 +17,10 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numba
 from llvmlite import binding, ir
-from numba.core import cgutils, types
-from numba.core.caching import FunctionCache
+from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from opspec_cpu import private_api
 from opspec_cpu.simd import target
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,7 +35,7 @@ NUMBA_TYPES: dict[Any, Any] = {
     float: types.float32,
 }
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False}  # Kernels neither raise nor allocate.
+_OPTIONS = {"error_model": "numpy", **private_api.NO_RUNTIME}  # Kernels neither raise nor allocate.
 _builders: list[Any] = []  # Numba compiles under one global lock.
 
 
@@ -58,7 +58,7 @@ class Value:
     @classmethod
     def of(cls, *fields: Any) -> Self:
         """Make a value whose LLVM type is a struct."""
-        return cls(cgutils.make_anonymous_struct(builder(), fields))
+        return cls(private_api.make_struct(builder(), fields))
 
     def fields(self) -> list[Any]:
         """Take apart a value whose LLVM type is a struct."""
@@ -87,9 +87,7 @@ def primitive(function: Function) -> Function:
 
 def inline(function: Function) -> Function:
     """Compile `function` as a part of each function that calls it."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    compiled: Function = numba.njit(forceinline=True, **wrappers, **_OPTIONS)(function)
-    return compiled
+    return numba.njit(forceinline=True, **private_api.NO_WRAPPERS, **_OPTIONS)(function)
 
 
 def routine(function: Function) -> Function:
@@ -121,13 +119,13 @@ def cached(decorator: Any, function: Callable[..., Any], **options: Any) -> Any:
     """Apply a Numba decorator, with a disk cache that is safe to share."""
     # Numba's own key misses an edit to another file, and processes that compile for
     # different targets at once can swap their numbered data files.
-    function.__qualname__ = f"{function.__name__}_{_DIGEST}"
+    private_api.set_cache_key(function, _DIGEST)
     compile_cached = decorator(_signature(function), cache=True, **options)
     try:
         try:
             return compile_cached(function)
-        except Exception:  # A damaged file can raise anything. A true error will come again.
-            FunctionCache(function).flush()
+        except Exception:  # A damaged file can raise anything. A real error recurs below.
+            private_api.clear_cache(function)
             return compile_cached(function)
     except (RuntimeError, OSError):  # Nowhere to write.
         return decorator(_signature(function), **options)(function)
@@ -136,7 +134,7 @@ def cached(decorator: Any, function: Callable[..., Any], **options: Any) -> Any:
 def call(name: str, result: Any, *arguments: Any) -> Any:
     """Emit a call to an LLVM intrinsic or another external function."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    function = cgutils.get_or_insert_function(builder().module, signature, name)
+    function = private_api.declare_function(builder().module, signature, name)
     return builder().call(function, arguments)
 
 

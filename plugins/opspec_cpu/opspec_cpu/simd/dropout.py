@@ -12,7 +12,7 @@ from opspec_cpu.simd.vector import Flags, Vector, from_bits, lane_numbers, splat
 
 
 class Dropout(NamedTuple):
-    """What decides the fate of each element of an array."""
+    """The hash keys and the threshold that give an array's dropout mask."""
 
     row_keys: Array
     column_keys: Array
@@ -31,7 +31,7 @@ def draw(rate: float, seed: int | Array | None, shape: tuple[int, ...]) -> Dropo
 
 @record
 class Settings(NamedTuple):
-    """All that `Dropout` follows from, for a kernel that uses each key too seldom to store it."""
+    """The seed and rate, for a kernel that computes its hash keys as it goes."""
 
     seed_low: int
     seed_high: int
@@ -61,7 +61,7 @@ def dropped_at(seed_low: int, seed_high: int, threshold: int, row: int, column: 
 
 @primitive
 def dropped(row_key: Vector, column_keys: Vector, threshold: int) -> Flags:
-    """Flag the elements to drop. The keys come as `read` gives them, in float clothing."""
+    """Flag the elements to drop. The keys are uint32 bits in float32 vectors, from `read`."""
     return _mix(to_bits(row_key) + to_bits(column_keys)) >> 8 < threshold
 
 

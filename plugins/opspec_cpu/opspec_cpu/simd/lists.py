@@ -15,11 +15,11 @@ from opspec_cpu.simd.tiling import CUT, task_count
 
 @record
 class Lists(NamedTuple):
-    """Lists with equally many members. Those with one index have one size."""
+    """Lists of equal length. Members at the same index have the same size."""
 
     table: int  # Lines of `members` words: starts, sizes, then each list's codes and addresses.
     members: int
-    share: int  # Task `t` takes the elements from `t * share` on.
+    chunk: int  # Task `t` takes the elements from `t * chunk` on.
 
 
 class Table:
@@ -47,8 +47,8 @@ class Table:
 def piece(lists: Lists, task: int, index: int) -> tuple[int, int]:
     """Return the range of a member's elements that a task takes. Most are empty."""
     size = integer_at(lists.table + 8 * (lists.members + index))
-    begin = task * lists.share - integer_at(lists.table + 8 * index)
-    end = begin + lists.share
+    begin = task * lists.chunk - integer_at(lists.table + 8 * index)
+    end = begin + lists.chunk
     return begin if begin > 0 else 0, end if end < size else size
 
 

@@ -1,8 +1,8 @@
 """Matrices in scratch memory: products and transposes."""
 
 from llvmlite import ir
-from numba.core import cgutils
 
+from opspec_cpu.private_api import alloca_value, for_range, for_range_slice
 from opspec_cpu.simd.compiler import INT64, Value, builder, integer, primitive, routine
 from opspec_cpu.simd.target import LANES, REGISTERS
 from opspec_cpu.simd.vector import Floats, Vector, expose, fma, shuffle, splat
@@ -68,12 +68,8 @@ def _emit_tile(
     c: Matrix, a: Matrix, b: Matrix, rows: int, inner: int, vectors: int, accumulate: bool
 ) -> None:
     llvm, columns = builder(), range(0, vectors * LANES, LANES)
-    sums = {
-        (i, j): cgutils.alloca_once_value(llvm, splat(0.0).llvm)
-        for i in range(rows)
-        for j in columns
-    }
-    with cgutils.for_range(llvm, inner) as loop:
+    sums = {(i, j): alloca_value(llvm, splat(0.0).llvm) for i in range(rows) for j in columns}
+    with for_range(llvm, inner) as loop:
         right = {j: b[loop.index][j] for j in columns}
         for i in range(rows):
             left = splat(llvm.load(a.pointer_to(i, loop.index).llvm))
@@ -98,7 +94,7 @@ def multiply(
     j = 0
     while j < columns:
         vectors = (columns - j) // LANES
-        if vectors > TILE_VECTORS:  # Two middling tiles beat a full one and a sliver.
+        if vectors > TILE_VECTORS:  # Two medium tiles beat a full one and a very narrow one.
             vectors = min(TILE_VECTORS, (vectors + 1) // 2)
         i = 0
         while i < rows:
@@ -113,8 +109,8 @@ def multiply(
 def dot_rows(m: Matrix, x: Floats, length: int) -> Vector:
     """Return the product of `x` with each of the first `LANES` rows of `m`, one to a lane."""
     llvm = builder()
-    slots = [cgutils.alloca_once_value(llvm, splat(0.0).llvm) for _ in range(LANES)]
-    with cgutils.for_range_slice(llvm, integer(0), length, integer(LANES)) as (d, _):
+    slots = [alloca_value(llvm, splat(0.0).llvm) for _ in range(LANES)]
+    with for_range_slice(llvm, integer(0), length, integer(LANES)) as (d, _):
         for i, slot in enumerate(slots):
             llvm.store(fma(m[i][d], x[d], Vector(llvm.load(slot))).llvm, slot)
     sums = [Vector(llvm.load(slot)) for slot in slots]
@@ -137,7 +133,7 @@ def transpose_square(target: Matrix, source: Matrix) -> None:
 
 
 def _exchange(a: Vector, b: Vector, bit: int) -> tuple[Vector, Vector]:
-    """Swap the choice between two rows with one bit of the lane number."""
+    """One stage of a transpose: swap `a`'s lanes that have `bit` set with `b`'s that do not."""
     upper = [LANES + j - bit if j & bit else j for j in range(LANES)]
     lower = [LANES + j if j & bit else j + bit for j in range(LANES)]
     return Vector(shuffle(a.llvm, b.llvm, upper)), Vector(shuffle(a.llvm, b.llvm, lower))

@@ -7,10 +7,10 @@ import struct
 from typing import Any, TypeVar
 
 from llvmlite import ir
-from numba.core import types
-from numba.core.typing.templates import AttributeTemplate
+from numba import types
 from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
 
+from opspec_cpu.private_api import AttributeTemplate
 from opspec_cpu.simd.compiler import INT64, NUMBA_TYPES
 
 Class = TypeVar("Class", bound=type)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from opspec_cpu.arrays import Array, data_address
+from opspec_cpu.private_api import alloca, for_range
 from opspec_cpu.simd import formats
 from opspec_cpu.simd.compiler import (
     INT8,
@@ -33,7 +33,7 @@ BOOL, FLOAT16, FLOAT32, BFLOAT16 = 1, 2, 4, 8 + 2
 
 
 class _Codes(dict[Any, int]):
-    """Learns bfloat16 when it meets it, since `ml_dtypes` takes over half a second to import."""
+    """Storage codes by dtype. bfloat16 is added on first use: `ml_dtypes` is slow to import."""
 
     def __missing__(self, dtype: Any) -> int:
         if dtype.name != "bfloat16":
@@ -125,7 +125,7 @@ def row_of(array: View, i: int, j: int, k: int) -> Row:
 
 @primitive
 def moved(row: Row, offset: int) -> Row:
-    """Return the row `offset` bytes on."""
+    """Return `row` with `offset` bytes added to its address."""
     return Row(builder().insert_value(row.llvm, builder().add(row.fields()[1], offset), 1))
 
 
@@ -149,13 +149,13 @@ def read(row: Row, start: int) -> Vector:
     Lanes past the end are zero. Booleans come as an additive mask: 0 if true, else -inf.
     """
     b = builder()
-    result = cgutils.alloca_once(b, Vector.llvm_type)
-    is_plain, floats = _plain_floats(row, start)
-    with b.if_else(is_plain, likely=True) as (plain, other):
-        with plain:
+    result = alloca(b, Vector.llvm_type)
+    is_float32, floats = _dense(row, start, FLOAT)
+    with b.if_else(is_float32, likely=True) as (fast, other):
+        with fast:
             b.store(_load(floats, FLOAT), result)
         with other:
-            for code, pointer in _other_ways(row, start, reading=True):
+            for code, pointer in _slow_paths(row, start, reading=True):
                 element, widen = _WIDEN[code]
                 b.store(widen(_load(pointer, element)).llvm, result)
     return Vector(b.load(result))
@@ -165,23 +165,23 @@ def read(row: Row, start: int) -> Vector:
 def write(row: Row, start: int, value: Vector) -> None:
     """Round `value` to the row's dtype and store the lanes that fit, from `start` on."""
     b = builder()
-    is_plain, floats = _plain_floats(row, start)
-    with b.if_else(is_plain, likely=True) as (plain, other):
-        with plain:
+    is_float32, floats = _dense(row, start, FLOAT)
+    with b.if_else(is_float32, likely=True) as (fast, other):
+        with fast:
             _store(value.llvm, floats)
         with other:
-            for code, pointer in _other_ways(row, start, reading=False):
+            for code, pointer in _slow_paths(row, start, reading=False):
                 _store(_NARROW[code](value), pointer)
 
 
 @primitive
-def write_result(row: Row, start: int, value: Vector, past_cache: bool) -> None:
-    """Do what `write` does. Only a row that starts on a cache line may go `past_cache`.
+def write_result(row: Row, start: int, value: Vector, streaming: bool) -> None:
+    """`write`, with a non-temporal store if `streaming`, which needs a line-aligned row.
 
-    The task must then end with `finish_streams`.
+    The task must then end with `store_fence`.
     """
-    is_plain, _ = _plain_floats(row, start)
-    with builder().if_else(builder().and_(past_cache, is_plain)) as (streamed, cached):
+    is_float32, _ = _dense(row, start, FLOAT)
+    with builder().if_else(builder().and_(streaming, is_float32)) as (streamed, cached):
         with streamed:
             stream(row, start, value)
         with cached:
@@ -191,17 +191,17 @@ def write_result(row: Row, start: int, value: Vector, past_cache: bool) -> None:
 @primitive
 def write_bytes(row: Row, start: int, value: Words) -> None:
     """Store the low byte of each lane that fits, from `start` on."""
-    b, place = builder(), _Place(row, start)
-    _store(b.trunc(value.llvm, lanes_of(INT8)), place.vector)
-    with b.if_then(place.is_staged, likely=False):
-        place.scatter()
+    b, slot = builder(), _VectorSlot(row, start)
+    _store(b.trunc(value.llvm, lanes_of(INT8)), slot.vector)
+    with b.if_then(slot.is_staged, likely=False):
+        slot.scatter()
 
 
 @primitive
 def write_lanes(row: Row, start: int, count: int, value: Vector) -> None:
     """Store `count` lanes in a dense float32 row singly: a vector would touch the next line."""
-    b, (_, target) = builder(), _plain_floats(row, start)
-    with cgutils.for_range(b, count) as loop:
+    b, (_, target) = builder(), _dense(row, start, FLOAT)
+    with for_range(b, count) as loop:
         b.store(b.extract_element(value.llvm, loop.index), b.gep(target, [loop.index]), align=4)
 
 
@@ -214,14 +214,14 @@ def first_streamable(row: Row) -> int:
 
 @primitive
 def stream(row: Row, start: int, value: Vector) -> None:
-    """Store an aligned float32 vector past the cache, without first reading its line."""
-    b, (_, floats) = builder(), _plain_floats(row, start)
+    """Store an aligned float32 vector non-temporally, without first reading its cache line."""
+    b, (_, floats) = builder(), _dense(row, start, FLOAT)
     store = b.store(value.llvm, b.bitcast(floats, Vector.llvm_type.as_pointer()), align=4 * LANES)
     store.set_metadata("nontemporal", b.module.add_metadata([INT32(1)]))
 
 
 @primitive
-def finish_streams() -> None:
+def store_fence() -> None:
     """Make what this thread has streamed visible to the others."""
     builder().fence("seq_cst")
 
@@ -280,10 +280,6 @@ def _store(value: Any, pointer: Any) -> None:
     builder().store(value, builder().bitcast(pointer, value.type.as_pointer()), align=1)
 
 
-def _plain_floats(row: Row, start: int) -> tuple[Any, Any]:
-    return _dense(row, start, FLOAT)
-
-
 def _dense(row: Row, start: int, element: Any) -> tuple[Any, Any]:
     """Return whether a whole, dense vector of `element` lies at `start`, and where it would be."""
     b, (storage, address, length, step) = builder(), row.fields()
@@ -295,25 +291,25 @@ def _dense(row: Row, start: int, element: Any) -> tuple[Any, Any]:
     return b.icmp_signed("<=", start, last), pointer
 
 
-def _other_ways(row: Row, start: int, *, reading: bool) -> Iterator[tuple[int, Any]]:
-    """Yield a storage code and a pointer in each branch that a vector takes unless it is plain."""
+def _slow_paths(row: Row, start: int, *, reading: bool) -> Iterator[tuple[int, Any]]:
+    """Emit a branch for each layout but dense float32, and yield its storage code and pointer."""
     b, storage = builder(), row.fields()[0]
     is_dense, halves = _dense(row, start, INT16)
     with b.if_else(is_dense, likely=True) as (dense, other):
         with dense:
-            yield from ((code, halves) for code in _cases(storage, BFLOAT16, FLOAT16))
+            yield from ((code, halves) for code in _switch(storage, BFLOAT16, FLOAT16))
         with other:
-            place, codes = _Place(row, start), [BFLOAT16, FLOAT16, FLOAT32]
+            slot, codes = _VectorSlot(row, start), [BFLOAT16, FLOAT16, FLOAT32]
             if reading:
                 codes.insert(0, BOOL)
-                with b.if_then(place.is_staged, likely=False):
-                    place.gather()
-            yield from ((code, place.vector) for code in _cases(storage, *codes))
+                with b.if_then(slot.is_staged, likely=False):
+                    slot.gather()
+            yield from ((code, slot.vector) for code in _switch(storage, *codes))
             if not reading:
-                place.scatter()
+                slot.scatter()
 
 
-def _cases(value: Any, code: int, *others: int) -> Iterator[int]:
+def _switch(value: Any, code: int, *others: int) -> Iterator[int]:
     """Yield each code that `value` may be, with the builder in the branch that handles it."""
     if not others:
         yield code
@@ -322,15 +318,15 @@ def _cases(value: Any, code: int, *others: int) -> Iterator[int]:
         with then:
             yield code
         with otherwise:
-            yield from _cases(value, *others)
+            yield from _switch(value, *others)
 
 
 def _opaque(value: Any) -> Any:
-    """Hide where `value` comes from, at no cost."""
+    """An optimisation barrier: LLVM cannot see where the result comes from."""
     return builder().asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [value], side_effect=False)
 
 
-class _Place:
+class _VectorSlot:
     """Where one vector of a row lies. Tails and strided rows are staged in a buffer."""
 
     def __init__(self, row: Row, start: int) -> None:
@@ -340,7 +336,7 @@ class _Place:
         storage, address, length, self.step = row.fields()
         self.size = b.and_(storage, INT64(7))
         self.pointer = _bytes_at(b.add(address, b.mul(start, self.step)))
-        self.buffer = b.bitcast(cgutils.alloca_once(b, Vector.llvm_type), INT8.as_pointer())
+        self.buffer = b.bitcast(alloca(b, Vector.llvm_type), INT8.as_pointer())
         self.count = call("llvm.smin.i64", INT64, b.sub(length, start), INT64(LANES))
         self.is_dense = b.icmp_signed("==", self.step, self.size)
         last_direct = b.select(self.is_dense, b.sub(length, INT64(LANES)), INT64(-1))
@@ -349,35 +345,35 @@ class _Place:
 
     def gather(self) -> None:
         """Fill the buffer with the elements that lie inside the row, and then zeros."""
-        for masked in self._methods():
+        for masked in self._copy_paths():
             if masked:
                 data = call("llvm.masked.load.v64i8.p0", _LINE, *self._masked_line(), _LINE(None))
                 _store(data, self.buffer)
                 continue
-            with builder().if_else(self._repeats_a_float(), likely=True) as (repeated, other):
+            with builder().if_else(self._is_broadcast(), likely=True) as (repeated, other):
                 with repeated:
-                    self._repeat()
+                    self._splat()
                 with other:
                     _store(Vector.llvm_type(None), self.buffer)
                     self._copy(self.buffer, self.size, self.pointer, self.step)
 
     def scatter(self) -> None:
         """Store the elements of the buffer that lie inside the row."""
-        for masked in self._methods():
+        for masked in self._copy_paths():
             if masked:
                 data = builder().bitcast(_load(self.buffer, FLOAT), _LINE)
                 call("llvm.masked.store.v64i8.p0", ir.VoidType(), data, *self._masked_line())
             else:
                 self._copy(self.pointer, self.step, self.buffer, self.size)
 
-    def _repeats_a_float(self) -> Any:
+    def _is_broadcast(self) -> Any:
         """Whether a whole vector is one broadcast number, as the cotangent of a sum is."""
         b = builder()
         is_broadcast = b.icmp_signed("==", self.step, INT64(0))
         is_whole = b.icmp_signed("==", self.count, INT64(LANES))
         return b.and_(b.and_(is_broadcast, is_whole), b.icmp_signed(">", self.size, INT64(1)))
 
-    def _repeat(self) -> None:
+    def _splat(self) -> None:
         """Fill the buffer with the element's first and last two bytes, which may be the same."""
         b = builder()
         first, last = (
@@ -386,7 +382,7 @@ class _Place:
         )
         _store(splat_word(b.or_(first, b.shl(last, INT32(16)))).llvm, self.buffer)
 
-    def _methods(self) -> Iterator[bool]:
+    def _copy_paths(self) -> Iterator[bool]:
         """Yield whether to use AVX-512's byte masks, which never fault, in each branch."""
         if not AVX512:
             yield False
@@ -406,12 +402,12 @@ class _Place:
     def _copy(self, target: Any, target_step: Any, source: Any, source_step: Any) -> None:
         """Copy element by element. A call instead would make the loop around spill its vectors."""
         b = builder()
-        with cgutils.for_range(b, self.count) as loop:
+        with for_range(b, self.count) as loop:
             index = _opaque(loop.index)  # So that LLVM neither unrolls nor vectorises.
             ends = (
                 b.gep(target, [b.mul(index, target_step)]),
                 b.gep(source, [b.mul(index, source_step)]),
             )
-            for size in _cases(self.size, 4, 2, 1):
+            for size in _switch(self.size, 4, 2, 1):
                 to, origin = (b.bitcast(end, ir.IntType(8 * size).as_pointer()) for end in ends)
                 b.store(b.load(origin, align=1), to, align=1)

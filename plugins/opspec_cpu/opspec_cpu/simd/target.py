@@ -3,10 +3,11 @@
 import platform
 
 import numba
-from numba.core.codegen import get_host_cpu_features
+
+from opspec_cpu.private_api import host_cpu_features
 
 _OVERRIDE = numba.config.CPU_FEATURES
-FEATURES: str = get_host_cpu_features() if _OVERRIDE is None else _OVERRIDE
+FEATURES: str = host_cpu_features() if _OVERRIDE is None else _OVERRIDE
 NAME = f"{platform.machine()} {numba.config.CPU_NAME} {FEATURES}"
 
 _ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}

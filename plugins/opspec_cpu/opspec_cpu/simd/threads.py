@@ -28,7 +28,7 @@ Job = TypeVar("Job", bound=tuple[Any, ...])
 
 _POOL_SIZE: int = numba.config.NUMBA_NUM_THREADS
 _CYCLES_PER_THREAD = 50_000  # Less work than this does not repay waking a thread.
-_TURNS = 64  # The most times that a thread comes for tasks, on average.
+_CLAIMS = 64  # The most batches of tasks that a thread claims, on average.
 _LINE = 16  # Floats in a cache line.
 
 
@@ -46,13 +46,13 @@ def pieces(units: int, threads: int) -> int:
 
 
 @inline
-def share(count: int, piece: int, total: int) -> tuple[int, int]:
+def subrange(count: int, piece: int, total: int) -> tuple[int, int]:
     """Return the range that is one of `total` nearly equal pieces of `range(count)`."""
     return count * piece // total, count * (piece + 1) // total
 
 
 def offsets(*sizes: int) -> list[int]:
-    """Lay buffers out in scratch memory, each on a line: their starts, and then the total."""
+    """Return the cache-line-aligned start of each scratch buffer, and then the total size."""
     return [0, *itertools.accumulate(map(_whole_lines, sizes))]
 
 
@@ -100,16 +100,16 @@ def _run_task(body: int, job: int, task: int, scratch: int) -> None:
     b.call(b.inttoptr(body, signature.as_pointer()), arguments)
 
 
-def _work_alone(body: int, job: int, counter: int, tasks: int, scratch: int) -> None:
+def _run_serial(body: int, job: int, counter: int, tasks: int, scratch: int) -> None:
     for task in range(tasks):
         _run_task(body, job, task, scratch)
 
 
-def _work_together(
+def _run_parallel(
     body: int, job: int, counter: int, tasks: int, scratch: int, stride: int, threads: int
 ) -> None:
     # Taken singly, many small tasks would fight over the counter and their neighbours' lines.
-    count = 1 + tasks // (_TURNS * threads)
+    count = 1 + tasks // (_CLAIMS * threads)
     for thread in numba.prange(threads):
         first = _take_tasks(counter, count)
         while first < tasks:
@@ -121,13 +121,13 @@ def _work_together(
 @functools.cache
 def _serial() -> Any:
     # ctypes releases the GIL for the call.
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(compile_to_address(_work_alone))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(compile_to_address(_run_serial))
 
 
 @functools.cache
 def _parallel() -> Any:
     _start_pool()
-    return cached(numba.njit, _work_together, parallel=True, nogil=True)
+    return cached(numba.njit, _run_parallel, parallel=True, nogil=True)
 
 
 def _start_pool() -> None:

@@ -1,4 +1,4 @@
-"""Shares the rows of a grid out among tasks, and cuts them where they are too few."""
+"""Divides the rows of a grid among tasks, and splits the rows if there are too few."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from opspec_cpu.simd.storage import ABSENT, STORAGE, View
 from opspec_cpu.simd.threads import Tasks, thread_count
 
 CUT = 64  # Rows are cut at multiples of this, so that no two tasks write to one cache line.
-_PAST_CACHE = 1 << 22
+_STREAMING_SIZE = 1 << 22
 _TASKS_PER_THREAD = 4  # So that a thread which starts late does not hold the others up.
 _ONE_ROW = Grid(1, 1, 1)
 
@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
     bands: int
     cuts: int
     threads: int
-    past_cache: bool
+    streaming: bool
 
     @property
     def tasks(self) -> int:
@@ -45,11 +45,11 @@ def task_count(threads: int) -> int:
 
 def is_large(size: int) -> bool:
     """Whether no cache would still hold a result of so many elements when it is read."""
-    return size >= _PAST_CACHE
+    return size >= _STREAMING_SIZE
 
 
 def streams_rows(result: Array | None) -> bool:
-    """Whether to write each long row past the cache from its first line on, wherever it starts."""
+    """Whether to use non-temporal stores in each row, from its first cache line boundary on."""
     if result is None or result.dtype != np.float32:
         return False
     return is_large(result.size) and result.shape[-1] >= 256

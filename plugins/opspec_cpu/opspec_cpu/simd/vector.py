@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from llvmlite import ir
-from numba.core import types
-from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba import types
 
+from opspec_cpu.private_api import type_operator
 from opspec_cpu.simd.compiler import (
     INT32,
     NUMBA_TYPES,
@@ -57,58 +57,52 @@ class Flags(Value):
     llvm_type = lanes_of(ir.IntType(1))
 
 
-class Vector(Value):
-    """One float32 a lane. A scalar on the right of an operator is broadcast."""
+class _Numbers(Value):
+    """One number a lane. A scalar on the right of an operator is broadcast."""
 
-    llvm_type = lanes_of(FLOAT)
+    prefix: ClassVar[str]  # Of LLVM's arithmetic instructions.
+    comparison: ClassVar[str]  # The builder's method.
 
-    def _apply(self, instruction: str, other: Vector | float) -> Vector:
-        return Vector(getattr(builder(), instruction)(self.llvm, _broadcast(other, FLOAT)))
+    def _apply(self, instruction: str, other: Self | float) -> Self:
+        operands = self.llvm, _broadcast(other, self.llvm_type.element)
+        return type(self)(getattr(builder(), self.prefix + instruction)(*operands))
 
-    def _compare(self, relation: str, other: Vector | float) -> Flags:
-        return Flags(builder().fcmp_ordered(relation, self.llvm, _broadcast(other, FLOAT)))
+    def _compare(self, relation: str, other: Self | float) -> Flags:
+        operands = self.llvm, _broadcast(other, self.llvm_type.element)
+        return Flags(getattr(builder(), self.comparison)(relation, *operands))
 
-    def __add__(self, other: Vector | float) -> Vector:
-        return self._apply("fadd", other)
+    def __add__(self, other: Self | float) -> Self:
+        return self._apply("add", other)
 
-    def __sub__(self, other: Vector | float) -> Vector:
-        return self._apply("fsub", other)
+    def __sub__(self, other: Self | float) -> Self:
+        return self._apply("sub", other)
 
-    def __mul__(self, other: Vector | float) -> Vector:
-        return self._apply("fmul", other)
+    def __mul__(self, other: Self | float) -> Self:
+        return self._apply("mul", other)
 
-    def __truediv__(self, other: Vector | float) -> Vector:
-        return self._apply("fdiv", other)
-
-    def __lt__(self, other: Vector | float) -> Flags:
+    def __lt__(self, other: Self | float) -> Flags:
         return self._compare("<", other)
 
-    def __gt__(self, other: Vector | float) -> Flags:
+    def __gt__(self, other: Self | float) -> Flags:
         return self._compare(">", other)
 
-    def __eq__(self, other: Vector | float) -> Flags:  # type: ignore[override]
+    def __eq__(self, other: Self | float) -> Flags:  # type: ignore[override]
         return self._compare("==", other)
 
 
-class Words(Value):
+class Vector(_Numbers):
+    """One float32 a lane."""
+
+    llvm_type, prefix, comparison = lanes_of(FLOAT), "f", "fcmp_ordered"
+
+    def __truediv__(self, other: Vector | float) -> Vector:
+        return self._apply("div", other)
+
+
+class Words(_Numbers):
     """One unsigned 32-bit integer a lane. Arithmetic wraps."""
 
-    llvm_type = lanes_of(INT32)
-
-    def _apply(self, instruction: str, other: Words | int) -> Words:
-        return Words(getattr(builder(), instruction)(self.llvm, _broadcast(other, INT32)))
-
-    def _compare(self, relation: str, other: Words | int) -> Flags:
-        return Flags(builder().icmp_unsigned(relation, self.llvm, _broadcast(other, INT32)))
-
-    def __add__(self, other: Words | int) -> Words:
-        return self._apply("add", other)
-
-    def __sub__(self, other: Words | int) -> Words:
-        return self._apply("sub", other)
-
-    def __mul__(self, other: Words | int) -> Words:
-        return self._apply("mul", other)
+    llvm_type, prefix, comparison = lanes_of(INT32), "", "icmp_unsigned"
 
     def __and__(self, other: Words | int) -> Words:
         return self._apply("and_", other)
@@ -124,15 +118,6 @@ class Words(Value):
 
     def __rshift__(self, other: int) -> Words:
         return self._apply("lshr", other)
-
-    def __lt__(self, other: Words | int) -> Flags:
-        return self._compare("<", other)
-
-    def __gt__(self, other: Words | int) -> Flags:
-        return self._compare(">", other)
-
-    def __eq__(self, other: Words | int) -> Flags:  # type: ignore[override]
-        return self._compare("==", other)
 
 
 class Floats(Value):
@@ -160,11 +145,11 @@ def expose(name: str, result: Any, *parameters: Any) -> None:
     def fits(given: Any, wanted: Any) -> bool:
         return bool(given == wanted) or all(isinstance(t, types.Number) for t in (given, wanted))
 
-    def generic(_: Any, arguments: Any, keywords: Any) -> Any:
+    def resolve(arguments: Any) -> Any:
         return signature if all(map(fits, arguments, signature.args)) else None
 
     for key in filter(None, (getattr(operator, name), getattr(operator, f"i{name}", None))):
-        infer_global(key)(type(name, (AbstractTemplate,), {"generic": generic}))
+        type_operator(key, resolve)
         lower(key, signature, getattr(operator, name))
 
 

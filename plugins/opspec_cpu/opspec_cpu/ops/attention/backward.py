@@ -29,6 +29,7 @@ from opspec_cpu.ops.attention.scores import (
     first_seen,
     last_seen,
     locate,
+    range_at,
 )
 from opspec_cpu.ops.attention.visibility import equal_runs, queries_of_blocks
 from opspec_cpu.simd.compiler import inline
@@ -42,7 +43,6 @@ from opspec_cpu.simd.storage import (
     View,
     address_of,
     float_at,
-    integer_at,
     moved,
     prefetch_far,
     read,
@@ -50,7 +50,7 @@ from opspec_cpu.simd.storage import (
     view,
 )
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks, offsets, pieces, share, thread_count
+from opspec_cpu.simd.threads import Tasks, offsets, pieces, subrange, thread_count
 from opspec_cpu.simd.vector import Floats, fill, first, fma, pad, padded, splat, sum_across, where
 
 _TERMS = ROWS + LANES  # A tile's row terms. Each is stored as a vector, so the last needs room.
@@ -78,7 +78,7 @@ def run(
     plan, copies = _plan(s, bias, threads)
     queries = queries_of_blocks(spans, s.keys, plan.block)
     ring = _widest_band(queries, s.group)
-    # Runs repeat some work where they meet, which must be a small share of each.
+    # Runs repeat some work where they meet, which must be a small fraction of each.
     is_narrow = plan.splits > 1 and 2 * plan.splits * ring * ROWS <= s.rows
     runs = equal_runs(queries, plan.splits) if is_narrow else None
 
@@ -95,7 +95,7 @@ def run(
         dbias = view(sums[0, 0, 0, ...], s.keys)
         dbias_parts = view(sums.reshape(*copies, -1))
 
-    at, scratch = _lay_out(depth, value_depth, ring)
+    at, scratch = _scratch_layout(depth, value_depth, ring)
     job = _Job(
         scores=s,
         plan=plan,
@@ -109,9 +109,9 @@ def run(
         shifts=view(saved.shifts[..., None]),
         norms=view(saved.norms[..., None]),
         dlse=view(saved.dlse[..., None]),
-        dq=_end_to_end(parts.get("q")),
-        dk=_end_to_end(parts.get("k")),
-        dv=_end_to_end(parts.get("v")),
+        dq=_concatenated(parts.get("q")),
+        dk=_concatenated(parts.get("k")),
+        dv=_concatenated(parts.get("v")),
         dbias=dbias,
         dbias_parts=dbias_parts,
     )
@@ -128,7 +128,7 @@ def _widest_band(queries: Array, group: int) -> int:
     return int((-(-rows[..., 1] // ROWS) - rows[..., 0] // ROWS).max(initial=1))
 
 
-def _end_to_end(parts: Array | None) -> View:
+def _concatenated(parts: Array | None) -> View:
     """View the parts of a gradient as one array, with a longer batch."""
     if parts is None:
         return ABSENT
@@ -147,7 +147,7 @@ class _Plan(NamedTuple):
 
 
 def _plan(s: Scores, bias: Array | None, threads: int) -> tuple[_Plan, tuple[int, int, int]]:
-    """Share out the work. Also return how many parts each way gives the bias's gradient."""
+    """Return the tasks, and the copies of `dbias` needed along the batch, heads and splits."""
     sizes = (0,) * 4 if bias is None else (1,) * (4 - bias.ndim) + bias.shape
     same_batch, same_heads, _, same_keys = (size == 1 for size in sizes)
     batches, heads = 1 if same_batch else s.batch, 1 if same_heads else s.kv_heads
@@ -181,7 +181,7 @@ class _Layout(NamedTuple):
 
 
 @functools.lru_cache
-def _lay_out(depth: int, value_depth: int, ring: int) -> tuple[_Layout, int]:
+def _scratch_layout(depth: int, value_depth: int, ring: int) -> tuple[_Layout, int]:
     sizes = _Layout(
         keys=KEYS * depth,
         keys_t=depth * STRIDE,
@@ -207,7 +207,7 @@ class _Job(NamedTuple):
     at: _Layout
     ring: int  # How many tiles of `dq` and of row terms a task holds.
     queries: View  # The range that may see each block of keys.
-    runs: View  # Each split's range of blocks. If absent, the blocks are dealt out.
+    runs: View  # Each split's range of blocks. If absent, they are assigned in zigzag order.
     v: View
     output: View
     do: View
@@ -222,12 +222,6 @@ class _Job(NamedTuple):
 
 
 @inline
-def _range_at(ranges: View, batch: int, index: int) -> tuple[int, int]:
-    address = address_of(ranges, batch, 0, index)
-    return integer_at(address), integer_at(address + ranges.step)
-
-
-@inline
 def _in_ring(job: _Job, top: int, scratch: Floats) -> tuple[Floats, Floats]:
     """Return where the `dq` and the row terms of the tile at `top` lie."""
     slot = top // ROWS % job.ring
@@ -237,7 +231,7 @@ def _in_ring(job: _Job, top: int, scratch: Floats) -> tuple[Floats, Floats]:
 
 @inline
 def _open_tile(job: _Job, batch: int, kv_head: int, top: int, scratch: Floats) -> None:
-    """Clear its `dq`, and find what the softmax's gradient subtracts: `sum(do * output) - dlse`."""
+    """Zero a tile's `dq`, and compute each row's term `sum(do * output) - dlse`."""
     s, depth = job.scores, padded(job.v.length)
     do, output = matrix(scratch + job.at.do, depth), matrix(scratch + job.at.dv, depth)
     dq, terms = _in_ring(job, top, scratch)
@@ -359,12 +353,12 @@ def _differentiate_block(
 
 @inline
 def _first_row_of_run(job: _Job, batch: int, number: int, blocks: int) -> int:
-    """Return where the rows of the run from block `number` start. None before sees that block."""
+    """Return the first row of the run that starts at block `number`. No earlier row sees it."""
     if number == 0:
         return 0
     if number == blocks:
         return job.scores.rows
-    return _range_at(job.queries, batch, number)[0] * job.scores.group // ROWS * ROWS
+    return range_at(job.queries, batch, 0, number)[0] * job.scores.group // ROWS * ROWS
 
 
 @inline
@@ -377,7 +371,7 @@ def _differentiate_head(
     blocks, held = (s.keys + plan.block - 1) // plan.block, job.ring * ROWS
     first_block, end_block, dq_batch = 0, blocks, split * s.batch + batch
     if job.runs.storage:
-        first_block, end_block = _range_at(job.runs, batch, split)
+        first_block, end_block = range_at(job.runs, batch, 0, split)
         dq_batch = batch
     first_row = _first_row_of_run(job, batch, first_block, blocks)
     end_row = _first_row_of_run(job, batch, end_block, blocks)
@@ -386,11 +380,11 @@ def _differentiate_head(
 
     opened = first_row
     for number in range(end_block):
-        # Dealing the blocks out there and back gives each split an equal share of a triangle.
+        # Assigning blocks in zigzag order gives the splits equal work under a causal mask.
         turn = number % (2 * plan.splits)
         if not job.runs.storage and min(turn, 2 * plan.splits - 1 - turn) != split:
             continue
-        top, end = _range_at(job.queries, batch, number)
+        top, end = range_at(job.queries, batch, 0, number)
         top, end, is_own = top * s.group, end * s.group, number >= first_block
         if not is_own:  # An earlier run's block, which this run's first rows may see.
             top, end = max(top, first_row), min(end, end_row)
@@ -425,8 +419,8 @@ def _differentiate(job: _Job, task: int, scratch: Floats) -> None:
     group, split = task // plan.splits, task % plan.splits
     b, h = group // plan.head_groups, group % plan.head_groups
     dbias_part = address_of(job.dbias_parts, b, h, split) - job.dbias.address
-    first_batch, end_batch = share(s.batch, b, plan.batch_groups)
-    first_head, end_head = share(s.kv_heads, h, plan.head_groups)
+    first_batch, end_batch = subrange(s.batch, b, plan.batch_groups)
+    first_head, end_head = subrange(s.kv_heads, h, plan.head_groups)
     for kv_head in range(first_head, end_head):
         for batch in range(first_batch, end_batch):
             _differentiate_head(job, batch, kv_head, split, dbias_part, scratch)

@@ -33,7 +33,7 @@ from opspec_cpu.simd.matrix import TILE_ROWS, corner, matrix, multiply
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import View, address_of, float_at, read, row_of, set_float_at, view
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks, offsets, pieces, share, thread_count
+from opspec_cpu.simd.threads import Tasks, offsets, pieces, subrange, thread_count
 from opspec_cpu.simd.vector import (
     Floats,
     fill,
@@ -48,8 +48,8 @@ from opspec_cpu.simd.vector import (
     where,
 )
 
-_CHUNK = 1024  # Rows enough to repay the packing, whose running sums still fit in cache.
-_SPLIT = 2048  # Keys enough to repay merging their results with those of other keys.
+_CHUNK = 1024  # Rows: enough to amortise packing, while their sums still fit in cache.
+_SPLIT = 2048  # The fewest keys in a split, to amortise merging the splits.
 _PEAK, _TOTAL = 0, LANES  # A row's state: a vector of its running peak, and one of partial totals.
 
 
@@ -65,7 +65,7 @@ def run(s: Scores, v: Array, output: Array, *, as_backward: bool = False) -> tup
     chunk = _chunk_size(s.rows, units * splits, threads)
     decoding = s.rows <= FEW_ROWS and not as_backward
     plan = _Plan(chunk, math.ceil(s.rows / chunk), splits, block_size(s.keys), decoding)
-    at, scratch = _lay_out(depth, value_depth, chunk)
+    at, scratch = _scratch_layout(depth, value_depth, chunk)
 
     # The splits lie end to end, as a longer batch.
     shape = splits * s.batch, *output.shape[1:3]
@@ -89,11 +89,11 @@ def _chunk_size(rows: int, units: int, threads: int) -> int:
 
 
 def _merge(outputs: Array, peaks: Array, totals: Array) -> tuple[Array, Array, Array]:
-    """Join attention over separate keys, which lies along the first axis."""
+    """Combine the results of the key splits, which lie along the first axis."""
     peak = peaks.max(0)
-    shares = totals * np.exp(peaks - np.where(peak == -math.inf, 0, peak))
-    total = shares.sum(0)
-    return (outputs * (shares / np.where(total == 0, 1, total))).sum(0), peak, total
+    weights = totals * np.exp(peaks - np.where(peak == -math.inf, 0, peak))
+    total = weights.sum(0)
+    return (outputs * (weights / np.where(total == 0, 1, total))).sum(0), peak, total
 
 
 @record
@@ -121,7 +121,7 @@ class _Layout(NamedTuple):
 
 
 @functools.lru_cache
-def _lay_out(depth: int, value_depth: int, chunk: int) -> tuple[_Layout, int]:
+def _scratch_layout(depth: int, value_depth: int, chunk: int) -> tuple[_Layout, int]:
     sizes = _Layout(
         keys=depth * STRIDE,
         values=KEYS * value_depth,
@@ -169,7 +169,7 @@ def _update_row(weights: Floats, width: int, state: Floats, sums: Floats, depth:
 def _drop(
     weights: Floats, s: Scores, batch: int, head: int, query: int, begin: int, width: int
 ) -> None:
-    """Zero the dropped weights of a row. The gain waits for the row's last step."""
+    """Zero the dropped weights of a row. The gain is applied when the row is written."""
     row_key = splat(float_at(address_of(s.row_keys, batch, head, query)))
     column_keys = row_of(s.column_keys, 0, 0, 0)
     for j in range(0, width, LANES):
@@ -191,7 +191,7 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
         kv_head, batch = unit // s.batch, unit % s.batch
     else:
         batch, kv_head = unit // s.kv_heads, unit % s.kv_heads
-    start = (plan.chunks - 1 - piece % plan.chunks) * plan.chunk  # The dearest causal chunk first.
+    start = (plan.chunks - 1 - piece % plan.chunks) * plan.chunk  # Longest causal chunk first.
     count = min(plan.chunk, s.rows - start)
     fill(sums[0], count * value_depth, 0.0)
     for i in range(count):
@@ -199,7 +199,7 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
 
     reach = last_seen(s, batch, kv_head, start, count, 0, s.keys)
     block = first_seen(s, batch, kv_head, start, count, 0, reach)
-    low, high = share(padded(reach - block) // LANES, split, plan.splits)
+    low, high = subrange(padded(reach - block) // LANES, split, plan.splits)
     block, reach = block + low * LANES, min(block + high * LANES, reach)
     while block < reach:
         block_end = min(block + plan.block, reach)

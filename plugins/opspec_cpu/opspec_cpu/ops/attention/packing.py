@@ -1,6 +1,6 @@
 """Copies of the caller's rows in scratch memory: float32, dense and padded with zeros.
 
-Each copy also asks for a row that will be wanted soon. In a (batch, length, heads, depth) array
+Each copy also prefetches a row that is needed soon. In a (batch, length, heads, depth) array
 every row is on another page, where the processor's own prefetching does not follow.
 """
 

@@ -54,7 +54,7 @@ class Scores(NamedTuple):
     softcap: float  # Zero for none.
     bias: View
     mask: View
-    spans: View
+    spans: View  # For each query, the range of keys outside which it sees nothing.
     query_codes: View = ABSENT
     key_codes: View = ABSENT
     row_keys: View = ABSENT
@@ -80,10 +80,10 @@ def locate(s: Scores, kv_head: int, row: int) -> tuple[int, int]:
 
 
 @inline
-def span_of(s: Scores, batch: int, head: int, query: int) -> tuple[int, int]:
-    """Return the range of keys outside which a query sees nothing."""
-    address = address_of(s.spans, batch, head, query)
-    return integer_at(address), integer_at(address + s.spans.step)
+def range_at(ranges: View, i: int, j: int, k: int) -> tuple[int, int]:
+    """Return `ranges[i, j, k]`, a pair of int64: where a range begins and ends."""
+    address = address_of(ranges, i, j, k)
+    return integer_at(address), integer_at(address + ranges.step)
 
 
 @routine
@@ -94,7 +94,7 @@ def first_seen(
     found = end
     for row in range(top, top + rows):
         head, query = locate(s, kv_head, row)
-        low, high = span_of(s, batch, head, query)
+        low, high = range_at(s.spans, batch, head, query)
         j, high = max(low, begin), min(high, found)
         if j >= high:
             continue
@@ -118,7 +118,7 @@ def last_seen(
     found = begin
     for row in range(top + rows - 1, top - 1, -1):
         head, query = locate(s, kv_head, row)
-        low, high = span_of(s, batch, head, query)
+        low, high = range_at(s.spans, batch, head, query)
         low, j = max(low, found), min(high, end)
         if s.mask.storage:
             mask = row_of(s.mask, batch, head, query)
@@ -176,7 +176,7 @@ def finish_scores(
         for j in range(0, width, LANES):
             scores[j] = where(same_bits(read(codes, begin + j), code), scores[j], hidden)
 
-    low, high = span_of(s, batch, head, query)
+    low, high = range_at(s.spans, batch, head, query)
     low, high = low - begin, high - begin
     for j in range(0, min(low, width), LANES):
         scores[j] = where(first_lanes(low - j), hidden, scores[j])

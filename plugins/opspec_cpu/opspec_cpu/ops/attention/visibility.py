@@ -1,4 +1,4 @@
-"""Reduces the rules that hide keys by their place to one span of keys for each query."""
+"""Causality, windows, key lengths and segments, as one range of keys for each query."""
 
 import functools
 
@@ -94,6 +94,6 @@ def equal_runs(queries: Array, count: int) -> Array:
     """
     # A block that no query sees still has its gradients to clear.
     work = np.cumsum((queries[..., 1] - queries[..., 0]).clip(0) + 16, axis=-1)[:, :, None]
-    shares = work[..., -1:] * np.arange(count + 1)[:, None] // count
-    cuts = (work <= shares).sum(-1, dtype=np.int64)
+    targets = work[..., -1:] * np.arange(count + 1)[:, None] // count
+    cuts = (work <= targets).sum(-1, dtype=np.int64)
     return np.stack([cuts[..., :-1], cuts[..., 1:]], axis=-1)

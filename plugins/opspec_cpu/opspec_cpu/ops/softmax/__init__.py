@@ -7,7 +7,7 @@ import numpy as np
 
 from opspec_cpu.arrays import Array, empty, sum_parts, zeros
 from opspec_cpu.ops.softmax import columns, rows
-from opspec_cpu.ops.softmax.plan import Sharing
+from opspec_cpu.ops.softmax.plan import BiasReuse
 from opspec_cpu.simd.grid import grids
 from opspec_cpu.simd.storage import ABSENT
 from opspec_cpu.simd.threads import thread_count
@@ -22,11 +22,11 @@ def softmax(x: Array, *, mask: Array | None, bias: Array | None, scale: float, a
     if bias is not None and bias.size >= _SMALL_BIAS and order[-1] == x.ndim - 1:
         order, bias_rows = _by_bias_rows(y, bias, axis)
     for grid, (x_, mask_, bias_, y_) in grids([x, mask, bias, y], x.shape, order):
-        if columns.suit(grid, y_):
+        if columns.is_suitable(grid, y_):
             columns.forward(grid, x_, mask_, bias_, y_, scale, threads)
         else:
-            sharing = Sharing(min(bias_rows, grid.rows))
-            rows.forward(grid, x_, mask_, bias_, y_, sharing, scale, threads)
+            reuse = BiasReuse(min(bias_rows, grid.rows))
+            rows.forward(grid, x_, mask_, bias_, y_, reuse, scale, threads)
     return y
 
 
@@ -48,10 +48,10 @@ def softmax_backward(
         return gradients | {"bias": _backward_with_bias(dy, y, dx, bias, scale, axis)}
     threads = _threads(y, axis)
     for grid, (dy_, y_, dx_) in grids([dy, y, dx], y.shape, _axis_last(y, axis)):
-        if columns.suit(grid, dx_):
+        if columns.is_suitable(grid, dx_):
             columns.backward(grid, dy_, y_, dx_, scale, threads)
         else:
-            rows.backward(grid, dy_, y_, dx_, ABSENT, Sharing(grid.rows), scale, threads)
+            rows.backward(grid, dy_, y_, dx_, ABSENT, BiasReuse(grid.rows), scale, threads)
     return gradients
 
 
@@ -73,8 +73,8 @@ def _backward_with_bias(
     dbias = zeros((parts, *bias.shape), bias.dtype if bias.size == y.size else np.float32)
     arrays = [dy, y, dx, dbias[0, ...]]
     for grid, (dy_, y_, dx_, dbias_) in grids(arrays, y.shape, order):
-        sharing = Sharing(min(bias_rows, grid.rows), parts, dbias.strides[0])
-        rows.backward(grid, dy_, y_, dx_, dbias_, sharing, scale, threads)
+        reuse = BiasReuse(min(bias_rows, grid.rows), parts, dbias.strides[0])
+        rows.backward(grid, dy_, y_, dx_, dbias_, reuse, scale, threads)
     return sum_parts(dbias, bias.dtype)
 
 

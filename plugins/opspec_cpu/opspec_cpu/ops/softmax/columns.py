@@ -19,7 +19,7 @@ from opspec_cpu.simd.vector import Floats, fill, fma, larger, pad
 _PANEL = 1 << 17  # Floats that stay in cache between passes.
 
 
-def suit(grid: Grid, output: View) -> bool:
+def is_suitable(grid: Grid, output: View) -> bool:
     """Whether neighbouring rows of the grid are neighbours in memory, and fill the lanes."""
     return 0 < output.stride2 < output.step and 2 * grid.size2 >= LANES
 
@@ -29,7 +29,7 @@ def forward(
 ) -> None:
     """Fill `y`."""
     panels = _cut(grid, y.length, threads)
-    x, mask, bias, y = (_turned(array, grid) for array in (x, mask, bias, y))
+    x, mask, bias, y = (_swapped(array, grid) for array in (x, mask, bias, y))
     scratch = (panels.height + 2) * panels.width
     job = _Forward(panels, x, mask, bias, y, scale)
     _forward.run(job, tasks=panels.tasks, threads=threads, scratch=scratch)
@@ -38,7 +38,7 @@ def forward(
 def backward(grid: Grid, dy: View, y: View, dx: View, scale: float, threads: int) -> None:
     """Fill `dx`."""
     panels = _cut(grid, y.length, threads)
-    job = _Backward(panels, _turned(dy, grid), _turned(y, grid), _turned(dx, grid), scale)
+    job = _Backward(panels, _swapped(dy, grid), _swapped(y, grid), _swapped(dx, grid), scale)
     _backward.run(job, tasks=panels.tasks, threads=threads, scratch=panels.width)
 
 
@@ -59,7 +59,7 @@ def _cut(grid: Grid, height: int, threads: int) -> _Panels:
     return _Panels(grid, height, width, across, matrices * across)
 
 
-def _turned(array: View, grid: Grid) -> View:
+def _swapped(array: View, grid: Grid) -> View:
     return array._replace(length=grid.size2, stride2=array.step, step=array.stride2)
 
 

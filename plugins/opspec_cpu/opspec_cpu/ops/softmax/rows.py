@@ -1,14 +1,14 @@
-"""Softmax with the lanes along its axis.
+"""Softmax, vectorised along its axis.
 
-Each row crosses the memory bus once. A task works on several rows at a time, each at another of
-its passes. Where all arrays are plain, that is dense float32, the passes share one loop, so that
-reading, arithmetic and writing overlap. What that loop leaves of a row goes through general ones.
+Each row crosses the memory bus once. The passes are software-pipelined over consecutive rows.
+Where all arrays are plain (dense float32), the passes are fused in one loop, so that reading,
+arithmetic and writing overlap. General loops handle the rest of each row, and other layouts.
 """
 
 import math
 from typing import NamedTuple
 
-from opspec_cpu.ops.softmax.plan import START, Plan, Sharing, advance, make_plan, row_count
+from opspec_cpu.ops.softmax.plan import START, BiasReuse, Plan, advance, make_plan, row_count
 from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.functions import add_mask, exp, reciprocal_or_zero, shift_for
 from opspec_cpu.simd.grid import Grid, position
@@ -17,7 +17,6 @@ from opspec_cpu.simd.storage import (
     FLOAT32,
     Row,
     View,
-    finish_streams,
     first_streamable,
     floats_of,
     moved,
@@ -25,6 +24,7 @@ from opspec_cpu.simd.storage import (
     prefetch_far,
     read,
     row_of,
+    store_fence,
     stream,
     write,
     write_lanes,
@@ -46,7 +46,7 @@ from opspec_cpu.simd.vector import (
     where,
 )
 
-_PAST_CACHE = 1 << 23  # Elements of an output that no cache would still hold when it is read.
+_STREAMING_SIZE = 1 << 23  # Elements of an output that no cache would still hold when it is read.
 _AHEAD = 1024  # How many elements ahead memory is fetched. Past a row's end lies the next row.
 _LINE = 16  # Floats in a cache line.
 _GROUP = 4 * LANES  # Enough vectors to hide the latency of `exp`, and a whole number of lines.
@@ -58,12 +58,12 @@ def forward(
     mask: View,
     bias: View,
     y: View,
-    sharing: Sharing,
+    reuse: BiasReuse,
     scale: float,
     threads: int,
 ) -> None:
     """Fill `y`."""
-    plan = make_plan(grid, sharing, y.length, threads)
+    plan = make_plan(grid, reuse, y.length, threads)
     job = _Forward(plan, x, mask, bias, y, scale, _are_plain(x, mask, bias, y), _streams(grid, y))
     _forward.run(job, tasks=plan.slices, threads=threads, scratch=2 * pad(y.length) + LANES)
 
@@ -74,14 +74,14 @@ def backward(
     y: View,
     dx: View,
     dbias: View,
-    sharing: Sharing,
+    reuse: BiasReuse,
     scale: float,
     threads: int,
 ) -> None:
     """Fill `dx` and add to `dbias`. Either may be absent."""
-    plan = make_plan(grid, sharing, y.length, threads)
+    plan = make_plan(grid, reuse, y.length, threads)
     job = _Backward(plan, dy, y, dx, dbias, scale, _are_plain(dy, y, dx, dbias), _streams(grid, dx))
-    _backward.run(job, tasks=plan.slices * sharing.parts, threads=threads)
+    _backward.run(job, tasks=plan.slices * reuse.parts, threads=threads)
 
 
 def _are_plain(*arrays: View) -> bool:
@@ -89,23 +89,23 @@ def _are_plain(*arrays: View) -> bool:
 
 
 def _streams(grid: Grid, output: View) -> bool:
-    is_large = output.length >= _GROUP and grid.rows * output.length >= _PAST_CACHE
+    is_large = output.length >= _GROUP and grid.rows * output.length >= _STREAMING_SIZE
     return is_large and _are_plain(output)
 
 
 @inline
-def _whole_lines(row: Row, width: int, past_cache: bool) -> tuple[int, int]:
-    """Return the range of a row that is written past the cache."""
-    if not past_cache:
+def _whole_lines(row: Row, width: int, streaming: bool) -> tuple[int, int]:
+    """Return the range of a row that gets non-temporal stores."""
+    if not streaming:
         return 0, 0
     begin = first_streamable(row)
     return begin, begin + ((width - begin) & -_LINE)
 
 
 @inline
-def _put(row: Row, start: int, value: Vector, past_cache: bool) -> None:
+def _put(row: Row, start: int, value: Vector, streaming: bool) -> None:
     """Store a whole vector in a plain row."""
-    if past_cache:
+    if streaming:
         stream(row, start, value)
     else:
         floats_of(row)[start] = value
@@ -120,7 +120,7 @@ class _Forward(NamedTuple):
     y: View
     scale: float
     plain: bool
-    past_cache: bool
+    streaming: bool
 
 
 @inline
@@ -139,7 +139,7 @@ def _score(
 
 @Tasks
 def _forward(job: _Forward, task: int, weights: Floats) -> None:
-    """Each step scores one row, weighs the row before, and writes the row before that."""
+    """Step `n` computes the scores of row `n`, exponentiates row `n - 1` and writes `n - 2`."""
     plan, width, scale = job.plan, job.y.length, splat(job.scale)
     count, cursor = row_count(plan, task), START
     scores = weights + (padded(width) + LANES if count > 1 else 0)
@@ -152,14 +152,14 @@ def _forward(job: _Forward, task: int, weights: Floats) -> None:
         peak, total = splat(-math.inf), splat(0.0)
 
         prefetch(next_y, width - 1)  # The one line that a streamed row may share with the next.
-        begin, end = _whole_lines(y, width, job.past_cache and step > 1)
+        begin, end = _whole_lines(y, width, job.streaming and step > 1)
         for j in range(0, begin, LANES):
             write_lanes(y, j, min(begin - j, LANES), weights[j] * norm)
 
         done = (width - begin) & -_GROUP if job.plain and 1 < step < count else 0
         for j in range(0, done, _GROUP):
             for i in range(0, _GROUP, LANES):
-                _put(y, begin + j + i, weights[begin + j + i] * norm, job.past_cache)
+                _put(y, begin + j + i, weights[begin + j + i] * norm, job.streaming)
             for i in range(0, _GROUP, LANES):
                 weight = exp(scores[j + i] - shift)
                 weights[j + i], total = weight, total + weight
@@ -183,7 +183,7 @@ def _forward(job: _Forward, task: int, weights: Floats) -> None:
 
         shift, norm = shift_for(max_across(peak)), reciprocal_or_zero(sum_across(total))
         y, next_y = next_y, row_of(job.y, a, b, c)
-    finish_streams()
+    store_fence()
 
 
 @record
@@ -195,7 +195,7 @@ class _Backward(NamedTuple):
     dbias: View
     scale: float
     plain: bool
-    past_cache: bool
+    streaming: bool
 
 
 @inline
@@ -210,7 +210,7 @@ def _add_to_dbias(job: _Backward, dbias: Row, j: int, gradient: Vector) -> None:
 def _backward(job: _Backward, task: int, _: Floats) -> None:
     """Each step finds one row's mean of `dy`, and the gradients of the row before."""
     plan, width, scale = job.plan, job.y.length, splat(job.scale)
-    offset = task // plan.slices * plan.sharing.part_stride
+    offset = task // plan.slices * plan.reuse.part_stride
     count, cursor = row_count(plan, task), START
     mean = zero = splat(0.0)
     a = b = c = 0
@@ -222,7 +222,7 @@ def _backward(job: _Backward, task: int, _: Floats) -> None:
         next_y, next_dy, total = row_of(job.y, a, b, c), row_of(job.dy, a, b, c), zero
 
         prefetch(row_of(job.dx, a, b, c), width - 1)
-        begin, end = _whole_lines(dx, width, job.past_cache and step > 0)
+        begin, end = _whole_lines(dx, width, job.streaming and step > 0)
         for j in range(0, begin, LANES):
             gradient = read(y, j) * (read(dy, j) - mean)
             write_lanes(dx, j, min(begin - j, LANES), gradient * scale)
@@ -232,7 +232,7 @@ def _backward(job: _Backward, task: int, _: Floats) -> None:
         for j in range(0, done, LANES):
             gradient = floats_of(y)[begin + j] * (floats_of(dy)[begin + j] - mean)
             if job.dx.storage:
-                _put(dx, begin + j, gradient * scale, job.past_cache)
+                _put(dx, begin + j, gradient * scale, job.streaming)
             if job.dbias.storage:
                 floats_of(dbias)[begin + j] += gradient
             prefetch_far(next_y, j + _AHEAD)
@@ -251,4 +251,4 @@ def _backward(job: _Backward, task: int, _: Floats) -> None:
                 prefetch_far(next_dy, j + _AHEAD)
                 total = fma(read(next_y, j), read(next_dy, j), total)
         mean = sum_across(total)
-    finish_streams()
+    store_fence()
