@@ -1,5 +1,8 @@
 """The PyTorch plugin: an adapter, and three backends. Importing this loads no PyTorch."""
 
+import importlib
+from collections.abc import Callable
+
 from opspec import Backend, Framework, Kernel
 from opspec.plugin import FrameworkLoader, hookimpl
 
@@ -16,11 +19,12 @@ def opspec_frameworks() -> list[FrameworkLoader]:
 
 @hookimpl
 def opspec_backends() -> list[Backend]:
+    main, stock, triton = map(_kernels_of, ("backend", "stock", "triton"))
     return [
-        Backend("torch", _kernels, api_version=1, framework="torch"),
-        Backend("torch-stock", _stock_kernels, api_version=1, framework="torch", audit=True),
-        # `torch` holds these kernels too, so a run of the suite that names neither has them once.
-        Backend("triton", _triton, api_version=1, framework="torch", audit=True, note=_TRITON_NOTE),
+        Backend("torch", main, api_version=1, framework="torch"),
+        Backend("torch-stock", stock, api_version=1, framework="torch", audit=True),
+        # `torch` holds these kernels too. As an audit, the suite runs them again only if asked.
+        Backend("triton", triton, api_version=1, framework="torch", audit=True, note=_TRITON_NOTE),
     ]
 
 
@@ -30,19 +34,5 @@ def _adapter() -> Framework:
     return TorchFramework()
 
 
-def _kernels() -> list[Kernel]:
-    from opspec_torch.backend import kernels
-
-    return kernels()
-
-
-def _triton() -> list[Kernel]:
-    from opspec_torch.triton import kernels
-
-    return kernels()
-
-
-def _stock_kernels() -> list[Kernel]:
-    from opspec_torch.stock import kernels
-
-    return kernels()
+def _kernels_of(module: str) -> Callable[[], list[Kernel]]:
+    return lambda: importlib.import_module(f"{__name__}.{module}").kernels()

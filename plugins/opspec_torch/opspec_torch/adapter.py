@@ -1,4 +1,4 @@
-"""PyTorch as opspec sees it."""
+"""The `Framework` adapter for PyTorch."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,13 +13,14 @@ from opspec.plugin import Engine
 from opspec_torch import autograd, memory, modes, private_api, products
 from opspec_torch.custom_ops import HostFunction, Results, as_custom_op
 from opspec_torch.namespace import NAMESPACE
+from opspec_torch.native import as_dtype
 
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 }
-# Only some allocators raise `OutOfMemoryError`. These are the words of the others.
+# Only some allocators raise `OutOfMemoryError`. The others raise with these messages.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "Allocation failed")
 _WORKER_MEMORY = 4 * 2**30  # A context, its libraries, and the largest case that is not huge.
 
@@ -72,7 +73,7 @@ class TorchFramework(Framework):
         )
 
     def modes(self) -> Hashable:
-        return modes.plain_eager()
+        return modes.eager_state()
 
     def devices(self) -> Sequence[str]:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -123,8 +124,7 @@ class TorchFramework(Framework):
         return NAMESPACE
 
     def cast(self, array: Tensor, dtype: str) -> Tensor:
-        wanted = getattr(torch, dtype)
-        return array if array.dtype == wanted else array.to(wanted)
+        return as_dtype(array, getattr(torch, dtype))
 
     def assign(self, target: Tensor, values: Tensor) -> None:
         with torch.no_grad():
@@ -189,7 +189,7 @@ class TorchFramework(Framework):
         return autograd.apply(forward, backward, arrays, keeps_outputs)
 
     def in_graph(self) -> bool:
-        return modes.is_watched()
+        return modes.is_traced()
 
     def trace(
         self, function: Callable[..., tuple[Tensor, ...]], open_axes: Sequence[Sequence[int]]

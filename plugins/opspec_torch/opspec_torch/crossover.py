@@ -10,7 +10,7 @@ from opspec_torch.ops import adamw
 
 
 class _Crossover(NamedTuple):
-    """Where one thread overtakes PyTorch's operators. Further threads share no overhead."""
+    """The elements per thread from which the bridged kernel beats PyTorch's operators."""
 
     elements: int
     with_gradients: int
@@ -32,8 +32,8 @@ _ALWAYS = 2**23  # From here on, PyTorch pays for fresh pages and the bridged ke
 _TOO_SMALL = "the input is too small to repay the cost of the call"
 
 
-def when_opaque(call: Call) -> str | None:
-    """For any kernel that PyTorch sees only as a custom operator."""
+def defers_custom_op(call: Call) -> str | None:
+    """Why a kernel that PyTorch sees only as a custom operator should leave the call."""
     if modes.in_forward_mode():
         return "it has no forward-mode derivative"
     if modes.in_functionalize():
@@ -42,7 +42,7 @@ def when_opaque(call: Call) -> str | None:
 
 
 def defers(call: Call) -> str | None:
-    if reason := when_opaque(call):
+    if reason := defers_custom_op(call):
         return reason
     if call.op == "softmax":
         return _softmax(call)

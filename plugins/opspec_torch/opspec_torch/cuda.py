@@ -7,7 +7,7 @@ from opspec import Call
 from opspec_torch import modes
 
 ALIGNMENT = 16
-"""In bytes: the widest load, which faults at any other address."""
+"""In bytes. The widest vector load faults at an address that is not a multiple of this."""
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def aligned(tensor: Tensor) -> Tensor:
 def starts_aligned(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling():  # Inductor aligns the operands of fused kernels itself.
         return True
-    if modes.all_hold_memory([tensor]):
+    if modes.all_have_storage([tensor]):
         return tensor.data_ptr() % ALIGNMENT == 0
     return tensor.storage_offset() * tensor.itemsize % ALIGNMENT == 0
 

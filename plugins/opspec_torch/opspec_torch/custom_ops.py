@@ -33,15 +33,15 @@ def as_custom_op(name: str, function: HostFunction, results: Results) -> HostFun
         layout: str, tensors: list[Tensor], integers: list[int], reals: list[Tensor]
     ) -> list[Tensor]:
         outputs = function(_unflatten(layout, tensors, integers, [real.item() for real in reals]))
-        return [output.contiguous() for output in outputs]  # As `predict` has promised.
+        return [output.contiguous() for output in outputs]  # As `fake` reports.
 
-    def predict(
+    def fake(
         layout: str, tensors: list[Tensor], integers: list[int], reals: list[Tensor]
     ) -> list[Tensor]:
         infos = results(_unflatten(layout, tensors, integers, [math.nan] * len(reals)))
         return [tensors[0].new_empty(i.shape, dtype=getattr(torch, i.dtype)) for i in infos]
 
-    def run_each(
+    def vmap_rule(
         info: Any, axes: Any, layout: str, tensors: list[Tensor], *numbers: Any
     ) -> tuple[list[Tensor], list[int]]:
         def item(index: int) -> list[Tensor]:
@@ -56,11 +56,11 @@ def as_custom_op(name: str, function: HostFunction, results: Results) -> HostFun
     _uses[name] += 1
     name = name if _uses[name] == 1 else f"{name}_{_uses[name]}"
     operator = torch.library.custom_op(f"opspec::{name}", run, mutates_args=(), schema=_SCHEMA)
-    operator.register_fake(predict)
-    operator.register_vmap(run_each)
+    operator.register_fake(fake)
+    operator.register_vmap(vmap_rule)
 
     def call(arguments: dict[str, Any]) -> tuple[Tensor, ...]:
-        if not modes.is_watched() and modes.all_hold_memory(arguments.values()):
+        if not modes.is_traced() and modes.all_have_storage(arguments.values()):
             return function(arguments)  # The dispatcher would add 50 microseconds.
         return tuple(operator(*_flatten(arguments)))
 

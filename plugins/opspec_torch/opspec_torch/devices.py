@@ -12,7 +12,7 @@ def is_cpu_or_nvidia(device: str) -> bool:
     return device == "cpu" or (device.startswith("cuda") and torch.version.cuda is not None)
 
 
-def device_objection(call: Call, is_native: bool) -> str | None:
+def device_declines(call: Call, is_native: bool) -> str | None:
     """Why the call's device would not give what PyTorch's dtypes and operators promise."""
     if call.device == "mps" and call.op in _FP8_OPERATORS:
         return "Apple's GPUs have no fp8"

@@ -65,7 +65,7 @@ class _Subclassed(torch.nn.Module):
         return x
 
 
-class _OwnOptimizer:
+class _StockOptimizer:
     """PyTorch's optimiser and `GradScaler` on float32 copies, with the methods of opspec's."""
 
     def __init__(self, training: Training, parameters: Sequence[Tensor]) -> None:
@@ -122,7 +122,7 @@ class _Trainer(Trainer):
             options = {**training.optimizer_options, "loss_scaling": training.loss_scaling}
             self._optimizer = optim.AdamW(parameters, **options)
         else:
-            self._optimizer = _OwnOptimizer(training, parameters)
+            self._optimizer = _StockOptimizer(training, parameters)
 
         self._rank, self._replicas = 0, 1
         self._forward: Any = self._model

@@ -49,7 +49,7 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def _span(tensor: Tensor) -> int:
-    """How many elements lie from its first to its last."""
+    """The length of storage, in elements, from the tensor's first element to its last."""
     if tensor.is_contiguous():
         return tensor.numel()
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -74,7 +74,7 @@ def _writeable_alias(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def to_device(tensor: Tensor, device: str) -> Tensor:
-    """Like `Tensor.to`, which would close a slice's gaps, fill out a broadcast and align both."""
+    """`Tensor.to`, but keeping the strides and the misalignment of slices and broadcasts."""
     if tensor.device == torch.device(device) or tensor.numel() == 0:
         return tensor.to(device)
     span, offset = _span(tensor), tensor.data_ptr() % ALIGNMENT // tensor.itemsize

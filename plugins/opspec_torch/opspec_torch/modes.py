@@ -36,18 +36,18 @@ def is_exporting() -> bool:
 
 @constant_when_traced
 def _compiles_for_export() -> bool:
-    return torch.compiler.is_exporting()  # If it traces this, PyTorch 2.11 always finds it true.
+    return torch.compiler.is_exporting()  # Traced, this is always true in PyTorch 2.11.
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's values are its memory, or a tracer's stand-in for such a tensor."""
+    """Whether it is an ordinary tensor, real or traced: no other subclass, and no lazy negation."""
     if torch.compiler.is_compiling():
         return type(tensor) in _PLAIN_OR_TRACED
     return type(tensor) in _PLAIN_OR_TRACED and not tensor.is_neg()
 
 
 def may_be_differentiated(tensor: Tensor) -> bool:
-    # Neither a dual tensor nor one that `vmap` has wrapped admits to it in `requires_grad`.
+    # `requires_grad` is false for a dual tensor, and for one that `vmap` has wrapped.
     if in_forward_mode() or (in_transform() and torch.is_grad_enabled()):
         return tensor.is_floating_point()
     return tensor.requires_grad and torch.is_grad_enabled()
@@ -59,13 +59,13 @@ def differentiates_backward() -> bool:
     return not torch.compiler.is_compiling() and (torch.is_grad_enabled() or in_forward_mode())
 
 
-def is_watched() -> bool:
+def is_traced() -> bool:
     """Whether a compiler, a transform or a dispatch mode must see each operation."""
     return torch.compiler.is_compiling() or in_transform() or private_api.dispatch_mode_count() > 0
 
 
-def _is_unseen() -> bool:
-    """Neither watched nor exported. It is spelt out, because every eager call asks."""
+def _is_eager() -> bool:
+    """`not (is_traced() or is_exporting())`, inlined because every eager call asks."""
     return not (
         torch.compiler.is_compiling()
         or in_transform()
@@ -74,21 +74,22 @@ def _is_unseen() -> bool:
     )
 
 
-def plain_eager() -> tuple[bool, int] | None:
+def eager_state() -> tuple[bool, int] | None:
     """The gradient mode and the thread count, unless something else may affect a call."""
-    if not _is_unseen() or private_api.any_autocast_enabled() or in_forward_mode():
+    if not _is_eager() or private_api.any_autocast_enabled() or in_forward_mode():
         return None
     return torch.is_grad_enabled(), torch.get_num_threads()
 
 
-def may_peek(tensor: Tensor) -> bool:
+def may_read_values(tensor: Tensor) -> bool:
     """Whether a branch on the values of `tensor` is cheap, and hides nothing from a tracer."""
-    is_host = _is_unseen() and tensor.is_cpu
+    is_host = _is_eager() and tensor.is_cpu
     return is_host and type(tensor) in _PLAIN and private_api.has_storage(tensor)
 
 
 def require_unwritten(tensor: Tensor, message: str) -> None:
-    if torch.compiler.is_compiling():  # Its version is known only in a later trace.
+    """Raise if `tensor` has been modified in place."""
+    if torch.compiler.is_compiling():  # Dynamo does not know the version; AOTAutograd does.
         private_api.check_in_graph(private_api.version(tensor) == 0)
     elif not tensor.is_inference() and private_api.version(tensor) > 0:
         raise NotImplementedError(message)
@@ -96,17 +97,17 @@ def require_unwritten(tensor: Tensor, message: str) -> None:
 
 def may_overwrite_saved(cotangent: Tensor) -> bool:
     """Whether the running backward pass is the last to use what was saved for it."""
-    if is_watched() or not all_hold_memory([cotangent]):
+    if is_traced() or not all_have_storage([cotangent]):
         return False
     return not private_api.backward_retains_graph()
 
 
-def all_hold_memory(trees: Iterable[Any]) -> bool:
-    """Whether each tensor is what it seems, and not a fake, a batch or a subclass's wrapper."""
+def all_have_storage(trees: Iterable[Any]) -> bool:
+    """Whether each tensor has real storage, unlike a fake, batched or subclassed one."""
     for tree in trees:
         if isinstance(tree, Tensor):
             if type(tree) not in _PLAIN or not private_api.has_storage(tree):
                 return False
-        elif isinstance(tree, tuple) and not all_hold_memory(tree):
+        elif isinstance(tree, tuple) and not all_have_storage(tree):
             return False
     return True

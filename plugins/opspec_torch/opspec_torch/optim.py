@@ -19,11 +19,11 @@ _HALVES = (torch.bfloat16, torch.float16)
 _LISTS = {"exp_avgs": "exp_avg", "exp_avg_sqs": "exp_avg_sq", "master_params": "master_param"}
 _KEYS = ("step", *_LISTS.values())
 _SCALING = ("scale", "good_steps", "bad_steps")
-# The same in the first group, since PyTorch's distributed checkpoints keep no other entry.
+# Their names in the first parameter group. Distributed checkpoints keep no top-level extras.
 _SCALING_IN_GROUP = ("loss_scale", "good_steps", "bad_steps")
 _NO_STEPS = torch.tensor(0, device="cpu")  # Never written to: each call gets a copy.
-_CHANGE_THE_RULE = ("amsgrad", "maximize")
-_UNSUPPORTED = (*_CHANGE_THE_RULE, "capturable", "differentiable")
+_UPDATE_VARIANTS = ("amsgrad", "maximize")
+_UNSUPPORTED = (*_UPDATE_VARIANTS, "capturable", "differentiable")
 
 
 class AdamW(torch.optim.Optimizer):
@@ -107,7 +107,7 @@ class AdamW(torch.optim.Optimizer):
         """The arguments of `adamw` for each set of parameters that can be updated together."""
         _refuse_unsupported(group)
         chosen = [(p, self._state_of(p, group)) for p in group["params"] if p.grad is not None]
-        counts = _read_if_several([state["step"] for _, state in chosen])
+        counts = _step_counts([state["step"] for _, state in chosen])
         sets: dict[Any, list[Tensor]] = defaultdict(list)
         for param, state in chosen:
             sets[param.dtype, param.device, type(param), counts[id(state["step"])]].append(param)
@@ -133,11 +133,11 @@ class AdamW(torch.optim.Optimizer):
     def _state_of(self, param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
         state = self.state[param]
         if not state:
-            state["exp_avg"] = torch.zeros_like(param, dtype=_wide(param))
-            state["exp_avg_sq"] = torch.zeros_like(param, dtype=_wide(param))
+            state["exp_avg"] = torch.zeros_like(param, dtype=_state_dtype(param))
+            state["exp_avg_sq"] = torch.zeros_like(param, dtype=_state_dtype(param))
         if param.dtype not in _HALVES or not group["master_weights"]:
             state.pop("master_param", None)
-        else:  # Take over what has been written to the parameter. Through `.data`, nothing tells.
+        else:  # Adopt outside writes to the parameter. Compare values: `.data` bumps no version.
             kept = state["master_param"] if "master_param" in state else param.float()
             state["master_param"] = torch.where(kept.to(param.dtype) == param, kept, param)
         state.setdefault("step", _NO_STEPS)
@@ -158,7 +158,7 @@ class AdamW(torch.optim.Optimizer):
                 saved["param_groups"][0].update(zip(_SCALING_IN_GROUP, copies, strict=True))
                 saved["loss_scaling"] = dict(zip(_SCALING, map(torch.clone, copies), strict=True))
 
-        with self.register_state_dict_post_hook(complete, prepend=True):  # The user's see it whole.
+        with self.register_state_dict_post_hook(complete, prepend=True):  # Before users' hooks.
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -166,7 +166,7 @@ class AdamW(torch.optim.Optimizer):
         states: dict[Tensor, Any] = {}
 
         def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            """The base class would round it to its parameter's dtype."""
+            """Set the state aside, or the base class would round it to the parameter's dtype."""
             groups = [{**self.defaults, **group} for group in saved["param_groups"]]
             for group in groups:
                 _check_hyperparameters(group)
@@ -174,7 +174,7 @@ class AdamW(torch.optim.Optimizer):
             groups[0].update(self._restored_scaling(saved))
             return {"state": {}, "param_groups": groups}
 
-        # Inside the user's hooks, so that those see the whole state.
+        # After users' pre-hooks and before their post-hooks, so that both see the whole state.
         with (
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(states), True),
@@ -195,14 +195,14 @@ class AdamW(torch.optim.Optimizer):
         indices = [index for group in groups for index in group["params"]]
         counts: dict[int, Tensor] = {}
         states = {}
-        for param, index in zip(params, indices, strict=False):  # The base class counts them.
+        for param, index in zip(params, indices, strict=False):  # The base class checks sizes.
             if not saved.get(index):
                 continue
             keys = [key for key in _LISTS.values() if key in saved[index]]
             keys = keys if param.dtype in _HALVES else keys[:2]
             state = copy.deepcopy({k: x for k, x in saved[index].items() if k not in _KEYS})
             for key in keys:
-                state[key] = saved[index][key].to(param.device, _wide(param), copy=True)
+                state[key] = saved[index][key].to(param.device, _state_dtype(param), copy=True)
             if state["exp_avg"].shape != param.shape:
                 raise ValueError(
                     f"The state of parameter {index} has shape {tuple(state['exp_avg'].shape)}"
@@ -222,10 +222,10 @@ class AdamW(torch.optim.Optimizer):
         super().__setstate__(state)
 
 
-def _read_if_several(steps: list[Tensor]) -> dict[int, int | None]:
-    """Each count, by its tensor's `id`, so that equal ones share a call again.
+def _step_counts(steps: list[Tensor]) -> dict[int, int | None]:
+    """Each step count by its tensor's `id`, so that parameters at one step can share a call.
 
-    Reading waits for the device, so a count that all share is left unread.
+    Reading synchronises with the device, so a tensor that all share is left unread.
     """
     distinct = {id(step): step for step in steps}
     return {key: int(step) if len(distinct) > 1 else None for key, step in distinct.items()}
@@ -235,11 +235,11 @@ def _as_pairs(tensor: Any) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj())
 
 
-def _wide(param: Tensor) -> torch.dtype:
+def _state_dtype(param: Tensor) -> torch.dtype:
     return torch.float32 if param.dtype in _HALVES else param.dtype
 
 
-def _refuse_unsupported(options: dict[str, Any], names: tuple[str, ...] = _CHANGE_THE_RULE) -> None:
+def _refuse_unsupported(options: dict[str, Any], names: tuple[str, ...] = _UPDATE_VARIANTS) -> None:
     for name in names:
         if given := options.get(name):
             raise ValueError(
@@ -248,7 +248,7 @@ def _refuse_unsupported(options: dict[str, Any], names: tuple[str, ...] = _CHANG
 
 
 def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
-    """As `adamw` takes them. PyTorch's optimiser takes any scalar for each."""
+    """A group's hyperparameters as `adamw` takes them. PyTorch also allows tensors for each."""
     lr, (first, second) = group["lr"], group["betas"]
     if isinstance(lr, Tensor):
         is_ready = lr.ndim == 0 and lr.dtype == torch.float32

@@ -1,4 +1,4 @@
-"""The flags that let matrix products round: float32 operands, or the sums of 16-bit ones."""
+"""PyTorch's matmul precision flags: TF32, and reduced-precision reductions in 16 bits."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,20 +18,20 @@ _SUM_FLAGS = {
 
 
 def rounding(device: str) -> str | None:
-    """How to stop products on this kind of device from being rounded, if they are."""
+    """If float32 matmuls on this kind of device use TF32 or bfloat16, how to turn that off."""
     precision = _FLAGS[device].fp32_precision if device in _FLAGS else "ieee"
     if precision in _EXACT or (device == "cpu" and not cpu_multiplies_in(precision)):
         return None
     return 'call torch.set_float32_matmul_precision("highest")'
 
 
-def narrow_sums(call: Call) -> str | None:
+def reduction_caveat(call: Call) -> str | None:
     """The caveat of a kernel that gives 16-bit operands to cuBLAS."""
-    return _narrow_sums(call.dtype) if call.device == "cuda" else None
+    return _reduction_caveat(call.dtype) if call.device == "cuda" else None
 
 
 @constant_when_traced
-def _narrow_sums(dtype: str) -> str | None:
+def _reduction_caveat(dtype: str) -> str | None:
     flags = [flag for flag in _SUM_FLAGS.get(dtype, ()) if getattr(_FLAGS["cuda"], flag)]
     if not flags:
         return None
@@ -45,12 +45,12 @@ def _narrow_sums(dtype: str) -> str | None:
 
 @contextmanager
 def exact() -> Iterator[None]:
-    with _exact_operands(), _wide_sums():
+    with _exact_operands(), _full_precision_sums():
         yield
 
 
 @contextmanager
-def _wide_sums() -> Iterator[None]:
+def _full_precision_sums() -> Iterator[None]:
     allowed = [f for flags in _SUM_FLAGS.values() for f in flags if getattr(_FLAGS["cuda"], f)]
     for flag in allowed:
         setattr(_FLAGS["cuda"], flag, False)
@@ -63,7 +63,7 @@ def _wide_sums() -> Iterator[None]:
 
 @contextmanager
 def _exact_operands() -> Iterator[None]:
-    """PyTorch has an old setting beside these flags, and raises wherever they disagree."""
+    """Set the legacy matmul precision too: PyTorch raises if it disagrees with these flags."""
     before = {device: flag.fp32_precision for device, flag in _FLAGS.items()}
     for flag in _FLAGS.values():
         flag.fp32_precision = "ieee"
@@ -74,6 +74,6 @@ def _exact_operands() -> Iterator[None]:
     finally:
         torch.set_float32_matmul_precision(old_setting)
         for device, flag in _FLAGS.items():
-            flag.fp32_precision = "none"  # A flag that followed a wider one should go on doing so.
+            flag.fp32_precision = "none"  # Inherit from the parent flag again, if it did before.
             if flag.fp32_precision != before[device]:
                 flag.fp32_precision = before[device]

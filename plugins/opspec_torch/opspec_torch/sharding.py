@@ -16,7 +16,7 @@ from opspec_torch.private_api import tree_leaves, tree_map_only
 _OPERATORS = ("attention", "mha", "compositional_attention", "dropout")
 
 
-def taking_dtensors(kernel: Kernel) -> Kernel:
+def with_dtensor_support(kernel: Kernel) -> Kernel:
     """`kernel`, run by each rank on ordinary tensors if its data is a DTensor."""
     if kernel.op not in _OPERATORS:
         return kernel
@@ -44,7 +44,7 @@ def _is_distributed(tensor: Tensor) -> bool:
 
 
 def _shared_seed(like: Any) -> Tensor:
-    """The first rank's, so that all drop alike."""
+    """Rank 0's seed, so that every rank draws the same dropout mask."""
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(torch.randint(2**62, (), device=like.device), like.device_mesh)
@@ -53,7 +53,7 @@ def _shared_seed(like: Any) -> Tensor:
 def _run_locally(
     function: Any, args: tuple[Any, ...], options: dict[str, Any], splits: bool
 ) -> Any:
-    """On each rank's batch items or heads if the call `splits`, and otherwise on the whole."""
+    """Run on each rank's shard of the batch or heads if `splits`, else on replicated tensors."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     mesh, given = args[0].device_mesh, args[0].placements

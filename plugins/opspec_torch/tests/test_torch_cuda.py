@@ -87,8 +87,8 @@ def test_a_finite_mask_survives_a_change_to_base_two(dtype):
     most = torch.finfo(dtype).max
     ordinary = torch.tensor([-math.inf, -1e30, -1e9, -3.0, 0.0, 1e-30, 1e30], dtype=dtype)
     huge = torch.tensor([-most, -most / 2, -most / 4, most / 2, most], dtype=dtype)
-    assert torch.equal(attention._within_range(ordinary), ordinary)
-    in_base_two = attention._within_range(huge).float() * math.log2(math.e)
+    assert torch.equal(attention._shrink_huge(ordinary), ordinary)
+    in_base_two = attention._shrink_huge(huge).float() * math.log2(math.e)
     assert in_base_two.isfinite().all()
     assert (in_base_two.diff() > 0).all()
 

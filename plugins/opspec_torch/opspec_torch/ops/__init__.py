@@ -1,1 +1,1 @@
-"""PyTorch's own kernels, one module an operator, each kept to the calls where it conforms."""
+"""Kernels made of PyTorch's own operators. Each module defines one, as `KERNEL`."""

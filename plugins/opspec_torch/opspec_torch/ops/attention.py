@@ -54,7 +54,7 @@ def attention(
         "dropout": dropout,
     }
     if not q.is_cpu:
-        return _on_accelerator(q, k, v, _within_range(mask) if is_added else mask, options)
+        return _on_accelerator(q, k, v, _shrink_huge(mask) if is_added else mask, options)
     # The CPU kernel's row maximum skips a NaN outside a whole vector, so the row passes for hidden.
     is_short = _is_short(k.shape[2]) or (is_causal and _is_short(q.shape[2]))
     return as_dtype(attend(q, k, v, mask, **options, fused=not is_short), dtype)
@@ -78,13 +78,13 @@ def _on_accelerator(
     with sdpa_kernel(_ALL_BUT_CUDNN) if dropout > 0 and q.is_cuda else nullcontext():
         # The fused kernels are chosen without a look at alignment, and then rely on it.
         output = attend(aligned(q), aligned(k), aligned(v), mask, **options, fused=fused)
-    if output.requires_grad and not modes.is_watched():
-        output.register_hook(functools.partial(_laid_out, strides=output.stride()))  # type: ignore[no-untyped-call]
+    if output.requires_grad and not modes.is_traced():
+        output.register_hook(functools.partial(_with_strides, strides=output.stride()))  # type: ignore[no-untyped-call]
     return output
 
 
-def _laid_out(cotangent: Tensor | None, strides: tuple[int, ...]) -> Tensor | None:
-    """cuDNN's backward pass reads a cotangent with the strides of the first one that it met."""
+def _with_strides(cotangent: Tensor | None, strides: tuple[int, ...]) -> Tensor | None:
+    """Copy to `strides`: cuDNN's backward pass reuses those of the first cotangent that it saw."""
     if cotangent is None or (cotangent.stride() == strides and starts_aligned(cotangent)):
         return cotangent
     return cotangent.new_empty_strided(cotangent.shape, strides).copy_(cotangent)
@@ -98,7 +98,7 @@ def place_rules(
     key_lengths: Tensor | None,
     segments: tuple[Tensor, Tensor] | None,
 ) -> list[Tensor]:
-    """A boolean mask for each option that hides keys by their place."""
+    """A boolean mask for each option that hides keys by position."""
     rules = []
     if segments is not None:
         rules.append(segments[0][:, None, :, None] == segments[1][:, None, None, :])
@@ -125,7 +125,7 @@ def place_rules(
 def one_mask(
     rules: list[Tensor], mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor | None:
-    """All that hides or shifts a score, as the one four-axis mask that PyTorch takes."""
+    """Merge the masks and the bias into the one four-axis mask that PyTorch takes."""
     merged = None if bias is None else as_dtype(bias, dtype)
     if mask is not None and mask.dtype == torch.bool:
         rules = [*rules, mask]
@@ -138,8 +138,8 @@ def one_mask(
     return None if merged is None else merged[(None,) * (4 - merged.ndim)]
 
 
-def _within_range(added: Any) -> Tensor:
-    """`added`, with what lies beyond 2**125 halved, and all in the same order.
+def _shrink_huge(added: Any) -> Tensor:
+    """Shrink an additive mask's magnitudes beyond 2**125 by up to half, keeping their order.
 
     CUDA's fused kernels multiply masked scores by log2(e). A row of `finfo.min` would
     overflow there, and pass for hidden.
@@ -151,7 +151,7 @@ def _within_range(added: Any) -> Tensor:
 
 
 def _for_cuda(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    """For cuDNN PyTorch 2.11 turns false into -65504, which hides nothing if a whole row has it."""
+    """An additive, aligned mask. For cuDNN, PyTorch 2.11 would turn false into a finite -65504."""
     if mask.dtype == torch.bool:
         mask = torch.where(mask, q.new_zeros(()), -math.inf)
     if mask.shape[3] != k.shape[2]:  # The memory-efficient kernel cannot broadcast along the keys.

@@ -13,7 +13,7 @@ def cross_entropy(
 ) -> Tensor:
     # PyTorch's 16-bit sums lose digits or overflow.
     wide, labels = widened(logits), as_dtype(labels, torch.int64)
-    if modes.may_peek(labels) and modes.may_peek(logits):
+    if modes.may_read_values(labels) and modes.may_read_values(logits):
         loss = _stock(wide, labels, ignore_index, label_smoothing, reduction)
     else:  # On CUDA, a label out of range would fail an assertion on the device.
         losses = row_losses(torch.log_softmax(wide, -1), labels, ignore_index, label_smoothing)
@@ -24,7 +24,7 @@ def cross_entropy(
 def _stock(
     logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float, reduction: str
 ) -> Tensor:
-    """For labels that validation has seen to be in range."""
+    """PyTorch's own loss, for labels that validation has found to be in range."""
     if labels.ndim != 1:
         rows = logits.reshape(-1, logits.shape[-1])
         loss = _stock(rows, labels.flatten(), ignore_index, smoothing, reduction)

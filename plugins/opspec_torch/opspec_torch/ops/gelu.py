@@ -19,8 +19,8 @@ def gelu(x: Tensor, *, approximate: bool) -> Tensor:
 
 
 def _is_moderate(x: Tensor) -> bool:
-    """Looking takes a fraction of the time that clamping does."""
-    if not modes.may_peek(x) or x.numel() == 0:
+    """Checking the range takes a fraction of the time that clamping does."""
+    if not modes.may_read_values(x) or x.numel() == 0:
         return False
     lowest, highest = torch.aminmax(x.detach())
     return lowest.item() > -_MODERATE and highest.item() < _MODERATE

@@ -2,7 +2,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from opspec_torch.native import as_dtype, native_kernel
-from opspec_torch.products import narrow_sums
+from opspec_torch.products import reduction_caveat
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -11,4 +11,4 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight, None if bias is None else as_dtype(bias, x.dtype))
 
 
-KERNEL = native_kernel("linear", linear, caveat=narrow_sums)
+KERNEL = native_kernel("linear", linear, caveat=reduction_caveat)

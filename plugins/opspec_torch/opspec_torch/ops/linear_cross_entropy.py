@@ -16,7 +16,7 @@ from opspec_torch.custom_ops import as_custom_op
 from opspec_torch.native import as_dtype, native_kernel, widened
 from opspec_torch.ops.cross_entropy import counted, cross_entropy, reduced, row_losses
 from opspec_torch.ops.linear import linear
-from opspec_torch.products import narrow_sums
+from opspec_torch.products import reduction_caveat
 
 _FEW_LOGITS = 2**17  # So few that chunks would cost time and save nothing.
 
@@ -88,7 +88,7 @@ def _unfused(
 
 
 def _scaled(gradients: Sequence[Tensor], factor: Tensor) -> list[Tensor]:
-    if modes.may_overwrite_saved(factor):  # A second copy of the weight's would set the peak.
+    if modes.may_overwrite_saved(factor):  # Copying the weight's gradient would raise peak memory.
         return [gradient.detach().mul_(factor) for gradient in gradients]
     return [gradient * factor for gradient in gradients]
 
@@ -103,18 +103,21 @@ def _run(
     """Return each row's loss and, given their cotangents, the gradients that `needs` marks."""
     pairs = zip(("x", "weight", "bias"), needs, strict=False)
     names = () if drows is None else tuple([name for name, need in pairs if need])
-    layout = "flipped" if inputs[1].stride(0) < inputs[1].stride(1) else "plain"
+    layout = "transposed" if inputs[1].stride(0) < inputs[1].stride(1) else "plain"
     arguments: dict[str, Any] = {"inputs": tuple(inputs), "labels": labels, "drows": drows}
     arguments |= {"needs": names, "layout": layout, **options}
     if torch.compiler.is_compiling():
-        losses, *found = _opaque_sweep(arguments)
+        losses, *found = _chunks_op(arguments)
     else:
-        losses, *found = _sweep(**arguments)
+        losses, *found = _run_chunks(**arguments)
     named = zip(names, found, strict=True)
-    return [losses, *[g.t() if (name, layout) == ("weight", "flipped") else g for name, g in named]]
+    return [
+        losses,
+        *[g.t() if (name, layout) == ("weight", "transposed") else g for name, g in named],
+    ]
 
 
-def _sweep(
+def _run_chunks(
     inputs: tuple[Tensor, ...],
     labels: Tensor,
     drows: Tensor | None,
@@ -131,7 +134,7 @@ def _sweep(
     weight, shapes = as_dtype(weight, operand), _shapes(x, weight, layout)
     found = {name: x.new_zeros(shapes[name], dtype=wide) for name in needs}
     losses = x.new_empty(rows, dtype=wide)
-    chunks = -(-rows // _most_rows(width, classes))
+    chunks = -(-rows // _max_chunk_rows(width, classes))
     length = -(-rows // chunks)
     buffer = x.new_empty((length, classes), dtype=wide)
     narrow = buffer if operand == wide else x.new_empty((length, classes))
@@ -147,35 +150,38 @@ def _sweep(
         if drows is None:
             continue
         # The rows' cotangents multiply the smaller operand or result of each product.
-        excess, dlosses = _excess_(log_p, labels[part], label_smoothing), drows[part, None].to(wide)
+        dlogits, dlosses = (
+            _dlogits_(log_p, labels[part], label_smoothing),
+            drows[part, None].to(wide),
+        )
         if "x" in needs:
-            torch.mul(operands.copy_(excess) @ weight.t(), dlosses, out=found["x"][part])
+            torch.mul(operands.copy_(dlogits) @ weight.t(), dlosses, out=found["x"][part])
         if "weight" in needs:
-            dweight = found["weight"].t() if layout == "flipped" else found["weight"]
-            dweight.addmm_((x[part] * dlosses).t(), excess)
+            dweight = found["weight"].t() if layout == "transposed" else found["weight"]
+            dweight.addmm_((x[part] * dlosses).t(), dlogits)
         if "bias" in needs:
-            found["bias"].addmv_(excess.t(), dlosses[:, 0])
+            found["bias"].addmv_(dlogits.t(), dlosses[:, 0])
     return losses, *found.values()
 
 
-def _most_rows(width: int, classes: int) -> int:
+def _max_chunk_rows(width: int, classes: int) -> int:
     """A chunk's logits take half the weight's memory, unless its products would be too small."""
     return max(width // 2, 128, 2**20 // classes)
 
 
-def _excess_(log_p: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+def _dlogits_(log_p: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     """Overwrite `log_p` with the probabilities less their targets."""
-    classes, excess = log_p.shape[1], log_p.exp_()
+    classes, dlogits = log_p.shape[1], log_p.exp_()
     if smoothing > 0:
-        excess -= smoothing / classes
+        dlogits -= smoothing / classes
     places = labels.clamp(0, classes - 1)[:, None]
-    return excess.scatter_(1, places, excess.gather(1, places) - (1 - smoothing))
+    return dlogits.scatter_(1, places, dlogits.gather(1, places) - (1 - smoothing))
 
 
 def _shapes(x: Tensor, weight: Tensor, layout: str) -> dict[str, tuple[int, ...]]:
     """The weight's gradient lies in memory as the weight does, or autograd would copy it."""
     width, classes = weight.shape
-    stored = (classes, width) if layout == "flipped" else (width, classes)
+    stored = (classes, width) if layout == "transposed" else (width, classes)
     return {"x": tuple(x.shape), "weight": stored, "bias": (classes,)}
 
 
@@ -187,8 +193,8 @@ def _results(arguments: dict[str, Any]) -> list[ArrayInfo]:
     return [ArrayInfo((x.shape[0],), dtype), *gradients]
 
 
-# A compiler would unroll the loop, and hold as many chunks at once as it pleased.
-_opaque_sweep = as_custom_op("linear_cross_entropy", lambda given: _sweep(**given), _results)
+# A compiler would unroll the loop, and might keep many chunks in memory at once.
+_chunks_op = as_custom_op("linear_cross_entropy", lambda given: _run_chunks(**given), _results)
 
 
 def declines(call: Call) -> str | None:
@@ -198,7 +204,7 @@ def declines(call: Call) -> str | None:
 
 
 def caveat(call: Call) -> str | None:
-    return narrow_sums(call) if call.dtype == "bfloat16" else None  # float16 is widened.
+    return reduction_caveat(call) if call.dtype == "bfloat16" else None  # float16 is widened.
 
 
 KERNEL = native_kernel("linear_cross_entropy", linear_cross_entropy, declines, caveat=caveat)

@@ -31,8 +31,8 @@ def softmax(
 
 
 def _normalised(scores: Tensor, axis: int) -> Tensor:
-    """With zeros for a hidden row. Looking for one is far quicker than allowing for it."""
-    if modes.may_peek(scores) and scores.numel():
+    """Softmax with zeros for a fully masked row. Checking for one is the quicker way."""
+    if modes.may_read_values(scores) and scores.numel():
         weights = torch.softmax(scores, axis)
         first = weights.select(axis, 0)
         if torch.equal(first, first):  # A hidden row is NaN throughout.

@@ -15,7 +15,7 @@ from opspec_torch import modes, private_api
 _attention = opspec.get("attention")
 
 # Models hand every keyword argument down. These are for other parts, or are in the mask already.
-_FOR_OTHERS = frozenset(
+_IGNORED = frozenset(
     {
         *("input_ids", "token_type_ids", "position_ids", "position_embeddings", "seq_idx"),
         *("cache", "past_key_values", "cache_position", "use_cache", "logits_to_keep"),
@@ -35,7 +35,7 @@ def register() -> None:
 
 
 def mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
-    """That of `sdpa` where the model allows it: boolean, or `None` if `is_causal` says it all."""
+    """The mask of `sdpa` if the model supports it: boolean, or `None` if `is_causal` is enough."""
     if _has_own_attention(type(config).__module__):
         raise NotImplementedError(
             f"{config.model_type} models compute attention themselves, so opspec's cannot be "
@@ -52,22 +52,22 @@ def mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
 
 
 def declares_sdpa(part: Any) -> bool:
-    """Whether the models of a config, or of a layer without one, keep `is_causal` true to life.
+    """Whether the models of a config, or of a layer without one, set `is_causal` reliably.
 
-    The others have met only eager attention, where the mask alone decides what is seen.
+    The others are written only for eager attention, where the mask alone decides what is seen.
     """
     return _declares_sdpa(type(part).__module__)
 
 
 @modes.constant_when_traced
 def _declares_sdpa(module: str) -> bool:
-    return _is_known(module) and all(map(private_api.supports_sdpa, _models_beside(module)))
+    return _is_known(module) and all(map(private_api.supports_sdpa, _model_classes(module)))
 
 
 @modes.constant_when_traced
 def _is_known(module: str) -> bool:
-    """Whether the models of a config are found beside it, with the attention that they use."""
-    models = _models_beside(module)
+    """Whether a config's `modeling_` module can be found, and shows which attention it uses."""
+    models = _model_classes(module)
     if _is_stock(module) or _takes_any_attention(module):
         return bool(models)
     # A user's subclass of a stock model has its attention elsewhere.
@@ -81,19 +81,19 @@ def _has_own_attention(module: str) -> bool:
 
 
 def _takes_any_attention(module: str) -> bool:
-    return hasattr(_source(module), "ALL_ATTENTION_FUNCTIONS")
+    return hasattr(_modeling_module(module), "ALL_ATTENTION_FUNCTIONS")
 
 
 def _is_stock(module: str) -> bool:
     return module.startswith("transformers.models.")
 
 
-def _source(module: str) -> Any:
+def _modeling_module(module: str) -> Any:
     return sys.modules.get(module.replace(".configuration_", ".modeling_"))
 
 
-def _models_beside(module: str) -> tuple[Any, ...]:
-    source = _source(module)
+def _model_classes(module: str) -> tuple[Any, ...]:
+    source = _modeling_module(module)
     return () if source is None or source is modeling_utils else _models_in(source)
 
 
@@ -121,16 +121,16 @@ def attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     for name, given in others.items():
-        if name not in _FOR_OTHERS and given is not None and given is not False:
+        if name not in _IGNORED and given is not None and given is not False:
             raise NotImplementedError(
                 f"{type(module).__name__} passes {name} to attention, which opspec does not "
                 'implement. Load the model with attn_implementation="eager".'
             )
     length, keys = query.shape[2], key.shape[2]
     options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": softcap or None}
-    biases = [] if position_bias is None else [_beside(query, position_bias)]
+    biases = [] if position_bias is None else [_as_addend(query, position_bias)]
     if attention_mask is not None:  # It holds causality, windows, padding and packing.
-        added = _beside(query, attention_mask[..., :keys])
+        added = _as_addend(query, attention_mask[..., :keys])
         if added.requires_grad:  # Some models add a learned bias to it, and a mask has no gradient.
             biases.append(added)
         else:
@@ -149,7 +149,7 @@ def attention(
 def _without_mask(
     module: nn.Module, length: int, keys: int, is_causal: bool | None, window: int | None
 ) -> dict[str, Any]:
-    """What `is_causal` hides, where it can be trusted. It must agree with `mask`."""
+    """The `causal` and `window` options for a call without a mask. They must agree with `mask`."""
     homes = [kind.__module__ for kind in type(module).__mro__]
     places = [type(getattr(module, "config", None)).__module__, *homes]
     known = [place for place in places if _is_known(place)]
@@ -170,7 +170,7 @@ def _without_mask(
     return options
 
 
-def _beside(query: Tensor, added: Tensor) -> Tensor:
+def _as_addend(query: Tensor, added: Tensor) -> Tensor:
     fits = not added.is_floating_point() or added.dtype in (query.dtype, torch.float32)
     return added if fits else added.float()
 
@@ -178,7 +178,7 @@ def _beside(query: Tensor, added: Tensor) -> Tensor:
 def _segments(
     query: Tensor, key: Tensor, starts: Tensor, key_starts: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """From the offsets of the sequences that are packed into one row."""
+    """Segment ids, from the offsets of the sequences that are packed into one row."""
     if len(query) != 1 or query.shape[2] != key.shape[2]:
         raise NotImplementedError(
             "opspec takes cu_seq_lens_q only for one packed row with no cache, got queries of "

@@ -1,4 +1,7 @@
-"""The loss of a causal language model, with or without its logits."""
+"""The loss of a causal language model, with or without its logits.
+
+A pickle of a patched model names `_tell_the_head` and `_project`, so never rename those.
+"""
 
 import inspect
 from functools import partial
@@ -23,7 +26,7 @@ _NEEDS_LOGITS = (
 
 
 def replace(model: Any, keep_logits: bool) -> tuple[str | None, dict[str, str]]:
-    """The operator that now gives `model`'s loss, and why any of its parts stays."""
+    """Patch `model`'s loss. Return the operator now used, and why any part was left alone."""
     if not isinstance(model, GenerationMixin) or not hasattr(type(model), "loss_function"):
         return None, {}
     if "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
@@ -66,6 +69,7 @@ def _projects(head: Any) -> bool:
 
 
 def _tell_the_head(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """A pre-hook that tells the head whether this call may leave its logits to the fused loss."""
     head = model.get_output_embeddings()
     # Whatever has wrapped or hooked it since, as FSDP does, needs its real output.
     is_alone = _projects(head) and not has_hooks(head) and not has_global_hooks()
@@ -78,7 +82,7 @@ def _project(head: Any, hidden: Tensor) -> Tensor:
         return type(head).forward(head, hidden)
     head.waits_for_loss = False
     stand_in: Any = hidden.new_empty(*hidden.shape[:-1], 0)
-    if hidden.requires_grad and not modes.is_watched():
+    if hidden.requires_grad and not modes.is_traced():
         # A further loss on the logits would otherwise count for nothing.
         stand_in = stand_in.requires_grad_().clone()
         stand_in.register_hook(_refuse_gradient)

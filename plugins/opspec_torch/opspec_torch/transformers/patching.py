@@ -2,6 +2,8 @@
 
 Models name their parts alike but vary what those compute. So a part is replaced only if it gives
 the same values and gradients as its replacement on a small input.
+
+A pickle of a patched model names the functions that replace `forward`, so never rename those.
 """
 
 import inspect
@@ -61,10 +63,10 @@ def patch(model: nn.Module, *, keep_logits: bool = True) -> Patch:
     for name, module in model.named_modules():
         if candidates := _candidates(module):
             try:
-                replaced[name], forward = _tried(module, candidates)
+                replaced[name], forward = _find_match(module, candidates)
                 module.forward = partial(_on_its_input, forward, module)
                 vars(module)["_runs_opspec"] = True
-            except _Stays as reason:
+            except _CannotPatch as reason:
                 skipped[name] = str(reason)
         loss_op, left = loss.replace(module, keep_logits)
         if loss_op:
@@ -94,7 +96,7 @@ def _is_patched(module: nn.Module) -> bool:
     return getattr(vars(module).get("forward"), "func", None) in (_on_its_input, rotary._forward)
 
 
-class _Stays(Exception):
+class _CannotPatch(Exception):
     pass
 
 
@@ -113,22 +115,24 @@ def _candidates(module: nn.Module) -> list[tuple[str, Forward]]:
     return []
 
 
-def _tried(module: nn.Module, candidates: list[tuple[str, Forward]]) -> tuple[str, Forward]:
+def _find_match(module: nn.Module, candidates: list[tuple[str, Forward]]) -> tuple[str, Forward]:
     """The candidate that gives what `module` does. The trial leaves no trace on the model."""
     if "forward" in vars(module):
-        raise _Stays(f"{'opspec' if _is_patched(module) else 'another library'} has patched it")
+        raise _CannotPatch(
+            f"{'opspec' if _is_patched(module) else 'another library'} has patched it"
+        )
     if type(module) is nn.Dropout:
         return candidates[0]
     if len(inspect.signature(module.forward).parameters) != 1:
-        raise _Stays("it takes more than one input")
+        raise _CannotPatch("it takes more than one input")
     activation = getattr(module, "act_fn", None)
     if isinstance(activation, nn.Module):
         if has_hooks(activation) or own_parameters(activation) or own_buffers(activation):
-            raise _Stays("its activation has hooks or state")
+            raise _CannotPatch("its activation has hooks or state")
         if own_modules(activation) or "forward" in vars(activation):
-            raise _Stays("its activation is wrapped or patched")
+            raise _CannotPatch("its activation is wrapped or patched")
     if any(True for _ in module.buffers(recurse=False)):
-        raise _Stays("it has buffers")
+        raise _CannotPatch("it has buffers")
     with probing.trial(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         for op, forward in candidates:
             agrees = partial(_agrees, module, _gated if op == "swiglu" else forward)
@@ -137,17 +141,17 @@ def _tried(module: nn.Module, candidates: list[tuple[str, Forward]]) -> tuple[st
                 ranks = tuple(rank for rank in _RANKS if rank == 3 or agrees(rank, training=True))
                 return op, forward if ranks == _RANKS else partial(_at_ranks, ranks, forward)
     operators = " or ".join(dict.fromkeys(op for op, _ in candidates))
-    raise _Stays(f"on a small input, it does not give what {operators} does")
+    raise _CannotPatch(f"on a small input, it does not give what {operators} does")
 
 
 def _agrees(module: nn.Module, forward: Forward, rank: int, *, training: bool) -> bool:
-    """On the CPU with random weights, and an input whose rows range from tiny to huge."""
+    """Compare `forward` with a CPU copy of `module`, on random weights and tiny to huge rows."""
     parts = module, own_modules(module).get("act_fn")
-    twins = [probing.twin(part) for part in parts if part is not None]
-    model = twins[0]
-    for part in twins:
+    copies = [probing.shallow_copy(part) for part in parts if part is not None]
+    model = copies[0]
+    for part in copies:
         part.training = training
-    parameters = own_parameters(model)  # The twin's own table.
+    parameters = own_parameters(model)  # A copy of the module's table.
     for seed, (name, parameter) in enumerate(own_parameters(module).items(), 1):
         if parameter is not None:
             parameters[name] = sample(*parameter.shape, seed=seed).requires_grad_()
@@ -155,20 +159,20 @@ def _agrees(module: nn.Module, forward: Forward, rank: int, *, training: bool) -
         names = enumerate(sorted(_GATED_PARTS))
         maps = {name: partial(torch.matmul, other=sample(8, 8, seed=seed)) for seed, name in names}
         own_modules(model).clear()
-        own_modules(model).update(maps, act_fn=twins[1].forward)
+        own_modules(model).update(maps, act_fn=copies[1].forward)
     width = len(model.weight) if "weight" in parameters else 8
     rows = sample(2, 8, width) * torch.logspace(-3, 4, 8)[:, None]
     x = rows[0, 3] if rank == 1 else rows[0] if rank == 2 else rows[(None,) * (rank - 3)]
     weights = [weight for weight in parameters.values() if weight is not None]
-    before = [probing.marks(part) for part in twins]
+    before = [probing.snapshot(part) for part in copies]
     agrees = probing.agree(model.forward, partial(forward, model), x, weights)
-    if [probing.marks(part) for part in twins] != before:
-        raise _Stays("it records something at each call")
+    if [probing.snapshot(part) for part in copies] != before:
+        raise _CannotPatch("it records something at each call")
     return agrees
 
 
 def _on_its_input(forward: Forward, module: nn.Module, *args: Any, **named: Any) -> Tensor:
-    """Each model has its own name for that."""
+    """Call `forward` on the module's one input, whichever keyword the model passes it by."""
     inputs = (*args, *named.values())
     is_dense = len(inputs) == 1 and isinstance(inputs[0], Tensor) and not inputs[0].is_nested
     if is_dense and getattr(module, "_runs_opspec", True):
@@ -212,7 +216,7 @@ def _dropout(module: Any, x: Tensor) -> Tensor:
 def _swiglu(module: Any, x: Tensor, *, activation: nn.Module | None = None) -> Tensor:
     """A pickle of version 0.1.0 names no `activation`, so it runs the model's own."""
     now: nn.Module = module.act_fn
-    # Any of these may have come since it was tried.
+    # The activation may have been swapped, hooked or patched since `patch` checked it.
     if now is not activation or has_hooks(now) or has_global_hooks() or "forward" in now.__dict__:
         return type(module).forward(module, x)
     return _gated(module, x)

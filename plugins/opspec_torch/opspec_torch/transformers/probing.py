@@ -1,4 +1,4 @@
-"""Finding out by trial whether two functions are one, and leaving no trace."""
+"""Tests whether two functions compute the same thing, without side effects on the model."""
 
 import copy
 import random
@@ -14,14 +14,14 @@ from opspec_torch import private_api
 
 
 def sample(*shape: int, seed: int = 0) -> Tensor:
-    """It leaves PyTorch's generator alone."""
+    """Normal samples, drawn without advancing PyTorch's global generator."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
 @contextmanager
 def trial(devices: Iterable[torch.device] = ()) -> Iterator[None]:
-    """With gradients on, and every random generator put back afterwards."""
+    """Enable gradients, and restore every random generator on exit."""
     others = {device for device in devices if device.type not in ("cpu", "meta")}
     kind = next((device.type for device in others), "cpu")
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -40,7 +40,7 @@ def trial(devices: Iterable[torch.device] = ()) -> Iterator[None]:
 def agree(
     theirs: Callable[..., Any], ours: Callable[..., Any], x: Tensor, weights: Sequence[Tensor]
 ) -> bool:
-    """In values and in gradients, and without drawing, as even the rarest dropout would."""
+    """Whether values and gradients match, and no random number is drawn, as by any dropout."""
 
     def step(function: Callable[..., Any]) -> tuple[Tensor, ...]:
         leaf = x.clone().requires_grad_()
@@ -55,12 +55,12 @@ def agree(
         for got, expected in zip(gradients, expected_gradients, strict=True):
             margin = 1e-4 * expected.abs().max().item()
             torch.testing.assert_close(got, expected, rtol=0, atol=margin)
-    except Exception:  # Another meaning may also be another shape, or other arguments.
+    except Exception:  # A different function may also fail on these shapes or arguments.
         return False
     return torch.equal(torch.get_rng_state(), state)
 
 
-def twin(module: nn.Module) -> Any:
+def shallow_copy(module: nn.Module) -> Any:
     """A shallow copy, with its own copy of each attribute that a call could add or write to."""
     made = copy.copy(module)
     for name, value in vars(module).items():
@@ -71,8 +71,8 @@ def twin(module: nn.Module) -> Any:
     return made
 
 
-def marks(module: nn.Module) -> dict[str, Any]:
-    """What changes if a call records something on `module`."""
+def snapshot(module: nn.Module) -> dict[str, Any]:
+    """A summary of `module`'s attributes, which changes if a call writes to any."""
 
     def mark(value: Any) -> Any:
         if isinstance(value, Tensor):

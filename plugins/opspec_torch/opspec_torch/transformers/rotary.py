@@ -1,4 +1,4 @@
-"""What a model that version 0.1.0 patched and pickled names as its attention's `forward`."""
+"""Lets models patched and pickled by version 0.1.0 load: their attention names `_forward`."""
 
 from typing import Any
 

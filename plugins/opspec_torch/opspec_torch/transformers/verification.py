@@ -86,10 +86,10 @@ class _Run(NamedTuple):
 
 
 def _run(model: nn.Module, inputs: Mapping[str, Any], attention: str | None) -> _Run:
-    """A copy of `model` as it is or, given an `attention`, without opspec."""
+    """Run a copy of `model`: as it is or, given a stock `attention`, without opspec."""
     run = _Run({}, {}, {p.dtype for p in model.parameters() if p.is_floating_point()})
     devices = {parameter.device for parameter in model.parameters()}
-    with trial(devices):  # Some models draw even in eval mode.
+    with trial(devices):  # Some models draw random numbers even in eval mode.
         twin = _copy(model)
         without_logits = list(filter(leaves_out_logits, twin.modules()))
         if attention is not None:
@@ -103,7 +103,7 @@ def _run(model: nn.Module, inputs: Mapping[str, Any], attention: str | None) -> 
 
 
 def _copy(model: nn.Module) -> nn.Module:
-    """With parameters of its own, since a call may write to them, and they may have hooks."""
+    """A deep copy in eval mode. A call may write to the parameters, and they may have hooks."""
     held = (x for module in model.modules() for x in vars(module).values())
     # `deepcopy` refuses a tensor that has been computed, such as the weight of `weight_norm`.
     computed = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and x.grad_fn}
@@ -198,7 +198,7 @@ def _error(got: Tensor | None, expected: Tensor | None, floor: float) -> float:
 
 
 def _rms(x: Tensor) -> float:
-    """Of the finite elements."""
+    """The root mean square, with non-finite elements taken as 0."""
     x = x.to_dense().float().nan_to_num(0, 0, 0)
     largest = x.abs().max().item() if x.numel() else 0
     return largest and largest * (x / largest).square().mean().sqrt().item()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opspec import ArrayInfo, Call, Kernel
-from opspec_torch.crossover import when_opaque
+from opspec_torch.crossover import defers_custom_op
 from opspec_torch.cuda import is_hopper, needs_capability
 from opspec_torch.custom_ops import Results, as_custom_op
 from opspec_torch.triton.casts import INTERPRETED
@@ -55,7 +55,7 @@ def triton_kernel(
     run_forward = as_custom_op(f"triton_{op}", launch_forward, results)
 
     def function(*arrays: Any, **options: Any) -> Any:
-        with torch.no_grad():  # An array that has no gradient here may still ask for one.
+        with torch.no_grad():  # A non-differentiable argument may still require grad.
             outputs = run_forward(dict(zip(names, arrays, strict=False)) | options)
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -70,7 +70,7 @@ def triton_kernel(
         declines=_declines,
         backward=None if backward is None else _as_operator(op, backward, names),
         reads_result=op == "softmax",
-        defers=when_opaque,
+        defers=defers_custom_op,
         name="triton",
         has_run_on=is_hopper,
     )

@@ -75,7 +75,7 @@ def _cross_entropy_backward(
 
 
 def _target(logits: Tensor, smoothing: float) -> tuple[float, float | None]:
-    """The share of the target that is on the label, and that on each class if there is any."""
+    """The target probability of the label, and that added to each class by any smoothing."""
     return 1.0 - smoothing, smoothing / logits.shape[-1] if smoothing else None
 
 

@@ -1,4 +1,4 @@
-"""Sums of exponentials along a row, a block at a time."""
+"""Online softmax: a row's maximum and sum of exponentials, a block at a time."""
 
 import triton
 import triton.language as tl

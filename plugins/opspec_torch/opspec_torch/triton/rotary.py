@@ -1,4 +1,4 @@
-"""Rotary embedding. The backward pass is the same kernel, turning the other way."""
+"""Rotary embedding. The backward pass is the same kernel, rotating the other way."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from opspec_torch.triton.tiling import Tiling
 
 @triton.jit
 def _rotary(plan, x, cos, sin, y, direction, pairs, INTERLEAVED: tl.constexpr, REST: tl.constexpr):
-    """A program turns half a block of pairs, and copies what its block has beyond all pairs."""
+    """A program rotates `BLOCK / 2` pairs, and copies its block's channels that do not rotate."""
     HALF: tl.constexpr = (plan.BLOCK + 1) // 2
     rows, block = tl.program_id(0) // plan.blocks, tl.program_id(0) % plan.blocks
     tile = tile_at(plan, rows, block)
@@ -22,8 +22,8 @@ def _rotary(plan, x, cos, sin, y, direction, pairs, INTERLEAVED: tl.constexpr, R
     if INTERLEAVED:  # Loading every other channel would forgo vector loads.
         both = Tile(tile.rows, tile.columns, tile.inside & (tile.columns < 2 * pairs))
         a, b = tl.split(tl.reshape(load(x, both), (plan.ROWS, HALF, 2)))
-        turned = tl.join(a * cosines - b * sines, b * cosines + a * sines)
-        store(y, both, tl.reshape(turned, (plan.ROWS, plan.BLOCK)))
+        rotated = tl.join(a * cosines - b * sines, b * cosines + a * sines)
+        store(y, both, tl.reshape(rotated, (plan.ROWS, plan.BLOCK)))
     else:
         second = Tile(first.rows, first.columns + pairs, first.inside)
         a, b = load(x, first), load(x, second)
@@ -34,7 +34,7 @@ def _rotary(plan, x, cos, sin, y, direction, pairs, INTERLEAVED: tl.constexpr, R
         store(y, rest, load(x, rest))
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, direction: float) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, direction: float) -> Tensor:
     y, pairs = new_like(x), cos.shape[-1]
     if pairs == 0:
         return y.copy_(x)
@@ -47,13 +47,13 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, direction: flo
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
-    return _turn(x, cos, sin, interleaved, 1.0)
+    return _rotate(x, cos, sin, interleaved, 1.0)
 
 
 def backward(
     cotangent: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, **_: Any
 ) -> dict[str, Tensor]:
-    return {"x": _turn(cotangent, cos, sin, interleaved, -1.0)}
+    return {"x": _rotate(cotangent, cos, sin, interleaved, -1.0)}
 
 
 KERNEL = triton_kernel("rotary", rotary, backward)
