@@ -147,7 +147,7 @@ class Search:
             if "input_ids" not in self.takes:
                 grid[1, 2] = 8
             count = int(grid.prod(1).sum())
-            shapes = [(count, width) for width in widths]
+            shapes: list[tuple[int, ...]] = [(count, width) for width in widths]
             if type(patch) is int:
                 shapes += [(*lead, colours, patch, patch) for lead in ((count,), (1, count))]
             merge = torch.full((2,), self._size("spatial_merge_size", "merge_size") or 1)

@@ -12,7 +12,7 @@ from opspec_conformance._tolerances.formats import Format, Values
 VERSION = 1
 MARGIN = 4.0
 SIMULATIONS = 8
-# A bias is one draw, judged abiasest a spread estimated from eight. Their ratio follows Student's
+# A bias is one draw, judged against a spread estimated from eight. Their ratio follows Student's
 # t, which passes 4 once in 250 outputs, and 12 once in 500,000.
 BIAS_MARGIN = 12.0
 _NOISE_OVER_SIGNAL = 1e3
