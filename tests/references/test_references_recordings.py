@@ -60,10 +60,10 @@ class Recording:
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-10, err_msg=self.id, strict=True)
 
     def assert_conforms(self, result):
-        def replay(*arrays, **options):
+        def recorded(*arrays, **options):
             return self.results[result].copy()
 
-        assert_conforms("compositional_attention", replay, **self.arguments)
+        assert_conforms("compositional_attention", recorded, **self.arguments)
 
 
 def test_outputs_match(recordings):
