@@ -135,7 +135,8 @@ def test_a_skipped_file_is_not_traced_after_a_fallback(tmp_path):
         names = runpy.run_path(str(path))
         if is_skipped:
             private_api.skip_bytecode_tracing(names["is_traced"])
-        return paddle.jit.to_static(names["caller"])(tensor(1))
+        with paddle.jit.sot.utils.min_graph_size_guard(0):  # Or so small a graph is not kept.
+            return paddle.jit.to_static(names["caller"])(tensor(1))
 
     assert is_traced("traced", is_skipped=False)
     assert not is_traced("skipped", is_skipped=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 import opspec
 from opspec_conformance import check
@@ -15,6 +16,8 @@ PAGE = (Path(__file__).parents[3] / "docs/evidence/defects-tensorflow.md").read_
     encoding="utf-8"
 )
 STOCK = {f"{kernel.op}/{kernel.name}": kernel for kernel in stock.kernels()}
+# Where oneDNN is off, as on a processor without AVX-512, its defects must not show.
+ABSENT = "" if IsMklEnabled() else "".join(re.findall(r"\| oneDNN's .*", PAGE))
 EXAMPLES = re.findall(r"\| `([^`]+)` \| ([\w.-]+) \| ([\w.-]+) \| `", PAGE)
 
 
@@ -31,6 +34,7 @@ def test_an_example_gives_what_the_page_says(expression, gives, right):
     names = {}
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
     assert gives != right
+    gives = right if f"`{expression}`" in ABSENT else gives
     if gives == "raises":
         with pytest.raises(tf.errors.OpError):
             eval(expression, names)
@@ -46,7 +50,7 @@ def test_a_listed_case_fails_on_keras_and_passes_on_opspec(kernel, case_id):
     def status(kernel):
         return check(kernel, cases=[case_id]).results[0].status
 
-    assert status(kernel) == "failed"
+    assert status(kernel) == ("passed" if f"`{case_id}`" in ABSENT else "failed")
     ours = [other for other in backend.kernels() if other.op == kernel.op and other.name != "simd"]
     assert set(map(status, ours)) - {"declined"} == {"passed"}
 
