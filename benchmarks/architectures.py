@@ -3,14 +3,15 @@
     python benchmarks/architectures.py [--jobs N] [MODEL_TYPE ...]
 
 Each is patched, loaded with opspec's attention, and verified with and without padding, on each
-medium that it takes. A match says which it had to go without. Exits with 1 if any is wrong, or
-raises anything but a refusal.
+medium that it takes. A match says which it had to go without. Exits with 1 unless each matches,
+is refused or is not built.
 """
 
 import argparse
 import copy
 import multiprocessing
 import resource
+import signal
 import sys
 import warnings
 from collections import Counter
@@ -31,12 +32,14 @@ from tiny_models.inputs import Search
 
 _MOST_PARAMETERS = 4 * 10**7
 _MOST_BYTES = 3 << 30
-_SECONDS = 60
+_CPU_SECONDS = 120  # Of CPU time, so that a busy machine loses no model.
+_SECONDS = 10 * _CPU_SECONDS
+_DRAWS = 4
 _TASKS_A_WORKER = 100  # A fresh worker drops the models' modules that the last one imported.
 
 
-def build(config: Any, attention: str) -> Any:
-    torch.manual_seed(0)
+def build(config: Any, attention: str, seed: int = 0) -> Any:
+    torch.manual_seed(seed)
     model = AutoModel.from_config(copy.deepcopy(config), attn_implementation=attention).eval()
     with torch.no_grad():  # Initial weights are so small, or zero, that mistakes would hardly show.
         for parameter in filter(torch.is_floating_point, model.parameters()):
@@ -69,7 +72,7 @@ def tiny(model_type: str) -> tuple[Any, Search]:
 
 
 def outcome(model_type: str) -> tuple[str, str]:
-    """One of "matches", "refused", "not built", "raised" and "wrong", with the reason."""
+    """One of "matches", "refused", "not built", "inconclusive", "raised" and "wrong", with the reason."""
     register()
     try:
         config, search = tiny(model_type)
@@ -80,13 +83,24 @@ def outcome(model_type: str) -> tuple[str, str]:
     except (KeyError, ValueError, NotImplementedError) as error:  # transformers' own refusals.
         return "refused" if "opspec" in str(error) else "raised", repr(error)
     patch(model)
+    notes = [f"without {name}: {error!r}" for name, error in search.failures.items()]
     for call in search.calls():
         status, reason = judge(model, call)
+        for seed in range(1, _DRAWS):  # A fault outlasts a change of weights. A near tie does not.
+            if status == "inconclusive":
+                notes.append(f"draw {seed} was inconclusive")
+                patch(model := build(config, "opspec", seed))
+                status, reason = judge(model, call)
         if status in ("wrong", "raised") and (stock := judge(search.model, call))[0] != "matches":
             return "not built", f"the stock model fails against itself: {stock[1]}"
         if status != "matches":
             return status, reason
-    return "matches", "; ".join(f"without {n}: {e!r}" for n, e in search.failures.items())
+    return "matches", "; ".join(notes)
+
+
+def limited_outcome(model_type: str) -> tuple[str, str]:
+    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # Its signal ends the worker.
+    return outcome(model_type)
 
 
 def judge(model: Any, call: dict[str, Any]) -> tuple[str, str]:
@@ -95,7 +109,10 @@ def judge(model: Any, call: dict[str, Any]) -> tuple[str, str]:
     except Exception as error:
         is_refusal = isinstance(error, NotImplementedError) and "opspec" in str(error)
         return "refused" if is_refusal else "raised", repr(error)
-    return ("matches", "") if verdict else ("wrong", f"with {', '.join(call)}: {verdict}")
+    if verdict:
+        return "matches", ""
+    status = "inconclusive" if verdict.is_inconclusive else "wrong"
+    return status, f"with {', '.join(call)}: {verdict}"
 
 
 def start_worker() -> None:
@@ -114,14 +131,17 @@ def main() -> None:
     with ProcessPool(
         arguments.jobs, _TASKS_A_WORKER, initializer=start_worker, context=spawn
     ) as pool:
-        futures = {t: pool.schedule(outcome, [t], timeout=_SECONDS) for t in arguments.model_types}
+        futures = {
+            model_type: pool.schedule(limited_outcome, [model_type], timeout=_SECONDS)
+            for model_type in arguments.model_types
+        }
         for model_type, future in futures.items():
             lost = future.exception()
             status, reason = ("lost", repr(lost)) if lost else future.result()
             counts[status] += 1
             print(f"{status:<10}{model_type:<32}{' '.join(reason.split())[:300]}", flush=True)
     print(", ".join(f"{count} {status}" for status, count in counts.most_common()))
-    sys.exit(bool(counts["wrong"] or counts["raised"]))
+    sys.exit(bool(counts.keys() - {"matches", "refused", "not built"}))
 
 
 if __name__ == "__main__":

@@ -195,6 +195,8 @@ def _cut_layers(config: Any) -> None:
     kinds = [value for value in by_layer.values() if isinstance(value[0], str)]
     kept = sorted({value.index(kind) for value in kinds for kind in value})
     kept = kept if len(kept) > 1 else [0, 1]
+    if fields.get("num_kv_shared_layers"):  # Each reuses the keys of an earlier one of its kind.
+        fields["num_kv_shared_layers"], kept = len(kept), kept * 2
     for name, value in list(fields.items()):
         if name in by_layer and count > len(kept):
             fields[name] = type(value)(value[layer] for layer in kept)

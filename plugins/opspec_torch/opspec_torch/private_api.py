@@ -121,6 +121,6 @@ def assigned_loss(module: nn.Module) -> Any:
 
 
 def replace_attention(config: Any, old: str, new: str) -> None:
-    """Change one config. The public `set_attn_implementation` refuses some models."""
+    """Change one config and none inside it. `set_attn_implementation` refuses some models."""
     if config._attn_implementation == old:
-        config._attn_implementation = new
+        config._attn_implementation_internal = new

@@ -2,8 +2,10 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +21,8 @@ from opspec_torch.transformers.probing import sample, trial
 _MOST_SHOWN = 5
 _NEGLIGIBLE = 0.01  # Of the largest gradient. Some, such as a key bias's, are only rounding.
 _MASKED = -1e4  # A logit this low has been ruled out, and says nothing of the others' size.
+_NUDGES = 4  # One tips a near tie only half the time.
+_ALIKE = 4  # Errors within this factor of each other are of one size.
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,16 @@ class Verification:
     errors: dict[str, float]
     """Each one's RMS error over its RMS, by a name such as "logits" or "d(lm_head.weight)"."""
     tolerance: float
+    rounding: dict[str, float] = field(default_factory=dict)
+    """After a failure, the stock model's own errors when its weights move by one rounding."""
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """Whether it is false, but rounding alone moves the stock model about as far."""
+        failures = self._failures()
+        return bool(failures) and all(
+            self.errors[name] <= _ALIKE * self.rounding.get(name, 0) < math.inf for name in failures
+        )
 
     def __bool__(self) -> bool:
         return not self._failures()
@@ -37,6 +51,11 @@ class Verification:
             return f"{len(self.errors)} outputs and gradients agree with the stock model's."
         lines = [f"  {name}: off by {self.errors[name]:.2g}" for name in failures[:_MOST_SHOWN]]
         counts = f"{len(failures)} of {len(self.errors)} outputs and gradients"
+        if self.is_inconclusive:
+            lines.append(
+                "Rounding the stock model's weights moves it about as far, so this call cannot "
+                "tell. Try other inputs, or fewer layers."
+            )
         return "\n".join([f"{counts} differ by over {self.tolerance:.2g}. The worst:", *lines])
 
     def _failures(self) -> list[str]:
@@ -58,8 +77,7 @@ def verify(model: nn.Module, inputs: Mapping[str, Any]) -> Verification:
         )
     ours = _run(model, inputs, None)
 
-    def against(attention: str) -> Verification:
-        stock = _run(model, inputs, attention)
+    def against(stock: _Run) -> Verification:
         if not any(y.isfinite().any() for y in stock.values.values()):
             raise ValueError(
                 "The stock model gives no finite floating-point value outside the padding, so "
@@ -69,13 +87,36 @@ def verify(model: nn.Module, inputs: Mapping[str, Any]) -> Verification:
         dtypes = [d for d in (torch.float32, *stock.dtypes) if d.itemsize > 1]
         return Verification(_errors(ours, stock), max(torch.finfo(d).eps for d in dtypes) ** 0.5)
 
-    eager = against("eager")
-    if eager or not declares_sdpa(getattr(model, "config", None)):
-        return eager
-    try:
-        return against("sdpa") or eager  # The two differ on a row that sees no key.
-    except ValueError:  # It refuses some options, such as soft-capping.
-        return eager
+    verdicts = {"eager": against(_run(model, inputs, "eager"))}
+    # The two differ on a row that sees no key, and on a boolean mask, which eager attention adds.
+    if not verdicts["eager"] and any(map(declares_sdpa, _configs(model))):
+        with suppress(ValueError):  # It refuses some options, such as soft-capping.
+            verdicts["sdpa"] = against(_run(model, inputs, "sdpa"))
+    attention = min(verdicts, key=lambda name: len(verdicts[name]._failures()))
+    return verdicts[attention] or _with_rounding(verdicts[attention], model, inputs, attention)
+
+
+def _with_rounding(
+    verdict: Verification, model: nn.Module, inputs: Mapping[str, Any], attention: str
+) -> Verification:
+    """Measure how far rounding moves the stock model, as it may if deep or near a tie."""
+    stock = _run(model, inputs, attention)
+    for seed in range(_NUDGES):
+        nudge = partial(_nudge, size=verdict.tolerance**2, seed=seed)
+        moves = _errors(_run(model, inputs, attention, nudge), stock)
+        largest = {name: max(move, verdict.rounding.get(name, 0)) for name, move in moves.items()}
+        verdict = replace(verdict, rounding=largest)
+        if verdict.is_inconclusive:
+            break
+    return verdict
+
+
+def _nudge(model: nn.Module, *, size: float, seed: int) -> None:
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in filter(torch.is_floating_point, model.parameters()):
+            noise = torch.randn(weight.shape, generator=generator, device="cpu")
+            weight.addcmul_(weight, noise.to(weight), value=size)
 
 
 class _Run(NamedTuple):
@@ -85,12 +126,19 @@ class _Run(NamedTuple):
     """Of the stock layers' outputs. They show an autocast that the model turns on itself."""
 
 
-def _run(model: nn.Module, inputs: Mapping[str, Any], attention: str | None) -> _Run:
+def _run(
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    attention: str | None,
+    change: Callable[[nn.Module], None] | None = None,
+) -> _Run:
     """Run a copy of `model`: as it is or, given a stock `attention`, without opspec."""
     run = _Run({}, {}, {p.dtype for p in model.parameters() if p.is_floating_point()})
     devices = {parameter.device for parameter in model.parameters()}
     with trial(devices):  # Some models draw random numbers even in eval mode.
         twin = _copy(model)
+        if change:
+            change(twin)
         without_logits = list(filter(leaves_out_logits, twin.modules()))
         if attention is not None:
             _make_stock(twin, attention, run.dtypes)
@@ -119,9 +167,21 @@ def _make_stock(model: nn.Module, attention: str, dtypes: set[torch.dtype]) -> N
     for module in model.modules():
         if not private_api.own_modules(module) and not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_hook(note_dtype)
-        for config in vars(module).values():
-            if isinstance(config, PreTrainedConfig):
-                private_api.replace_attention(config, "opspec", attention)
+    for config in _configs(model):  # As in a stock load, each tower has `sdpa` only if it can.
+        own = attention if declares_sdpa(config) else "eager"
+        private_api.replace_attention(config, "opspec", own)
+
+
+def _configs(model: nn.Module) -> Iterator[PreTrainedConfig]:
+    """The configs of all the model's parts, and those inside them, each once."""
+    holders: list[object] = [*model.modules()]
+    seen = set()
+    for holder in holders:
+        for config in vars(holder).values():
+            if isinstance(config, PreTrainedConfig) and id(config) not in seen:
+                seen.add(id(config))
+                holders.append(config)
+                yield config
 
 
 def _step(
