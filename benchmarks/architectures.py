@@ -72,7 +72,7 @@ def tiny(model_type: str) -> tuple[Any, Search]:
 
 
 def outcome(model_type: str) -> tuple[str, str]:
-    """One of "matches", "refused", "not built", "inconclusive", "raised" and "wrong", with the reason."""
+    """One of "matches", "refused", "not built", "inconclusive", "raised" and "wrong", and why."""
     register()
     try:
         config, search = tiny(model_type)

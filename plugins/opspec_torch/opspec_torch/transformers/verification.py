@@ -1,6 +1,7 @@
 """Comparing a model on opspec with the same model without it."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -21,7 +22,8 @@ from opspec_torch.transformers.probing import sample, trial
 _MOST_SHOWN = 5
 _NEGLIGIBLE = 0.01  # Of the largest gradient. Some, such as a key bias's, are only rounding.
 _MASKED = -1e4  # A logit this low has been ruled out, and says nothing of the others' size.
-_NUDGES = 4  # One tips a near tie only half the time.
+_NUDGES = 3  # Each is tried both ways, since only one way can tip a near tie.
+_LEAST_NUDGE = 4 * torch.finfo(torch.float32).eps  # A float32 sum gathers several roundings.
 _ALIKE = 4  # Errors within this factor of each other are of one size.
 
 
@@ -33,7 +35,7 @@ class Verification:
     """Each one's RMS error over its RMS, by a name such as "logits" or "d(lm_head.weight)"."""
     tolerance: float
     rounding: dict[str, float] = field(default_factory=dict)
-    """After a failure, the stock model's own errors when its weights move by one rounding."""
+    """After a failure, how far each of the stock model's moves if its weights are rounded."""
 
     @property
     def is_inconclusive(self) -> bool:
@@ -101,8 +103,9 @@ def _with_rounding(
 ) -> Verification:
     """Measure how far rounding moves the stock model, as it may if deep or near a tie."""
     stock = _run(model, inputs, attention)
-    for seed in range(_NUDGES):
-        nudge = partial(_nudge, size=verdict.tolerance**2, seed=seed)
+    size = max(verdict.tolerance**2, _LEAST_NUDGE)
+    for seed, sign in itertools.product(range(_NUDGES), (1, -1)):
+        nudge = partial(_nudge, size=sign * size, seed=seed)
         moves = _errors(_run(model, inputs, attention, nudge), stock)
         largest = {name: max(move, verdict.rounding.get(name, 0)) for name, move in moves.items()}
         verdict = replace(verdict, rounding=largest)
