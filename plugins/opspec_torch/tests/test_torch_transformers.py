@@ -308,28 +308,96 @@ def test_verify_refuses_what_it_cannot_compare():
         verify(model, {"input_ids": IDS})
 
 
-@pytest.mark.parametrize("fault", ["future", "gradient"])
-def test_verify_names_what_is_wrong(monkeypatch, fault):
+def break_attention(monkeypatch, fault):
     right = opspec.get("attention")
 
     def wrong(q, k, v, causal, **options):
         if fault == "future":
             return right(q, k, v, **options)
+        if fault == "slight":
+            return right(q, k, v, causal=causal, **options) * 1.002
         return right(q, k.detach(), v, causal=causal, **options)
 
     monkeypatch.setattr(sys.modules[attention.__module__], "_attention", wrong)
-    verdict = verify(on_opspec(tiny("llama"))[0], {"input_ids": IDS})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", ["future", "gradient"])
+def test_verify_names_what_is_wrong(monkeypatch, fault, dtype):
+    break_attention(monkeypatch, fault)
+    verdict = verify(on_opspec(tiny("llama").to(dtype))[0], {"input_ids": IDS})
     assert not verdict
+    assert not verdict.is_inconclusive
     assert (verdict.errors["logits"] > verdict.tolerance) == (fault == "future")
     assert verdict.errors["d(model.layers.0.self_attn.k_proj.weight)"] > 0.1
     assert "differ" in str(verdict)
 
 
+class NearTie(torch.nn.Module):
+    """One input of its ReLU is exactly 0, so the last bit of the norm decides a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.gelu = torch.nn.LayerNorm(4), torch.nn.GELU()
+        self.packed = torch.nn.Parameter(torch.ones(4).to(torch.float8_e4m3fn), requires_grad=False)
+        self.x = torch.tensor([-1.0, 0.0, 1.0, 2.0])
+        self.threshold = self.norm(self.x)[2].item()
+
+    def forward(self):
+        return (self.norm(self.x) - self.threshold).relu(), self.gelu(self.x)
+
+
+@pytest.mark.parametrize("has_a_fault", [False, True])
+def test_verify_tells_a_near_tie_from_a_fault_beside_it(monkeypatch, has_a_fault):
+    def rounded_up(x, weight, bias, eps):
+        return torch.nn.functional.layer_norm(x, (4,), weight, bias, eps) * (1 + 2**-22)
+
+    model = NearTie()
+    patch(model)
+    monkeypatch.setitem(patching._OPERATORS, "layer_norm", rounded_up)
+    if has_a_fault:
+        monkeypatch.setitem(patching._OPERATORS, "gelu", lambda x, approximate: x.relu())
+    verdict = verify(model, {})
+    assert not verdict
+    assert verdict.is_inconclusive == ("cannot tell" in str(verdict)) == (not has_a_fault)
+
+
+class Towers(torch.nn.Module):
+    """BERT gets a boolean mask, as in Grounding DINO. Splinter has no `sdpa`."""
+
+    def __init__(self):
+        super().__init__()
+        configs = (AutoConfig.for_model(kind, **TINY) for kind in ("bert", "splinter"))
+        self.bert, self.splinter = (
+            transformers.AutoModel.from_config(config, attn_implementation="opspec")
+            for config in configs
+        )
+
+    def forward(self, ids):
+        mask = torch.ones(2, 1, 12, 12, dtype=torch.bool).tril()
+        return self.bert(ids, attention_mask=mask)[0], self.splinter(ids)[0]
+
+
+def test_verify_gives_each_tower_the_stock_attention_that_it_supports():
+    register()
+    assert verify(Towers(), {"ids": IDS})
+
+
+@pytest.fixture(scope="module")
+def sweep():
+    return runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/architectures.py"))
+
+
 # A decoder and an encoder whose `is_causal` is untrue, learned biases in a mask, and audio.
 @pytest.mark.parametrize("model_type", ["pegasus_x", "splinter", "beit", "wav2vec2", "bart"])
-def test_a_sample_of_the_sweep_of_architectures(model_type):
-    sweep = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/architectures.py"))
+def test_a_sample_of_the_sweep_of_architectures(sweep, model_type):
     assert sweep["outcome"](model_type) == ("matches", "")
+
+
+@pytest.mark.parametrize("fault", ["future", "gradient", "slight"])
+def test_the_sweep_calls_a_fault_wrong(monkeypatch, sweep, fault):
+    break_attention(monkeypatch, fault)
+    assert sweep["outcome"]("llama")[0] == "wrong"
 
 
 def test_a_window_that_the_stock_mask_lacks_is_not_applied():

@@ -117,9 +117,10 @@ def _with_rounding(
 def _nudge(model: nn.Module, *, size: float, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for weight in filter(torch.is_floating_point, model.parameters()):
-            noise = torch.randn(weight.shape, generator=generator, device="cpu")
-            weight.addcmul_(weight, noise.to(weight), value=size)
+        for weight in model.parameters():
+            if weight.is_floating_point() and weight.itemsize > 1:  # Float8 has no arithmetic.
+                noise = torch.randn(weight.shape, generator=generator, device="cpu")
+                weight.addcmul_(weight, noise.to(weight), value=size)
 
 
 class _Run(NamedTuple):
