@@ -139,7 +139,7 @@ def main() -> None:
             lost = future.exception()
             status, reason = ("lost", repr(lost)) if lost else future.result()
             counts[status] += 1
-            print(f"{status:<10}{model_type:<32}{' '.join(reason.split())[:300]}", flush=True)
+            print(f"{status:<12} {model_type:<32} {' '.join(reason.split())[:300]}", flush=True)
     print(", ".join(f"{count} {status}" for status, count in counts.most_common()))
     sys.exit(bool(counts.keys() - {"matches", "refused", "not built"}))
 

@@ -23,7 +23,7 @@ _KINDS = {
     "single": r"n_group|topk_group|first_k_dense_replace|num_expert_group|n_shared_experts",
     "window": r"sliding_window(_size)?|attention_chunk_size|local_attention",
     "queries": r"num_queries|resampler_n_latents|num_query_tokens|two_stage_num_proposals"
-    r"|prediction_length",
+    r"|prediction_length|mm_tokens_per_image",
     "scan": r"(mamba_)?chunk_size|mamba_d_state|(ssm_)?state_size",
     "frames": r"max_source_positions",
     "inner": r".*(intermediate_(size|dim)|ffn_(dim|hidden_size)|feed_?forward(_dim|_size)?).*"

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from tiny_models.configs import parts
 
@@ -86,7 +87,8 @@ class Search:
         """The first of these fields, looking first in the config of the `part` of the model."""
         configs = parts(self.model.config)
         named = [v for c in configs for n, v in vars(c).items() if part and n == f"{part}_config"]
-        fields = (vars(c).get(name) for c in (*filter(None, named), *configs) for name in names)
+        first = [config for config in named if isinstance(config, PreTrainedConfig)]
+        fields = (vars(c).get(name) for c in (*first, *configs) for name in names)
         return next(filter(None, fields), None)
 
     def _texts(self) -> Iterator[Call]:
@@ -99,7 +101,7 @@ class Search:
             text["task_inputs"] = torch.rand(2, self._size("task_seq_len"))
         yield text
         if "encoder_hidden_states" in self.takes:
-            width = self._size("encoder_hidden_size", "hidden_size")
+            width = self._size("encoder_hidden_size", "hidden_size") or 1
             yield text | {"encoder_hidden_states": torch.randn(2, 9, width)}
         if "input_ids" in text and "attention_mask" in self.takes:
             yield text | {"attention_mask": torch.ones_like(ids)}
