@@ -1,6 +1,7 @@
 """What a plugin needs beyond `opspec.Kernel`, `opspec.Backend` and `opspec.Framework`."""
 
 from opspec._adapters.array_api import ArrayNamespace
+from opspec._adapters.recording import Change, Recorder, Recording, Roundings, Unrecordable
 from opspec._backends.assembly import framework_kernels
 from opspec._backends.bridge import thread_limit
 from opspec._backends.fallback import fallback_kernels
@@ -19,6 +20,7 @@ from opspec._training.registry import LayerRegistry
 __all__ = [
     "FLOAT_DTYPES",
     "ArrayNamespace",
+    "Change",
     "CompositionalOptions",
     "CompositionalPlan",
     "Engine",
@@ -27,9 +29,13 @@ __all__ = [
     "LinearPlan",
     "MultiHeadOptions",
     "MultiHeadPlan",
+    "Recorder",
+    "Recording",
+    "Roundings",
     "Trainer",
     "Training",
     "Unavailable",
+    "Unrecordable",
     "bridged_kernels",
     "check_adamw",
     "compose_mha",

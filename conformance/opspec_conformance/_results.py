@@ -1,11 +1,16 @@
 """The outcome of one kernel on one case."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, TypeAlias
 
-Status: TypeAlias = Literal["passed", "failed", "crashed", "timeout", "declined", "expected"]
+Status: TypeAlias = Literal[
+    "passed", "failed", "crashed", "timeout", "declined", "expected", "unjudged"
+]
+
+AGAINST = "against/"
+"""How the id of a case starts, if its reference is the user's own and not a contract."""
 
 
 class Rule(StrEnum):
@@ -15,7 +20,7 @@ class Rule(StrEnum):
     INVARIANT, DIVERGENCE, NO_GRADIENT = "invariant", "divergence", "no gradient"
     TYPE, SHAPE, DTYPE, DEVICE = "type", "shape", "dtype", "device"
     INPUT_CHANGED, STRAY_WRITE = "input changed", "stray write"
-    SHARED_BUFFER, UNREPEATABLE = "shared buffer", "unrepeatable"
+    SHARED_BUFFER, UNREPEATABLE, STALE = "shared buffer", "unrepeatable", "stale"
     DROPOUT_RATE, DROPOUT_REPEATS = "dropout rate", "dropout repeats"
     DROPOUT_CORRELATED = "dropout correlated"
     RAISED, CRASHED, TIMEOUT, NOT_RUN = "raised", "crashed", "timeout", "not run"
@@ -31,6 +36,11 @@ UNJUDGED_RULES = {Rule.SUITE_ERROR, Rule.NEW_DECLINE, Rule.NOW_PASSES}
 """Failures that say nothing of the kernel's answer."""
 DEVICE_FAILURES = {Rule.DEVICE_ERROR, Rule.OUT_OF_MEMORY}
 """They count as crashes: there is no answer, and the process is not to be trusted again."""
+LOST: dict[Rule, Status] = {
+    **dict.fromkeys((*DEVICE_FAILURES, Rule.CRASHED), "crashed"),
+    Rule.TIMEOUT: "timeout",
+}
+"""The status of a case in which the kernel gave no answer."""
 
 
 @dataclass(frozen=True)
@@ -67,13 +77,15 @@ class Result:
     status: Status
     findings: tuple[Finding, ...] = ()
     note: str | None = None
-    """Why it was declined, or what part of it was not judged."""
+    """Why it was declined or unjudged, or what part of it was not judged."""
     share: float | None = None
     """The worst element's error over its tolerance."""
     gradients: bool = False
     """Whether any gradient was judged."""
     printed: str = ""
     """The end of what the kernel printed, if it did not pass."""
+    resolutions: dict[str, float] = field(default_factory=dict, hash=False)
+    """Against the user's reference: the smallest relative error that each output's check sees."""
 
     @property
     def is_failure(self) -> bool:
@@ -93,6 +105,17 @@ class Result:
     def subject(self) -> tuple[str, str, str, str]:
         """What was tested: the operator, the backend, the kernel and the device."""
         return self.op, self.backend, self.kernel, self.device
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """The median time of a forward pass on the example, for a kernel and for its reference."""
+
+    op: str
+    backend: str
+    dtype: str
+    kernel_ms: float
+    reference_ms: float
 
 
 def by_subject(results: Iterable[Result]) -> dict[tuple[str, str, str, str], list[Result]]:

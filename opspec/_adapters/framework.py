@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from opspec._adapters.recording import Recorder
 from opspec._base.call import ArrayInfo
 from opspec._base.trees import Arguments, Array
 
@@ -269,7 +270,28 @@ class _Bridge(_ArrayAccess):
         return None
 
 
-class Framework(_Operations, _DispatchCaching, _Autograd, _Graphs, _Harness, _Bridge):
+class _UserCode(_ArrayAccess):
+    """The user's own functions and modules, as `check_against` runs them."""
+
+    def state(self, function: object) -> dict[str, Array]:
+        """A module's parameters and then its buffers, by name. A plain function has none."""
+        return {}
+
+    def swapping_state(
+        self, function: object
+    ) -> AbstractContextManager[Callable[[Mapping[str, Array]], None]]:
+        """A context that gives a function, which puts other arrays in place of the `state`.
+
+        Gradients must reach those arrays. At the end, the module is as it was.
+        """
+        return nullcontext(lambda state: None)
+
+    def recorder(self) -> Recorder:
+        """Provides references written in this framework."""
+        raise NotImplementedError(f"The {self.name} adapter cannot record a reference.")
+
+
+class Framework(_Operations, _DispatchCaching, _Autograd, _Graphs, _Harness, _Bridge, _UserCode):
     """Adapts one framework. `owns`, `to_numpy` and `from_numpy` are enough to test its kernels.
 
     Every other method has a default, or raises `NotImplementedError`. The adapter then goes
@@ -292,6 +314,7 @@ _INCOMPLETE = (  # An adapter that defines the first needs the second, or else t
     ("devices", "to_device", "the suite tests accelerator kernels on CPU arrays"),
     ("devices", "synchronize", "timings and errors are read before queued work has run"),
     ("to_device", "devices", "the suite tests only on the CPU"),
+    ("state", "swapping_state", "a module keeps its own parameters when it is judged"),
     ("mark_written", "custom_gradient", "bridged kernels have no gradients"),
 )
 

@@ -18,6 +18,10 @@ def laid_out(values: Values, layout: str) -> Values:
             if values.ndim < -axes[1]:
                 return laid_out(values, "stepped")
             return np.ascontiguousarray(values.swapaxes(*axes)).swapaxes(*axes)
+        case "channels_last":
+            if values.ndim < 4:
+                return values
+            return np.moveaxis(np.ascontiguousarray(np.moveaxis(values, 1, -1)), -1, 1)
         case "stepped":
             return np.repeat(values, 2, axis=-1)[..., ::2]
         case "padded":

@@ -15,7 +15,18 @@ from opspec._dispatch import registry
 from opspec_conformance._bench import driver
 from opspec_conformance._cases.suite import NoCases
 from opspec_conformance._cli import listings, scaffold
-from opspec_conformance._cli.terminal import FAILED, File, Names, deliver, long_run, option, usage
+from opspec_conformance._cli.against import AgainstFlags
+from opspec_conformance._cli.terminal import (
+    FAILED,
+    File,
+    Names,
+    deliver,
+    long_run,
+    option,
+    parse_seed,
+    refuse,
+    usage,
+)
 from opspec_conformance._report import files, text
 from opspec_conformance._runner.case_runner import CaseRunner, survey
 from opspec_conformance._runner.processes import WorkerProcess, cores
@@ -68,7 +79,7 @@ def conform(
         str | None, option("NAME", "For FILE.py:NAME. By default, the one it imports.")
     ] = None,
     level: Annotated[str, option("quick|standard|full", "How many cases.")] = "standard",
-    seed: Annotated[int, option("N", "Changes the data of every case.", min=0)] = 0,
+    seed: Annotated[str, option("N|random", "Changes the data of every case.")] = "0",
     jobs: Annotated[
         int | None, option("N", "Workers. By default one a core, up to 8.", min=1, max=256)
     ] = None,
@@ -82,12 +93,58 @@ def conform(
     json: Annotated[File, option("FILE", "Write the report here.")] = None,
     junit: Annotated[File, option("FILE", "The same, for CI.")] = None,
     html: Annotated[File, option("FILE", "The same, as one page.")] = None,
+    against: Annotated[
+        str | None,
+        option("FILE.py:NAME", "Judge by this PyTorch reference, or by a folder of them."),
+    ] = None,
+    set_: Annotated[
+        Names, typer.Option("--set", metavar="NAME=VALUE", help="With --against: a constant.")
+    ] = None,
+    shrink: Annotated[
+        bool, typer.Option("--shrink", help="With --against: scale its sizes down.")
+    ] = False,
+    keep: Annotated[
+        Names, option("WHAT", "With --against: values, shapes, strides, an input or INPUT:AXIS.")
+    ] = None,
+    range_: Annotated[
+        Names,
+        typer.Option(
+            "--range", metavar="INPUT=LOW,HIGH", help="With --against: an input's values."
+        ),
+    ] = None,
+    overwrites: Annotated[
+        Names, option("INPUT|cotangent", "With --against: what the kernel may destroy.")
+    ] = None,
+    precision: Annotated[
+        str | None, option("CLASS", "With --against: strict, fused, relaxed, float16 or bfloat16.")
+    ] = None,
+    no_gradients: Annotated[
+        bool, typer.Option("--no-gradients", help="With --against: only the forward pass.")
+    ] = False,
+    max_elements: Annotated[
+        int | None, option("N", "With --against: the most that it may hold at once.", min=1)
+    ] = None,
 ) -> None:
-    """Judge backends' kernels.
+    """Judge backends' kernels by their contracts, or a kernel by a reference of your own.
 
-    Exits with 0 if all conform, 1 if something does not, and 2 for wrong usage or if nothing ran.
+    Exits with 0 if all conform, 1 if something does not, and 2 for wrong usage or if nothing was
+    judged.
     """
+    paths = {"--json": json, "--junit": junit, "--html": html, "--write-expect": write_expect}
+    flags = AgainstFlags(
+        set_, shrink, keep, range_, overwrites, precision, no_gradients, max_elements
+    )
     with usage():
+        number = parse_seed(seed)
+        files.check_writable(paths)
+        if against is not None:
+            refuse({"--op": op, "--scenario": scenario}, "does not go with --against")
+            options = flags.options(dtype or [], device, case or [], level, number)
+            judging = flags.runner(backends or [], against, options, framework, timeout, expect)
+            with long_run() as progress:
+                found = judging.run(progress)
+            raise typer.Exit(deliver(found, paths))
+        refuse(flags.by_name(), "needs --against")
         selection = Selection(
             backends or [],
             ops=op or [],
@@ -96,12 +153,10 @@ def conform(
             case_ids=case or [],
             scenario_names=scenario or [],
             level=level,
-            seed=seed,
+            seed=number,
             expect=expect,
             framework=framework,
         )
-        paths = {"--json": json, "--junit": junit, "--html": html, "--write-expect": write_expect}
-        files.check_writable(paths)
     with long_run() as progress:
         runner: CaseRunner | ScenarioRunner
         if selection.variants is None:

@@ -61,6 +61,8 @@ def _cell(results: Sequence[Result]) -> Text:
         return plain(f"{failed}/{ran} FAIL", "bold red")
     if counts["expected"]:
         return plain(f"{counts['expected']}/{ran} known", "yellow")
+    if unjudged := counts["unjudged"]:
+        return plain(f"{ran - unjudged} ok, {unjudged} unjudged", "yellow")
     return plain(f"{ran} ok", "green") if ran else plain("-", "dim")
 
 

@@ -1,5 +1,6 @@
 """What every command uses: option types, usage errors, the progress bar and the output."""
 
+import secrets
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -33,6 +34,20 @@ _WRITERS: dict[str, Callable[[Any], str]] = {
 
 def option(metavar: str, help: str, **limits: Any) -> Any:
     return typer.Option(metavar=metavar, help=help, **limits)
+
+
+def parse_seed(seed: str) -> int:
+    if seed == "random":
+        return secrets.randbelow(2**31)
+    if not seed.isdecimal():
+        raise ValueError(f"--seed {seed}: give an integer from 0 up, or random.")
+    return int(seed)
+
+
+def refuse(flags: Mapping[str, Any], why: str) -> None:
+    """Raise if any of these flags was given."""
+    if given := [flag for flag, value in flags.items() if value]:
+        raise ValueError(f"{given[0]} {why}. Leave it out.")
 
 
 @contextmanager

@@ -33,6 +33,8 @@ class Cause:
     """Whether these cases pass in the `relaxed` class."""
     heat: HeatMap | None = None
     """Where the errors lie in the smallest case."""
+    remarks: tuple[str, ...] = ()
+    """Sentences about precision, or about how to leave such cases out."""
 
 
 def causes_by_failure(causes: Sequence[Cause]) -> dict[tuple[tuple[str, ...], str], int]:

@@ -10,7 +10,7 @@ from opspec._adapters.numpy import NUMPY
 from opspec._kernels.bound import BoundKernel
 from opspec_conformance._judge.judge import Verdict, judge
 from opspec_conformance._judge.prepared_case import PreparedCase
-from opspec_conformance._oracles.oracle import Oracle
+from opspec_conformance._oracles.oracle import BoundedOracle
 from opspec_conformance._results import DROPOUT_RULES, VALUE_RULES, Finding, Rule
 from opspec_conformance._test_kernels.kernel import Fault
 from opspec_conformance._tolerances.formats import Values
@@ -117,14 +117,14 @@ def _by_size(fault: Fault, ours: Finding, theirs: Finding) -> Similarity:
     return Similarity(Match.LOOSE, (closeness + (ours.rule == theirs.rule)) / 2)
 
 
-def _wrong_elements(oracle: Oracle, name: str, verdict: Verdict) -> Values:
+def _wrong_elements(oracle: BoundedOracle, name: str, verdict: Verdict) -> Values:
     got, exact = verdict.outputs[name].astype(np.float64), oracle.exact(name)
     if exact is None:
         return error_ratios(got, oracle.expected(name)) > 1
     return ~np.isclose(got, exact.astype(np.float64), rtol=0, atol=0, equal_nan=True)
 
 
-def _by_places(oracle: Oracle, name: str, ours: Verdict, theirs: Verdict) -> Similarity:
+def _by_places(oracle: BoundedOracle, name: str, ours: Verdict, theirs: Verdict) -> Similarity:
     a, b = (_wrong_elements(oracle, name, verdict) for verdict in (ours, theirs))
     if b.mean() > 0.8:  # Wrong everywhere is no pattern.
         return Similarity(Match.HIDDEN)
@@ -132,7 +132,7 @@ def _by_places(oracle: Oracle, name: str, ours: Verdict, theirs: Verdict) -> Sim
 
 
 @np.errstate(all="ignore")
-def _same_error(oracle: Oracle, name: str, ours: Verdict, theirs: Verdict) -> bool:
+def _same_error(oracle: BoundedOracle, name: str, ours: Verdict, theirs: Verdict) -> bool:
     """Whether two wrong outputs are much nearer to each other than to the right one."""
     if name not in ours.outputs or name not in theirs.outputs:
         return False

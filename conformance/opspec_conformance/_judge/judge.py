@@ -16,7 +16,6 @@ from opspec_conformance._judge.prepared_case import PreparedCase
 from opspec_conformance._oracles.inputs import GRAPH_CALLS, Inputs
 from opspec_conformance._results import DEVICE_FAILURES, Finding, Result, Rule, Status
 from opspec_conformance._tolerances.formats import Values
-from opspec_conformance._tolerances.rules import compare, compare_bits
 
 
 @dataclass
@@ -146,13 +145,8 @@ class _Judge:
             verdict.note = f"values not judged: {oracle.why_unjudged}"
             return
         for name, got in outputs.items():
-            if (exact := oracle.exact(name)) is not None:
-                verdict.error_ratio = verdict.error_ratio or 0.0
-                yield from filter(None, [compare_bits(got, exact, name)])
-                continue
-            expected = oracle.expected(name)
-            for corner, tile in self._distinct_tiles(got, expected.value.shape):
-                ratio, finding = compare(tile, expected)
+            for corner, tile in self._distinct_tiles(got, self.inputs.outputs[name].shape):
+                ratio, finding, _ = oracle.compare(name, tile)
                 verdict.error_ratio = max(verdict.error_ratio or 0.0, ratio)
                 if finding and finding.worst:
                     index = tuple(map(int, corner + finding.worst.index))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from opspec._base.trees import Arguments
 from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._oracles.oracle import Oracle
+from opspec_conformance._oracles.oracle import BoundedOracle
 from opspec_conformance._results import Finding
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance._tolerances.mask_statistics import Mask
@@ -20,7 +20,9 @@ class OperatorChecks:
 
     may_raise: Callable[[Inputs], bool] | None = None
     """Whether the contract lets a kernel answer these inputs with an exception."""
-    invariants: Callable[[Inputs, dict[str, Values], Oracle], Iterable[Finding]] | None = None
+    invariants: Callable[[Inputs, dict[str, Values], BoundedOracle], Iterable[Finding]] | None = (
+        None
+    )
     """Checks, such as that rows sum to 1, that work even where the tolerance is uselessly wide."""
     dropout_mask: Callable[[Probe, Arguments], Mask] | None = None
     """Finds which elements the kernel drops."""
@@ -34,12 +36,12 @@ class PreparedCase:
 
     id: str
     inputs: Inputs
-    make_oracle: Callable[[Inputs, str, Values | None], Oracle]
+    make_oracle: Callable[[Inputs, str, Values | None], BoundedOracle]
     """From the inputs, a precision class, and the elements that the kernel's dropout kept."""
     checks: OperatorChecks
-    _oracles: dict[tuple[str, bytes], Oracle] = field(default_factory=dict, init=False)
+    _oracles: dict[tuple[str, bytes], BoundedOracle] = field(default_factory=dict, init=False)
 
-    def oracle(self, precision: str, kept: Values | None) -> Oracle:
+    def oracle(self, precision: str, kept: Values | None) -> BoundedOracle:
         key = (precision, b"" if kept is None else kept.tobytes())
         if key not in self._oracles:
             if len(self._oracles) > 2:  # Each kernel may bring a dropout mask of its own.

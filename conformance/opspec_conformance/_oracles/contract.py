@@ -10,9 +10,10 @@ from opspec._base.trees import arrays_of, map_arrays
 from opspec._contracts.contract import name_results, pack_results
 from opspec._contracts.reference import Reference
 from opspec_conformance._oracles.inputs import Inputs, gradient_name
+from opspec_conformance._tolerances import rules
 from opspec_conformance._tolerances.error_model import Arithmetic, Bounds, Simulation
 from opspec_conformance._tolerances.formats import FORMATS, PRECISIONS, Values
-from opspec_conformance._tolerances.rules import Expected
+from opspec_conformance._tolerances.rules import Expected, Outcome
 from opspec_conformance._tolerances.tracked import Tracked
 
 
@@ -32,6 +33,16 @@ class ContractOracle:
         self._bounded = _exact_results(inputs) if is_exact else self._run(bounds)
         overflows = "an intermediate that it may store overflows"
         self.why_unjudged = overflows if bounds.overflowed else None
+
+    def compare(self, name: str, got: Values) -> Outcome:
+        if (exact := self.exact(name)) is not None:
+            return Outcome(0.0, rules.compare_bits(got, exact, name))
+        return Outcome(*rules.compare(got, self.expected(name)))
+
+    def error_ratios(self, name: str, got: Values) -> Values:
+        if (exact := self.exact(name)) is not None:
+            return np.where(rules.wrong_bits(got, exact), np.inf, 0.0)
+        return rules.error_ratios(got.astype(np.float64), self.expected(name))
 
     def exact(self, name: str) -> Values | None:
         found = self._bounded[name]

@@ -1,9 +1,9 @@
-"""All that the judge asks of a reference."""
+"""All that a judge asks of a reference. Contracts and recordings both provide it."""
 
 from typing import Protocol
 
 from opspec_conformance._tolerances.formats import Values
-from opspec_conformance._tolerances.rules import Expected
+from opspec_conformance._tolerances.rules import Expected, Outcome
 
 
 class Oracle(Protocol):
@@ -11,6 +11,16 @@ class Oracle(Protocol):
 
     why_unjudged: str | None
     """Why no value of this call can be judged, if none can."""
+
+    def compare(self, name: str, got: Values) -> Outcome:
+        """Judge the kernel's values for one output."""
+
+    def error_ratios(self, name: str, got: Values) -> Values:
+        """Each element's error over its tolerance."""
+
+
+class BoundedOracle(Oracle, Protocol):
+    """A contract's, whose bounds also serve its invariants and the search for a known fault."""
 
     def exact(self, name: str) -> Values | None:
         """The output, if it is discrete and so is judged bit for bit."""

@@ -15,7 +15,7 @@ from typing import Any
 from opspec._dispatch import registry
 from opspec_conformance._diagnosis.causes import Cause
 from opspec_conformance._report import files, html, junit, text
-from opspec_conformance._results import Result
+from opspec_conformance._results import AGAINST, Result, Timing, by_subject
 from opspec_conformance._tolerances import rules
 
 FORMAT = 1
@@ -28,6 +28,8 @@ class Report:
         results: One for each kernel and case.
         untested: What the run could not cover, and why.
         errors: Why a backend that should have run did not.
+        notes: What else the verdict rests on, such as a reference that fails its own tolerance.
+        timings: For each kernel that was timed beside the user's reference.
     """
 
     def __init__(
@@ -42,13 +44,21 @@ class Report:
         errors: Sequence[str] = (),
         advice: str = "",
         scenarios: Mapping[str, int] | None = None,
+        notes: Sequence[str] = (),
+        timings: Sequence[Timing] = (),
     ) -> None:
+        self.notes, self.timings = (*notes, *text.resolutions(results)), tuple(timings)
         self._devices = devices or {}
         self.results = tuple(results)
         partial = Counter((r.op, r.backend, r.kernel, r.note) for r in results if r.is_partial)
         self.untested = tuple(untested) + tuple(
             f"part of {count} {op} cases of {backend}/{kernel}: {note}."
             for (op, backend, kernel, note), count in partial.items()
+        )
+        unjudged = Counter((r.op, r.dtype, r.note) for r in results if r.status == "unjudged")
+        self.untested += tuple(
+            f"{count} {dtype} case{'s' * (count > 1)} of {op}, left unjudged: {note}."
+            for (op, dtype, note), count in unjudged.items()
         )
         self._advice, self._scenarios = advice, scenarios or {}
         self.errors = tuple(errors)
@@ -60,12 +70,18 @@ class Report:
 
     @property
     def ran(self) -> bool:
-        return any(result.status != "declined" for result in self.results)
+        """Whether anything was judged."""
+        return any(result.status not in ("declined", "unjudged") for result in self.results)
 
     @property
     def ok(self) -> bool:
-        """Whether something ran, and all of it conforms."""
-        return self.ran and not self.failures and not self.errors
+        """Whether something was judged, of every kernel that ran, and all of it conforms."""
+        return self.ran and not (self.failures or self.errors or self._has_unjudged_kernel)
+
+    @property
+    def _has_unjudged_kernel(self) -> bool:
+        statuses = ({r.status for r in own} for own in by_subject(self.results).values())
+        return any(seen - {"declined"} == {"unjudged"} for seen in statuses)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -79,24 +95,32 @@ class Report:
         counts = Counter(result.status for result in self.results)
         tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
         verdict = "Conforms" if self.ok else "Does not conform" if self.ran else "Nothing ran"
+        if self._has_unjudged_kernel and not self.failures:
+            verdict = "Not all judged" if self.ran else "Not judged"
         return f"{verdict}: {tally}." if tally else f"{verdict}."
 
     def details(self) -> str:
         parts = [text.cause(cause, self._replay(cause.smallest)) for cause in self.causes]
         parts += [text.paragraph(f"Error: {error}") for error in self.errors]
-        notes = [text.paragraph(f"Not tested: {what}") for what in self.untested]
+        notes = list(map(text.paragraph, self._notes_and_timings()))
+        notes += [text.paragraph(f"Not tested: {what}") for what in self.untested]
         if self.failures and self._advice:
             notes.append(text.paragraph(self._advice))
         if not self.ran:
-            reasons = Counter(result.note for result in self.results).most_common(3)
+            declines = (result.note for result in self.results if result.status == "declined")
+            reasons = Counter(declines).most_common(3)
             notes += [text.paragraph(f"Declined {n} times: {reason}") for reason, n in reasons]
         return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
+
+    def _notes_and_timings(self) -> list[str]:
+        return [*self.notes, *map(text.timing, self.timings)]
 
     def __repr__(self) -> str:
         return f"{self.summary()}\n\n{self.details()}".strip()
 
     def to_json(self) -> str:
-        ops = sorted({result.op for result in self.results} - set(self._scenarios))
+        of_contracts = {r.op for r in self.results if not r.case.startswith(AGAINST)}
+        ops = sorted(of_contracts - set(self._scenarios))
         document = {
             "format": FORMAT,
             "ok": self.ok,
@@ -109,6 +133,8 @@ class Report:
             },
             "errors": self.errors,
             "untested": self.untested,
+            "notes": self.notes,
+            "timings": [asdict(timing) for timing in self.timings],
             "causes": [asdict(c) | {"replay": self._replay(c.smallest)} for c in self.causes],
             "results": [asdict(result) for result in self.results],
         }
@@ -122,6 +148,7 @@ class Report:
         return files.render(
             "report.html",
             report=self,
+            notes=self._notes_and_timings(),
             settings=self._settings | self._devices,
             environment=environment(),
             data=html.page_data(self.results, self.causes, self._replay),

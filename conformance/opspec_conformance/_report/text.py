@@ -3,13 +3,15 @@
 import inspect
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from opspec import Contract
 from opspec_conformance._diagnosis.causes import Cause
-from opspec_conformance._results import Element, Finding, Result, Rule
+from opspec_conformance._results import Element, Finding, Result, Rule, Timing
+from opspec_conformance._tolerances.ensemble import COARSEST
 
 _MOST_FINDINGS = 3
+_MOST_OUTPUTS = 6
 
 
 def printable(text: str) -> str:
@@ -50,7 +52,7 @@ def title(found: Cause) -> str:
 
 
 def diagnosis(found: Cause) -> list[str]:
-    return [*mistake(found), *([f"Fails: {found.shared}"] if found.shared else [])]
+    return [*mistake(found), *([f"Fails: {found.shared}"] if found.shared else []), *found.remarks]
 
 
 def mistake(found: Cause) -> Iterator[str]:
@@ -85,3 +87,30 @@ def _worst(worst: Element) -> Iterator[str]:
     yield f"worst at [{index}]: got {worst.got:.8g}, expected {worst.expected:.8g}{exactly}"
     if worst.pass_mark > 0 and math.isfinite(error):
         yield f"{error / worst.pass_mark:.3g} times the tolerance of {worst.pass_mark:.2g}"
+
+
+def resolutions(results: Sequence[Result]) -> Iterator[str]:
+    """For each reference and dtype, the smallest error in each output that some case would see."""
+    finest: dict[tuple[str, str], dict[str, float]] = {}
+    for result in results:
+        for name, size in result.resolutions.items():
+            sizes = finest.setdefault((result.op, result.dtype), {})
+            sizes[name] = min(sizes.get(name, math.inf), size)
+    for (op, dtype), sizes in finest.items():
+        names = list(sizes)
+        if len(names) > _MOST_OUTPUTS:
+            names = [names[0], *sorted(names[1:], key=lambda name: -sizes[name])]
+        shown = [f"{name} {_resolution(sizes[name])}" for name in names[:_MOST_OUTPUTS]]
+        if rest := names[_MOST_OUTPUTS:]:
+            shown.append(f"{len(rest)} more {_resolution(sizes[rest[0]])} or finer")
+        yield f"The smallest relative error that would fail ({op}, {dtype}): {', '.join(shown)}."
+
+
+def _resolution(size: float) -> str:
+    return "none" if size > COARSEST else f"{size:.1e}" if size else "exact"
+
+
+def timing(found: Timing) -> str:
+    ratio = found.reference_ms / found.kernel_ms
+    times = f"{found.kernel_ms:.3g} ms, and the reference {found.reference_ms:.3g} ms"
+    return f"Time ({found.op}, {found.dtype}): the kernel takes {times}: {ratio:.2f} times as fast."

@@ -12,8 +12,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from opspec_conformance import scenarios
+from opspec_conformance._against.variations import Variation
 from opspec_conformance._cases.case import Case
-from opspec_conformance._results import Finding, Result, Rule
+from opspec_conformance._results import AGAINST, Finding, Result, Rule
 
 _OUTCOMES = ("failed", "declined")
 
@@ -41,7 +42,7 @@ def _outcome(result: Result) -> str | None:
     # If the values of a partial pass were judged, the part left out is its gradients.
     if result.status == "declined" or (result.is_partial and result.share is not None):
         return "declined"
-    return None if result.status == "passed" else "failed"
+    return None if result.status in ("passed", "unjudged") else "failed"
 
 
 class Expectations:
@@ -98,7 +99,9 @@ def _parse(number: int, words: list[str]) -> _Entry:
             f"expected [failed|declined] [BACKEND[/KERNEL]] CASE, got {' '.join(words)!r}."
         )
     kernel = rest[0] if rest else "*"
-    if "*" not in case:
+    if case.startswith(AGAINST) and "*" not in case:
+        case = Variation.parse(case).id
+    elif "*" not in case:
         case = (scenarios.parse if scenarios.is_variant(case) else Case.parse)(case).id
     return _Entry(number, outcome, kernel if "/" in kernel else f"{kernel}/*", case)
 

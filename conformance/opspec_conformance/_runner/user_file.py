@@ -1,5 +1,6 @@
 """`FILE.py:NAME`: a function in a file, as a backend of its own."""
 
+import ast
 import functools
 import importlib.util
 import sys
@@ -40,12 +41,12 @@ def kernels_in(source: str, options: FileOptions) -> tuple[BoundKernel, ...]:
     path, _, name = source.rpartition(":")
     module = _imported(Path(path).resolve())
     if not hasattr(module, name):
-        own = [key for key, value in vars(module).items() if _is_own(value, module)]
+        own = [key for key, value in vars(module).items() if is_own(value, module)]
         raise ValueError(nearest("function", name, own))
     found = getattr(module, name)
     kernels = found if isinstance(found, list | tuple) else [found]
     if not all(isinstance(kernel, Kernel) for kernel in kernels):
-        op, framework = _operator(name, options), options.framework or _framework(module)
+        op, framework = _operator(name, options), options.framework or framework_of(module, "numpy")
         kernel = Kernel(op, found, framework=framework, devices=None, dtypes=[*FORMATS], name=name)
         kernels = [kernel]
     return tuple(registry.bind(kernel, source) for kernel in kernels)
@@ -53,17 +54,26 @@ def kernels_in(source: str, options: FileOptions) -> tuple[BoundKernel, ...]:
 
 @functools.cache
 def _imported(path: Path) -> ModuleType:
-    sys.path.insert(0, str(path.parent))  # As for a script, so that it finds its neighbours.
+    return executed(path, parsed(path))
+
+
+def parsed(path: Path) -> ast.Module:
+    return ast.parse(path.read_bytes(), str(path))
+
+
+def executed(path: Path, tree: ast.Module) -> ModuleType:
+    """The module that `tree` makes, as if it had been imported from `path`."""
+    if str(path.parent) not in sys.path:  # As for a script, so that it finds its neighbours.
+        sys.path.insert(0, str(path.parent))
     name = f"{path.stem}_under_test" if path.stem in sys.modules else path.stem
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
-    assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    exec(compile(tree, path, "exec"), vars(module))
     return module
 
 
-def _is_own(value: object, module: ModuleType) -> bool:
+def is_own(value: object, module: ModuleType) -> bool:
     return isinstance(value, Kernel) or getattr(value, "__module__", None) == module.__name__
 
 
@@ -76,14 +86,15 @@ def _operator(name: str, options: FileOptions) -> str:
     return options.ops[0] if options.ops else max(mentioned, key=len)
 
 
-def _framework(module: ModuleType) -> str:
-    """The framework that the file imports, or else NumPy."""
+def framework_of(module: ModuleType, default: str) -> str:
+    """The framework that the file imports. NumPy counts only if it is alone."""
     sources = (
         value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
         for value in vars(module).values()
     )
-    packages = {str(source).partition(".")[0] for source in sources} - {"numpy"}
+    packages = {str(source).partition(".")[0] for source in sources}
     found = [name for name, loader in registry.loaders().items() if loader.module in packages]
+    found = [name for name in found if name != "numpy"] or found
     if len(found) > 1:
         raise ValueError(f"the file imports {' and '.join(found)}. Add --framework NAME.")
-    return found[0] if found else "numpy"
+    return found[0] if found else default

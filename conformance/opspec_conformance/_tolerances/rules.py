@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,16 @@ SIMULATIONS = 8
 # t, which passes 4 once in 250 outputs, and 12 once in 500,000.
 BIAS_MARGIN = 12.0
 _NOISE_OVER_SIGNAL = 1e3
+
+
+class Outcome(NamedTuple):
+    """Of judging one output."""
+
+    ratio: float
+    """The worst element's error over its tolerance."""
+    finding: Finding | None
+    resolution: float | None = None
+    """The smallest relative error that would have been seen, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +87,17 @@ def compare_bits(got: Values, expected: Values, name: str) -> Finding | None:
     return Finding(Rule.BITS, f"{wrong.sum()} of {got.size} elements differ", name, None, first)
 
 
-@np.errstate(all="ignore")
 def error_ratios(got: Values, expected: Expected) -> Values:
+    return over_tolerance(got, expected.value, MARGIN * expected.bound, expected.format)
+
+
+@np.errstate(all="ignore")
+def over_tolerance(got: Values, value: Values, tolerance: Values, format: Format) -> Values:
     """Each element's error over its tolerance. A misplaced NaN or infinity gives infinity."""
-    value, tolerance = expected.value, MARGIN * expected.bound
-    ratios = np.abs(got - value) / tolerance
-    overflows = np.isinf(got) & (np.sign(got) * value + tolerance > expected.format.largest)
+    ratios = np.asarray(np.abs(got - value) / tolerance)
+    if np.isfinite(ratios.sum()):
+        return ratios
+    overflows = np.isinf(got) & (np.sign(got) * value + tolerance > format.largest)
     matches = (got == value) | (np.isnan(got) & np.isnan(value)) | overflows
     return np.where(matches, 0.0, np.where(np.isnan(ratios), np.inf, ratios))
 

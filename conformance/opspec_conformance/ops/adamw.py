@@ -11,7 +11,7 @@ from opspec_conformance._cases.data import Draw, shared_factors
 from opspec_conformance._cases.factors import Choice, Space, option
 from opspec_conformance._cases.suite import Suite
 from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._oracles.oracle import Oracle
+from opspec_conformance._oracles.oracle import BoundedOracle
 from opspec_conformance._results import Finding, Rule
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
@@ -99,7 +99,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
 
 
 def params_follow_masters(
-    inputs: Inputs, got: dict[str, Values], oracle: Oracle
+    inputs: Inputs, got: dict[str, Values], oracle: BoundedOracle
 ) -> Iterator[Finding]:
     a = inputs.arguments
     if a["master_params"] is None or a["skip"]:

@@ -10,7 +10,7 @@ from opspec_conformance._cases.factors import SAME, Choice, Space, around, optio
 from opspec_conformance._cases.suite import Suite
 from opspec_conformance._judge.prepared_case import Probe
 from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._oracles.oracle import Oracle
+from opspec_conformance._oracles.oracle import BoundedOracle
 from opspec_conformance._results import Finding, Rule
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -143,7 +143,9 @@ def build(c: Choice, draw: Draw) -> Arguments:
     return {"q": draw.stored(q), "k": draw.stored(k), "v": draw.stored(v), **options}
 
 
-def weights_sum_to_one(inputs: Inputs, got: dict[str, Values], oracle: Oracle) -> Iterator[Finding]:
+def weights_sum_to_one(
+    inputs: Inputs, got: dict[str, Values], oracle: BoundedOracle
+) -> Iterator[Finding]:
     """If the weights sum to 1, each output lies within its column of `v`, or is zero."""
     v, expected = inputs.arguments["v"].astype(np.float64), oracle.expected("output")
     if inputs.arguments["dropout"] or v.size == 0:

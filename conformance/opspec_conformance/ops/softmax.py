@@ -11,7 +11,7 @@ from opspec_conformance._cases.data import PERIOD, Draw, shared_factors
 from opspec_conformance._cases.factors import Choice, Space, option, size
 from opspec_conformance._cases.suite import Suite
 from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._oracles.oracle import Oracle
+from opspec_conformance._oracles.oracle import BoundedOracle
 from opspec_conformance._results import Finding, Rule
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
@@ -141,7 +141,9 @@ def build(c: Choice, draw: Draw) -> Arguments:
     return {"x": draw.stored(x), **arguments, "scale": c["scale"], "axis": c["axis"]}
 
 
-def rows_sum_to_one(inputs: Inputs, got: dict[str, Values], oracle: Oracle) -> Iterator[Finding]:
+def rows_sum_to_one(
+    inputs: Inputs, got: dict[str, Values], oracle: BoundedOracle
+) -> Iterator[Finding]:
     axis, expected = inputs.arguments["axis"], oracle.expected("y")
     width = expected.value.shape[axis]
     sums = got["y"].sum(axis)[np.isclose(expected.value.sum(axis), 1)]

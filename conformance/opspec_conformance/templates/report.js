@@ -33,8 +33,10 @@ function matrixCell(rows, isFirst) {
   const ran = count((row) => row.status !== "declined");
   const failed = count((row) => row.isFailure);
   const known = count((row) => row.status === "expected");
+  const unjudged = count((row) => row.status === "unjudged");
   const [style, label] = failed ? ["failed", `${failed}/${ran} fail`]
     : known ? ["expected", `${known}/${ran} known`]
+    : unjudged ? ["unjudged", `${unjudged}/${ran} unjudged`]
     : ran ? ["passed", `${ran}`] : ["declined", "declined"];
   const onclick = () => {
     for (const key of ["op", "backend", "dtype"]) form.elements[key].value = rows[0][key];

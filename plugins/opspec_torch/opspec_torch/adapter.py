@@ -1,6 +1,6 @@
 """The `Framework` adapter for PyTorch."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from opspec import ArrayInfo, Framework
-from opspec.plugin import Engine
-from opspec_torch import autograd, memory, modes, private_api, products
+from opspec.plugin import Engine, Recorder
+from opspec_torch import autograd, memory, modes, module_state, private_api, products
 from opspec_torch.custom_ops import HostFunction, Results, as_custom_op
 from opspec_torch.namespace import NAMESPACE
 from opspec_torch.native import as_dtype
@@ -214,6 +214,19 @@ class TorchFramework(Framework):
         from opspec_torch.engine import TorchEngine
 
         return TorchEngine()
+
+    def state(self, function: object) -> dict[str, Tensor]:
+        return module_state.tensors_of(function)
+
+    def swapping_state(
+        self, function: object
+    ) -> AbstractContextManager[Callable[[Mapping[str, Tensor]], None]]:
+        return module_state.swapping(function)
+
+    def recorder(self) -> Recorder:
+        from opspec_torch.recording.recorder import TorchRecorder
+
+        return TorchRecorder()
 
     def opaque(self, name: str, function: HostFunction, results: Results) -> HostFunction:
         return as_custom_op(name, function, results)

@@ -14,6 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as every_module
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -25,6 +26,7 @@ update_scale_ = torch._amp_update_scale_
 scaled_mm = torch._scaled_mm
 safe_softmax = torch.ops.aten._safe_softmax.default
 unsafe_view = torch.ops.aten._unsafe_view
+negated_view = torch._neg_view
 math_attention = torch.ops.aten._scaled_dot_product_attention_math
 
 # The state around a call. No public function reports it.
@@ -34,6 +36,7 @@ dispatch_mode_count = _C._len_torch_dispatch_stack
 any_autocast_enabled = _C._is_any_autocast_enabled
 backward_retains_graph = _C._autograd._get_current_graph_task_keep_graph
 
+DYNAMO = "torch._dynamo"
 TRACER_TENSORS = (FakeTensor, FunctionalTensor)
 has_storage = _C._has_storage
 check_in_graph: Callable[[bool], None] = torch._check
@@ -87,6 +90,29 @@ class FixedDtypeBuffers(nn.Module):
             if new.dtype != old.dtype:
                 setattr(self, name, old.to(new.device))
         return self
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each operator below autograd, those of a backward pass included."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it, which takes two seconds.
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def newest_node() -> int:
+    """The number of the autograd node that this thread made last."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_node() -> int | None:
+    """In a backward pass, the number of the autograd node that is running."""
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -1,0 +1,286 @@
+"""The cases of one reference in one dtype: which there are, and what each expects."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from opspec._adapters.recording import Unrecordable
+from opspec_conformance._against import draws
+from opspec_conformance._against.call import Call, is_float
+from opspec_conformance._against.callee import Response
+from opspec_conformance._against.options import Options
+from opspec_conformance._against.reference import Reference, ReferenceFailed, Trial
+from opspec_conformance._against.shapes import ShapeSearch, resized
+from opspec_conformance._against.variations import LAYOUTS, Scope, Shapes, Variation
+from opspec_conformance._cases.layouts import laid_out
+from opspec_conformance._oracles.recording import Ensembles, roundings
+from opspec_conformance._tolerances.formats import Values
+
+_DRAWS = {"quick": 2, "standard": 6, "full": len(draws.DRAWS)}
+_LAYOUTS = {"quick": 1, "standard": 3, "full": len(LAYOUTS)}
+
+
+@dataclass(frozen=True)
+class RecordedCase:
+    variation: Variation
+    call: Call
+    control: Response
+    """The reference's own."""
+    ensembles: Ensembles
+    is_constant: bool
+    """Whether other inputs would give results that pass too."""
+
+    @property
+    def expected(self) -> dict[str, Values]:
+        return self.control.differentiated | self.control.fresh
+
+
+class Problem:
+    """`shared` names the state that the kernel has too, and `wanted` the gradients to judge."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        example: Call,
+        dtype: str,
+        options: Options,
+        shared: Sequence[str],
+        wanted: Sequence[str],
+    ) -> None:
+        self.reference, self.example, self.dtype = reference, example, dtype
+        self._options, self._shared = options, shared
+        self.untested: list[str] = []
+        self._trial = reference.try_forward(example)
+        if not (self._trial.results or self._trial.written):
+            raise ReferenceFailed("returned no array, and wrote to none")
+        self._needs = self._differentiable(wanted)
+        self._plain = lru_cache(maxsize=1)(self._record)  # Layouts share their values' recording.
+
+    @property
+    def ordinary(self) -> Variation:
+        """The case whose values are also given other strides and shapes."""
+        values = None if "values" in self._options.keep else "signed"
+        return Variation(self.dtype, self._options.seed, values)
+
+    def variations(self, scope: Scope) -> Iterator[Variation]:
+        options, level = self._options, self._options.level
+        example = Variation(self.dtype, options.seed)
+        keeps_values = "values" in options.keep
+        signed = self.ordinary
+        if scope is Scope.OWN:
+            yield example
+            kinds = [] if keeps_values else draws.DRAWS[: _DRAWS[level]]
+            yield from (replace(example, values=kind) for kind in kinds)
+            if self._needs and sum(map(is_float, self._trial.results.values())) > 1:
+                yield replace(signed, cotangent="first")
+        elif scope is Scope.STRIDES and "strides" not in options.keep:
+            rank = max((x.ndim for x in self.example.inputs.values()), default=0)
+            layouts = [*LAYOUTS[: _LAYOUTS[level]], *["channels_last"] * (level != "quick")]
+            least = {"swapped": 3, "channels_last": 4}
+            layouts = [name for name in dict.fromkeys(layouts) if rank >= least.get(name, 1)]
+            yield from (replace(signed, layout=layout) for layout in layouts)
+            if self._needs and level != "quick":
+                yield replace(signed, cotangent="broadcast")
+        elif scope is Scope.SHAPES and "shapes" not in options.keep:
+            search = ShapeSearch(self.example.inputs, options, self._work)
+            if not search.free:
+                self.untested.append("other shapes: the reference takes none that was tried.")
+            yield from (replace(signed, shapes=shapes) for shapes in search.shapes())
+        elif scope is Scope.NON_FINITE and level == "full" and not keeps_values:
+            yield from (replace(example, values=kind) for kind in draws.NON_FINITE)
+
+    def case(self, variation: Variation) -> RecordedCase:
+        """Raises `ReferenceFailed` if the reference does not take it."""
+        plain = self._plain(replace(variation, layout=None))
+        if (layout := variation.layout) is None:
+            return plain
+        call = plain.call.with_each(lambda x: laid_out(x, layout))
+        kept = {name: x for name, x in plain.call.inputs.items() if not self._may_restride(name)}
+        call = replace(call, inputs=call.inputs | kept)
+        return replace(plain, variation=variation, call=call, control=self._control(call))
+
+    def _may_restride(self, name: str) -> bool:
+        return name not in self._options.keep and name not in self.example.on_host
+
+    def _record(self, variation: Variation) -> RecordedCase:
+        call = self._varied(variation)
+        trial = self.reference.try_forward(call)
+        is_ordinary = variation.scope is not Scope.NON_FINITE
+        call = self._completed(call, trial, variation, self._needs if is_ordinary else ())
+        control = self._control(call)
+        outputs = control.differentiated | control.fresh
+        if is_ordinary and variation.factors and not self._is_finite(outputs):
+            raise ReferenceFailed("is not finite")
+        dtypes = {name: y.dtype.name for name, y in outputs.items()}
+        arithmetic = roundings(self._options.precision, self.dtype)
+        ensembles = Ensembles(self.reference.record(call), arithmetic, dtypes)
+        is_constant = self._is_constant(variation, call, control, ensembles)
+        return RecordedCase(variation, call, control, ensembles, is_constant)
+
+    def _completed(
+        self, call: Call, trial: Trial, variation: Variation, needs: Sequence[str]
+    ) -> Call:
+        """With what the reference returns and writes, the cotangents, and a decoy."""
+        outputs = trial.results | {n: call.inputs[n] for n in trial.written if n in call.inputs}
+        used = [name for name, y in outputs.items() if is_float(y) and needs]
+        cotangents = {}
+        for name in used[:1] if variation.cotangent == "first" else used:
+            rng = draws.generator(variation.seed, "cotangent", variation.values or "", name)
+            cotangents[name] = draws.cotangent(outputs[name], rng)
+            if variation.cotangent == "broadcast":
+                cotangents[name] = laid_out(cotangents[name], "broadcast")
+        return replace(
+            call,
+            results=tuple(trial.results),
+            written=trial.written,
+            needs=tuple(needs) if cotangents else (),
+            cotangents=cotangents,
+            decoy=self._drawn(call, "signed", variation.seed, "decoy"),
+        )
+
+    def _control(self, call: Call) -> Response:
+        control = self.reference.respond(call)
+        if control.error or control.declined:
+            raise ReferenceFailed(control.error.message if control.error else control.declined)
+        return control
+
+    def _is_finite(self, outputs: dict[str, Values]) -> bool:
+        """Whether they are finite, as far as the example's results are."""
+        return _all_finite(outputs) or not _all_finite(self._trial.results)
+
+    def _is_constant(
+        self, variation: Variation, call: Call, control: Response, ensembles: Ensembles
+    ) -> bool:
+        def passes(outputs: dict[str, Values]) -> bool:
+            return all(
+                outputs[name].shape == ensemble.value.shape
+                and ensemble.compare(name, outputs[name]).finding is None
+                for name, ensemble in ensembles.stage(0).items()
+                if name in call.results
+            )
+
+        if not (call.results and control.decoy and passes(control.decoy)):
+            return False
+        with suppress(ReferenceFailed):
+            other = call.inputs | self._drawn(call, "large", variation.seed, "decoy")
+            return passes(self.reference.try_forward(replace(call, inputs=other)).results)
+        return False
+
+    # Gradients
+
+    def _differentiable(self, wanted: Sequence[str]) -> tuple[str, ...]:
+        """Those of the `wanted` gradients that the reference can give."""
+
+        def failure(needs: Sequence[str]) -> ReferenceFailed | None:
+            call = self._completed(self.example, self._trial, Variation(self.dtype), needs)
+            try:
+                self.reference.try_backward(call)
+            except ReferenceFailed as error:
+                return error
+            return None
+
+        if not wanted or (error := failure(wanted)) is None:
+            return tuple(wanted)
+        state = [name for name in wanted if name in self.example.state]
+        groups = [*([name] for name in wanted if name not in state), *filter(None, [state])]
+        needs = [name for group in groups if failure(group) is None for name in group]
+        lost = ", ".join(name for name in wanted if name not in needs) if needs else "any array"
+        self.untested.append(f"gradients of {lost}: with them, the reference {error}")
+        return tuple(needs)
+
+    # Values
+
+    def _varied(self, variation: Variation) -> Call:
+        call, seed = self._resized(variation.shapes), variation.seed
+        if variation.values is None:
+            return call
+        kind = "signed" if variation.values in draws.NON_FINITE else variation.values
+        inputs = call.inputs | self._drawn(call, kind, seed)
+        if variation.values in draws.NON_FINITE:
+            free = [name for name in self._ranges if name not in self._options.ranges]
+            if not free:
+                raise ReferenceFailed("has no input that may be non-finite")
+            inputs[free[0]] = draws.with_non_finite(inputs[free[0]], variation.values)
+        return replace(call, inputs=inputs, state=call.state | self._shaken_state(seed))
+
+    def _drawn(self, call: Call, kind: str, seed: int, *labels: str) -> dict[str, Values]:
+        return {
+            name: draws.drawn(
+                call.inputs[name], kind, bounds, draws.generator(seed, kind, name, *labels)
+            )
+            for name, bounds in self._ranges.items()
+        }
+
+    @cached_property
+    def _ranges(self) -> dict[str, draws.Range]:
+        """For each input that is varied, the widest range on which the reference is finite."""
+        inputs, given = self.example.inputs, self._options.ranges
+        names = [
+            name
+            for name, x in inputs.items()
+            if is_float(x) and name not in self._options.keep
+            if name in given or not draws.is_mask(name, x)
+        ]
+
+        def takes(ranges: dict[str, draws.Range]) -> bool:
+            rng = draws.generator(0)
+            new = {n: draws.drawn(inputs[n], "signed", bounds, rng) for n, bounds in ranges.items()}
+            return self._takes(replace(self.example, inputs=inputs | new))
+
+        widest = {name: given.get(name, draws.ANYWHERE) for name in names}
+        if takes(widest):
+            return widest
+        ranges = {name: given[name] for name in names if name in given}
+        for name in (name for name in names if name not in given):
+            tried = (ranges | {name: bounds} for bounds in draws.ranges_to_try(inputs[name]))
+            ranges = next(filter(takes, tried), ranges)
+        return ranges
+
+    def _shaken_state(self, seed: int) -> dict[str, Values]:
+        state = self.example.state
+        return {n: draws.shaken(state[n], draws.generator(seed, n)) for n in self._constant_state}
+
+    @cached_property
+    def _constant_state(self) -> list[str]:
+        """Weights of one and biases of zero hide mistakes."""
+        state, trainable = self.example.state, self.reference.trainable()
+        names = [
+            name
+            for name in self._shared
+            if is_float(state[name]) and draws.is_constant(state[name])
+            if name in trainable or (state[name].size > 1 and not draws.is_mask(name, state[name]))
+            if name not in self._options.keep
+        ]
+        shaken = {name: draws.shaken(state[name], draws.generator(0, name)) for name in names}
+        takes_all = not names or self._takes(replace(self.example, state=state | shaken))
+        return names if takes_all else []
+
+    def _takes(self, call: Call) -> bool:
+        try:
+            return self._is_finite(self.reference.try_forward(call).results)
+        except ReferenceFailed:
+            return False
+
+    # Shapes
+
+    def _resized(self, shapes: Shapes) -> Call:
+        inputs = dict(self.example.inputs)
+        for name, shape in shapes:
+            if name not in inputs or len(shape) != inputs[name].ndim:
+                have = ", ".join(f"{n} of rank {x.ndim}" for n, x in inputs.items())
+                raise ValueError(f"A case gives {name} the shape {shape}. The inputs are {have}.")
+            inputs[name] = resized(inputs[name], shape)
+        return replace(self.example, inputs=inputs)
+
+    def _work(self, shapes: Shapes) -> int | None:
+        try:
+            return self.reference.try_forward(self._resized(shapes)).work
+        except (ReferenceFailed, Unrecordable):
+            return None
+
+
+def _all_finite(outputs: dict[str, Values]) -> bool:
+    return all(np.isfinite(y).all() for y in outputs.values() if is_float(y))

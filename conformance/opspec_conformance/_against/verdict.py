@@ -1,0 +1,136 @@
+"""Judging a kernel's response to one case."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from opspec_conformance._against.call import COTANGENT
+from opspec_conformance._against.callee import Response
+from opspec_conformance._against.draws import is_constant
+from opspec_conformance._against.problem import RecordedCase
+from opspec_conformance._diagnosis.location import location
+from opspec_conformance._judge.memory import same_bits
+from opspec_conformance._oracles.inputs import is_gradient
+from opspec_conformance._oracles.recording import RecordedOracle
+from opspec_conformance._results import LOST, Finding, Rule, Status
+from opspec_conformance._tolerances.ensemble import COARSEST
+from opspec_conformance._tolerances.formats import Values
+
+_MOST_NAMED = 4
+
+
+class Verdict:
+    """With `is_hasty`, for a kernel that has failed already, a gross error is not confirmed."""
+
+    def __init__(
+        self, case: RecordedCase, response: Response, overwrites: Sequence[str], is_hasty: bool
+    ) -> None:
+        self.case, self.response, self._is_hasty = case, response, is_hasty
+        self.oracle = RecordedOracle(case.ensembles, case.expected, is_hasty)
+        self.error_ratio: float | None = None
+        self.resolutions: dict[str, float] = {}
+        self.wrong: dict[str, Values] = {}
+        """The outputs whose values failed."""
+        self.findings = [*self._judge_writes(overwrites), *self._judge_calls()]
+
+    @property
+    def status(self) -> Status:
+        if self.findings:
+            return next((LOST[f.rule] for f in self.findings if f.rule in LOST), "failed")
+        if not self.response.fresh:
+            return "declined"
+        return "unjudged" if self._why_unjudged() else "passed"
+
+    @property
+    def note(self) -> str | None:
+        declined = self.response.declined
+        if self.findings or not self.response.fresh:
+            return declined
+        return self._why_unjudged() or (declined and f"gradients declined: {declined}")
+
+    def control_ratios(self) -> dict[str, float]:
+        """The outputs on which the reference itself misses its tolerance, and by how much."""
+        if self._is_hasty:
+            return {}
+        ratios = {name: self.oracle.control_ratio(name) for name in self.resolutions}
+        return {name: ratio for name, ratio in ratios.items() if ratio}
+
+    def _why_unjudged(self) -> str | None:
+        if self.case.is_constant:
+            return "the reference gives the same results for other inputs"
+        ensembles = self.case.ensembles.stage(0)
+        coarse = [name for name, size in self.resolutions.items() if size > COARSEST]
+        # An output that cancels has been held to zero, which is all that there is to check.
+        unseen = [name for name in coarse if not ensembles[name].cancels]
+        if len(coarse) == len(self.resolutions) and not unseen:
+            return "every output is zero but for rounding"
+        if not unseen:
+            return None
+        more = f" and {len(unseen) - _MOST_NAMED} more" if len(unseen) > _MOST_NAMED else ""
+        names = ", ".join(unseen[:_MOST_NAMED]) + more
+        return f"rounding alone could move {names} by over {COARSEST:.0%}"
+
+    def _judge_writes(self, overwrites: Sequence[str]) -> Iterator[Finding]:
+        for name in self.response.changed:
+            is_cotangent = name.startswith(COTANGENT)
+            if (label := "cotangent" if is_cotangent else name) not in overwrites:
+                remedy = f"If it may, list {label} in `overwrites`"
+                yield Finding(Rule.INPUT_CHANGED, f"the kernel changed {name}. {remedy}")
+        yield from self.response.findings
+
+    def _judge_calls(self) -> Iterator[Finding]:
+        """A later call is judged only if the earlier ones were right."""
+        response = self.response
+        findings = list(self._judge_outputs(response.fresh))
+        findings[:0] = self._judge_refill(is_wrong=bool(self.wrong))
+        if not findings:
+            new = {
+                name: got
+                for name, got in response.differentiated.items()
+                if is_gradient(name) or not same_bits(got, response.fresh[name])
+            }
+            findings += self._judge_outputs(new)
+        yield from findings
+        if response.error and (not findings or response.error.rule in LOST):
+            yield response.error
+
+    def _judge_refill(self, is_wrong: bool) -> Iterator[Finding]:
+        ours, control = self.response, self.case.control
+        for name in (
+            self.case.call.results if ours.refilled and ours.fresh and control.refilled else ()
+        ):
+            differs = not same_bits(ours.refilled[name], ours.fresh[name])
+            is_stale = same_bits(ours.refilled[name], ours.decoy[name])
+            is_stale &= differs or not is_constant(ours.fresh[name])  # Or it was never written.
+            should_change = not same_bits(control.refilled[name], control.decoy[name])
+            if is_stale and should_change and (differs or is_wrong):
+                message = "it stays the same when the inputs' buffers get new values, as if cached"
+                yield Finding(Rule.STALE, message, name)
+            elif differs and same_bits(control.refilled[name], control.fresh[name]):
+                yield Finding(Rule.UNREPEATABLE, "a second call gives other values", name)
+
+    def _judge_outputs(self, outputs: dict[str, Values]) -> Iterator[Finding]:
+        for name, got in outputs.items():
+            expected = self.case.expected[name]
+            if got.shape != expected.shape:
+                message = f"its shape is {got.shape}, expected {expected.shape}"
+                yield Finding(Rule.SHAPE, message, name)
+            elif got.dtype != expected.dtype:
+                message = f"its dtype is {got.dtype}, expected {expected.dtype}"
+                yield Finding(Rule.DTYPE, message, name)
+            else:
+                yield from self._judge_values(name, got)
+
+    def _judge_values(self, name: str, got: Values) -> Iterator[Finding]:
+        ratio, finding, resolution = self.oracle.compare(name, got)
+        assert resolution is not None
+        self.error_ratio = max(self.error_ratio or 0.0, ratio)
+        self.resolutions[name] = max(self.resolutions.get(name, 0.0), resolution)
+        if finding is None:
+            return
+        if name in self.response.unreached:
+            remedy = "Give it one, mark the inputs that need one, or turn gradients off"
+            yield Finding(Rule.NO_GRADIENT, f"autograd finds none. {remedy}", name)
+            return
+        self.wrong[name] = got
+        place = location(self.oracle.error_ratios(name, got) > 1) if ratio > 1 else None
+        yield replace(finding, message=f"{finding.message}, all in {place}") if place else finding
