@@ -42,8 +42,9 @@ class Roundings(NamedTuple):
 class Change(Protocol):
     """A mistake in one step of a recording."""
 
-    original: float | None
-    """The right value of the number that is mistaken, if the mistake is a number."""
+    @property
+    def original(self) -> float | None:
+        """The right value of the number that is mistaken, if the mistake is a number."""
 
     def play(self, number: float | None = None) -> Outputs | None:
         """The exact outputs with this mistake, or `None` if it cannot be made."""

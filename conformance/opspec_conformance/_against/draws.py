@@ -44,7 +44,7 @@ def is_structured(name: str, x: Values) -> bool:
     """Whether its values depend on their places, so that it cannot be made larger."""
     if not is_float(x):
         return (x.ndim > 1 and x.dtype == np.bool_) or _is_sorted(x)
-    return is_mask(name, x) or _is_symmetric(x) or np.mean(_fixed_places(x)) > 0.25
+    return is_mask(name, x) or _is_symmetric(x) or float(np.mean(_fixed_places(x))) > 0.25
 
 
 def _is_sorted(x: Values) -> bool:

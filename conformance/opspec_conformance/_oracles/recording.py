@@ -26,6 +26,8 @@ _GROSS = 30.0  # Later stages seldom make up for this ratio.
 def roundings(precision: str, storage: str) -> Roundings:
     """What a kernel of this class may round, when its inputs have the dtype `storage`."""
     is_narrow = FORMATS[storage].bits < 24
+    operands: str
+    results: str | None
     match precision:
         case "float16" | "bfloat16":
             operands, results = precision, precision

@@ -187,8 +187,8 @@ class AgainstRunner:
             (op, str(kernel)), ["opspec", "conform", str(kernel), "--against", str(problem)]
         )
         case, device = Variation(dtype, self._options.seed).id, self._options.device or "cpu"
-        names = {"backend": str(kernel), "kernel": kernel.name, "op": op}
-        self.results.append(Result(**names, case=case, dtype=dtype, device=device, **outcome))
+        outcome |= {"backend": str(kernel), "kernel": kernel.name, "op": op}
+        self.results.append(Result(case=case, dtype=dtype, device=device, **outcome))
 
 
 def _settings(constants: Mapping[str, Any]) -> list[str]:

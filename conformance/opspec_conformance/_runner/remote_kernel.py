@@ -26,6 +26,7 @@ class KernelLost(Exception):
 class RemoteKernel:
     def __init__(self, worker: WorkerProcess, recipe: Recipe, timeout: float) -> None:
         self._worker, self._recipe, self._timeout = worker, recipe, timeout
+        self._is_loaded = False
         self.interface = replace(self._load(), name=recipe.source.name)
 
     def respond(self, call: Call, names: Mapping[str, str]) -> Response:

@@ -92,7 +92,7 @@ class FixedDtypeBuffers(nn.Module):
         return self
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Sees each operator below autograd, those of a backward pass included."""
 
     @classmethod
@@ -106,7 +106,7 @@ def schema(operator: Any) -> Any:
 
 def newest_node() -> int:
     """The number of the autograd node that this thread made last."""
-    return torch.autograd._get_sequence_nr() - 1
+    return _C._autograd._get_sequence_nr() - 1
 
 
 def running_node() -> int | None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Literal, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -178,7 +178,7 @@ class _Exports(TorchFunctionMode):
     """Watches the ways for values to leave PyTorch without calling an operator."""
 
     def __init__(self, capture: Capture) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._capture = capture
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -249,6 +249,11 @@ def _plain_operators() -> Iterator[None]:
         allow = cuda.allow_fp16_bf16_reduction_math_sdp
         stack.callback(allow, cuda.fp16_bf16_reduction_math_sdp_allowed())
         allow(True)
-        if private_api.DYNAMO in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(uncompiled())
         yield
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """A reference under `torch.compile` runs eagerly, so that its operators can be seen."""
+    is_possible = private_api.DYNAMO in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_possible else nullcontext()

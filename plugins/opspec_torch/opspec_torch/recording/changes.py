@@ -153,7 +153,7 @@ def _options(step: Step) -> Iterator[_Mistake]:
         elif str(parameter.type) == "int" and type(value) is int and name not in _SIZES:
             others = [value - 1, value + 1]
         for other in others:
-            make = _with(step, name, lambda *_, other=other: other)  # type: ignore[misc]
+            make = _with(step, name, lambda *_, other=other: other)
             yield _Mistake(f"has {name}={other!r} in place of {value!r}", make)
 
 

@@ -86,7 +86,7 @@ def _safe_softmax(x: Tensor, axis: int, dtype: torch.dtype | None = None) -> Ten
 def _logsumexp(x: Tensor, axes: Sequence[int], keepdim: bool = False) -> Any:
     if not (x.is_floating_point() and x.ndim):
         return NotImplemented
-    largest = _wide(x).amax(axes, keepdim=True).nan_to_num(0, 0, 0)
+    largest = _wide(x).amax(list(axes), keepdim=True).nan_to_num(0, 0, 0)
     y = (x - largest).exp().sum(list(axes), keepdim=True).log() + largest
     return _stored(y if keepdim else y.squeeze(tuple(axes)), x.dtype)
 

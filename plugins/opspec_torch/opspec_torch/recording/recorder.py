@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opspec.plugin import Change, Recording, Roundings, Unrecordable
 from opspec_torch.recording import changes, simulation, ties
-from opspec_torch.recording.capture import Capture
+from opspec_torch.recording.capture import Capture, uncompiled
 from opspec_torch.recording.meter import Meter
 from opspec_torch.recording.playback import Diverged, Outputs, Unplayable, in_float64
 from opspec_torch.recording.tape import Step, Tape
@@ -23,7 +23,7 @@ class TorchRecorder:
     def measure(
         self, function: Callable[[], object], arrays: Mapping[str, Tensor], most_elements: int
     ) -> tuple[int, set[str]]:
-        with Meter(most_elements) as meter:
+        with uncompiled(), Meter(most_elements) as meter:
             function()
         written = {name for name, x in arrays.items() if x.untyped_storage() in meter.written}
         return meter.computed, written
