@@ -104,7 +104,7 @@ class Ensemble:
 
     def _bias(self, error: Values) -> float:
         energy = self._size**2 * error.size
-        return float(np.vdot(error, self._finite_value)) / energy if energy else 0.0
+        return _dot(error, self._finite_value) / energy if energy else 0.0
 
     @property
     def rms_tolerance(self) -> float:
@@ -223,4 +223,10 @@ def _finite(x: Values) -> Values:
 
 
 def _rms(x: Values) -> float:
-    return math.sqrt(np.vdot(x, x) / x.size) if x.size else 0.0
+    return math.sqrt(_dot(x, x) / x.size) if x.size else 0.0
+
+
+def _dot(x: Values, y: Values) -> float:
+    """Without BLAS, whose threads would contend with the framework's."""
+    axes = list(range(x.ndim))
+    return float(np.einsum(x, axes, y, axes, []))
