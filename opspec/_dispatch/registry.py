@@ -26,6 +26,7 @@ _INSTALL_HINTS = {  # By the name of an adapter, a backend or an array's module.
     "torch": "opspec-torch",
     **dict.fromkeys(["tf", "tensorflow", "keras"], "opspec-tf"),
     "paddle": "opspec-paddle",
+    "jax": "opspec-jax, with `pip install ./examples/opspec_jax` in opspec's repository",
 }
 
 
@@ -135,11 +136,15 @@ def failures() -> Mapping[str, BaseException]:
     return _discover().failures
 
 
+def check_framework(name: str) -> None:
+    if name not in loaders():
+        raise ValueError(nearest("framework", name, loaders()) + _advice(name))
+
+
 def framework(name: str) -> Framework:
     """The adapter called `name`. This imports its framework."""
     state = _discover()
-    if name not in state.loaders:
-        raise ValueError(nearest("framework", name, state.loaders) + _advice(name))
+    check_framework(name)
     with state.lock:
         if name not in state.frameworks:
             state.frameworks[name] = _load_adapter(state.loaders[name])

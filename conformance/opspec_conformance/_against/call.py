@@ -18,6 +18,31 @@ class Slot:
     name: str
 
 
+@dataclass(frozen=True)
+class Match:
+    """The kernel's counterpart of one of the reference's parameters or buffers."""
+
+    name: str
+    is_transposed: bool = False
+    """Whether it has the first two axes last and swapped, as TensorFlow's weights do."""
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        return (*range(2, rank), 1, 0) if self.is_transposed else tuple(range(rank))
+
+    def to_kernel(self, values: Values, shape: tuple[int, ...]) -> Values:
+        if values.shape == shape and not self.is_transposed:
+            return values
+        return values.transpose(self.axes(values.ndim)).copy().reshape(shape)
+
+    def to_reference(self, values: Values, shape: tuple[int, ...]) -> Values:
+        axes = self.axes(len(shape))
+        return values.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)).copy()
+
+
+Matches = Mapping[str, Match]
+"""By the reference's name, for each array of its state that the kernel has too."""
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     args: tuple[Any, ...]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -15,7 +15,9 @@ from opspec_conformance._against.call import (
     RESULT,
     STATE,
     Call,
+    Matches,
     Slot,
+    is_float,
     leaves_of,
     map_nested,
 )
@@ -53,6 +55,8 @@ class Response:
     error: Finding | None = None
     declined: str | None = None
     printed: str = ""
+    interface: "Interface | None" = None
+    """The new one, if the call made it create its weights, as a Keras layer's first does."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,8 @@ class Interface:
     has_autograd: bool
     state: dict[str, tuple[int, ...]]
     """The shapes of its parameters and buffers."""
+    integers: frozenset[str] = frozenset()
+    """Those of them that are not floating-point."""
 
 
 class Responder(Protocol):
@@ -73,8 +79,7 @@ class Responder(Protocol):
     @property
     def interface(self) -> Interface: ...
 
-    def respond(self, call: Call, names: Mapping[str, str]) -> Response:
-        """`names` gives the kernel's name for each array of `call.state` that it has."""
+    def respond(self, call: Call, names: Matches) -> Response: ...
 
 
 def name_of(function: object) -> str:
@@ -96,11 +101,33 @@ class Callee:
     @property
     def interface(self) -> Interface:
         shapes = {name: values.shape for name, values in self.state.items()}
-        framework = self.framework
-        has_autograd = framework.provides("vjp")
-        return Interface(name_of(self.function), framework.name, self.device, has_autograd, shapes)
+        integers = frozenset(name for name, values in self.state.items() if not is_float(values))
+        name, has_autograd = name_of(self.function), self.framework.provides("vjp")
+        return Interface(name, self.framework.name, self.device, has_autograd, shapes, integers)
 
-    def respond(self, call: Call, names: Mapping[str, str]) -> Response:
+    def respond(self, call: Call, names: Matches) -> Response:
+        if any(match.name not in self.state for match in names.values()):
+            self.respond(call, {})  # In a new process, it must build itself again.
+        response = self._respond(self._in_own_layouts(call, names), names)
+        for name, match in names.items():
+            shape = call.state[name].shape
+            if match.is_transposed or shape != self.state[match.name].shape:
+                for outputs in (response.fresh, response.differentiated):
+                    for key in outputs.keys() & {name, gradient_name(name)}:
+                        outputs[key] = match.to_reference(outputs[key], shape)
+        if not names and len(self.framework.state(self.function)) > len(self.state):
+            del self.state
+            response.interface = self.interface
+        return response
+
+    def _in_own_layouts(self, call: Call, names: Matches) -> Call:
+        own = {
+            name: match.to_kernel(call.state[name], self.state[match.name].shape)
+            for name, match in names.items()
+        }
+        return replace(call, state=call.state | own)
+
+    def _respond(self, call: Call, names: Matches) -> Response:
         response = Response()
         try:
             with watching_device(self.framework, self.device), self.settings():
@@ -117,9 +144,9 @@ class Callee:
             response.error = error.finding
         return response
 
-    def repeater(self, call: Call, names: Mapping[str, str]) -> Callable[[int], None]:
+    def repeater(self, call: Call, names: Matches) -> Callable[[int], None]:
         """A function that makes so many forward passes, and waits for them."""
-        buffers = Buffers(self, call, names)
+        buffers = Buffers(self, self._in_own_layouts(call, names), names)
 
         def repeat(count: int) -> None:
             with self.settings(), buffers.calling() as forward:
@@ -191,9 +218,10 @@ def _blamed(part: str = "") -> Iterator[None]:
 class Buffers:
     """Fresh copies of a call's arrays, on the callee's device."""
 
-    def __init__(self, callee: Callee, call: Call, names: Mapping[str, str]) -> None:
+    def __init__(self, callee: Callee, call: Call, names: Matches) -> None:
         self.call, self._callee, self._framework = call, callee, callee.framework
-        self._names = names
+        self._names = {name: match.name for name, match in names.items()}
+        self._copied: Arrays = {}
         self._values = {
             name: values
             for name, values in call.arrays.items()
@@ -204,7 +232,7 @@ class Buffers:
         self._own_state = {
             name: self._placed(name, self._cast(values))
             for name, values in callee.state.items()
-            if name not in names.values()
+            if name not in self._names.values()
         }
 
     def _placed(self, name: str, values: Values) -> Array:
@@ -258,14 +286,24 @@ class Buffers:
             if not framework.owns(y):
                 message = f"expected a {framework.name} array, got a {type(y).__name__}"
                 raise KernelError(Rule.TYPE, message, name)
-        state = framework.state(self._callee.function) if call.written else {}
-        for name in (name for name in call.written if name in arrays):
-            # A module may put a new buffer in place of the old one.
-            outputs[name] = state.get(self._names.get(name, "").removeprefix(STATE), arrays[name])
-        return outputs
+        return outputs | self._written(arrays)
+
+    def _written(self, arrays: Arrays) -> Arrays:
+        """What the arrays that the reference overwrites now hold."""
+        framework, written = self._framework, self.call.written
+        # A module cannot write to an immutable array, so it has a copy, perhaps a wider one.
+        copied = [name for name in self._names if not framework.is_writable(arrays[name])]
+        state = framework.state(self._callee.function) if written or copied else {}
+        now = {  # A module may put a new buffer in place of the old one.
+            name: state.get(self._names.get(name, "").removeprefix(STATE), array)
+            for name, array in arrays.items()
+        }
+        self._copied = {n: framework.cast(now[n], self._values[n].dtype.name) for n in copied}
+        return {name: self._copied.get(name, now[name]) for name in written if name in arrays}
 
     def changed(self) -> list[str]:
-        now = {name: self._framework.to_numpy(array) for name, array in self.arrays.items()}
+        arrays = self.arrays | self._copied
+        now = {name: self._framework.to_numpy(array) for name, array in arrays.items()}
         return [name for name in now if not same_bits(now[name], self._values[name])]
 
     def note_illegal_writes(self, response: Response) -> None:

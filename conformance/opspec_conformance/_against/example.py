@@ -1,4 +1,4 @@
-"""The user's example arguments as a `Call`, and which of two modules' arrays go together."""
+"""The user's example arguments as a `Call`."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,8 @@ from typing import Any
 
 from opspec import Framework
 from opspec._base.trees import Array, is_array
-from opspec_conformance._against.call import STATE, Call, Slot, is_float, like, map_nested
-from opspec_conformance._against.callee import Callee, Interface
+from opspec_conformance._against.call import Call, Slot, is_float, like, map_nested
+from opspec_conformance._against.callee import Callee
 from opspec_conformance._tolerances.formats import FORMATS
 
 
@@ -74,26 +74,3 @@ def in_dtype(call: Call, dtype: str) -> Call:
         for arrays in (call.inputs, call.state)
     )
     return replace(call, inputs=inputs, state=state, cast=(own, dtype))
-
-
-def matched_state(
-    reference: Interface, kernel: Interface, parameters: Sequence[str]
-) -> dict[str, str]:
-    """The kernel's name for each of the reference's arrays: the same, or the next of its shape."""
-    if not kernel.state:
-        return {}
-    ours, theirs = reference.state, kernel.state
-    names = {name: name for name, shape in ours.items() if theirs.get(name) == shape}
-    if len(names) < len(ours) and list(ours.values()) == list(theirs.values()):
-        return dict(zip(ours, theirs, strict=True))  # As when a Sequential is numbered anew.
-    for name, shape in ours.items():
-        free = (own for own in theirs if theirs[own] == shape and own not in names.values())
-        if name not in names and (own := next(free, None)):
-            names[name] = own
-    for name in (name for name in parameters if name not in names):
-        raise ValueError(
-            f"kernel: {kernel.name} has nothing to match the reference's parameter "
-            f"{name.removeprefix(STATE)}, of shape {ours[name]}. Give it one of that shape, or "
-            "write both as functions of their weights."
-        )
-    return names

@@ -10,7 +10,7 @@ import numpy as np
 
 from opspec._adapters.recording import Recording, Unrecordable
 from opspec._base.trees import Array
-from opspec_conformance._against.call import STATE, Call
+from opspec_conformance._against.call import STATE, Call, Match
 from opspec_conformance._against.callee import Arrays, Buffers, Callee, Response, differentiate
 from opspec_conformance._judge.errors import KernelError, blamed_on_kernel
 from opspec_conformance._judge.memory import same_bits
@@ -35,7 +35,7 @@ class Reference:
     def __init__(self, callee: Callee, max_elements: int) -> None:
         self.callee, self._max_elements = callee, max_elements
         self._framework, self._recorder = callee.framework, callee.framework.recorder()
-        self._names = {name: name for name in callee.state}
+        self._names = {name: Match(name) for name in callee.state}
 
     def buffers(self, call: Call) -> Buffers:
         return Buffers(self.callee, call, self._names)

@@ -12,6 +12,7 @@ from opspec_conformance._against import example
 from opspec_conformance._against.call import is_float
 from opspec_conformance._against.callee import Callee, Responder
 from opspec_conformance._against.diagnosis import diagnosed
+from opspec_conformance._against.matching import Matching
 from opspec_conformance._against.options import Options
 from opspec_conformance._against.problem import Problem
 from opspec_conformance._against.reference import Reference, ReferenceFailed
@@ -75,13 +76,12 @@ class Run:
         self._example, self._kernel, self._options = given, kernel, options
         self._op, self._backend, self._interface = op, backend, kernel.interface
         trainable = given.reference.trainable()
-        self.names = example.matched_state(
-            given.reference.callee.interface, kernel.interface, trainable
-        )
+        self._matching = Matching(given.reference, kernel, given.call)
+        self.names = self._matching.names
         self._wanted = [*given.differentiated, *(name for name in trainable if name in self.names)]
         self.results: list[Result] = []
         self.untested: list[str] = []
-        self.notes: list[str] = []
+        self.notes: list[str] = list(self._matching.notes())
         self._failures: dict[tuple[Scope, Rule], list[Variation]] = defaultdict(list)
         self._causes: dict[tuple[Scope, Rule], Cause] = {}
         self._control_ratios: dict[str, tuple[float, str]] = {}
@@ -199,6 +199,7 @@ class Run:
             (scope, _), variations = kind, self._failures[kind]
             is_example = not variations[0].factors
             remarks = (*cause.remarks, *([] if is_example else [_REMEDIES[scope]]))
+            remarks += self._matching.doubts() if is_example and cause.heat else ()
             cases = tuple(variation.id for variation in variations)
             shared = _description(scope, variations)
             causes.append(replace(cause, cases=cases, shared=shared, remarks=remarks))

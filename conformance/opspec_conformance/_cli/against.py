@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opspec._base.suggestions import nearest
 from opspec._dispatch import registry
 from opspec_conformance._against.options import MAX_ELEMENTS, Options
 from opspec_conformance._against.variations import Variation
@@ -52,8 +51,8 @@ class AgainstFlags(NamedTuple):
         timeout: float,
         expect: Path | None,
     ) -> AgainstRunner:
-        if framework is not None and framework not in registry.loaders():
-            raise ValueError(nearest("framework", framework, registry.loaders()))
+        if framework is not None:
+            registry.check_framework(framework)
         repeated = self._replace(set=None, shrink=False).by_name()  # The runner knows the sizes.
         repeated |= {"--framework": framework, "--device": options.device}
         return AgainstRunner(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opspec._dispatch import registry
-from opspec_conformance._against.call import Call, strides_of, with_strides
+from opspec_conformance._against.call import Call, Matches, strides_of, with_strides
 from opspec_conformance._against.callee import Callee, Interface, Response
 from opspec_conformance._against.check import kernel_device
 from opspec_conformance._judge.errors import KernelError, blamed_on_kernel
@@ -66,14 +66,14 @@ def load(recipe: Recipe) -> Interface | Finding:
         return error.finding
 
 
-def respond(call: Call, names: Mapping[str, str]) -> Response:
+def respond(call: Call, names: Matches) -> Response:
     try:
         return _kernel.respond(_unpacked(call), names)
     finally:
         sys.stdout.flush()
 
 
-def prepare_timing(call: Call, names: Mapping[str, str]) -> None:
+def prepare_timing(call: Call, names: Matches) -> None:
     global _repeat
     _repeat = _kernel.repeater(_unpacked(call), names)
 

@@ -1,11 +1,11 @@
 """A kernel in a process of its own, which holds neither the expected values nor the comparison."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from opspec_conformance._against.call import Call
+from opspec_conformance._against.call import Call, Matches
 from opspec_conformance._against.callee import Interface, Response
 from opspec_conformance._results import DEVICE_FAILURES, Finding, Rule
 from opspec_conformance._runner import against_worker
@@ -29,7 +29,7 @@ class RemoteKernel:
         self._is_loaded = False
         self.interface = replace(self._load(), name=recipe.source.name)
 
-    def respond(self, call: Call, names: Mapping[str, str]) -> Response:
+    def respond(self, call: Call, names: Matches) -> Response:
         try:
             if not self._is_loaded:
                 self._load()
@@ -42,7 +42,7 @@ class RemoteKernel:
             self._is_loaded = False
         return response
 
-    def repeater(self, call: Call, names: Mapping[str, str]) -> Callable[[int], None]:
+    def repeater(self, call: Call, names: Matches) -> Callable[[int], None]:
         self._call(against_worker.prepare_timing, call.with_each(Portable.of), names)
         return lambda count: self._call(against_worker.repeat, count)
 

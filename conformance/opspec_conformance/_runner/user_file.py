@@ -93,7 +93,10 @@ def framework_of(module: ModuleType, default: str) -> str:
         for value in vars(module).values()
     )
     packages = {str(source).partition(".")[0] for source in sources}
+    packages |= {"tensorflow"} if "keras" in packages else set()
     found = [name for name, loader in registry.loaders().items() if loader.module in packages]
+    if "jax" in packages and set(found) <= {"numpy"}:
+        return "jax"  # Asking for its adapter says how to install that.
     found = [name for name in found if name != "numpy"] or found
     if len(found) > 1:
         raise ValueError(f"the file imports {' and '.join(found)}. Add --framework NAME.")

@@ -11,7 +11,16 @@ from paddle.pir import Value
 
 from opspec import ArrayInfo, Framework
 from opspec.plugin import ArrayNamespace, Engine
-from opspec_paddle import autograd, casts, devices, graphs, memory, primitives, private_api
+from opspec_paddle import (
+    autograd,
+    casts,
+    devices,
+    graphs,
+    layer_state,
+    memory,
+    primitives,
+    private_api,
+)
 from opspec_paddle.autograd import Tensors
 from opspec_paddle.to_static import compiled, traced
 
@@ -32,6 +41,8 @@ class PaddleFramework(Framework):
     guarded = staticmethod(graphs.guarded)
     trace = staticmethod(traced)
     compile = staticmethod(compiled)
+    state = staticmethod(layer_state.tensors_of)
+    swapping_state = staticmethod(layer_state.swapping)
 
     def __init__(self) -> None:
         modules = (casts, devices, graphs, memory, primitives, private_api)

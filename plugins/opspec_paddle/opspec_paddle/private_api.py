@@ -1,7 +1,8 @@
 """Every use that this plugin makes of Paddle's private interfaces."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -62,6 +63,20 @@ def is_inferring_shapes() -> bool:
     return paddle.static.default_main_program() is VariableCreator().main_program
 
 
+@contextmanager
+def as_plain_python(is_wanted: bool) -> Iterator[None]:
+    """Turn `to_static` off, since a program keeps the parameters that it was traced with.
+
+    The public `enable_to_static` does not tell what the setting was.
+    """
+    before = paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
+    paddle.jit.enable_to_static(before and not is_wanted)
+    try:
+        yield
+    finally:
+        paddle.jit.enable_to_static(before)
+
+
 def persistent(value: float, dtype: str) -> Any:
     """One number that a program keeps between runs. `create_global_var` fails on PIR."""
     start = paddle.nn.initializer.Constant(value)
@@ -71,6 +86,23 @@ def persistent(value: float, dtype: str) -> Any:
 # Layers and optimisers
 
 to_param_attr = paddle.ParamAttr._to_attr  # No public function converts all of Paddle's spellings.
+
+# A batch norm's statistics, which have no public names, and PyTorch's names for them.
+STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}
+
+
+def own_parameters(layer: paddle.nn.Layer) -> dict[str, Any]:
+    """The table itself. The public `setattr` takes only a `Parameter`, which is always a leaf."""
+    return layer._parameters
+
+
+def own_buffers(layer: paddle.nn.Layer) -> dict[str, Any]:
+    return layer._buffers
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """A recurrent layer has a buffer that has none. No public function tells without raising."""
+    return tensor._is_initialized()
 
 
 class KeepsBufferDtypes(paddle.nn.Layer):

@@ -245,3 +245,26 @@ def test_an_overflow_is_read_from_where_grad_scaler_writes_it():
     assert not optimizer._grad_scaler_found_inf()
     optimizer._set_auxiliary_var("found_inf", tensor(True, dtype="bool"))
     assert optimizer._grad_scaler_found_inf()
+
+
+def test_a_layer_reads_its_parameters_and_buffers_from_their_tables():
+    layer, other = paddle.nn.BatchNorm1D(2), paddle.ones([2])
+    assert private_api.STATISTICS.keys() <= private_api.own_parameters(layer).keys()
+    private_api.own_parameters(layer)["weight"] = private_api.own_buffers(layer)["new"] = other
+    assert layer.weight is other
+    assert layer.new is other
+
+
+def test_a_tensor_may_have_no_memory():
+    assert private_api.has_memory(paddle.ones([2]))
+    assert not all(map(private_api.has_memory, paddle.nn.LSTM(2, 2).buffers()))
+
+
+def test_to_static_is_turned_off_for_a_while():
+    def add_if_eager(x):
+        return x + int(paddle.in_dynamic_mode())
+
+    function = paddle.jit.to_static(add_if_eager, full_graph=True)
+    with private_api.as_plain_python(True):
+        assert float(function(paddle.zeros([]))) == 1
+    assert float(function(paddle.zeros([]))) == 0

@@ -13,7 +13,7 @@ from tensorflow import Tensor
 
 from opspec import ArrayInfo, Framework
 from opspec.plugin import ArrayNamespace, Engine
-from opspec_tf import autograd, guards, memory, primitives, private_api
+from opspec_tf import autograd, guards, memory, module_state, primitives, private_api
 from opspec_tf.autograd import Backward, Forward, Tensors
 
 _REFUSED = {
@@ -34,6 +34,8 @@ class TensorFlowFramework(Framework):
     shape = staticmethod(primitives.sizes)
     seeded = staticmethod(private_api.seeded)
     guarded = staticmethod(guards.guarded)
+    state = staticmethod(module_state.tensors_of)
+    swapping_state = staticmethod(module_state.swapping)
 
     def __init__(self) -> None:
         self._namespace = ArrayNamespace(self, primitives)

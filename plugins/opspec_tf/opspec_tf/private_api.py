@@ -22,6 +22,12 @@ def is_watched(tensor: Tensor) -> bool:
     return PossibleTapeGradientTypes([tensor]) > 0
 
 
+def pass_gradient_on(variable: tf.Variable, source: Tensor) -> None:
+    """Have the tapes take `variable` for a copy of `source`. They do not record an assignment."""
+    if variable.dtype.is_floating:
+        record_operation("Assigned", [variable.handle], [source], lambda gradient: [gradient])
+
+
 def in_xla() -> bool:
     """Whether XLA will compile the graph being traced. No public function says."""
     return tf.__internal__.get_enclosing_xla_context() is not None
@@ -73,6 +79,16 @@ class _LazyReset(random.Random):
 def underlying(array: Any) -> Any:
     """The TensorFlow variable in a Keras one. Under mixed precision, `value` is a cast copy."""
     return array._value if isinstance(array, keras.Variable) else array
+
+
+def own_attributes(module: Any) -> dict[str, Any]:
+    """In the order in which they were set, with the lists in which Keras tracks them last.
+
+    The public `variables` has no paths, and a `tf.Module` sorts it by name.
+    """
+    attributes = {key: x for key, x in vars(module).items() if not key.startswith("_self_")}
+    tracking = ("_trainable_variables", "_non_trainable_variables", "_layers")
+    return {key: attributes[key] for key in sorted(attributes, key=tracking.__contains__)}
 
 
 def keras_mask(x: Any) -> Tensor | None:

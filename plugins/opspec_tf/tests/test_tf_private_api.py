@@ -111,3 +111,22 @@ def test_a_fused_step_gets_each_gradient_unclipped_and_each_variable_undecayed()
     assert steps == [[(1, 5, 2), (0, 1, 3)]]
     assert float(optimizer._clip([X])[0]) == 1
     assert optimizer._key(first) == optimizer._key(first.value) != optimizer._key(second)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, tf.function])
+def test_a_variables_gradient_is_passed_on(wrap):
+    variable = tf.Variable(2.0)
+    with tf.GradientTape() as tape:
+        tape.watch(X)
+        private_api.pass_gradient_on(variable, X)
+        y = wrap(lambda: 5 * variable + variable * variable)()
+    assert float(tape.gradient(y, X)) == 9
+
+
+def test_the_lists_in_which_keras_tracks_attributes_come_last():
+    layer = keras.Layer()
+    layer.inner, layer.own = keras.Layer(), layer.add_weight(())
+    attributes = private_api.own_attributes(layer)
+    tracking = [list(attributes.pop(key)) for key in list(attributes)[-3:]]
+    assert {id(x) for items in tracking for x in items} == {id(layer.inner), id(layer.own)}
+    assert {"inner", "own"} <= attributes.keys()
