@@ -189,11 +189,11 @@ class Callee:
             buffers.fill(call.decoy)
             first = forward(buffers.arrays)
             response.decoy = self._read(first)
-            buffers.fill({name: call.arrays[name] for name in (*call.decoy, *call.written)})
+            buffers.fill({name: call.arrays[name] for name in (*call.inputs, *call.written)})
             kept = {} if call.written else self._read(first)  # A result may be a view of an input.
             response.refilled = self._read(forward(buffers.arrays))
             for name, now in self._read({name: first[name] for name in kept}).items():
-                if not same_bits(now, kept[name]):
+                if not (same_bits(now, kept[name]) or buffers.changed()):
                     message = "a second call overwrites what the first returned"
                     response.findings.append(Finding(Rule.SHARED_BUFFER, message, name))
 

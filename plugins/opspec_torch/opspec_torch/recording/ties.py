@@ -22,8 +22,7 @@ def break_ties(tape: Tape, seed: int, in_comparisons: bool) -> list[tuple[Output
     pairs = list(zip(runs[::2], runs[1::2], strict=True))
     for number, x in exact.storages.items():
         for plus, minus in pairs if x.is_floating_point() else ():
-            noise = torch.randn(x.shape, generator=draw, device="cpu").to(x.device)
-            jitter = _JITTER * _scale(x) * noise
+            jitter = _jitter(x, draw)
             plus.storages[number] += jitter
             minus.storages[number] -= jitter
     for step in tape.steps:
@@ -31,11 +30,17 @@ def break_ties(tape: Tape, seed: int, in_comparisons: bool) -> list[tuple[Output
         unmoved = exact.arguments(step)
         for run in runs:
             arguments = run.arguments(step)
+            if step.name in operators.RANKINGS and step.dtype:  # Saturation undoes the inputs'.
+                arguments["self"] = arguments["self"] + _jitter(unmoved["self"], draw)
             run.execute(step, _without_jitter(step, arguments, unmoved) if is_held else arguments)
             run.release(step)
         exact.execute(step, unmoved)
         exact.release(step)
     return [(plus.outputs(), minus.outputs()) for plus, minus in pairs]
+
+
+def _jitter(x: Tensor, draw: torch.Generator) -> Tensor:
+    return _JITTER * _scale(x) * torch.randn(x.shape, generator=draw, device="cpu").to(x.device)
 
 
 def _scale(x: Tensor) -> Tensor:
