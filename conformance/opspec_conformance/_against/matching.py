@@ -23,6 +23,10 @@ _NEAR = 1e-3  # No wrong layout comes this close to the reference.
 _MOST_LISTED = 6
 
 
+class UnmatchedParameter(ValueError):
+    """The kernel lacks one of the reference's."""
+
+
 class Matching:
     """Arrays go together by name, or else by order and shape.
 
@@ -110,7 +114,7 @@ class Matching:
         taken = {match.name for match in self.names.values()}
         left = [f"{own} {shape}" for own, shape in self._theirs.state.items() if own not in taken]
         for name in (name for name in self._parameters if name not in self.names):
-            raise ValueError(
+            raise UnmatchedParameter(
                 f"kernel: {self._theirs.name} has nothing to match the reference's parameter "
                 f"{name.removeprefix(STATE)}, of shape {self._ours.state[name]}. "
                 + f"It has left: {_listed(left)}. " * bool(left)

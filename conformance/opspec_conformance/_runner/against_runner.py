@@ -12,12 +12,13 @@ from typing import Any
 from opspec._adapters.recording import Unrecordable
 from opspec._base.suggestions import nearest
 from opspec_conformance._against import example
+from opspec_conformance._against.matching import UnmatchedParameter
 from opspec_conformance._against.options import Options
 from opspec_conformance._against.run import Example, Run
 from opspec_conformance._against.variations import Variation
 from opspec_conformance._diagnosis.causes import Cause
 from opspec_conformance._report.report import Report
-from opspec_conformance._results import LOST, Result, Timing
+from opspec_conformance._results import LOST, Finding, Result, Rule, Timing
 from opspec_conformance._runner import problem_loading
 from opspec_conformance._runner.against_worker import Recipe
 from opspec_conformance._runner.expectations import Expectations
@@ -162,7 +163,11 @@ class AgainstRunner:
                 source, problem, status=status, findings=(lost.finding,), printed=lost.printed
             )
             return
-        run = Run(given, kernel, options, op, str(source))
+        try:
+            run = Run(given, kernel, options, op, str(source))
+        except UnmatchedParameter as error:
+            self._add(source, problem, status="failed", findings=(Finding(Rule.SHAPE, str(error)),))
+            return
         run.judge_all()
         self.results += run.results
         self.causes += run.causes()
