@@ -34,7 +34,7 @@ def _attempts(original: Path, copy: Path) -> Iterator[dict[str, int]]:
     """Write each version of the file, and give the constants that `--shrink` must leave alone."""
     text = original.read_text()
     if original.parent.name != "level3":
-        copy.write_text(text)
+        copy.write_text(text.replace(f"{_IMAGE}, {_IMAGE})", "32, 32)"))
         yield from ({"batch_size": 4}, {})
         return
     images = [32, 64, _IMAGE] if str(_IMAGE) in text else [_IMAGE]
