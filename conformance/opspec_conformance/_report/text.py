@@ -3,7 +3,9 @@
 import inspect
 import math
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import median
 
 from opspec import Contract
 from opspec_conformance._diagnosis.causes import Cause
@@ -90,13 +92,13 @@ def _worst(worst: Element) -> Iterator[str]:
 
 
 def resolutions(results: Sequence[Result]) -> Iterator[str]:
-    """For each reference and dtype, the smallest error in each output that some case would see."""
-    finest: dict[tuple[str, str], dict[str, float]] = {}
+    """For each reference and dtype, the smallest error in each output that a usual case sees."""
+    seen: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         for name, size in result.resolutions.items():
-            sizes = finest.setdefault((result.op, result.dtype), {})
-            sizes[name] = min(sizes.get(name, math.inf), size)
-    for (op, dtype), sizes in finest.items():
+            seen[result.op, result.dtype][name] += [size] if size <= COARSEST else []
+    for (op, dtype), outputs in seen.items():
+        sizes = {name: median(found or [math.inf]) for name, found in outputs.items()}
         names = list(sizes)
         if len(names) > _MOST_OUTPUTS:
             names = [names[0], *sorted(names[1:], key=lambda name: -sizes[name])]

@@ -25,6 +25,7 @@ COARSEST = 0.25
 _PEAK, _POOLED, _RMS, _BIAS = 1.5, 2.5, 1.1, 1.5
 _CROWD, _FEW = 0.2, 3
 _STRAYS = 0.001  # The share of elements that may tip a near tie as no run did.
+_NEGLIGIBLE = 2.0**-64  # Beside the output's size. A fast exp may stop short of zero.
 _SAMPLED = 4096
 
 
@@ -119,7 +120,8 @@ class Ensemble:
 
     def _own_tolerance(self, peak: Values, value: Values) -> Values:
         assert self.format is not None
-        return _PEAK * peak + 2 * self.format.roundoff * np.abs(value) + self.format.tiny
+        floor = self.format.tiny + _NEGLIGIBLE * self._size
+        return _PEAK * peak + 2 * self.format.roundoff * np.abs(value) + floor
 
     def _tolerance(self, with_strays: bool) -> Values:
         """Another algorithm is not accurate in the same places, so errors are pooled."""
