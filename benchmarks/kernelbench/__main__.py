@@ -61,7 +61,7 @@ def is_wrong(rule: str, trial: Row, dtype: str) -> bool:
 
 def table(rows: Sequence[Row], dtype: str) -> Iterator[str]:
     judged = [row for row in rows if "why_unjudged" not in row]
-    trials = [trial for row in judged for trial in row["trials"]]
+    trials = [trial for row in judged for trial in counted(row)]
     correct = [trial for trial in trials if not trial["is_fault"]]
     clear = [trial for trial in trials if trial["is_fault"] and trial["effect"] >= CLEAR[dtype]]
     yield f"Problems judged: {share(len(judged), len(rows))}, of {len(rows)}.\n"
@@ -71,9 +71,18 @@ def table(rows: Sequence[Row], dtype: str) -> Iterator[str]:
     )
     for rule in RULES:
         wrong = [sum(is_wrong(rule, t, dtype) for t in group) for group in (correct, clear)]
-        right = sum(not any(is_wrong(rule, t, dtype) for t in row["trials"]) for row in judged)
+        right = sum(not any(is_wrong(rule, t, dtype) for t in counted(row)) for row in judged)
         shares = map(share, (*wrong, right), map(len, (correct, clear, judged)))
         yield f"| {rule} | {' | '.join(shares)} |"
+    if apart := [t for row in judged for t in row["trials"] if t not in counted(row)]:
+        rejected = sum(trial["verdict"] == "failed" for trial in apart)
+        yield f"\nNot counted: {len(apart)} runs without oneDNN, of which opspec rejects {rejected}."
+
+
+def counted(row: Row) -> list[Row]:
+    """Without oneDNN, PyTorch's convolutions keep sums in 16 bits, which is not correct."""
+    is_narrow = row["dtype"] == "bfloat16"
+    return [t for t in row["trials"] if not (is_narrow and t["name"] == "without oneDNN")]
 
 
 def share(count: int, total: int) -> str:
@@ -85,7 +94,7 @@ def mistakes(rows: Sequence[Row]) -> Iterator[str]:
         name = f"{row['level']}/{row['problem'][:40]} {row['dtype']}"
         if "why_unjudged" in row:
             yield f"{name}: unjudged: {row['why_unjudged']}"
-        for trial in (t for t in row["trials"] if is_wrong("opspec", t, row["dtype"])):
+        for trial in (t for t in counted(row) if is_wrong("opspec", t, row["dtype"])):
             miss = f"accepted at {trial['site']}, with an effect of {trial['effect']:.2g}"
             yield f"{name}: {trial['name']}: {trial['why'] or miss}"
 

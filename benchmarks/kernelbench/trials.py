@@ -4,6 +4,7 @@ import math
 import random
 import tempfile
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -85,6 +86,8 @@ def study(path: Path, dtype: str, seed: int, scopes: list[Scope]) -> dict[str, A
             row |= _Study(problem, random.Random(f"{path.stem} {seed}")).run(scopes)
     except ValueError as error:
         row["why_unjudged"] = str(error)
+    except Exception:  # One problem must not cost the run.
+        row["why_unjudged"] = traceback.format_exc(limit=-2)
     return row | {"seconds": time.process_time() - start}
 
 

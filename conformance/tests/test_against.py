@@ -225,6 +225,13 @@ def test_a_wrong_gradient_fails_unless_gradients_are_off():
     assert "Not tested: gradients" in said(report)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_scalar_result_can_fail(dtype):
+    args = randn(2, 8, 32).unbind()
+    report = check_against(F.mse_loss, F.l1_loss, args, dtypes=[dtype], level="quick")
+    assert report.failures[0].findings[0].output == "result"
+
+
 def test_a_gradient_that_ignores_its_cotangent_fails():
     kernel = with_backward(torch.sin, lambda x, dy: x.cos())
     assert not check_against(torch.sin, kernel, (randn(8, 32),), level="quick").ok

@@ -76,7 +76,7 @@ class Ensemble:
         )
 
     def _with_errors(self, errors: Sequence[Values]) -> Self:
-        peak, rms, bias = self.peak.copy(), self.rms, self.bias
+        peak, rms, bias = np.array(self.peak), self.rms, self.bias
         for error in errors:
             np.maximum(peak, np.abs(error), out=peak)
             finite = _finite(error)
