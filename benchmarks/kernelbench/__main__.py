@@ -50,32 +50,31 @@ def read(results: Path) -> list[Row]:
 
 
 def is_wrong(rule: str, trial: Row, dtype: str) -> bool:
-    """Whether it rejects a correct rewrite, or accepts a clear fault."""
-    if rule == "opspec":
-        is_rejected, is_accepted = trial["verdict"] == "failed", trial["verdict"] == "passed"
-    else:
-        is_rejected = rule in trial["rejected_by"]
-        is_accepted = not is_rejected
-    return (is_accepted and trial["effect"] >= CLEAR[dtype]) if trial["is_fault"] else is_rejected
+    """Whether it rejects a correct rewrite, or does not reject a clear fault."""
+    is_rejected = rule in trial["rejected_by"]
+    if trial["is_fault"]:
+        return trial["effect"] >= CLEAR[dtype] and not is_rejected
+    return is_rejected
 
 
-def table(rows: Sequence[Row], dtype: str) -> Iterator[str]:
+def table(rows: Sequence[Row], dtype: str, with_unjudged: bool) -> Iterator[str]:
     judged = [row for row in rows if "why_unjudged" not in row]
-    trials = [trial for row in judged for trial in counted(row)]
+    rows, total = [row for row in rows if row["trials"]] if with_unjudged else judged, len(rows)
+    trials = [trial for row in rows for trial in counted(row)]
     correct = [trial for trial in trials if not trial["is_fault"]]
     clear = [trial for trial in trials if trial["is_fault"] and trial["effect"] >= CLEAR[dtype]]
-    yield f"Problems judged: {share(len(judged), len(rows))}, of {len(rows)}.\n"
+    yield f"Problems judged: {share(len(judged), total)}, of {total}.\n"
     yield (
         f"| | Correct rewrites rejected, of {len(correct)} | Clear faults accepted, of "
-        f"{len(clear)} | Problems with neither, of {len(judged)} |\n|---|---|---|---|"
+        f"{len(clear)} | Problems with neither, of {len(rows)} |\n|---|---|---|---|"
     )
     for rule in RULES:
         wrong = [sum(is_wrong(rule, t, dtype) for t in group) for group in (correct, clear)]
-        right = sum(not any(is_wrong(rule, t, dtype) for t in counted(row)) for row in judged)
-        shares = map(share, (*wrong, right), map(len, (correct, clear, judged)))
+        right = sum(not any(is_wrong(rule, t, dtype) for t in counted(row)) for row in rows)
+        shares = map(share, (*wrong, right), map(len, (correct, clear, rows)))
         yield f"| {rule} | {' | '.join(shares)} |"
-    if apart := [t for row in judged for t in row["trials"] if t not in counted(row)]:
-        rejected = sum(trial["verdict"] == "failed" for trial in apart)
+    if apart := [t for row in rows for t in row["trials"] if t not in counted(row)]:
+        rejected = sum("opspec" in trial["rejected_by"] for trial in apart)
         yield f"\nNot counted: {len(apart)} runs without oneDNN, of which opspec rejects {rejected}."
 
 
@@ -104,9 +103,12 @@ def report(options: argparse.Namespace) -> None:
     for dtype in CLEAR:
         own = [row for row in rows if row["dtype"] == dtype]
         deep = [row for row in own if row["level"] == "level3"]
-        for title, some in ((dtype, own), (f"{dtype}, level 3 alone", deep)):
+        for title, some in (
+            (dtype, own),
+            (f"{dtype}, level 3 alone, with the unjudged problems", deep),
+        ):
             if some:
-                print(f"\n## {title}\n", *table(some, dtype), sep="\n")
+                print(f"\n## {title}\n", *table(some, dtype, with_unjudged=some is deep), sep="\n")
     print("\n## Where opspec is wrong or has no verdict\n", *mistakes(rows), sep="\n")
 
 

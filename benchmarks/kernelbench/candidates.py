@@ -115,6 +115,7 @@ def rewrites(dtype: str) -> list[Candidate]:
         Candidate("decomposed", _decomposed),
         Candidate("without oneDNN", uses_onednn=False),
         Candidate("reordered sums", _reordered),
+        Candidate("biases added apart", _unbiased),
         Candidate("fast formulas", _fast),
         Candidate("transposed", transposes=True),
     ]
@@ -147,6 +148,17 @@ def _fast(operator: Any, arguments: Arguments) -> Any:
     if formula is None or not _is_float(x) or "rounding_mode" in arguments:
         return NotImplemented
     return formula(*tree_map_only(Tensor, Tensor.float, list(arguments.values()))).to(x.dtype)
+
+
+def _unbiased(operator: Any, arguments: Arguments) -> Any:
+    """A product is stored before its bias is added, as with cuDNN."""
+    name, bias = operators.name_of(operator), arguments.get("bias")
+    if name == "addmm" and len(arguments) == 3:
+        return arguments["mat1"] @ arguments["mat2"] + arguments["self"]
+    if name != "convolution" or bias is None:
+        return NotImplemented
+    y = operator(**arguments | {"bias": None})
+    return y + bias.view(-1, *[1] * (y.ndim - 2))
 
 
 def _reordered(operator: Any, arguments: Arguments) -> Any:

@@ -51,22 +51,26 @@ USUAL = "allclose 1e-2, results on the example alone"
 
 @dataclass
 class Trial:
-    """One candidate's record. `effect` is the most that it moves an output in float64."""
+    """One candidate's record. `effect` is how far it moves an output in float64, at least."""
 
     candidate: Candidate
     is_fault: bool
-    statuses: set[str] = field(default_factory=set)
     rejected_by: set[str] = field(default_factory=set)
     why: str = ""
     effect: float = 0.0
     has_eagers_bits: bool = True
+
+    @property
+    def counts(self) -> bool:
+        """A fault must change something, and a correct rewrite must be right in float64."""
+        is_as_meant = self.effect > 1e-12 if self.is_fault else self.effect < 1e-3
+        return is_as_meant and not self.has_eagers_bits
 
     def row(self) -> dict[str, Any]:
         return {
             "name": self.candidate.name,
             "site": self.candidate.site,
             "is_fault": self.is_fault,
-            "verdict": next((s for s in ("failed", "passed") if s in self.statuses), "unjudged"),
             "rejected_by": sorted(self.rejected_by),
             "why": self.why,
             "effect": self.effect,
@@ -97,21 +101,20 @@ class _Study:
     def __init__(self, problem: Problem, rng: random.Random) -> None:
         self._problem, self._reference, self._rng = problem, problem.reference, rng
         self._trials = [Trial(each, is_fault=False) for each in rewrites(problem.dtype)]
+        self._notes: list[str | None] = []
+        """For each case, why the first and most accurate rewrite did not pass."""
 
     def run(self, scopes: list[Scope]) -> dict[str, Any]:
-        notes: list[str | None] = []
         for case in self._cases(scopes):
             if not case.variation.factors:
-                found = faults(self._reference, case.call, self._problem.dtype, self._rng)
-                self._trials += [Trial(each, is_fault=True) for each in found]
+                mutants = faults(self._reference, case.call, self._problem.dtype, self._rng)
+                self._trials += [Trial(each, is_fault=True) for each in mutants]
             try:
-                notes.append(Verdict(case, case.control, (), is_hasty=False).note)
                 self._judge(case)
             except Unrecordable as error:
-                notes.append(str(error))
-        counted = (t for t in self._trials if t.statuses and not t.has_eagers_bits)
-        trials = [trial.row() for trial in counted if trial.effect > 1e-12 or not trial.is_fault]
-        return {"trials": trials} | ({} if None in notes else {"why_unjudged": notes[0]})
+                self._notes.append(str(error))
+        found = {"trials": [trial.row() for trial in self._trials if trial.counts]}
+        return found if None in self._notes else found | {"why_unjudged": self._notes[0]}
 
     def _cases(self, scopes: list[Scope]) -> Iterator[RecordedCase]:
         for variation in (v for scope in scopes for v in self._problem.variations(scope)):
@@ -127,7 +130,7 @@ class _Study:
         is_shared = is_own and variation.values in _SHARED_DRAWS and not variation.cotangent
         exact = self._in_float64(Candidate("exact"), case) if is_shared else {}
         for trial in self._trials:
-            is_open = "failed" not in trial.statuses and (is_own or not trial.is_fault)
+            is_open = "opspec" not in trial.rejected_by and (is_own or not trial.is_fault)
             if not (is_open or is_shared):
                 continue
             response = trial.candidate.respond(self._reference, case.call)
@@ -137,8 +140,9 @@ class _Study:
             trial.has_eagers_bits &= all(same_bits(got[n], y) for n, y in case.expected.items())
             if is_open:
                 verdict = Verdict(case, response, (), is_hasty=False)
-                trial.statuses.add(verdict.status)
+                self._notes += [verdict.note] if trial is self._trials[0] else []
                 for finding in verdict.findings[:1]:
+                    trial.rejected_by.add("opspec")
                     trial.why = f"{variation.id} {finding.output} {finding.ratio} {finding.message}"
             if is_shared:
                 self._ask_peers(trial, case, got, exact)
@@ -150,7 +154,7 @@ class _Study:
             trial.rejected_by |= failing
             if "allclose 1e-2" in failing and name in case.call.results:
                 trial.rejected_by |= set() if case.variation.factors else {USUAL}
-        if trial.is_fault and trial.effect < 1:
+        if trial.effect < 0.02 and (trial.is_fault or (trial.why and not trial.candidate.dtype)):
             moved = got if trial.candidate.dtype else self._in_float64(trial.candidate, case)
             trial.effect = max([trial.effect, *_relative_errors(moved, exact, case.expected)])
 
