@@ -8,6 +8,8 @@ from opspec_conformance._tolerances.formats import Values
 
 _FEWEST = 3  # One or two elements fit any pattern.
 _DENSE = 0.5
+_MOST = 0.5  # A longer run says little, unless it is all but the first tiles.
+_TILE = 8
 
 
 def location(wrong: Values) -> str | None:
@@ -38,7 +40,9 @@ def _pattern(hit: Values, size: int, noun: str) -> Iterator[str]:
     some = noun if count == 1 else f"{count} {noun}s"
     period = int(np.gcd.reduce(np.diff(hit)))
     if count == last - first + 1:
-        if last == size - 1 or first == 0:
+        if count > _MOST * size:
+            yield from [f"{noun}s from {first} on"] * (last == size - 1 and first % _TILE == 0)
+        elif last == size - 1 or first == 0:
             yield f"the {'first' if first == 0 else 'last'} {some}"
         else:
             yield f"{noun} {first}" if count == 1 else f"{noun}s {first} to {last}"

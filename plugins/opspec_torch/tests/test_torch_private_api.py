@@ -196,3 +196,29 @@ def test_a_models_attention_and_loss_are_read_and_replaced():
     assert private_api.assigned_loss(model) is None
     model.loss_function = print
     assert private_api.assigned_loss(model) is print
+
+
+def test_a_dispatch_mode_sees_both_passes_and_the_node_that_joins_them():
+    seen = {}
+
+    class Watching(private_api.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen[func] = private_api.newest_node(), private_api.running_node()
+            return func(*args, **(kwargs or {}))
+
+    with Watching():
+        X.clone().requires_grad_().sin().sum().backward()
+    node, running = seen[torch.ops.aten.sin.default]
+    assert running is None
+    assert seen[torch.ops.aten.cos.default][1] == node
+
+
+def test_a_schema_names_the_arguments_and_those_that_are_written():
+    target, other = private_api.schema(torch.ops.aten.mul_.Tensor).arguments
+    assert (target.name, target.alias_info.is_write) == ("self", True)
+    assert (other.name, other.alias_info) == ("other", None)
+
+
+def test_a_negated_view_shares_memory():
+    view = private_api.negated_view(X)
+    assert (view.data_ptr(), view.tolist()) == (X.data_ptr(), [-1, -2])
