@@ -93,6 +93,36 @@ def test_fused_attention_passes_against_attention_written_out():
     assert report.ok, report
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_recurrence_may_be_computed_from_sums_of_logarithms(dtype):
+    def recurrent(x, gate):
+        state, states = 0, []
+        for x_t, decay in zip(x.float(), F.logsigmoid(gate.float()).exp(), strict=True):
+            state = decay * state + x_t
+            states.append(state)
+        return torch.stack(states).to(x.dtype)
+
+    def parallel(x, gate):
+        total = F.logsigmoid(gate.float()).cumsum(0).T
+        is_later = torch.ones(len(x), len(x), dtype=torch.bool).triu(1)
+        decays = (total[:, :, None] - total[:, None]).masked_fill(is_later, -torch.inf).exp()
+        return torch.einsum("cts,sc->tc", decays, x.float()).to(x.dtype)
+
+    args, options = randn(2, 12, 16).unbind(), {"dtypes": [dtype], "keep": ["shapes", "strides"]}
+    report = check_against(recurrent, parallel, args, **options)
+    assert report.ok, report
+
+
+def test_an_input_that_must_stay_positive_may_be_one_that_is_written():
+    def step(p, variance):
+        p.div_(variance.mul_(0.9).sqrt())
+
+    report = check_against(
+        step, step, (randn(4, 8), randn(8).exp()), gradients=False, level="quick"
+    )
+    assert "against/float32/values=signed" in [result.case for result in report.results]
+
+
 @pytest.mark.parametrize(
     ("reference", "kernel"),
     [

@@ -87,7 +87,7 @@ class Recorder(Protocol):
     def measure(
         self, function: Callable[[], object], arrays: Mapping[str, Array], most_elements: int
     ) -> tuple[int, set[str]]:
-        """Run `function`. Return how many elements it computed, and which `arrays` it wrote.
+        """Run `function`. Return its cost, counted in elements, and which `arrays` it wrote.
 
         Raise `Unrecordable` as soon as it holds more than `most_elements` at once.
         """

@@ -14,6 +14,12 @@ Range = tuple[float, float]
 ANYWHERE = (-math.inf, math.inf)
 DRAWS = ("signed", "large", "tiny", "zeros", "huge", "offset", "zero_row", "minute")
 NON_FINITE = {"nan": math.nan, "inf": math.inf, "minus_inf": -math.inf}
+STRAINS = {"large": 6.0, "huge": 100.0, "offset": 16.0}
+"""How many times less accurate a float32 algorithm may be on these draws.
+
+They look for overflow and cancellation. A sum of logarithms, as in a chunked recurrence, is
+correct, though its error grows with its terms.
+"""
 
 _DEVIATIONS = {"large": 6.0, "huge": 100.0, "tiny": 1e-3, "minute": 1e-7, "offset": 1.0}
 _OFFSETS = {"bfloat16": 16.0, "float16": 32.0}  # A deviation of 1 must survive beside them.

@@ -135,7 +135,7 @@ class Problem:
         return replace(
             call,
             results=tuple(trial.results),
-            written=trial.written,
+            written=tuple(trial.written),
             needs=tuple(needs) if cotangents else (),
             cotangents=cotangents,
             decoy=self._drawn(call, "signed", variation.seed, "decoy"),
@@ -149,7 +149,7 @@ class Problem:
 
     def _is_finite(self, outputs: dict[str, Values]) -> bool:
         """Whether they are finite, as far as the example's results are."""
-        return _all_finite(outputs) or not _all_finite(self._trial.results)
+        return _all_finite(outputs) or not _all_finite(self._trial.results | self._trial.written)
 
     def _is_constant(
         self, variation: Variation, call: Call, control: Response, ensembles: Ensembles
@@ -260,9 +260,10 @@ class Problem:
 
     def _takes(self, call: Call) -> bool:
         try:
-            return self._is_finite(self.reference.try_forward(call).results)
+            trial = self.reference.try_forward(call)
         except ReferenceFailed:
             return False
+        return self._is_finite(trial.results | trial.written)
 
     # Shapes
 

@@ -26,9 +26,10 @@ class Trial(NamedTuple):
     """One forward pass."""
 
     results: dict[str, Values]
-    written: tuple[str, ...]
+    written: dict[str, Values]
+    """The arrays that it overwrote, as it left them."""
     work: int
-    """How many elements it computed."""
+    """Its cost, counted in elements."""
 
 
 class Reference:
@@ -52,7 +53,8 @@ class Reference:
         written |= set(buffers.changed())
         for name in (name for name, y in values.items() if y.dtype.kind == "c"):
             raise Unrecordable(f"The reference's {name} is complex. Return its view_as_real.")
-        return Trial(values, tuple(name for name in call.arrays if name in written), work)
+        after = {n: self._framework.to_numpy(buffers.arrays[n]) for n in written} | state
+        return Trial(values, {name: after[name] for name in call.arrays if name in written}, work)
 
     def try_backward(self, call: Call) -> None:
         buffers = self.buffers(call)

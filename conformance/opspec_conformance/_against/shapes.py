@@ -18,7 +18,7 @@ from opspec_conformance._tolerances.formats import Values
 Axes = tuple[tuple[str, int], ...]
 """Each by its array's name and its number."""
 Work = Callable[[Shapes], int | None]
-"""How many elements the reference computes on these shapes, or `None` if it refuses them."""
+"""The reference's cost on these shapes, counted in elements, or `None` if it refuses them."""
 
 _LONG = (67, 259, 1031, 4099)  # Just past the usual tiles.
 _WORK = 2**19

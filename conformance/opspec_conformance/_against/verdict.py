@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from opspec_conformance._against.call import COTANGENT
 from opspec_conformance._against.callee import Response
-from opspec_conformance._against.draws import is_constant
+from opspec_conformance._against.draws import STRAINS, is_constant
 from opspec_conformance._against.problem import RecordedCase
 from opspec_conformance._diagnosis.location import location
 from opspec_conformance._judge.memory import same_bits
@@ -25,7 +25,8 @@ class Verdict:
         self, case: RecordedCase, response: Response, overwrites: Sequence[str], is_hasty: bool
     ) -> None:
         self.case, self.response, self._is_hasty = case, response, is_hasty
-        self.oracle = RecordedOracle(case.ensembles, case.expected, is_hasty)
+        strain = STRAINS.get(case.variation.values or "", 1.0)
+        self.oracle = RecordedOracle(case.ensembles, case.expected, strain, is_hasty)
         self.error_ratio: float | None = None
         self.resolutions: dict[str, float] = {}
         self.wrong: dict[str, Values] = {}

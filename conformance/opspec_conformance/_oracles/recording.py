@@ -7,6 +7,7 @@ never pay for the others.
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 from opspec._adapters.recording import Recording, Roundings, Unrecordable
@@ -17,15 +18,18 @@ from opspec_conformance._tolerances.rules import Outcome
 
 PRECISIONS = ("strict", "fused", "relaxed", "float16", "bfloat16")
 
+_WIDE = ("float32", "float64")
 _SEEDS = (range(1), range(1, 2), range(2, 4), range(4, 8))
 _TIE_SEEDS = range(2)
 _CONTROL = 2.0  # The reference's own error counts this many times.
+_SATURATING = 16.0  # From this strain on, a gradient may vanish beside the others.
+_VANISHING = 2.0**-10
 _GROSS = 30.0  # Later stages seldom make up for this ratio.
 
 
 def roundings(precision: str, storage: str) -> Roundings:
     """What a kernel of this class may round, when its inputs have the dtype `storage`."""
-    is_narrow = FORMATS[storage].bits < 24
+    is_narrow = storage not in _WIDE
     operands: str
     results: str | None
     match precision:
@@ -36,7 +40,7 @@ def roundings(precision: str, storage: str) -> Roundings:
         case _:
             operands, results = storage, "float32" if precision == "fused" else None
     # Near ties are so rare in float32 that a wide margin costs little.
-    return Roundings(operands, results, 4.0 if operands in ("float32", "float64") else 2.5)
+    return Roundings(operands, results, 4.0 if operands in _WIDE else 2.5)
 
 
 class Ensembles:
@@ -44,6 +48,9 @@ class Ensembles:
 
     def __init__(self, recording: Recording, roundings: Roundings, dtypes: Mapping[str, str]):
         self.recording, self._roundings, self._dtypes = recording, roundings, dtypes
+        self.is_wide = roundings.operands in _WIDE and all(
+            dtype in _WIDE for dtype in dtypes.values() if dtype in FORMATS
+        )
         self._stages: list[dict[str, Ensemble]] = []
 
     def stage(self, number: int) -> dict[str, Ensemble]:
@@ -89,13 +96,17 @@ def _with_pairs(
 
 
 class RecordedOracle:
-    """`control` is what the reference itself returned. With `is_hasty`, a gross error is final."""
+    """`control` is what the reference itself returned. With `is_hasty`, a gross error is final.
+
+    On extreme inputs, the errors of float32 arithmetic may be `strain` times the simulations'.
+    """
 
     why_unjudged: str | None = None
 
     def __init__(
-        self, ensembles: Ensembles, control: Mapping[str, Values], is_hasty: bool = False
+        self, ensembles: Ensembles, control: Mapping[str, Values], strain: float, is_hasty: bool
     ) -> None:
+        self._strain = strain
         self.ensembles, self._control, self._is_hasty = ensembles, control, is_hasty
 
     def compare(self, name: str, got: Values) -> Outcome:
@@ -128,5 +139,17 @@ class RecordedOracle:
     def _widened(self, name: str, ensemble: Ensemble, with_control: bool) -> Iterator[Ensemble]:
         ensemble = ensemble.with_ties(self.ensembles.ties[name])
         yield ensemble
+        if self._strain > 1:
+            ensemble = ensemble.pooled().times(self._strain if self.ensembles.is_wide else 1)
+            yield ensemble
+        if ensemble.cancels:  # It is all noise, so a wider margin hides nothing.
+            ensemble = ensemble.times(2)
+            yield ensemble
+        if self._strain >= _SATURATING and is_gradient(name):
+            gradients = (e for n, e in self.ensembles.stage(0).items() if is_gradient(n))
+            floor = _VANISHING * max(gradient.size for gradient in gradients)
+            if ensemble.size < floor:  # Another algorithm may reach it by cancelling large terms.
+                ensemble = replace(ensemble, rms=max(ensemble.rms, floor))
+                yield ensemble
         if with_control and name in self._control:
             yield ensemble.with_run(self._control[name], _CONTROL)

@@ -20,7 +20,7 @@ from opspec_conformance._diagnosis.causes import Cause
 from opspec_conformance._report.report import Report
 from opspec_conformance._results import LOST, Finding, Result, Rule, Timing
 from opspec_conformance._runner import problem_loading
-from opspec_conformance._runner.against_worker import Recipe
+from opspec_conformance._runner.against_worker import Recipe, warm_up
 from opspec_conformance._runner.expectations import Expectations
 from opspec_conformance._runner.problem_file import Source, constants_in
 from opspec_conformance._runner.processes import WorkerProcess
@@ -86,6 +86,7 @@ class AgainstRunner:
         for done, (kernel, problem) in enumerate(self._pairs):
             progress(problem.path.stem, done, len(self._pairs))
             with closing(WorkerProcess()) as worker:  # No kernel inherits another's process.
+                worker.begin(warm_up, kernel)
                 try:
                     self._judge(worker, kernel, problem)
                 except ValueError as error:

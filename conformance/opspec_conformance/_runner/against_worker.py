@@ -49,6 +49,12 @@ _kernel: Callee
 _repeat: Callable[[int], None]
 
 
+def warm_up(source: Source) -> None:
+    """Import PyTorch while the other process does, if the kernel is going to."""
+    if b"import torch" in source.path.read_bytes():
+        registry.framework("torch")
+
+
 def load(recipe: Recipe) -> Interface | Finding:
     global _kernel
     try:

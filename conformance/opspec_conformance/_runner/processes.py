@@ -54,6 +54,10 @@ class WorkerProcess:
         self._stop()
         self._pool = self._new_pool()
 
+    def begin(self, function: Callable[..., None], *args: Any) -> None:
+        """Give it work that nobody waits for. Calls come after it."""
+        self._pool.schedule(_guarded, (function, *args), timeout=LOAD_TIMEOUT)
+
     async def call(self, timeout: float, function: Callable[..., _T], *args: Any) -> _T:
         """Raises what `function` raises, or `WorkerError` if the process dies or hangs."""
         os.truncate(self._log, 0)

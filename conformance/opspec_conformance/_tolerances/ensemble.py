@@ -65,7 +65,7 @@ class Ensemble:
 
     def with_ties(self, ties: "Ensemble") -> Self:
         """With the errors of runs that only broke ties. A kernel may break all of them one way."""
-        moved = ties.peak > 1e-9 * ties._size
+        moved = ties.peak > 1e-9 * ties.size
         return replace(
             self,
             peak=self.peak + ties.peak,
@@ -73,6 +73,15 @@ class Ensemble:
             bias=self.bias + 2 * ties.bias,
             jump=max(self.jump, ties.jump),
             ties=int(np.count_nonzero(moved)),
+        )
+
+    def pooled(self) -> Self:
+        """With no element held to less than the usual error, however small it is."""
+        return replace(self, peak=np.maximum(self.peak, self.rms * _POOLED / _PEAK))
+
+    def times(self, factor: float) -> Self:
+        return replace(
+            self, peak=self.peak * factor, rms=self.rms * factor, bias=self.bias * factor
         )
 
     def _with_errors(self, errors: Sequence[Values]) -> Self:
@@ -100,33 +109,34 @@ class Ensemble:
         return _finite(self.value.astype(np.float64, copy=False))
 
     @cached_property
-    def _size(self) -> float:
+    def size(self) -> float:
+        """The RMS of its finite values."""
         return _rms(self._finite_value)
 
     def _bias(self, error: Values) -> float:
-        energy = self._size**2 * error.size
+        energy = self.size**2 * error.size
         return _dot(error, self._finite_value) / energy if energy else 0.0
 
     @property
     def rms_tolerance(self) -> float:
         if self.format is None:
             return 0.0
-        return _RMS * self.rms + self.format.roundoff * self._size / 2 + self.format.tiny
+        return _RMS * self.rms + self.format.roundoff * self.size / 2 + self.format.tiny
 
     @property
     def cancels(self) -> bool:
         """Whether the output is zero but for rounding, as a bias's gradient is before a norm."""
-        return self.format is not None and self._size <= self.rms / 10
+        return self.format is not None and self.size <= self.rms / 10 + self.format.tiny
 
     def _own_tolerance(self, peak: Values, value: Values) -> Values:
         assert self.format is not None
-        floor = self.format.tiny + _NEGLIGIBLE * self._size
+        floor = self.format.tiny + _NEGLIGIBLE * self.size
         return _PEAK * peak + 2 * self.format.roundoff * np.abs(value) + floor
 
     def _tolerance(self, with_strays: bool) -> Values:
         """Another algorithm is not accurate in the same places, so errors are pooled."""
         size = np.abs(self._finite_value)
-        relative = min(self.rms / self._size, 1) if self._size else 0.0
+        relative = min(self.rms / self.size, 1) if self.size else 0.0
         pooled = _POOLED * np.maximum(self.rms, relative * size)
         own = self._own_tolerance(np.maximum(self.peak, pooled / _PEAK), size)
         return own + _PEAK * self.jump if with_strays else own
@@ -139,7 +149,7 @@ class Ensemble:
             return 0.0
         if self.format is None:
             return float(np.mean(self.peak > 0))
-        if self._size == 0 or np.mean(np.isinf(self.peak)) > COARSEST:
+        if self.size == 0 or np.mean(np.isinf(self.peak)) > COARSEST:
             return math.inf
         active = np.flatnonzero(self._finite_value)
         by_crowd = math.inf
@@ -148,7 +158,7 @@ class Ensemble:
             size = np.abs(self._finite_value.flat[some])
             relative = np.sort(self._own_tolerance(self.peak.flat[some], size) / size)
             by_crowd = float(relative[len(some) // 2])
-        return min(self.rms_tolerance / self._size, by_crowd)
+        return min(self.rms_tolerance / self.size, by_crowd)
 
     @np.errstate(all="ignore")
     def error_ratios(self, got: Values) -> Values:
@@ -205,7 +215,7 @@ class Ensemble:
             np.abs(error) > self._own_tolerance(self.peak, self._finite_value)
         )
         active = np.count_nonzero((self._finite_value != 0) | (error != 0))
-        is_noise = self.rms_tolerance > 10 * self._size
+        is_noise = self.rms_tolerance > 10 * self.size
         if not is_noise and (ratio := misses / (_CROWD * active + _FEW)) > 1:
             return (
                 Rule.ELEMENT,
@@ -213,7 +223,7 @@ class Ensemble:
                 f"{misses} of {got.size} elements exceed their own tolerance",
             )
         bias = self._bias(error)
-        floor = max(self.format.roundoff / 2, 2.0**-20) + self.format.tiny / max(self._size, 1e-300)
+        floor = max(self.format.roundoff / 2, 2.0**-20) + self.format.tiny / max(self.size, 1e-300)
         if not is_noise and (ratio := abs(bias) / (_BIAS * self.bias + floor)) > 1:
             lean = f"it is {abs(bias):.2g} too {'large' if bias > 0 else 'small'}, relatively"
             return Rule.BIAS, ratio, f"{lean}, on average: {ratio:.3g} times its tolerance"

@@ -11,6 +11,8 @@ from opspec.plugin import Unrecordable
 from opspec_torch import private_api
 from opspec_torch.recording.tape import by_name, leaves, written_by
 
+_STEP = 2000  # Playing any step costs as much as this many elements do.
+
 
 class Meter(private_api.DispatchMode):
     def __init__(self, most_elements: int) -> None:
@@ -33,6 +35,7 @@ class Meter(private_api.DispatchMode):
         if torch.Tag.inplace_view not in func.tags:
             for x in _dense([arguments.get(name) for name in written_by(func)]):
                 self.written.add(x.untyped_storage())
+        self.computed += _STEP
         for y in _dense(result):
             self.computed += y.numel()
             self._hold(y)
