@@ -1,11 +1,12 @@
 """The parts of the manual that copy code. Each stands in its page between two markers."""
 
+import itertools
 import re
 import runpy
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from opspec._contracts.primitives import SUBSET
+from opspec._contracts.primitives import FUNCTIONS
 from opspec._dispatch import registry
 from opspec_conformance._cases.generation import LEVELS
 from opspec_conformance.scenarios import SCENARIOS
@@ -37,7 +38,11 @@ def operators() -> str:
 
 
 def primitives() -> str:
-    return ", ".join(f"`{name}`" for name in sorted(SUBSET))
+    rows = (
+        (", ".join(f"`{name}`" for name in names), f"`{signature}`")
+        for signature, names in itertools.groupby(FUNCTIONS, FUNCTIONS.get)
+    )
+    return table(["Functions", "Signature"], rows)
 
 
 def levels() -> str:

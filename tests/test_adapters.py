@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from opspec._adapters.framework import gaps
-from opspec._contracts.primitives import ADAPTER_SUBSET
+from opspec._contracts.primitives import SUBSET
 from opspec._dispatch import registry
 
 RNG = np.random.default_rng(0)
@@ -50,7 +50,7 @@ def test_no_interface_is_implemented_in_part(adapter):
 
 
 def test_the_namespace_has_all_that_references_use(adapter):
-    assert [name for name in ADAPTER_SUBSET if not hasattr(adapter.namespace(), name)] == []
+    assert [name for name in SUBSET if not hasattr(adapter.namespace(), name)] == []
 
 
 GLUE = {

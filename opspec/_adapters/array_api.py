@@ -16,7 +16,8 @@ from opspec._base.trees import Array, is_array
 Axes: TypeAlias = int | Sequence[int] | None
 Shape: TypeAlias = int | Sequence[Any]
 
-_DTYPES = ("bool", "int8", "int16", "int32", "int64", "uint8", *FLOAT_DTYPES)
+_DISCRETE = ("bool", "int8", "int16", "int32", "int64", "uint8")
+_DTYPES = (*_DISCRETE, *FLOAT_DTYPES)
 _ELEMENTWISE = (
     *("abs", "negative", "floor", "ceil", "isfinite", "isinf", "isnan", "logical_not"),
     *("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf"),
@@ -46,6 +47,7 @@ class ArrayNamespace:
             counted from the front. A reduction gets `(x, axes, keepdims)`, with at least one
             axis. There is no `device`, and `arange` gets `(start, stop, step, dtype)`. If there
             is a `scalar(value, dtype)`, it makes the operand for a Python number, and may reuse it.
+            `cumulative_sum(x, axis)` is optional too.
     """
 
     e, inf, nan, newaxis, pi = math.e, math.inf, math.nan, None, math.pi
@@ -76,7 +78,12 @@ class ArrayNamespace:
 
     def astype(self, x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
         x = self._framework.resolve(x)
-        converted = self._framework.cast(x, self._name(dtype))
+        name = self._name(dtype)
+        # Paddle would pass a gradient back through the integers.
+        loses_slope = name in _DISCRETE and self._names.get(x.dtype) in FLOAT_DTYPES
+        converted = self._framework.cast(
+            self._framework.stop_gradient(x) if loses_slope else x, name
+        )
         return self._on(
             device, self._primitives.asarray(x) if copy and converted is x else converted
         )
@@ -143,6 +150,21 @@ class ArrayNamespace:
     def square(self, x: Array, /) -> Array:
         return self.multiply(x, x)
 
+    def sign(self, x: Array, /) -> Array:
+        # Zero and NaN are their own signs, and `floor` keeps them without a slope.
+        rest = self.floor(x) if self._name(x.dtype) in FLOAT_DTYPES else x
+        return self.where(self.greater(x, 0), 1, self.where(self.less(x, 0), -1, rest))
+
+    def round(self, x: Array, /) -> Array:
+        """To the nearest integer, and from a tie to the even one, on which frameworks differ."""
+        if self._name(x.dtype) not in FLOAT_DTYPES:
+            return x
+        below = self.floor(x)
+        excess, half = self.subtract(x, below), self.multiply(below, 0.5)
+        is_odd_tie = self.logical_and(self.equal(excess, 0.5), self.less(self.floor(half), half))
+        goes_up = self.logical_or(self.greater(excess, 0.5), is_odd_tie)
+        return self.where(goes_up, self.ceil(x), below)
+
     def where(self, condition: Array, x1: Any, x2: Any, /) -> Array:
         choose = functools.partial(self._primitives.where, self._framework.resolve(condition))
         return self._compute(choose, x1, x2)
@@ -173,6 +195,22 @@ class ArrayNamespace:
 
     def std(self, x: Array, /, **options: Any) -> Array:
         return self._compute(lambda x: self.sqrt(self.var(x, **options)), x)
+
+    def cumulative_sum(
+        self, x: Array, /, *, axis: int | None = None, include_initial: bool = False
+    ) -> Array:
+        if not hasattr(self._primitives, "cumulative_sum"):
+            raise TypeError(f"The primitives of {self._framework.name} lack: cumulative_sum.")
+        if axis is None and len(x.shape) != 1:
+            raise ValueError(f"cumulative_sum needs an axis for shape {tuple(x.shape)}. Pass one.")
+        along = _axis(axis or 0, len(x.shape))
+        if self._name(x.dtype) not in FLOAT_DTYPES:
+            x = self.astype(x, "int64", copy=False)
+        if include_initial:
+            x = self.concat(
+                [self.zeros_like(self.sum(x, axis=along, keepdims=True)), x], axis=along
+            )
+        return self._compute(lambda x: self._primitives.cumulative_sum(x, along), x)
 
     def _count(self, x: Array, axis: Axes) -> Any:
         shape = self._framework.shape(x)

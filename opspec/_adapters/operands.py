@@ -53,6 +53,15 @@ class Operand:
     def device(self) -> str:
         return self.framework.describe(self.array).device
 
+    @property
+    def mT(self) -> "Operand":
+        return Operand(self.framework, self.framework.namespace().matrix_transpose(self.array))
+
+    T = mT  # The standard defines it only for matrices.
+
+    def __pos__(self) -> "Operand":
+        return self
+
     def __getitem__(self, key: Any) -> "Operand":
         key = unwrapped(key)
         shape = _shape_if_all_taken(self.shape, key if isinstance(key, tuple) else (key,))
@@ -83,7 +92,8 @@ class Operand:
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __neg__, __invert__ = _operator("negative"), _operator("logical_not")
-    __rshift__, __matmul__ = _operator("bitwise_right_shift"), _operator("matmul")
+    __matmul__, __rmatmul__ = _both_ways("matmul")
+    __rshift__, __abs__ = _operator("bitwise_right_shift"), _operator("abs")
 
 
 def _shape_if_all_taken(shape: tuple[Any, ...], key: tuple[Any, ...]) -> tuple[int, ...] | None:

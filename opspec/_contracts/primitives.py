@@ -1,6 +1,7 @@
 """The `xp` that a reference is written against."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -9,24 +10,77 @@ from opspec._adapters.array_api import ArrayNamespace
 from opspec._adapters.framework import Framework
 from opspec._adapters.operands import OnOperands
 from opspec._adapters.symbolic_sizes import is_certain
-from opspec._base.trees import Array
+from opspec._base.trees import Array, is_array
 from opspec._contracts import dropout
 
 Namespace: TypeAlias = Any
 
-SUBSET = frozenset(
-    {
-        *("abs", "exp", "expm1", "log", "sqrt", "tanh", "isfinite", "where", "clip"),
-        *("sum", "max", "any", "matmul"),
-        *("reshape", "permute_dims", "matrix_transpose", "broadcast_to"),
-        *("concat", "stack", "take_along_axis"),
-        *("arange", "zeros_like", "astype", "bool", "int64"),
-    }
-)
-"""The Array-API names that references use, besides operators and basic indexing."""
+_BY_SIGNATURE = {
+    "(x, /)": "abs negative sign square sqrt exp expm1 log log1p sin cos tanh floor ceil round "
+    "isfinite isinf isnan logical_not matrix_transpose",
+    "(x1, x2, /)": "add subtract multiply divide pow maximum minimum matmul equal not_equal less "
+    "less_equal greater greater_equal logical_and logical_or logical_xor",
+    "(condition, x1, x2, /)": "where",
+    "(x, /, min=None, max=None)": "clip",
+    "(x, /, *, axis=None, keepdims=False)": "sum mean max min any all",
+    "(x, /, *, axis=None, correction=0, keepdims=False)": "var std",
+    "(x, /, *, axis=None, include_initial=False)": "cumulative_sum",
+    "(x, /, shape)": "reshape broadcast_to",
+    "(x, /, axes)": "permute_dims",
+    "(x, /, axis)": "expand_dims squeeze",
+    "(x, source, destination, /)": "moveaxis",
+    "(arrays, /, *, axis=0)": "concat stack",
+    "(x, indices, /, *, axis)": "take",
+    "(x, indices, /, *, axis=-1)": "take_along_axis",
+    "(x, /, *, k=0)": "tril triu",
+    "(x, dtype, /, *, copy=True)": "astype",
+    "(obj, /, *, dtype=None, device=None)": "asarray",
+    "(start, /, stop=None, step=1, *, dtype=None, device=None)": "arange",
+    "(shape, *, dtype=None, device=None)": "zeros ones",
+    "(shape, fill_value, *, dtype=None, device=None)": "full",
+    "(x, /, *, dtype=None)": "zeros_like ones_like",
+    "(x, /, fill_value, *, dtype=None)": "full_like",
+}
+FUNCTIONS = {name: sign for sign, names in _BY_SIGNATURE.items() for name in names.split()}
+"""The Array-API functions that a reference may call, each with the signature that it may use."""
 
-ADAPTER_SUBSET = SUBSET | {"asarray", "int32", "float32"}
-"""What an adapter's namespace must have: `SUBSET`, and what `ReferenceNamespace` itself uses."""
+DTYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", "float32", "float64")
+
+SUBSET = frozenset({*FUNCTIONS, *DTYPES})
+"""What references take from an adapter's namespace."""
+
+# Not every framework's own function takes a Python number on either side.
+_OPERATORS = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "pow": operator.pow,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+}
+
+
+class Vocabulary:
+    """The base of each `xp`: its constants, and its error for a name outside `SUBSET`."""
+
+    e, inf, nan, newaxis, pi = math.e, math.inf, math.nan, None, math.pi
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # As tracers and `copy` ask.
+            raise AttributeError(name)
+        if name in SUBSET:
+            raise AttributeError(
+                f"This framework's namespace has no {name}. Add it to the adapter."
+            )
+        raise AttributeError(
+            f"A reference cannot use xp.{name}, since the suite has no error bound for it. "
+            f"Build it from: {', '.join(sorted(SUBSET))}."
+        )
 
 
 class Fp8(NamedTuple):
@@ -37,20 +91,23 @@ class Fp8(NamedTuple):
 FP8_FORMATS = {"e4m3": Fp8("float8_e4m3fn", 448.0), "e5m2": Fp8("float8_e5m2", 57344.0)}
 
 
-class ReferenceNamespace:
+class ReferenceNamespace(Vocabulary):
     """A framework's `SUBSET`, plus the functions that say what a kernel may do differently.
 
-    Here `stored` and `slack` change nothing. The conformance suite has its own namespace, in
-    which they widen the tolerance.
+    Here `stored`, `slack` and `exact` change nothing. The conformance suite has its own namespace,
+    in which they set the tolerance.
     """
 
     def __init__(self, framework: Framework) -> None:
         wraps = isinstance(framework.namespace(), ArrayNamespace)
-        self._framework: Any = OnOperands(framework, ADAPTER_SUBSET) if wraps else framework
+        # An adapter that was written when the subset was smaller still runs what it ran then.
+        names = [name for name in SUBSET if hasattr(framework.namespace(), name)]
+        self._framework: Any = OnOperands(framework, names) if wraps else framework
         self._xp = self._framework.namespace()
         self._kept = dropout.opaque_kept(self._framework)
-        for name in SUBSET:
-            setattr(self, name, getattr(self._xp, name))
+        for name in names:
+            if not hasattr(type(self), name):
+                setattr(self, name, _OPERATORS.get(name) or getattr(self._xp, name))
 
     def run(self, reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a reference, or its gradient, on the framework's arrays."""
@@ -58,12 +115,27 @@ class ReferenceNamespace:
             return self._framework.run(partial(reference, self), *args, **kwargs)
         return reference(self, *args, **kwargs)
 
+    def maximum(self, x1: Any, x2: Any, /) -> Array:
+        return self._xp.maximum(self._as_array(x1, x2), self._as_array(x2, x1))
+
+    def minimum(self, x1: Any, x2: Any, /) -> Array:
+        return self._xp.minimum(self._as_array(x1, x2), self._as_array(x2, x1))
+
+    def _as_array(self, x: Any, like: Any) -> Array:
+        if is_array(x) or not is_array(like):
+            return x
+        return self._xp.full((), x, dtype=like.dtype, device=getattr(like, "device", None))
+
     def stored(self, x: Array) -> Array:
         """Mark a value that a kernel may round to the storage dtype."""
         return x
 
     def slack(self, x: Array, roundings: Array) -> Array:
         """Mark a value that a kernel may miss by so many more float32 roundings."""
+        return x
+
+    def exact(self, x: Array) -> Array:
+        """Mark a value to be taken as free of error, as where no rounding can sway a comparison."""
         return x
 
     def shift(self, x: Array, axis: int) -> Array:

@@ -39,7 +39,7 @@ logical_xor, bitwise_right_shift = paddle.logical_xor, paddle.bitwise_right_shif
 bitwise_and, bitwise_or, bitwise_xor = paddle.bitwise_and, paddle.bitwise_or, paddle.bitwise_xor
 argmax, max, min, any, all = paddle.argmax, paddle.amax, paddle.amin, paddle.any, paddle.all
 arange, concat, take = paddle.arange, paddle.concat, paddle.index_select
-reshape, permute_dims = paddle.reshape, paddle.transpose
+reshape, permute_dims, cumulative_sum = paddle.reshape, paddle.transpose, paddle.cumsum
 
 _UNDERFLOW = {float32: -88.7, float64: -709.7}
 

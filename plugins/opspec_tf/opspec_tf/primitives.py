@@ -35,7 +35,7 @@ less, less_equal, greater, greater_equal = _raw("Less LessEqual Greater GreaterE
 logical_not, logical_and, logical_or = _raw("LogicalNot LogicalAnd LogicalOr")
 bitwise_and, bitwise_or, bitwise_xor = _raw("BitwiseAnd BitwiseOr BitwiseXor")
 logical_xor, bitwise_right_shift, where = _raw("NotEqual RightShift SelectV2")
-asarray, argmax = tf.convert_to_tensor, tf.argmax
+asarray, argmax, cumulative_sum = tf.convert_to_tensor, tf.argmax, tf.cumsum
 
 
 def divide(x1: Tensor, x2: Tensor) -> Tensor:
