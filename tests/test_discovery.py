@@ -200,3 +200,26 @@ def opspec_backends():
     declared, implied, undeclared = done.stdout.splitlines()
     assert declared.endswith("or call exact().")
     assert (implied, undeclared) == (declared, "None")
+
+
+def test_an_operator_that_takes_integers_first_runs_through_get(run_python):
+    plugin = """
+        def embed(xp, ids, table):
+            return xp.take(table, ids, axis=0) ** 2
+
+        @hookimpl
+        def opspec_contracts():
+            results = lambda call: {"y": opspec.ArrayInfo((3,), call.dtype)}
+            rules = {"validate": lambda call: None, "results": results, "dtype_from": "table"}
+            return [opspec.Contract(embed, **rules)]
+    """
+    script = """
+        import numpy as np, opspec, torch
+        ids, table = np.array([2, 0, 2]), np.array([1, 2, 3], np.float16)
+        for convert in (np.asarray, torch.from_numpy):
+            for _ in range(2):  # The second call is cached.
+                y = opspec.get("embed")(convert(ids), convert(table))
+                assert y.tolist() == [9, 1, 9] and y.dtype == convert(table).dtype
+        print("ran")
+    """
+    assert "ran" in run_python(script, {"embedding": plugin}).stdout

@@ -14,7 +14,9 @@ from opspec_conformance import check
 from opspec_conformance._cases.suite import suite_for
 from opspec_torch.namespace import NAMESPACE
 
-EXACT = [name for name, contract in registry.contracts().items() if suite_for(contract).is_exact]
+EXACT = [
+    name for name, contract in registry.contracts().items() if suite_for(contract).cases.is_exact
+]
 INEXACT_ON_SOME_DEVICES = {
     *("div", "true_divide", "reciprocal", "sqrt", "rsqrt"),
     *("exp", "exp2", "expm1", "log", "log2", "pow"),

@@ -15,9 +15,10 @@ from opspec._kernels.binding import parameters_of
 from opspec._kernels.bound import BoundKernel
 from opspec._kernels.kernel import Precision
 from opspec_conformance._cases.case import Case, check_dtype
+from opspec_conformance._cases.cases import Cases
 from opspec_conformance._cases.constraints import constraints_for, left_out
 from opspec_conformance._cases.generation import generate
-from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._cases.suite import NoCases, suite_for, suite_of
 from opspec_conformance._diagnosis.causes import diagnose, find_causes
 from opspec_conformance._judge.errors import late_error
 from opspec_conformance._judge.execution import has_gradients
@@ -26,13 +27,14 @@ from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._report import text
 from opspec_conformance._report.report import Report
 from opspec_conformance._results import Result, Rule
+from opspec_conformance._self_check import contract_mistakes, reference_kernel, uncaught_faults
 from opspec_conformance._tolerances.formats import FORMATS, TESTED_DTYPES
 
 LARGEST_INPUT = 2**26
 
 
 def check(
-    op: str | Kernel,
+    op: str | Contract | Kernel,
     function: Callable[..., Any] | Kernel | None = None,
     *,
     framework: str | Framework = "numpy",
@@ -52,6 +54,9 @@ def check(
     Arrays bind by position and options by name. Only cases that the function's parameters can
     express are run, and the report says what went untested.
 
+    `op` may be a `Contract` that has `cases`, and need not be installed. Its gradient is then
+    checked against its reference first. With no `function`, that reference is the kernel.
+
     Args:
         framework: Whose arrays the function takes: a name, or an adapter.
         dtypes: By default float32, bfloat16 and float16, or those of them that a `Kernel` takes.
@@ -68,8 +73,14 @@ def check(
     """
     fixed = dict(fixed or {})
     changes = {"precision": precision, "backward": backward}
+    judges_reference = isinstance(op, Contract) and function is None
+    if isinstance(op, Contract) and function is None:
+        adapter = framework if isinstance(framework, Framework) else registry.framework(framework)
+        function = reference_kernel(op, adapter)
     kernel = _as_kernel(op, function, framework, {k: v for k, v in changes.items() if v})
-    contract = registry.contract(kernel.op)
+    contract = op if isinstance(op, Contract) else registry.contract(kernel.op)
+    if isinstance(cases, Cases):
+        raise TypeError("cases takes the ids of cases. Pass a Cases as Contract(cases=...).")
     adapter = (
         framework if isinstance(framework, Framework) else registry.framework(kernel.framework)
     )
@@ -91,9 +102,13 @@ def check(
             f"No case has all of {fixed | dict(sizes or {})}. Check that they go together."
         )
     devices = {} if device == "cpu" else {device: adapter.device_name(device)}
+    errors = list(contract_mistakes(contract, chosen)) if isinstance(op, Contract) else []
     judged = dict(_judged(bound, chosen, device))
     results = list(judged.values())
     untested = list(_untested(bound, results, fixed, sizes or {}))
+    if judges_reference and cases is None:
+        untested += uncaught_faults(contract, chosen)
+    blames_contract = any(Rule.CONTRACT in result.rules for result in results)
     device_failed = late_error(adapter, device) is not None
     if len(results) < len(chosen):
         untested.append(
@@ -105,7 +120,9 @@ def check(
         causes=lambda: find_causes(judged) if device_failed else diagnose(bound, device, judged),
         replay=lambda result: f'the same call of check, with cases=["{result.case}"]',
         settings={"level": level, "seed": seed},
-        advice=_narrowing(contract),
+        advice="" if blames_contract else _narrowing(contract, isinstance(op, Contract)),
+        errors=[] if blames_contract else errors,
+        versions={contract.name: contract.version},
         untested=untested,
         devices=devices,
     )
@@ -115,9 +132,9 @@ def _judged(
     kernel: BoundKernel, cases: Sequence[Case], device: str
 ) -> Iterator[tuple[Case, Result]]:
     """The results, for as long as the device works."""
-    may_raise = suite_for(kernel.contract).may_raise
+    may_raise = suite_for(kernel.contract).cases.may_raise
     if may_raise and device != "cpu":  # A kernel may answer these by asserting, so they go last.
-        cases = sorted(cases, key=lambda case: may_raise(case.prepared().inputs))
+        cases = sorted(cases, key=lambda case: may_raise(case.prepared().inputs.arguments))
     for case in cases:
         yield case, judge(kernel, case.prepared(), device).result
         if late_error(kernel.framework, device) is not None:
@@ -125,7 +142,7 @@ def _judged(
 
 
 def assert_conforms(
-    op: str, function: Callable[..., Any] | Kernel, /, *args: Any, **options: Any
+    op: str | Contract, function: Callable[..., Any] | Kernel, /, *args: Any, **options: Any
 ) -> None:
     """Raise `AssertionError` unless `function(*args, **options)` conforms to the operator `op`.
 
@@ -133,7 +150,8 @@ def assert_conforms(
     all of them for a `Kernel` with a `backward`.
     """
     __tracebackhide__ = True
-    contract = registry.contract(op)
+    contract = op if isinstance(op, Contract) else registry.contract(op)
+    op = contract.name
     adapter, arguments, call = prepare(contract, args, options)
     bound = BoundKernel(_as_kernel(op, function, adapter, {}), contract, adapter, "check")
     results = arrays_of(contract.results(call))
@@ -152,28 +170,34 @@ def assert_conforms(
         {
             name: np.asarray(rng.normal(0.25, 1, r.shape)).astype(r.dtype)
             for name, r in results.items()
+            if r.dtype in FORMATS
         },
     )
-    case = suite_for(contract).prepare("the given inputs", inputs)
+    try:
+        suite = suite_for(contract)
+    except NoCases:  # The caller has brought the only case that is needed.
+        suite = suite_of(contract, Cases({}, lambda choice, draw: {}))
+    case = suite.prepare("the given inputs", inputs)
     result = judge(bound, case, next(iter(call.arrays.values())).device).result
     if result.status == "declined":
         raise AssertionError(f"{result.kernel} declines this call of {op}: {result.note}.")
     if result.is_failure:
-        raise AssertionError(
-            "\n".join([f"{result.kernel} does not conform to {op}:", *text.evidence(result)])
-        )
+        verb = "cannot be judged by" if result.rules == {Rule.CONTRACT} else "does not conform to"
+        raise AssertionError("\n".join([f"{result.kernel} {verb} {op}:", *text.evidence(result)]))
     if result.note:
         raise AssertionError(f"This call of {op} could not be judged in full: {result.note}.")
 
 
 def _as_kernel(
-    op: str | Kernel, function: Any, framework: str | Framework, changes: dict[str, Any]
+    op: str | Contract | Kernel, function: Any, framework: str | Framework, changes: dict[str, Any]
 ) -> Kernel:
+    op = op.name if isinstance(op, Contract) else op
     if isinstance(op, Kernel) and function is None:
         return replace(op, **changes)
     if not isinstance(op, str) or function is None:
         raise TypeError(
-            f"Pass an operator's name and a function, or a Kernel; got {op!r}, {function!r}."
+            f"Pass an operator's name and a function, or a Kernel, or a Contract; got {op!r}, "
+            f"{function!r}."
         )
     if not isinstance(function, Kernel):
         name = framework.name if isinstance(framework, Framework) else framework
@@ -221,17 +245,18 @@ def _dtypes(dtypes: Sequence[str] | None, kernel: Kernel) -> list[str]:
 
 
 def _case_of(contract: Contract, case_id: str) -> Case:
-    case = Case.parse(case_id)
+    case = Case.parse(case_id, contract)
     if case.contract.name != contract.name:
         raise ValueError(f"{case_id} is a case of {case.contract.name}, not of {contract.name}.")
     return case
 
 
-def _narrowing(contract: Contract) -> str:
-    example = suite_for(contract).narrowing
+def _narrowing(contract: Contract, is_at_hand: bool) -> str:
+    example = suite_for(contract).cases.narrowing
+    listing = "" if is_at_hand else f" `opspec show {contract.name}` lists the factors."
     return (
         "To leave out what the kernel is not meant to cover, pass `fixed` or `sizes`"
-        f"{example and f', as in {example}'}. `opspec show {contract.name}` lists the factors."
+        f"{example and f', as in {example}'}.{listing}"
     )
 
 

@@ -26,13 +26,14 @@ class Rule(StrEnum):
     RAISED, CRASHED, TIMEOUT, NOT_RUN = "raised", "crashed", "timeout", "not run"
     DEVICE_ERROR, OUT_OF_MEMORY = "device error", "out of memory"
     SUITE_ERROR, NEW_DECLINE, NOW_PASSES = "error", "new decline", "gone"
+    CONTRACT = "contract"
 
     __repr__ = str.__repr__  # To users, a rule is a string.
 
 
 VALUE_RULES = {Rule.ELEMENT, Rule.SPECIAL, Rule.RMS, Rule.BIAS, Rule.BITS, Rule.INVARIANT}
 DROPOUT_RULES = {Rule.DROPOUT_RATE, Rule.DROPOUT_REPEATS, Rule.DROPOUT_CORRELATED}
-UNJUDGED_RULES = {Rule.SUITE_ERROR, Rule.NEW_DECLINE, Rule.NOW_PASSES}
+UNJUDGED_RULES = {Rule.SUITE_ERROR, Rule.NEW_DECLINE, Rule.NOW_PASSES, Rule.CONTRACT}
 """Failures that say nothing of the kernel's answer."""
 DEVICE_FAILURES = {Rule.DEVICE_ERROR, Rule.OUT_OF_MEMORY}
 """They count as crashes: there is no answer, and the process is not to be trusted again."""

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import opspec
-from opspec._contracts.primitives import SUBSET
 from opspec._dispatch import registry
 from opspec_conformance import check
 from opspec_conformance._cases.case import Case
@@ -13,7 +12,6 @@ from opspec_conformance._judge.judge import judge
 from opspec_conformance._oracles.contract import ContractOracle
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._test_kernels.kernel import TestKernel
-from opspec_conformance._tolerances.error_model import Bounds
 from opspec_conformance._tolerances.rules import compare, error_ratios
 
 softmax = opspec.get("softmax", backend="reference")
@@ -26,10 +24,6 @@ def expected(case, name, precision="strict"):
 def rule_broken(got, wanted):
     _, finding = compare(got, wanted)
     return finding and finding.rule
-
-
-def test_the_suite_has_every_function_that_a_reference_may_use():
-    assert [name for name in SUBSET if not hasattr(Bounds, name)] == []
 
 
 def test_one_element_past_its_tolerance_fails():

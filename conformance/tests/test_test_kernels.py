@@ -10,6 +10,7 @@ from opspec_conformance._cases.case import Case
 from opspec_conformance._cases.generation import generate
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._judge.judge import judge
+from opspec_conformance._oracles.differences import gradient_mistake
 from opspec_conformance._tolerances.formats import TESTED_DTYPES
 from opspec_conformance._tolerances.rules import compare, compare_bits
 
@@ -69,7 +70,7 @@ def test_the_default_level_rejects_every_faulty_kernel(contract):
 
 @each_contract
 def test_every_output_has_a_case_that_rejects_zeros(contract):
-    for dtype in set(TESTED_DTYPES) & set(suite_for(contract).dtypes):
+    for dtype in set(TESTED_DTYPES) & set(suite_for(contract).cases.dtypes):
         outputs, rejecting = set(), set()
         for case in generate(contract, dtype, "quick"):
             prepared = case.prepared()
@@ -87,6 +88,16 @@ def test_every_output_has_a_case_that_rejects_zeros(contract):
                 rejecting.update([kind] if finding else [])
         # What is constant along a softmax's axis has no gradient.
         assert outputs - rejecting <= {"d(weights.key_bias)", "d(weights.score_bias)"}, dtype
+
+
+@each_contract
+def test_each_gradient_is_the_derivative_unless_it_is_a_surrogate(contract):
+    found = []
+    for case in generate(contract, "float32", "quick"):
+        inputs = case.prepared().inputs
+        if case.cost <= 4000 and not contract.is_random(inputs.arguments):
+            found += filter(None, (gradient_mistake(inputs, path) for path in inputs.needs[:3]))
+    assert bool(found) == suite_for(contract).cases.surrogate_gradient, found[:1]
 
 
 def undropped(contract):

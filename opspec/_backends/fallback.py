@@ -12,10 +12,10 @@ FALLBACK = "reference"
 def fallback_kernels(framework: str) -> list[Kernel]:
     """Every contract's reference as a kernel of the lowest priority on `framework`'s arrays."""
     adapter = registry.framework(framework)
-    return [_as_kernel(Reference(contract, adapter)) for contract in registry.contracts().values()]
+    return [as_kernel(Reference(contract, adapter)) for contract in registry.contracts().values()]
 
 
-def _as_kernel(reference: Reference) -> Kernel:
+def as_kernel(reference: Reference) -> Kernel:
     contract, framework = reference.contract, reference.framework
     uses_autograd = contract.autograd and framework.provides("vjp")
     return Kernel(

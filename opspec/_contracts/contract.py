@@ -32,13 +32,16 @@ class Contract:
         under_autocast: `under_autocast(xp, operator, *arrays, **options)` then gives the result,
             from the lowered arguments. Autocast is off inside it.
         saves: Options that make a kernel return what its `backward` needs.
-        cases: The name of the module whose `CASES` the conformance suite runs.
+        cases: What the conformance suite runs: an `opspec_conformance.cases.Cases`, or the name
+            of a module whose `CASES` is one. A plugin gives the name, which imports nothing.
         seed: If the operator is random, the parameter that holds its seed. Where a call leaves
             that `None`, one is drawn from the framework's generator.
         dropout_rate: If that randomness is dropout, the parameter that holds the rate. With
             neither declared, a parameter `seed` beside `dropout` or `rate` is taken for dropout's.
         multiplies_matrices: Whether TF32 settings would round its float32 operands. By default,
             whether it has `autocast` parameters.
+        dtype_from: The array whose dtype is the call's, if that is not the first, as where token
+            ids come before a table. It then counts as the first input.
         version: Rises when the operator's meaning is corrected.
     """
 
@@ -55,12 +58,13 @@ class Contract:
         value_rules: Mapping[str, Callable[[Call, Any], None]] | None = None,
         autocast: Sequence[str] = (),
         saves: Mapping[str, Any] | None = None,
-        cases: str | None = None,
+        cases: object = None,
         version: int = 1,
         under_autocast: Callable[..., Any] | None = None,
         seed: str | None = None,
         dropout_rate: str | None = None,
         multiplies_matrices: bool | None = None,
+        dtype_from: str | None = None,
     ) -> None:
         self.name = reference.__name__
         self.doc = inspect.getdoc(reference) or ""
@@ -91,12 +95,15 @@ class Contract:
             p.name: p.annotation for p in parameters if hasattr(p.annotation, "_fields")
         }
         self.seed, self.dropout_rate = _randomness(self.parameters, seed, dropout_rate)
+        if dtype_from is not None and dtype_from not in self.parameters:
+            raise ValueError(f"dtype_from: {nearest('parameter', dtype_from, self.parameters)}")
+        self._order = tuple(sorted(self.parameters, key=lambda name: name != dtype_from))
 
     def __repr__(self) -> str:
         return f"<Contract {self.name}, version {self.version}>"
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-        """Name every argument of a call, in the signature's order, with defaults filled in."""
+        """Name every argument, with defaults filled in: `dtype_from`, then the rest in order."""
         if len(args) > len(self.positional):
             raise TypeError(
                 f"{self.name}: got {len(args)} positional arguments, but takes only "
@@ -112,7 +119,7 @@ class Contract:
         for name in self.parameters:
             if name not in given and name not in self.defaults:
                 raise TypeError(f"{self.name}: the argument {name} is missing.")
-        return {n: given[n] if n in given else self.defaults[n] for n in self.parameters}
+        return {n: given[n] if n in given else self.defaults[n] for n in self._order}
 
     def has_gradient(self, path: str) -> bool:
         return root(path) in self.differentiable

@@ -69,6 +69,7 @@ def value_at(call: Call, path: str) -> Any:
 
 
 def floating(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    """An array of floats, with the `axes` named, as in "rows, width" or "..., width"."""
     return of_dtype(call, path, FLOAT_DTYPES, axes)
 
 
@@ -83,10 +84,12 @@ def parameter(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
 
 
 def integers(call: Call, path: str, axes: str | None = None) -> ArrayInfo:
+    """An array of integers."""
     return of_dtype(call, path, ("int64", "int32", "int16", "int8", "uint8"), axes)
 
 
 def of_dtype(call: Call, path: str, dtypes: tuple[str, ...], axes: str | None = None) -> ArrayInfo:
+    """An array of one of `dtypes`."""
     info = array(call, path, axes)
     if info.dtype not in dtypes:
         wanted = " or ".join(dict.fromkeys(dtypes))
@@ -95,6 +98,7 @@ def of_dtype(call: Call, path: str, dtypes: tuple[str, ...], axes: str | None = 
 
 
 def shape(call: Call, path: str, expected: tuple[int, ...], because: str) -> None:
+    """An array of the `expected` shape. `because` says why, as in "one for each column"."""
     got = call.arrays[path].shape
     require(
         call,
@@ -104,6 +108,7 @@ def shape(call: Call, path: str, expected: tuple[int, ...], because: str) -> Non
 
 
 def broadcasts(call: Call, path: str, target: tuple[int, ...], what: str) -> None:
+    """An array that broadcasts to `target`, which `what` names, as in "the shape of x"."""
     got = call.arrays[path].shape
     backwards = range(-1, -min(len(got), len(target)) - 1, -1)
     fits = [sizes.some([got[i] == 1, sizes.same_size(got[i], target[i])]) for i in backwards]
@@ -118,6 +123,7 @@ def broadcasts(call: Call, path: str, target: tuple[int, ...], what: str) -> Non
 
 
 def integer(call: Call, name: str, low: int, high: float = math.inf) -> int:
+    """An integer option, from `low` to `high`."""
     value = value_at(call, name)
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         refuse(call, f"{name} must be an integer, got {describe(value)}.", TypeError)
@@ -131,6 +137,7 @@ FLOAT32_MAX = 3.4028234663852886e38
 
 
 def number(call: Call, name: str, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> float:
+    """A float or integer option, from `low` to `high`."""
     value = value_at(call, name)
     if not _is_number(value):
         refuse(call, f"{name} must be a Python float or int, got {describe(value)}.", TypeError)
@@ -149,12 +156,14 @@ def _is_number(value: Any) -> bool:
 
 
 def flag(call: Call, name: str) -> bool:
+    """An option that is `True` or `False`."""
     if not isinstance(call[name], bool):
         refuse(call, f"{name} must be True or False, got {describe(call[name])}.", TypeError)
     return call[name]
 
 
 def word(call: Call, name: str, choices: tuple[str, ...]) -> str:
+    """An option that is one of `choices`."""
     if call[name] not in choices:
         wanted = " or ".join(f'"{choice}"' for choice in choices)
         refuse(call, f"{name} must be {wanted}, got {describe(call[name])}.")

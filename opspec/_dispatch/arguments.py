@@ -89,7 +89,7 @@ def _autocast(
     contract: Contract, framework: Framework, arguments: Arguments, call: Call, lowered: str
 ) -> Arguments:
     """Lower what the contract lists, and widen any other 16-bit array that would then clash."""
-    data_dtype = lowered if contract.parameters[0] in contract.autocast else call.dtype
+    data_dtype = lowered if next(iter(arguments)) in contract.autocast else call.dtype
 
     def convert(path: str, array: Array) -> Array:
         dtype = call.arrays[path].dtype

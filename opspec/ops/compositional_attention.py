@@ -117,7 +117,7 @@ def _forward(
 
 def relu(xp: Namespace, x: Array) -> Array:
     """Its slope at 0 is 0 on every framework, unlike that of `clip`."""
-    return xp.where(x == 0, 0.0, xp.clip(x, 0.0, None))
+    return xp.where(xp.exact(x) == 0, 0.0, xp.clip(x, 0.0, None))
 
 
 def gradient(
@@ -155,7 +155,8 @@ def _through_scorer(maps: Maps, steps: _Steps, dscores: Array, scorer: str) -> t
     if steps.inner is None:
         dscored = maps.back("score", dscores, steps.scored)
     else:
-        dinner = xp.where(steps.inner > 0, maps.back("score", dscores, steps.inner), 0.0)
+        is_active = xp.exact(steps.inner) > 0  # The cases keep it away from the kink.
+        dinner = xp.where(is_active, maps.back("score", dscores, steps.inner), 0.0)
         dscored = maps.back("hidden", dinner, steps.scored)
     return dscored[..., :width], xp.sum(dscored[..., width:], axis=-2)
 

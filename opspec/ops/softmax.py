@@ -64,14 +64,14 @@ def normalise(xp: Namespace, scores: Array, axis: int) -> tuple[Array, Array]:
     shift = xp.shift(scores, axis)
     powers = xp.exp(scores - shift)
     total = xp.sum(powers, axis=axis, keepdims=True)
-    hidden = total == 0
+    hidden = xp.exact(total) == 0  # It is 0, or at least the peak's own 1.
     total = xp.where(hidden, 1.0, total)
     return powers / total, xp.where(hidden, -math.inf, shift + xp.log(total))
 
 
 def lse_roundings(xp: Namespace, lse: Array) -> Array:
     """What weights lose when they are rebuilt from a float32 log-sum-exp, as far as is allowed."""
-    size = xp.abs(lse)
+    size = xp.abs(xp.exact(lse))
     return xp.where(size < LSE_LIMIT, size, 0.0)
 
 

@@ -18,6 +18,7 @@ from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, Factor, Space
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._judge.prepared_case import PreparedCase
+from opspec_conformance._oracles.evaluation import ContractError
 from opspec_conformance._oracles.inputs import Inputs, numpy_call
 from opspec_conformance._tolerances.formats import FORMATS
 
@@ -67,16 +68,17 @@ class Case:
 
     @classmethod
     @lru_cache(4096)
-    def parse(cls, text: str) -> "Case":
+    def parse(cls, text: str, own: Contract | None = None) -> "Case":
+        """`own` is a contract that need not be installed."""
         match = re.fullmatch(r"(\w+)/(\w+)/([^@]+)(?:@(\d+))?", text.strip())
         if match is None:
             raise ValueError(f"{text!r} is not a case id. One reads softmax/float32/width=17.")
         op, dtype, factors, seed = match.groups()
-        contract = registry.contract(op)
+        contract = own if own and own.name == op else registry.contract(op)
         suite = suite_for(contract)
         space = suite.space
-        if dtype not in suite.dtypes:
-            raise ValueError(f"In the case {text}: {nearest('dtype', dtype, suite.dtypes)}")
+        if dtype not in suite.cases.dtypes:
+            raise ValueError(f"In the case {text}: {nearest('dtype', dtype, suite.cases.dtypes)}")
         choice = space.baseline
         for item in [] if factors == "plain" else factors.split(","):
             name, _, value = item.partition("=")
@@ -94,10 +96,16 @@ class Case:
     def build(self) -> Inputs:
         contract, choice = self.contract, self.space.resolved(self.choice)
         draw = Draw(self.id, self.dtype, choice)
-        arguments = contract.bind((), suite_for(contract).build(choice, draw))
+        arguments = contract.bind((), suite_for(contract).cases.build(choice, draw))
         arguments = map_arrays(lambda _, array: draw.laid_out(array), arguments)
         call = numpy_call(contract, arguments)
         contract.validate(call)
+        if call.dtype not in FORMATS:
+            problem = (
+                f"the first array, {next(iter(call.arrays))}, is {call.dtype}, and cases need one "
+                f"of {', '.join(FORMATS)}. Name a floating parameter as Contract(dtype_from=...)."
+            )
+            raise ContractError(contract, problem)
         wanted = "off" if choice["calls"] == "refilled" else choice.get("gradients", "off")
         needs = tuple(
             path

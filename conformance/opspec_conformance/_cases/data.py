@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from opspec import ArrayInfo
-from opspec_conformance._cases.factors import Choice, Factor, option
+from opspec_conformance._cases.factors import Choice, Factor, option, size
 from opspec_conformance._cases.layouts import LAYOUTS, laid_out
 from opspec_conformance._oracles.inputs import GRAPH_CALLS
 from opspec_conformance._tolerances.formats import FORMATS, Values
@@ -16,7 +17,11 @@ from opspec_conformance._tolerances.repeats import Repeats
 PERIOD = 7
 """How many distinct rows a huge case repeats. No other axis of that case may have this size."""
 
+REPEATS = size(0)
+"""The factor "repeats": how many rows a huge case has, or 0."""
 
+
+@cache
 def shared_factors(*differentiable: str) -> dict[str, Factor]:
     """How the arrays lie in memory, what other calls surround this one, and its gradients."""
     common = {
@@ -71,6 +76,10 @@ class Draw:
     def stored(self, values: Any, dtype: str | None = None) -> Values:
         """`values` in the case's dtype, or in `dtype`. Finite ones saturate."""
         dtype = dtype or self.dtype
+        if dtype not in FORMATS:
+            raise ValueError(
+                f"stored rounds to {', '.join(FORMATS)}; got {dtype!r}. Use values.astype(dtype)."
+            )
         largest = min(FORMATS[dtype].largest, FORMATS["float32"].largest)
         clipped = np.where(np.isinf(values), values, np.clip(values, -largest, largest))
         if dtype == "bfloat16":
@@ -89,7 +98,8 @@ class Draw:
         """By default random, with a non-zero mean. For all ones, a softmax's gradient is zero."""
         kind = self._choice.get("upstream", "normal")
         cotangents = {}
-        for name, info in list(results.items())[: 1 if kind == "first" else None]:
+        floats = [(name, info) for name, info in results.items() if info.dtype in FORMATS]
+        for name, info in floats[: 1 if kind == "first" else None]:
             values = self.normal(info.shape, mean=0.25)
             if kind in ("ones", "zeros"):
                 values = np.full(info.shape, float(kind == "ones"))

@@ -65,25 +65,21 @@ def around(*tiles: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Space:
-    """An operator's factors, and which of their combinations are cases.
+    """An operator's factors, and which of their combinations are cases. `Cases` has the details.
 
     `valid` and `cost` receive choices in which "same" has been resolved.
     """
 
     factors: Mapping[str, Factor]
     cost: Callable[[Choice], int]
-    """About how many elements the reference's largest intermediates have."""
-    valid: Callable[[Choice], bool] = lambda choice: True
-    edges: Sequence[Choice] = ()
-    """Combinations that are known to break kernels. Every level runs them."""
-    large: Sequence[Choice] = ()
-    """Slower ones, for `standard` and `full`."""
-    full: Sequence[Choice] = ()
-    """For `full` alone. Those with `repeats` are huge, and run only in float32."""
-    shrinkable: Sequence[str] = ()
-    """Sizes that shrink, in this order, to pay for a large one."""
-    uses_generator: Callable[[Choice], bool] = lambda choice: False
-    """Whether the call is random and has no seed. `suite_for` fills this in from the contract."""
+    valid: Callable[[Choice], bool]
+    edges: Sequence[Choice]
+    large: Sequence[Choice]
+    full: Sequence[Choice]
+    """Those with `repeats` are huge, and run only in float32."""
+    shrinkable: Sequence[str]
+    uses_generator: Callable[[Choice], bool]
+    """Whether the call is random and has no seed."""
 
     @property
     def baseline(self) -> Choice:

@@ -54,7 +54,7 @@ def generate(
 ) -> list[Case]:
     if level not in LEVELS:
         raise ValueError(nearest("level", level, LEVELS))
-    if dtype not in suite_for(contract).dtypes:
+    if dtype not in suite_for(contract).cases.dtypes:
         return []
     space = suite_for(contract).space
     planner = _Planner(

@@ -1,91 +1,93 @@
-"""What the suite knows of one operator beyond its contract."""
+"""An operator's `Cases`, joined to its contract."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
-from importlib.util import find_spec
 
 from opspec import Contract
-from opspec._base.trees import Arguments
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Factor, Space
-from opspec_conformance._judge.prepared_case import OperatorChecks, PreparedCase
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import REPEATS, shared_factors
+from opspec_conformance._cases.factors import Choice, Space
+from opspec_conformance._judge.prepared_case import PreparedCase
 from opspec_conformance._oracles.contract import ContractOracle
+from opspec_conformance._oracles.differences import gradient_mistake
+from opspec_conformance._oracles.evaluation import ContractError
 from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._test_kernels import faults
+from opspec_conformance._test_kernels.faults import general_faults
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
-from opspec_conformance._tolerances.formats import FORMATS
-
-
-@dataclass(frozen=True, kw_only=True)
-class Suite(OperatorChecks):
-    space: Space
-    build: Callable[[Choice, Draw], Arguments]
-    """Makes the arguments of a case, as NumPy arrays."""
-    dtypes: Sequence[str] = tuple(FORMATS)
-    """Those that the contract takes for its first input."""
-    is_exact: bool = False
-    """Whether every result must have the bits that the reference gives in float32."""
-    correct: Sequence[TestKernel] = ()
-    faults: Sequence[Fault] = ()
-    narrowing: str = ""
-    """An example of `fixed` and `sizes`, for the report of a kernel that covers only a part."""
-
-    def prepare(self, name: str, inputs: Inputs) -> PreparedCase:
-        return PreparedCase(name, inputs, partial(ContractOracle, is_exact=self.is_exact), self)
-
-
-@dataclass(frozen=True)
-class Cases:
-    """The suite adds its own factors: layouts, earlier calls, graphs and gradients.
-
-    Args:
-        factors: By name, each from `size` or `option`. Case ids leave out a factor's first
-            value, so never change that one.
-        build: `build(choice, draw)` gives the operator's arguments by name, from a dict with a
-            value for each factor. Arrays come from `draw.stored(draw.normal(shape))`.
-        valid: Whether a choice is a case.
-        edges: Choices that every level runs. Factors that one leaves out have their first value.
-    """
-
-    factors: Mapping[str, Factor]
-    build: Callable[[Choice, Draw], Arguments]
-    _: KW_ONLY
-    valid: Callable[[Choice], bool] = lambda choice: True
-    edges: Sequence[Choice] = ()
-
-
-def _as_suite(cases: Cases, contract: Contract) -> Suite:
-    shared = shared_factors(*contract.differentiable)
-    if taken := sorted(cases.factors.keys() & {*shared, "repeats"}):
-        raise ValueError(f"{contract.name}: the suite has its own factor {taken[0]}. Rename yours.")
-    sizes = [name for name, factor in cases.factors.items() if factor.is_size]
-
-    def cost(choice: Choice) -> int:
-        return math.prod(choice[name] for name in sizes)
-
-    space = Space({**cases.factors, **shared}, cost, cases.valid, cases.edges)
-    return Suite(space=space, build=cases.build, faults=list(faults.general_faults(contract)))
 
 
 class NoCases(ValueError):
     pass
 
 
+@dataclass(frozen=True)
+class Suite:
+    cases: Cases
+    space: Space
+    faults: Sequence[Fault]
+    correct: Sequence[TestKernel] = ()
+    """Kernels that the suite's own tests require to pass."""
+    trusts_gradient: bool = False
+
+    def prepare(self, name: str, inputs: Inputs) -> PreparedCase:
+        make_oracle = partial(ContractOracle, is_exact=self.cases.is_exact)
+        is_checked = not (self.trusts_gradient or inputs.repeats)
+        check_gradient = gradient_mistake if is_checked else None
+        return PreparedCase(name, inputs, make_oracle, self.cases, check_gradient)
+
+
 @cache
 def suite_for(contract: Contract) -> Suite:
-    built_in = f"opspec_conformance.ops.{contract.name}"
     if contract.cases is not None:
-        suite = _as_suite(import_module(contract.cases).CASES, contract)
-    elif find_spec(built_in):
-        suite = import_module(built_in).SUITE
-    else:
+        return suite_of(contract, _own_cases(contract))
+    if contract.reference.__module__ != f"opspec.ops.{contract.name}":
         raise NoCases(f"The operator {contract.name} has no cases. Give its contract `cases`.")
+    # opspec's own tests compare a built-in gradient with the derivative, once and for all.
+    module = import_module(f"opspec_conformance.ops.{contract.name}")
+    cases = module.CASES
+    return Suite(cases, _space(contract, cases), cases.faults, module.CORRECT, trusts_gradient=True)
+
+
+def suite_of(contract: Contract, cases: Cases) -> Suite:
+    """For a contract that is not built in. It gets the faults that any operator can have."""
+    options = [name for name in contract.defaults if name in cases.factors]
+    faults = [*cases.faults, *general_faults(contract, options)]
+    return Suite(cases, _space(contract, cases), faults, trusts_gradient=cases.surrogate_gradient)
+
+
+def _own_cases(contract: Contract) -> Cases:
+    given = contract.cases
+    cases = getattr(import_module(given), "CASES", None) if isinstance(given, str) else given
+    if not isinstance(cases, Cases):
+        problem = f"cases is {given!r}. Pass a Cases, or the name of a module whose CASES is one."
+        raise ContractError(contract, problem)
+    return cases
+
+
+def _space(contract: Contract, cases: Cases) -> Space:
+    shared = shared_factors(*contract.differentiable)
+    for name, factor in (shared | {"repeats": REPEATS}).items():
+        if cases.factors.get(name, factor) is not factor:
+            raise ValueError(f"{contract.name}: the suite has its own factor {name}. Rename yours.")
+    sizes = [name for name, factor in cases.factors.items() if factor.is_size]
+
+    def elements(choice: Choice) -> int:
+        return math.prod(choice[name] for name in sizes)
 
     def uses_generator(choice: Choice) -> bool:
         seed, rate = contract.seed or "", contract.dropout_rate or ""
         return choice.get(seed, 0) is None and choice.get(rate) != 0
 
-    return replace(suite, space=replace(suite.space, uses_generator=uses_generator))
+    return Space(
+        {**cases.factors, **shared},
+        cases.cost or elements,
+        cases.valid,
+        cases.edges,
+        cases.large,
+        cases.full,
+        cases.shrinkable,
+        uses_generator,
+    )

@@ -8,7 +8,7 @@ from opspec_conformance._cases.case import Case
 from opspec_conformance._diagnosis.fault_search import FaultSearch
 from opspec_conformance._diagnosis.grouping import Group, Grouper
 from opspec_conformance._diagnosis.heat_map import HeatMap, heat_map
-from opspec_conformance._results import UNJUDGED_RULES, Result, Rule
+from opspec_conformance._results import UNJUDGED_RULES, VALUE_RULES, Result, Rule
 from opspec_conformance._test_kernels.kernel import Fault
 
 
@@ -37,6 +37,14 @@ class Cause:
     """Sentences about precision, or about how to leave such cases out."""
 
 
+_CONTRACT_AT_FAULT = Suggestion(
+    "contract-at-fault",
+    "The contract's gradient is not the derivative of its reference, so it cannot judge a "
+    "kernel's. Mend the contract. If that is meant, say Cases(surrogate_gradient=True).",
+    is_convention=False,
+)
+
+
 def causes_by_failure(causes: Sequence[Cause]) -> dict[tuple[tuple[str, ...], str], int]:
     """The index of each failure's cause, by the failure's subject and case."""
     return {
@@ -48,8 +56,9 @@ def causes_by_failure(causes: Sequence[Cause]) -> dict[tuple[tuple[str, ...], st
 
 def find_causes(results: Mapping[Case, Result]) -> list[Cause]:
     """Group the failures among one kernel's results by their cases alone. This runs nothing."""
-    groups = Grouper(results).split(case for case, result in results.items() if result.is_failure)
-    return _largest_first([_cause(group, results) for group in groups])
+    grouper = Grouper(results)
+    causes, failures = _owed_to_contract(grouper, results)
+    return _largest_first(causes + [_cause(group, results) for group in grouper.split(failures)])
 
 
 def can_be_diagnosed(result: Result) -> bool:
@@ -67,12 +76,11 @@ def diagnose(kernel: BoundKernel, device: str, results: Mapping[Case, Result]) -
         cause = _cause(group, results)
         return replace(cause, suggestion=suggestion, within_relaxed=within_relaxed, heat=heat)
 
-    lost = (
-        c for c, result in results.items() if result.is_failure and not can_be_diagnosed(result)
-    )
-    causes = [_cause(group, results) for group in grouper.split(lost)]
+    causes, failures = _owed_to_contract(grouper, results)
+    lost = (case for case in failures if not can_be_diagnosed(results[case]))
+    causes += [_cause(group, results) for group in grouper.split(lost)]
     named: dict[Suggestion | None, list[Case]] = {}
-    failed = [case for case, result in results.items() if can_be_diagnosed(result)]
+    failed = [case for case in failures if can_be_diagnosed(results[case])]
     for fault, cases in _attributions(search, grouper, failed):
         named.setdefault(_suggestion(fault), []).extend(cases)
     unnamed = named.pop(None, [])
@@ -85,6 +93,21 @@ def diagnose(kernel: BoundKernel, device: str, results: Mapping[Case, Result]) -
         diagnosed(group, name, search.within_relaxed(group.failures)) for group, name in groups
     ]
     return _largest_first(causes)
+
+
+def _owed_to_contract(
+    grouper: Grouper, results: Mapping[Case, Result]
+) -> tuple[list[Cause], list[Case]]:
+    """A cause for the gradients that the contract has wrong in any case, and the other failures."""
+    first = {case: result.findings[0] for case, result in results.items() if result.is_failure}
+    proofs = [case for case, found in first.items() if found.rule == Rule.CONTRACT]
+    if not proofs:
+        return [], list(first)
+    wrong, rules = {first[case].output for case in proofs}, {Rule.CONTRACT, *VALUE_RULES}
+    owed = {c: c.id for c, found in first.items() if found.output in wrong and found.rule in rules}
+    smallest = results[_smallest(grouper.whole(proofs), results)]
+    cause = Cause(smallest, tuple(owed.values()), None, _CONTRACT_AT_FAULT)
+    return [cause], [case for case in first if case not in owed]
 
 
 def _attributions(

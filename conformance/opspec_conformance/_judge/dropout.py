@@ -5,11 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from opspec._base.trees import Arguments
 from opspec._contracts.dropout import with_seed
 from opspec._kernels.bound import BoundKernel
 from opspec_conformance._judge.execution import Execution
 from opspec_conformance._judge.prepared_case import PreparedCase
+from opspec_conformance._oracles.evaluation import ContractError
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._results import Finding
 from opspec_conformance._tolerances.formats import Values
@@ -68,5 +71,13 @@ class MaskProbe:
                     outputs = execution.run()
             return next(iter(outputs.values()))
 
-        assert self.case.checks.dropout_mask is not None
-        return self.case.checks.dropout_mask(run, arguments)
+        if self.case.checks.dropout_mask is None:
+            problem = (
+                "it has dropout, whose mask the suite must find. Give its Cases `dropout_mask`."
+            )
+            raise ContractError(contract, problem)
+        found = self.case.checks.dropout_mask(run, arguments)
+        if isinstance(found, Mask):
+            return found
+        kept = np.asarray(found, bool)
+        return Mask(kept, np.ones_like(kept), tuple(f"axis {axis}" for axis in range(kept.ndim)))

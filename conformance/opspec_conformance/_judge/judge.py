@@ -13,7 +13,9 @@ from opspec_conformance._judge.execution import Execution, has_gradients
 from opspec_conformance._judge.graphs import Graphs
 from opspec_conformance._judge.memory import same_bits
 from opspec_conformance._judge.prepared_case import PreparedCase
-from opspec_conformance._oracles.inputs import GRAPH_CALLS, Inputs
+from opspec_conformance._oracles.evaluation import blamed_on_contract
+from opspec_conformance._oracles.inputs import GRAPH_CALLS, Inputs, gradient_name
+from opspec_conformance._oracles.oracle import BoundedOracle
 from opspec_conformance._results import DEVICE_FAILURES, Finding, Result, Rule, Status
 from opspec_conformance._tolerances.formats import Values
 
@@ -66,7 +68,8 @@ def judge(
 ) -> Verdict:
     """Judge `kernel` by its own precision class, or by `precision`.
 
-    With `only_once`, no second call checks that the kernel repeats its results.
+    With `only_once`, no second call checks that the kernel repeats its results, and the contract's
+    gradient is not questioned.
     """
     verdict = Verdict(kernel, case, device)
     try:
@@ -76,7 +79,7 @@ def judge(
         return Verdict(kernel, case, device, declined=True, note=str(reason))
     except KernelError as error:
         may_raise = case.checks.may_raise
-        if not (isinstance(error, InputRefused) and may_raise and may_raise(case.inputs)):
+        if not (isinstance(error, InputRefused) and may_raise and may_raise(case.inputs.arguments)):
             verdict.findings.append(error.finding)
     return verdict
 
@@ -107,9 +110,19 @@ class _Judge:
                 finding = Finding(
                     Rule.NO_GRADIENT, f"autograd finds none. {remedy}", finding.output
                 )
+            elif not only_once:
+                finding = self._contracts_mistake(finding) or finding
             verdict.findings.append(finding)
         if not (verdict.findings or self.inputs.repeats or only_once):
             verdict.findings += self._judge_second_call()
+
+    def _contracts_mistake(self, finding: Finding) -> Finding | None:
+        """Before a kernel is blamed for a gradient, the contract's is tested at that element."""
+        paths = {gradient_name(path): path for path in self.verdict.needs}
+        if finding.output not in paths or finding.worst is None:
+            return None
+        path = paths[finding.output]
+        return self.case.gradient_mistake(path, self.verdict.kept, finding.worst.index)
 
     def _execution(self, inputs: Inputs) -> Execution:
         return Execution(self.kernel, inputs, self.verdict.device, self.graphs)
@@ -153,9 +166,14 @@ class _Judge:
                     yield replace(finding, worst=replace(finding.worst, index=index))
                     break
         if invariants and not self.inputs.repeats:
-            with np.errstate(all="ignore"):
-                values = {name: got.astype(np.float64) for name, got in outputs.items()}
-                yield from list(invariants(self.inputs, values, oracle))
+            values = {name: got.astype(np.float64) for name, got in outputs.items()}
+            expected = {name: _right_values(oracle, name) for name in outputs}
+            with np.errstate(all="ignore"), blamed_on_contract(self.inputs.contract, invariants):
+                found = [
+                    Finding(Rule.INVARIANT, each.message, each.output, each.ratio)
+                    for each in invariants(self.inputs.arguments, values, expected) or ()
+                ]
+            yield from found
 
     def _distinct_tiles(
         self, got: Values, shape: tuple[int, ...]
@@ -183,3 +201,8 @@ class _Judge:
         results_differ = any(root(name) in self.inputs.results for name in differing)
         if differing and (results_differ or any(self._judge_values(second))):
             yield Finding(Rule.UNREPEATABLE, "a second call gives other values", differing[0])
+
+
+def _right_values(oracle: BoundedOracle, name: str) -> Values:
+    exact = oracle.exact(name)
+    return oracle.expected(name).value if exact is None else exact.astype(np.float64)

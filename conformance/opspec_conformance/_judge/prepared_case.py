@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from opspec._base.trees import Arguments
 from opspec_conformance._oracles.inputs import Inputs
@@ -14,20 +15,27 @@ Probe = Callable[[Arguments], Values]
 """Runs the kernel on other values of the same shapes, and gives its first result."""
 
 
+class Violation(NamedTuple):
+    """A property that a kernel's output lacks, such as that its rows sum to 1."""
+
+    output: str
+    message: str
+    ratio: float | None = None
+    """How many times its tolerance the error is."""
+
+
+Outputs = Mapping[str, Values]
+GradientCheck = Callable[[Inputs, str, Values | None, tuple[int, ...] | None], Finding | None]
+
+
 @dataclass(frozen=True, kw_only=True)
 class OperatorChecks:
-    """What is particular to one operator in judging its kernels."""
+    """The part of `Cases` that the judge needs."""
 
-    may_raise: Callable[[Inputs], bool] | None = None
-    """Whether the contract lets a kernel answer these inputs with an exception."""
-    invariants: Callable[[Inputs, dict[str, Values], BoundedOracle], Iterable[Finding]] | None = (
-        None
-    )
-    """Checks, such as that rows sum to 1, that work even where the tolerance is uselessly wide."""
-    dropout_mask: Callable[[Probe, Arguments], Mask] | None = None
-    """Finds which elements the kernel drops."""
+    invariants: Callable[[Arguments, Outputs, Outputs], Iterable[Violation]] | None = None
+    may_raise: Callable[[Arguments], bool] | None = None
+    dropout_mask: Callable[[Probe, Arguments], Mask | Values] | None = None
     open_axes: Mapping[str, slice] | None = None
-    """By parameter, the axes that a graph need not know; by default, the first array's leading."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class PreparedCase:
     make_oracle: Callable[[Inputs, str, Values | None], BoundedOracle]
     """From the inputs, a precision class, and the elements that the kernel's dropout kept."""
     checks: OperatorChecks
+    check_gradient: GradientCheck | None = None
     _oracles: dict[tuple[str, bytes], BoundedOracle] = field(default_factory=dict, init=False)
 
     def oracle(self, precision: str, kept: Values | None) -> BoundedOracle:
@@ -48,3 +57,11 @@ class PreparedCase:
                 self._oracles.clear()
             self._oracles[key] = self.make_oracle(self.inputs, precision, kept)
         return self._oracles[key]
+
+    def gradient_mistake(
+        self, path: str, kept: Values | None, suspect: tuple[int, ...] | None = None
+    ) -> Finding | None:
+        """Evidence that the expected gradient of `path` is itself wrong."""
+        if self.check_gradient is None:
+            return None
+        return self.check_gradient(self.inputs, path, kept, suspect)

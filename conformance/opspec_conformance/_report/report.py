@@ -46,6 +46,7 @@ class Report:
         scenarios: Mapping[str, int] | None = None,
         notes: Sequence[str] = (),
         timings: Sequence[Timing] = (),
+        versions: Mapping[str, int] | None = None,
     ) -> None:
         self.notes, self.timings = (*notes, *text.resolutions(results)), tuple(timings)
         self._devices = devices or {}
@@ -61,7 +62,7 @@ class Report:
             for (op, dtype, note), count in unjudged.items()
         )
         self._advice, self._scenarios = advice, scenarios or {}
-        self.errors = tuple(errors)
+        self.errors, self._versions = tuple(errors), versions
         self._find_causes, self._replay, self._settings = causes, replay, settings
 
     @property
@@ -128,7 +129,7 @@ class Report:
             "environment": environment() | {"devices": self._devices},
             "versions": {
                 "rules": rules.VERSION,
-                "contracts": {op: registry.contract(op).version for op in ops},
+                "contracts": self._versions or {op: registry.contract(op).version for op in ops},
                 **({"scenarios": self._scenarios} if self._scenarios else {}),
             },
             "errors": self.errors,

@@ -13,10 +13,13 @@ _THRESHOLD = 25.0  # By Chernoff's bound, a fair mask fails a test with probabil
 
 
 class Mask(NamedTuple):
+    """Which elements a kernel's dropout keeps."""
+
     kept: Values
     seen: Values
     """Where `kept` is known. A masked attention weight is zero whether it is dropped or not."""
     axes: tuple[str, ...]
+    """The name of each axis, for reports."""
 
 
 def judge_mask(mask: Mask, other: Mask, rate: float, other_is: str) -> Iterator[Finding]:

@@ -1,1 +1,1 @@
-"""One module an operator, each with a `SUITE`: its cases, correct kernels and faulty ones."""
+"""One module an operator, each with its `CASES` and its `CORRECT` kernels."""

@@ -1,12 +1,16 @@
 """What the cases of `gelu` and `swiglu` share."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from opspec import Contract
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Factor, Space, option
+from opspec._base.trees import Arguments
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, Factor, option
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _rows
 
@@ -14,15 +18,20 @@ EDGE_VALUES = ("ramp", "far", "huge", "tiny", "zeros", "sparse", "nan")
 _FAR = (5, 8, 9.9, 10, 10.1, 11, 12, 17, 20, 41, 45, 60, 87, 88.5, 89, 104, 200, 300, 1e4)
 
 
-def space(contract: Contract, **options: Factor) -> Space:
+def cases(
+    contract: Contract,
+    options: dict[str, Factor],
+    build: Callable[[Choice, Draw], Arguments],
+    **rest: Any,
+) -> Cases:
     variants = [{}, *({name: factor.mixed[1]} for name, factor in options.items())]
-    return Space(
+    return Cases(
         {
             **_rows.ELEMENTWISE,
             "values": option("normal", "wide", alone=EDGE_VALUES, full_only=["largest"]),
             **options,
-            **shared_factors(*contract.differentiable),
         },
+        build,
         cost=_rows.cost,
         valid=lambda c: _rows.valid(c, lowest_rank=0),
         edges=[
@@ -35,6 +44,7 @@ def space(contract: Contract, **options: Factor) -> Space:
         large=_rows.LARGE,
         full=_rows.FULL,
         shrinkable=("rows",),
+        **rest,
     )
 
 

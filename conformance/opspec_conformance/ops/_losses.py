@@ -10,7 +10,6 @@ from opspec._base.trees import Arguments
 from opspec.ops.cross_entropy import reduce
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, option
-from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.kernel import Fault
 from opspec_conformance._tolerances.formats import Values
@@ -83,8 +82,7 @@ def classes_of(a: Arguments) -> int:
     return a["logits" if "logits" in a else "weight"].shape[-1]
 
 
-def has_stray_label(inputs: Inputs) -> bool:
-    a = inputs.arguments
+def has_stray_label(a: Arguments) -> bool:
     labels = a["labels"][a["labels"] != a["ignore_index"]]
     return bool(np.any((labels < 0) | (labels >= classes_of(a))))
 

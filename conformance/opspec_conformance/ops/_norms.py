@@ -8,8 +8,9 @@ import numpy as np
 
 from opspec import Contract
 from opspec._base.trees import Arguments
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Factor, Space, option
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, Factor, option
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.kernel import Fault
 from opspec_conformance._tolerances.formats import Values
@@ -19,22 +20,27 @@ EDGE_VALUES = ("offset", "far", "small", "large", "zeros", "constant", "sparse",
 VECTOR = option(None, "normal", "float32", alone=("zeros", "sparse"))
 
 
-def space(contract: Contract, **options: Factor) -> Space:
+def cases(
+    contract: Contract,
+    options: dict[str, Factor],
+    build: Callable[[Choice, Draw], Arguments],
+    **rest: Any,
+) -> Cases:
     def valid(c: Choice) -> bool:
         has_spread = c["values"] in ("normal", "positive", "small") and c["width"] > 2
         fits = c.get("offset", 0) == 0 or c["weight"] is not None
         return _rows.valid(c) and fits and (c["eps"] > 1e-7 or has_spread)
 
     weighted = dict.fromkeys(contract.differentiable[1:], "normal")
-    return Space(
+    return Cases(
         {
             **_rows.FACTORS,
             "values": option("normal", "positive", alone=EDGE_VALUES, full_only=["vast"]),
             "weight": VECTOR,
             **options,
             "eps": option(contract.defaults["eps"], 1e-3, alone=(0.0, 1e-12, 1, 0.25)),
-            **shared_factors(*contract.differentiable),
         },
+        build,
         cost=_rows.cost,
         valid=valid,
         edges=[
@@ -51,6 +57,7 @@ def space(contract: Contract, **options: Factor) -> Space:
         large=[weighted | large for large in (*_rows.LARGE, {"rows": 70, "width": 768})],
         full=_rows.FULL,
         shrinkable=("rows",),
+        **rest,
     )
 
 

@@ -7,12 +7,10 @@ import numpy as np
 
 from opspec._base.trees import Arguments
 from opspec.ops.adamw import CONTRACT
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Space, option
-from opspec_conformance._cases.suite import Suite
-from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._oracles.oracle import BoundedOracle
-from opspec_conformance._results import Finding, Rule
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, option
+from opspec_conformance._judge.prepared_case import Outputs, Violation
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -27,40 +25,34 @@ def valid(c: Choice) -> bool:
     return c["tensors"] > 0 and c["layout"] != "broadcast" and (c["eps"] > 0 or has_gradient)
 
 
-SPACE = Space(
-    {
-        **_lists.FACTORS,
-        "values": option("normal", "zero_params", alone=EDGE_VALUES),
-        "grads": option("plain", "float32"),
-        "step": option(3, 0, 999, alone=(1, 70_000, 2**31 + 5)),
-        "lr": option(1e-3, 0.1, alone=(0.0, 1, 1e-8)),
-        "lr_as": option("number", "array"),
-        "betas": option((0.9, 0.999), (0.5, 0.8), alone=((0.0, 0.0), (0.99, 0.99999), (0.0, 0.95))),
-        "eps": option(1e-8, 1e-2, alone=(0.0, 1e-15, 1)),
-        "weight_decay": option(0.01, 0.0, 0.3, "each"),
-        "master_params": option(None, "given"),
-        "skip": option(None, "no", "yes", alone=("overflow",)),
-        **shared_factors(),
-    },
-    cost=_lists.cost,
-    valid=valid,
-    edges=[
-        *_lists.EDGES,
-        *({"values": values, "step": 0, "lr": 0.1} for values in EDGE_VALUES),
-        *({"layout": layout, "lr": 0.1} for layout in ("transposed", "stepped")),
-        *({"skip": skip, "master_params": "given"} for skip in ("no", "overflow")),
-        {"values": "zero_params", "step": 0},
-        {"values": "zero_params", "elements": 1025},
-        {"values": "zero_grads", "lr": 0.1, "weight_decay": 0.3},
-        {"weight_decay": "each", "lr": 0.1},
-        {"skip": "yes"},
-    ],
-    large=[
-        *_lists.LARGE,
-        {"tensors": 70, "weight_decay": "each", "lr": 0.1, "master_params": "given"},
-    ],
-    full=_lists.FULL,
-)
+FACTORS = {
+    **_lists.FACTORS,
+    "values": option("normal", "zero_params", alone=EDGE_VALUES),
+    "grads": option("plain", "float32"),
+    "step": option(3, 0, 999, alone=(1, 70_000, 2**31 + 5)),
+    "lr": option(1e-3, 0.1, alone=(0.0, 1, 1e-8)),
+    "lr_as": option("number", "array"),
+    "betas": option((0.9, 0.999), (0.5, 0.8), alone=((0.0, 0.0), (0.99, 0.99999), (0.0, 0.95))),
+    "eps": option(1e-8, 1e-2, alone=(0.0, 1e-15, 1)),
+    "weight_decay": option(0.01, 0.0, 0.3, "each"),
+    "master_params": option(None, "given"),
+    "skip": option(None, "no", "yes", alone=("overflow",)),
+}
+EDGES: list[Choice] = [
+    *_lists.EDGES,
+    *({"values": values, "step": 0, "lr": 0.1} for values in EDGE_VALUES),
+    *({"layout": layout, "lr": 0.1} for layout in ("transposed", "stepped")),
+    *({"skip": skip, "master_params": "given"} for skip in ("no", "overflow")),
+    {"values": "zero_params", "step": 0},
+    {"values": "zero_params", "elements": 1025},
+    {"values": "zero_grads", "lr": 0.1, "weight_decay": 0.3},
+    {"weight_decay": "each", "lr": 0.1},
+    {"skip": "yes"},
+]
+LARGE: list[Choice] = [
+    *_lists.LARGE,
+    {"tensors": 70, "weight_decay": "each", "lr": 0.1, "master_params": "given"},
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -98,16 +90,13 @@ def build(c: Choice, draw: Draw) -> Arguments:
     }
 
 
-def params_follow_masters(
-    inputs: Inputs, got: dict[str, Values], oracle: BoundedOracle
-) -> Iterator[Finding]:
-    a = inputs.arguments
+def params_follow_masters(a: Arguments, got: Outputs, expected: Outputs) -> Iterator[Violation]:
     if a["master_params"] is None or a["skip"]:
         return
     for index, param in enumerate(a["params"]):
         rounded = got[f"master_params.{index}"].astype(np.float32).astype(param.dtype)
         if not np.array_equal(got[f"params.{index}"], rounded.astype(np.float64), equal_nan=True):
-            yield Finding(Rule.INVARIANT, "it is not its master copy, rounded", f"params.{index}")
+            yield Violation(f"params.{index}", "it is not its master copy, rounded")
             return
 
 
@@ -150,12 +139,17 @@ def first_decay_for_all(a: Arguments) -> Arguments:
     return a | {"weight_decay": float(np.ravel(a["weight_decay"])[0])}
 
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
+CORRECT = [ROUNDS_EVERY_STORE, TestKernel("fused", forward=fused)]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=_lists.cost,
+    valid=valid,
+    edges=EDGES,
+    large=LARGE,
+    full=_lists.FULL,
     open_axes={"grads": slice(None)},
     invariants=params_follow_masters,
-    correct=[ROUNDS_EVERY_STORE, TestKernel("fused", forward=fused)],
     faults=[
         *faults.general_faults(CONTRACT, ["lr", "betas", "eps"], scratch="grads.0"),
         fault(

@@ -5,16 +5,13 @@ import numpy as np
 
 from opspec._base.trees import Arguments
 from opspec.ops.attention import CONTRACT
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import SAME, Choice, Space, around, option, size
-from opspec_conformance._cases.suite import Suite
-from opspec_conformance._judge.prepared_case import Probe
-from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._oracles.oracle import BoundedOracle
-from opspec_conformance._results import Finding, Rule
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import SAME, Choice, around, option, size
+from opspec_conformance._judge.prepared_case import Outputs, Probe, Violation
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
-from opspec_conformance._tolerances.formats import Values
+from opspec_conformance._tolerances.formats import FORMATS
 from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance._tolerances.rules import MARGIN
 from opspec_conformance.ops import _attending, _flash
@@ -42,66 +39,56 @@ def cost(c: Choice) -> int:
     return c["batch"] * c["heads"] * (c["length"] * c["keys"] + rows)
 
 
-SPACE = Space(
+FACTORS = {
+    "batch": size(2, 1, 3, alone=(0, 5)),
+    "heads": size(4, 1, 2, 3, 6, alone=(8,)),
+    "kv_heads": _attending.KV_HEADS,
+    "length": size(19, 1, 2, 5, 8, 16, 33, 64, 100, alone=(0, 3, 7, *around(16, 32, 48, 64, 128))),
+    "keys": size(
+        *(SAME, 1, 3, 7, 8, 24, 65, 130),
+        alone=(0, 2, *around(16, 32, 64, 128, 256), 513, 1025),
+        follows="length",
+    ),
+    "depth": size(32, 5, 8, 16, 40, 64, alone=(1, 3, 15, 17, 33, 72, 80, 96, 127, 128, 129, 256)),
+    "value_depth": size(SAME, 7, 24, 48, alone=(1, 16, 65, 128), follows="depth"),
+    "values": option("normal", "sharp", "positive", alone=EDGE_VALUES),
+    **_attending.FACTORS,
+}
+EDGES: list[Choice] = [
+    *_attending.EDGES,
+    *({"values": values} for values in EDGE_VALUES),
+    *({"values": "nan_q", "length": length} for length in (3, 8)),
+    {"values": "nan_q", "gradients": "off", "causal": True},
+    {"values": "nan_q", "gradients": "off", "mask": "bool", "hides": "nothing"},
+    {"values": "last_key_huge", "causal": True},
+    {"values": "last_key_huge", "window": (3, 0)},
+    {"values": "constant_v", "mask": "finite", "hides": "row"},
+    {"values": "rising", "length": 5, "keys": 600},
+    {"mask": "bool", "mask_shape": "matrix", "batch": 4, "length": 4, "depth": 4},
+]
+LARGE: list[Choice] = [
+    *_attending.LARGE,
+    {"batch": 2, "heads": 2, "length": 270, "depth": 8, "causal": True},
+    {"length": 20, "keys": 600, "causal": "bottom_right", "window": (256, 0)},
+    {"length": 20, "keys": 300, "window": (0, 128)},
+    {"length": 1, "keys": 70001, "depth": 2, "values": "zeros"},
+    {"length": 65537, "keys": 2, "depth": 2},
     {
-        "batch": size(2, 1, 3, alone=(0, 5)),
-        "heads": size(4, 1, 2, 3, 6, alone=(8,)),
-        "kv_heads": _attending.KV_HEADS,
-        "length": size(
-            19, 1, 2, 5, 8, 16, 33, 64, 100, alone=(0, 3, 7, *around(16, 32, 48, 64, 128))
-        ),
-        "keys": size(
-            *(SAME, 1, 3, 7, 8, 24, 65, 130),
-            alone=(0, 2, *around(16, 32, 64, 128, 256), 513, 1025),
-            follows="length",
-        ),
-        "depth": size(
-            32, 5, 8, 16, 40, 64, alone=(1, 3, 15, 17, 33, 72, 80, 96, 127, 128, 129, 256)
-        ),
-        "value_depth": size(SAME, 7, 24, 48, alone=(1, 16, 65, 128), follows="depth"),
-        "values": option("normal", "sharp", "positive", alone=EDGE_VALUES),
-        **_attending.FACTORS,
-        **shared_factors("q", "k", "v", "bias"),
+        "length": 1,
+        "keys": 600,
+        "heads": 8,
+        "kv_heads": 2,
+        "depth": 64,
+        "causal": "bottom_right",
     },
-    cost=cost,
-    valid=valid,
-    edges=[
-        *_attending.EDGES,
-        *({"values": values} for values in EDGE_VALUES),
-        *({"values": "nan_q", "length": length} for length in (3, 8)),
-        {"values": "nan_q", "gradients": "off", "causal": True},
-        {"values": "nan_q", "gradients": "off", "mask": "bool", "hides": "nothing"},
-        {"values": "last_key_huge", "causal": True},
-        {"values": "last_key_huge", "window": (3, 0)},
-        {"values": "constant_v", "mask": "finite", "hides": "row"},
-        {"values": "rising", "length": 5, "keys": 600},
-        {"mask": "bool", "mask_shape": "matrix", "batch": 4, "length": 4, "depth": 4},
-    ],
-    large=[
-        *_attending.LARGE,
-        {"batch": 2, "heads": 2, "length": 270, "depth": 8, "causal": True},
-        {"length": 20, "keys": 600, "causal": "bottom_right", "window": (256, 0)},
-        {"length": 20, "keys": 300, "window": (0, 128)},
-        {"length": 1, "keys": 70001, "depth": 2, "values": "zeros"},
-        {"length": 65537, "keys": 2, "depth": 2},
-        {
-            "length": 1,
-            "keys": 600,
-            "heads": 8,
-            "kv_heads": 2,
-            "depth": 64,
-            "causal": "bottom_right",
-        },
-        {"length": 600, "keys": 40, "causal": "bottom_right", "kv_heads": 1, "heads": 2},
-    ],
-    full=[
-        {"causal": "bottom_right", "key_lengths": "beyond"},
-        {"batch": 1, "heads": 2, "length": 1100, "depth": 64, "causal": True},
-        {"batch": 1, "heads": 2, "length": 777, "depth": 80, "bias": "normal", "kv_heads": 1},
-        {"batch": 1, "heads": 1, "length": 2050, "window": (256, 0), "segments": "packed"},
-    ],
-    shrinkable=("batch", "heads"),
-)
+    {"length": 600, "keys": 40, "causal": "bottom_right", "kv_heads": 1, "heads": 2},
+]
+FULL: list[Choice] = [
+    {"causal": "bottom_right", "key_lengths": "beyond"},
+    {"batch": 1, "heads": 2, "length": 1100, "depth": 64, "causal": True},
+    {"batch": 1, "heads": 2, "length": 777, "depth": 80, "bias": "normal", "kv_heads": 1},
+    {"batch": 1, "heads": 1, "length": 2050, "window": (256, 0), "segments": "packed"},
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -143,24 +130,20 @@ def build(c: Choice, draw: Draw) -> Arguments:
     return {"q": draw.stored(q), "k": draw.stored(k), "v": draw.stored(v), **options}
 
 
-def weights_sum_to_one(
-    inputs: Inputs, got: dict[str, Values], oracle: BoundedOracle
-) -> Iterator[Finding]:
+def weights_sum_to_one(a: Arguments, got: Outputs, expected: Outputs) -> Iterator[Violation]:
     """If the weights sum to 1, each output lies within its column of `v`, or is zero."""
-    v, expected = inputs.arguments["v"].astype(np.float64), oracle.expected("output")
-    if inputs.arguments["dropout"] or v.size == 0:
+    v, format = a["v"].astype(np.float64), FORMATS[a["q"].dtype.name]
+    if a["dropout"] or v.size == 0:
         return
-    group = expected.value.shape[1] // v.shape[1]
+    group = expected["output"].shape[1] // v.shape[1]
     low, high = (np.repeat(x, group, 1) for x in (v.min(2, keepdims=True), v.max(2, keepdims=True)))
     keys = v.shape[2]
-    rounding = (
-        4 * expected.format.roundoff + keys * expected.format.tiny + (keys / 4 + 8) * 2.0**-24
-    )
-    slack = MARGIN * (rounding * np.maximum(abs(low), abs(high)) + expected.format.tiny)
+    rounding = 4 * format.roundoff + keys * format.tiny + (keys / 4 + 8) * 2.0**-24
+    slack = MARGIN * (rounding * np.maximum(abs(low), abs(high)) + format.tiny)
     outside = (got["output"] < low - slack) | (got["output"] > high + slack)
-    if np.any(outside & (expected.value != 0)):
+    if np.any(outside & (expected["output"] != 0)):
         message = "it is outside the range of v, so the weights do not sum to 1"
-        yield Finding(Rule.INVARIANT, message, "output")
+        yield Violation("output", message)
 
 
 def dropout_mask(run: Probe, a: Arguments) -> Mask:
@@ -209,23 +192,29 @@ def default_scale_from(name: str, power: float, mistake: str) -> Fault:
     return Fault(f"default-scale-wrong:{name}{power:g}", mistake, arguments=change)
 
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
+CORRECT = [
+    ROUNDS_EVERY_STORE,
+    PLAIN_LOOPS,
+    TestKernel(
+        "flash",
+        forward=_flash.forward,
+        gradient=_flash.gradient,
+        xp={"kept": _flash.own_dropout},
+    ),
+]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=cost,
+    valid=valid,
+    edges=EDGES,
+    large=LARGE,
+    full=FULL,
+    shrinkable=("batch", "heads"),
     open_axes=dict.fromkeys("qkv", slice(0, 3, 2)) | _attending.OPEN_OPTIONS,
     invariants=weights_sum_to_one,
     dropout_mask=dropout_mask,
     narrowing=_attending.NARROWING,
-    correct=[
-        ROUNDS_EVERY_STORE,
-        PLAIN_LOOPS,
-        TestKernel(
-            "flash",
-            forward=_flash.forward,
-            gradient=_flash.gradient,
-            xp={"kept": _flash.own_dropout},
-        ),
-    ],
     faults=[
         *_attending.shared_faults(CONTRACT),
         _attending.heads_tiled(arguments=tile_heads, gradients=fold_tiled_heads),

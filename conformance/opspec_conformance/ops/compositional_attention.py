@@ -10,9 +10,9 @@ from opspec._base.trees import Arguments, map_arrays
 from opspec._contracts.primitives import ReferenceNamespace
 from opspec.ops import attention
 from opspec.ops.compositional_attention import CONTRACT
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import SAME, Choice, Space, option, size
-from opspec_conformance._cases.suite import Suite
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import SAME, Choice, option, size
 from opspec_conformance._judge.prepared_case import Probe
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
@@ -57,63 +57,57 @@ def cost(c: Choice) -> int:
     return c["batch"] * (c["heads"] * c["length"] * per_query + c["keys"] * c["width"])
 
 
-SPACE = Space(
-    {
-        "batch": size(2, 1, 3, alone=(0,)),
-        "length": size(7, 1, 2, 16, alone=(0, 33, 65)),
-        "keys": size(SAME, 1, 5, 24, alone=(0, 65, 129), follows="length"),
-        "width": size(12, 5, 32, alone=(1, 65)),
-        "key_width": size(SAME, 9, follows="width"),
-        "out": size(SAME, 7, alone=(1,), follows="width"),
-        "heads": size(3, 1, 2, 4),
-        "depth": size(4, 3, 16, alone=(1, 33)),
-        "rule_width": size(6, 3, 8, alone=(1, 17)),
-        "selection": size(5, 2, 8, alone=(1, 17)),
-        "rules": option(None, 2, 1, 5),
-        "values": option("normal", "positive", alone=EDGE_VALUES),
-        "weights": option("plain", "transposed", "float32"),
-        "biases": option("all", "no"),
-        "scorer": option("linear", "nonlinear", "qk"),
-        "q_compose": option(False, True),
-        **{
-            name: _attending.FACTORS[name]
-            for name in ("mask", "mask_shape", "hides", "causal", "dropout", "seed")
-        },
-        **shared_factors("query", "key", "value", "weights"),
+FACTORS = {
+    "batch": size(2, 1, 3, alone=(0,)),
+    "length": size(7, 1, 2, 16, alone=(0, 33, 65)),
+    "keys": size(SAME, 1, 5, 24, alone=(0, 65, 129), follows="length"),
+    "width": size(12, 5, 32, alone=(1, 65)),
+    "key_width": size(SAME, 9, follows="width"),
+    "out": size(SAME, 7, alone=(1,), follows="width"),
+    "heads": size(3, 1, 2, 4),
+    "depth": size(4, 3, 16, alone=(1, 33)),
+    "rule_width": size(6, 3, 8, alone=(1, 17)),
+    "selection": size(5, 2, 8, alone=(1, 17)),
+    "rules": option(None, 2, 1, 5),
+    "values": option("normal", "positive", alone=EDGE_VALUES),
+    "weights": option("plain", "transposed", "float32"),
+    "biases": option("all", "no"),
+    "scorer": option("linear", "nonlinear", "qk"),
+    "q_compose": option(False, True),
+    **{
+        name: _attending.FACTORS[name]
+        for name in ("mask", "mask_shape", "hides", "causal", "dropout", "seed")
     },
-    cost=cost,
-    valid=valid,
-    edges=[
-        *(variant | {"rules": 2} for variant in VARIANTS),
-        *({"values": values} for values in EDGE_VALUES),
-        *(
-            edge
-            for edge in _attending.EDGES
-            if edge.keys()
-            <= {"mask", "hides", "causal", "dropout", "seed", "batch", "length", "keys", "layout"}
-        ),
-        {"scorer": "nonlinear", "gradients": "off"},
-        {"mask": "float"},
-        {"mask": "finite", "hides": "row", "values": "zeros"},
-        {"mask": "bool", "hides": "end", "mask_shape": "outer", "values": "hidden_huge"},
-    ],
-    large=[
-        {"length": 2, "keys": 4099, "values": "positive"},
-        {"length": 140, "batch": 1, "heads": 1, "rules": 2, "causal": True},
-        {"batch": 70, "length": 2, "q_compose": True},
-        {"length": 5600, "keys": 2, "rules": 2, "batch": 1, "heads": 1, "scorer": "qk"},
-        {
-            "length": 128,
-            "width": 128,
-            "heads": 4,
-            "depth": 32,
-            "rules": 2,
-            "scorer": "qk",
-            "batch": 1,
-        },
-    ],
-    shrinkable=("batch", "heads"),
-)
+}
+EDGES: list[Choice] = [
+    *(variant | {"rules": 2} for variant in VARIANTS),
+    *({"values": values} for values in EDGE_VALUES),
+    *(
+        edge
+        for edge in _attending.EDGES
+        if edge.keys()
+        <= {"mask", "hides", "causal", "dropout", "seed", "batch", "length", "keys", "layout"}
+    ),
+    {"scorer": "nonlinear", "gradients": "off"},
+    {"mask": "float"},
+    {"mask": "finite", "hides": "row", "values": "zeros"},
+    {"mask": "bool", "hides": "end", "mask_shape": "outer", "values": "hidden_huge"},
+]
+LARGE: list[Choice] = [
+    {"length": 2, "keys": 4099, "values": "positive"},
+    {"length": 140, "batch": 1, "heads": 1, "rules": 2, "causal": True},
+    {"batch": 70, "length": 2, "q_compose": True},
+    {"length": 5600, "keys": 2, "rules": 2, "batch": 1, "heads": 1, "scorer": "qk"},
+    {
+        "length": 128,
+        "width": 128,
+        "heads": 4,
+        "depth": 32,
+        "rules": 2,
+        "scorer": "qk",
+        "batch": 1,
+    },
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -239,12 +233,17 @@ MISTAKES = (
     ("scorer-linear", "no relu", "The nonlinear scorer has no ReLU."),
 )
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
+CORRECT = [ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("einsum", forward=with_einsum)]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=cost,
+    valid=valid,
+    edges=EDGES,
+    large=LARGE,
+    shrinkable=("batch", "heads"),
     open_axes=dict.fromkeys(["query", "key", "value"], slice(2)) | _attending.OPEN_OPTIONS,
     dropout_mask=dropout_mask,
-    correct=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("einsum", forward=with_einsum)],
     faults=[
         *faults.general_faults(CONTRACT, ["mask", "causal", "dropout"]),
         *faults.REDUCTION_FAULTS,

@@ -5,9 +5,9 @@ import numpy as np
 
 from opspec._base.trees import Arguments
 from opspec.ops.cross_entropy import CONTRACT
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Space, option, size
-from opspec_conformance._cases.suite import Suite
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, option, size
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import TestKernel
 from opspec_conformance._tolerances.formats import FORMATS, Values
@@ -15,37 +15,30 @@ from opspec_conformance.ops import _losses, _rows
 
 EDGE_VALUES = ("high", "low", "equal", "zeros", "sure", "mistaken", "rising", "-inf", "nan")
 
-SPACE = Space(
-    {
-        "rank": size(2, 1, 3, 4),
-        "rows": _rows.FACTORS["rows"],
-        "classes": _rows.FACTORS["width"],
-        "values": option("normal", "wide", alone=EDGE_VALUES),
-        **_losses.FACTORS,
-        **shared_factors("logits"),
-    },
-    cost=lambda c: math.prod(_losses.leading_shape(c)) * c["classes"],
-    valid=lambda c: _losses.valid(c) and (c["values"] != "-inf" or c["label_smoothing"] == 0),
-    edges=[
-        *_losses.EDGES,
-        *({"values": values} for values in EDGE_VALUES),
-        *({"values": "nan", "classes": classes, "reduction": "none"} for classes in (3, 300)),
-        *({"values": values, "classes": 1100} for values in ("-inf", "rising")),
-        {"values": "-inf", "labels": "ignored", "rows": 64},
-        {"values": "mistaken", "reduction": "none"},
-        {"values": "high", "label_smoothing": 0.2},
-        {"rows": 8192, "classes": 2, "values": "mistaken"},
-        {"rows": 3, "classes": 4099},
-    ],
-    large=[
-        {"rows": 1, "classes": 70001, "values": "zeros"},
-        {"rows": 2, "classes": 65537, "labels": "ends", "label_smoothing": 0.2},
-        {"rows": 65537, "classes": 2, "reduction": "none"},
-        {"rows": 4099, "classes": 5, "labels": "ignored"},
-    ],
-    full=[*_losses.FULL, {"rows": 127, "classes": 32000, "labels": "ignored"}],
-    shrinkable=("rows",),
-)
+FACTORS = {
+    "rank": size(2, 1, 3, 4),
+    "rows": _rows.FACTORS["rows"],
+    "classes": _rows.FACTORS["width"],
+    "values": option("normal", "wide", alone=EDGE_VALUES),
+    **_losses.FACTORS,
+}
+EDGES: list[Choice] = [
+    *_losses.EDGES,
+    *({"values": values} for values in EDGE_VALUES),
+    *({"values": "nan", "classes": classes, "reduction": "none"} for classes in (3, 300)),
+    *({"values": values, "classes": 1100} for values in ("-inf", "rising")),
+    {"values": "-inf", "labels": "ignored", "rows": 64},
+    {"values": "mistaken", "reduction": "none"},
+    {"values": "high", "label_smoothing": 0.2},
+    {"rows": 8192, "classes": 2, "values": "mistaken"},
+    {"rows": 3, "classes": 4099},
+]
+LARGE: list[Choice] = [
+    {"rows": 1, "classes": 70001, "values": "zeros"},
+    {"rows": 2, "classes": 65537, "labels": "ends", "label_smoothing": 0.2},
+    {"rows": 65537, "classes": 2, "reduction": "none"},
+    {"rows": 4099, "classes": 5, "labels": "ignored"},
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -94,11 +87,17 @@ def from_logsumexp(
     return losses.sum() / np.float32(max(counted.sum(), 1) if reduction == "mean" else 1)
 
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
+CORRECT = [ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("logsumexp", forward=from_logsumexp)]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=lambda c: math.prod(_losses.leading_shape(c)) * c["classes"],
+    valid=lambda c: _losses.valid(c) and (c["values"] != "-inf" or c["label_smoothing"] == 0),
+    edges=EDGES,
+    large=LARGE,
+    full=[*_losses.FULL, {"rows": 127, "classes": 32000, "labels": "ignored"}],
+    shrinkable=("rows",),
     open_axes=dict.fromkeys(["logits", "labels"], slice(None)),
     may_raise=_losses.has_stray_label,
-    correct=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("logsumexp", forward=from_logsumexp)],
     faults=list(_losses.shared_faults(CONTRACT)),
 )

@@ -6,9 +6,9 @@ import numpy as np
 from opspec._base.trees import Arguments
 from opspec.ops import linear
 from opspec.ops.fp8_linear import CONTRACT
-from opspec_conformance._cases.data import Draw
-from opspec_conformance._cases.factors import Choice, Space, option
-from opspec_conformance._cases.suite import Suite
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.factors import Choice, option
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -21,29 +21,24 @@ SCALES = ("x_scale", "weight_scale", "gradient_scale")
 EDGE_VALUES = ("ones", "zeros", "sparse", "nan", "inf")
 TILED = {"rows": 32, "inner": 64, "columns": 48}
 
-SPACE = Space(
-    {
-        **plain.SPACE.factors,
-        "values": option("normal", "positive", alone=EDGE_VALUES),
-        "x_scale": option(1.0, 37.3, alone=(0.01, 500.0)),
-        "weight_scale": option(1.0, 256.0, alone=(0.05, 5e3)),
-        "gradient_scale": option(1.0, 3e3, alone=(1e-4, 1e5)),
-        "scale_as": option("array", "number"),
-        "format": option("hybrid", "e4m3"),
-    },
-    cost=plain.SPACE.cost,
-    valid=lambda c: plain.valid(c) and min(c[name] for name in SCALES) > 0,
-    edges=[
-        *({"values": values} for values in EDGE_VALUES),
-        *(edge for edge in plain.SPACE.edges if edge.get("values", "positive") == "positive"),
-        *(TILED | {"format": format, "bias": "normal"} for format in ("hybrid", "e4m3")),
-        TILED | {"x_scale": 37.3, "weight_scale": 256.0, "gradient_scale": 3e3},
-        TILED | {"x_scale": 500.0, "gradient_scale": 1e5},
-        TILED | {"x_scale": 0.01, "weight": "float32"},
-    ],
-    large=plain.SPACE.large,
-    full=plain.SPACE.full,
-)
+FACTORS = {
+    **plain.FACTORS,
+    **shared_factors("x", "weight", "bias"),  # Released ids have them before the rest.
+    "values": option("normal", "positive", alone=EDGE_VALUES),
+    "x_scale": option(1.0, 37.3, alone=(0.01, 500.0)),
+    "weight_scale": option(1.0, 256.0, alone=(0.05, 5e3)),
+    "gradient_scale": option(1.0, 3e3, alone=(1e-4, 1e5)),
+    "scale_as": option("array", "number"),
+    "format": option("hybrid", "e4m3"),
+}
+EDGES: list[Choice] = [
+    *({"values": values} for values in EDGE_VALUES),
+    *(edge for edge in plain.CASES.edges if edge.get("values", "positive") == "positive"),
+    *(TILED | {"format": format, "bias": "normal"} for format in ("hybrid", "e4m3")),
+    TILED | {"x_scale": 37.3, "weight_scale": 256.0, "gradient_scale": 3e3},
+    TILED | {"x_scale": 500.0, "gradient_scale": 1e5},
+    TILED | {"x_scale": 0.01, "weight": "float32"},
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -78,19 +73,25 @@ def gradient_with(*, quantised: tuple[str, ...]) -> Any:
     return gradient
 
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
-    correct=[
-        ROUNDS_EVERY_STORE,
-        PLAIN_LOOPS,
-        TestKernel(
-            "emulated",
-            forward=emulated,
-            gradient=gradient_with(quantised=("operands", "dy")),
-            xp=casting(by_search),
-        ),
-    ],
+CORRECT = [
+    ROUNDS_EVERY_STORE,
+    PLAIN_LOOPS,
+    TestKernel(
+        "emulated",
+        forward=emulated,
+        gradient=gradient_with(quantised=("operands", "dy")),
+        xp=casting(by_search),
+    ),
+]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=plain.CASES.cost,
+    valid=lambda c: plain.valid(c) and min(c[name] for name in SCALES) > 0,
+    edges=EDGES,
+    large=plain.CASES.large,
+    full=plain.CASES.full,
+    surrogate_gradient=True,
     faults=[
         *faults.general_faults(CONTRACT, ["bias", "format", *SCALES]),
         *faults.REDUCTION_FAULTS,

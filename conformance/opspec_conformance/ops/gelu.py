@@ -7,7 +7,6 @@ from opspec._base.trees import Arguments
 from opspec.ops.gelu import CONTRACT
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, option
-from opspec_conformance._cases.suite import Suite
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -53,15 +52,16 @@ def unguarded_gradient(narrow: bool) -> Any:
     return gradient
 
 
-SUITE = Suite(
-    space=_activations.space(CONTRACT, approximate=option(False, True)),
-    build=build,
-    correct=[
-        ROUNDS_EVERY_STORE,
-        TestKernel(
-            "vector-library", forward=lambda xp, x, approximate: x * probability(x, approximate)
-        ),
-    ],
+CORRECT = [
+    ROUNDS_EVERY_STORE,
+    TestKernel(
+        "vector-library", forward=lambda xp, x, approximate: x * probability(x, approximate)
+    ),
+]
+CASES = _activations.cases(
+    CONTRACT,
+    {"approximate": option(False, True)},
+    build,
     faults=[
         *faults.general_faults(CONTRACT),
         Fault(

@@ -7,7 +7,6 @@ from opspec._base.trees import Arguments
 from opspec.ops.layer_norm import CONTRACT
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice
-from opspec_conformance._cases.suite import Suite
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
@@ -83,14 +82,15 @@ def uncentred_gradient(
     return found | {"x": found["x"] + term / np.sqrt(two_pass(xp, x)[1] + eps)}
 
 
-SUITE = Suite(
-    space=_norms.space(CONTRACT, bias=_norms.VECTOR),
-    build=build,
-    correct=[
-        ROUNDS_EVERY_STORE,
-        PLAIN_LOOPS,
-        TestKernel("one-pass", forward=from_moments(merged_blocks)),
-    ],
+CORRECT = [
+    ROUNDS_EVERY_STORE,
+    PLAIN_LOOPS,
+    TestKernel("one-pass", forward=from_moments(merged_blocks)),
+]
+CASES = _norms.cases(
+    CONTRACT,
+    {"bias": _norms.VECTOR},
+    build,
     faults=[
         *_norms.shared_faults(CONTRACT),
         Fault(

@@ -4,9 +4,9 @@ import numpy as np
 
 from opspec._base.trees import Arguments
 from opspec.ops.linear import CONTRACT
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Space, around, option, size
-from opspec_conformance._cases.suite import Suite
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, around, option, size
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault
@@ -25,41 +25,33 @@ def valid(c: Choice) -> bool:
     return 1 <= c["rank"] <= 5 and (c["gradients"] == "off" or not is_special)
 
 
-SPACE = Space(
-    {
-        "rank": size(2, 1, 3, 4, alone=(5,)),
-        "rows": size(9, 1, 2, 16, 33, 70, alone=(0, 3, *TILES)),
-        "inner": size(40, 1, 3, 8, 17, 64, 130, alone=(0, 2, 7, *TILES, 513, 1025)),
-        "columns": size(21, 1, 2, 8, 32, 65, alone=(0, 3, *TILES)),
-        "values": option("normal", "positive", alone=EDGE_VALUES),
-        "weight": option("plain", "transposed", "float32"),
-        "bias": option(None, "normal", "float32", alone=("zeros",)),
-        **shared_factors("x", "weight", "bias"),
-    },
-    cost=lambda c: (
-        math.prod(leading_shape(c)) * (c["inner"] + c["columns"]) + c["inner"] * c["columns"]
-    ),
-    valid=valid,
-    edges=[
-        *({"values": values} for values in EDGE_VALUES),
-        *({name: 0, "bias": "normal"} for name in ("rows", "inner", "columns")),
-        {"rank": 1, "bias": "normal"},
-        {"rank": 3, "bias": "normal", "layout": "swapped"},
-        {"weight": "transposed"},
-        {"rows": 32, "inner": 32, "columns": 32, "bias": "normal"},
-        {"rows": 3, "inner": 4099, "columns": 3, "values": "positive"},
-        {"rows": 4099, "inner": 3, "columns": 3, "bias": "normal", "upstream": "ones"},
-    ],
-    large=[
-        {"rows": 2, "inner": 1024, "columns": 128, "bias": "normal"},
-        {"rows": 2, "inner": 65537, "columns": 2},
-        {"rows": 65537, "inner": 2, "columns": 2},
-        {"rows": 2, "inner": 2, "columns": 65537, "bias": "normal"},
-        {"rows": 200, "inner": 300, "columns": 260, "bias": "normal", "weight": "transposed"},
-        {"rank": 4, "rows": 700, "inner": 4, "columns": 4, "values": "positive", "bias": "normal"},
-    ],
-    full=[{"rows": 1031, "inner": 768, "columns": 2304, "bias": "normal", "weight": "transposed"}],
-)
+FACTORS = {
+    "rank": size(2, 1, 3, 4, alone=(5,)),
+    "rows": size(9, 1, 2, 16, 33, 70, alone=(0, 3, *TILES)),
+    "inner": size(40, 1, 3, 8, 17, 64, 130, alone=(0, 2, 7, *TILES, 513, 1025)),
+    "columns": size(21, 1, 2, 8, 32, 65, alone=(0, 3, *TILES)),
+    "values": option("normal", "positive", alone=EDGE_VALUES),
+    "weight": option("plain", "transposed", "float32"),
+    "bias": option(None, "normal", "float32", alone=("zeros",)),
+}
+EDGES: list[Choice] = [
+    *({"values": values} for values in EDGE_VALUES),
+    *({name: 0, "bias": "normal"} for name in ("rows", "inner", "columns")),
+    {"rank": 1, "bias": "normal"},
+    {"rank": 3, "bias": "normal", "layout": "swapped"},
+    {"weight": "transposed"},
+    {"rows": 32, "inner": 32, "columns": 32, "bias": "normal"},
+    {"rows": 3, "inner": 4099, "columns": 3, "values": "positive"},
+    {"rows": 4099, "inner": 3, "columns": 3, "bias": "normal", "upstream": "ones"},
+]
+LARGE: list[Choice] = [
+    {"rows": 2, "inner": 1024, "columns": 128, "bias": "normal"},
+    {"rows": 2, "inner": 65537, "columns": 2},
+    {"rows": 65537, "inner": 2, "columns": 2},
+    {"rows": 2, "inner": 2, "columns": 65537, "bias": "normal"},
+    {"rows": 200, "inner": 300, "columns": 260, "bias": "normal", "weight": "transposed"},
+    {"rank": 4, "rows": 700, "inner": 4, "columns": 4, "values": "positive", "bias": "normal"},
+]
 
 
 def weight_as(kind: str, values: Values, draw: Draw) -> Values:
@@ -109,10 +101,17 @@ def bias_gradient_averaged(gradients: Arguments, a: Arguments) -> Arguments:
     return {path: g / rows if path == "bias" else g for path, g in gradients.items()}
 
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
-    correct=[ROUNDS_EVERY_STORE, PLAIN_LOOPS],
+CORRECT = [ROUNDS_EVERY_STORE, PLAIN_LOOPS]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=lambda c: (
+        math.prod(leading_shape(c)) * (c["inner"] + c["columns"]) + c["inner"] * c["columns"]
+    ),
+    valid=valid,
+    edges=EDGES,
+    large=LARGE,
+    full=[{"rows": 1031, "inner": 768, "columns": 2304, "bias": "normal", "weight": "transposed"}],
     faults=[
         *faults.general_faults(CONTRACT, ["bias"]),
         *faults.REDUCTION_FAULTS,

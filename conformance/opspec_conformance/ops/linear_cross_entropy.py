@@ -6,9 +6,9 @@ import numpy as np
 from opspec._base.trees import Arguments
 from opspec.ops import cross_entropy, linear
 from opspec.ops.linear_cross_entropy import CONTRACT
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Space, around, option, size
-from opspec_conformance._cases.suite import Suite
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, around, option, size
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -25,47 +25,41 @@ def cost(c: Choice) -> int:
     return rows * (c["classes"] + c["width"]) + c["width"] * c["classes"]
 
 
-SPACE = Space(
+FACTORS = {
+    "rank": size(2, 1, 3, 4),
+    "rows": size(9, 1, 2, 16, 33, 70, alone=(0, *around(64, 128), 257)),
+    "width": size(24, 1, 3, 8, 17, 64, alone=(0, 65, 129, 513)),
+    "classes": size(37, 1, 2, 8, 64, 130, alone=(3, *around(32, 128, 256), 1025)),
+    "values": option("normal", "wide", alone=EDGE_VALUES),
+    "weight": option("plain", "transposed", "float32"),
+    "bias": option(None, "normal", "float32", alone=("zeros", "-inf")),
+    **_losses.FACTORS,
+}
+EDGES: list[Choice] = [
+    *_losses.EDGES,
+    *({"values": values} for values in EDGE_VALUES),
+    {"values": "wide", "reduction": "none"},
+    {"bias": "normal", "weight": "transposed"},
+    {"bias": "-inf", "labels": "ignored", "classes": 300},
+    {"rows": 8192, "classes": 2, "width": 2, "values": "wide"},
+]
+LARGE: list[Choice] = [
+    {"rows": 1, "classes": 70001, "width": 2, "values": "zeros"},
+    {"rows": 65537, "classes": 2, "width": 2, "reduction": "none"},
+    {"rows": 3, "classes": 5, "width": 4099},
     {
-        "rank": size(2, 1, 3, 4),
-        "rows": size(9, 1, 2, 16, 33, 70, alone=(0, *around(64, 128), 257)),
-        "width": size(24, 1, 3, 8, 17, 64, alone=(0, 65, 129, 513)),
-        "classes": size(37, 1, 2, 8, 64, 130, alone=(3, *around(32, 128, 256), 1025)),
-        "values": option("normal", "wide", alone=EDGE_VALUES),
-        "weight": option("plain", "transposed", "float32"),
-        "bias": option(None, "normal", "float32", alone=("zeros", "-inf")),
-        **_losses.FACTORS,
-        **shared_factors("x", "weight", "bias"),
+        "classes": 4099,
+        "width": 3,
+        "bias": "normal",
+        "labels": "ignored",
+        "label_smoothing": 0.2,
     },
-    cost=cost,
-    valid=lambda c: _losses.valid(c) and (c["bias"] != "-inf" or c["label_smoothing"] == 0),
-    edges=[
-        *_losses.EDGES,
-        *({"values": values} for values in EDGE_VALUES),
-        {"values": "wide", "reduction": "none"},
-        {"bias": "normal", "weight": "transposed"},
-        {"bias": "-inf", "labels": "ignored", "classes": 300},
-        {"rows": 8192, "classes": 2, "width": 2, "values": "wide"},
-    ],
-    large=[
-        {"rows": 1, "classes": 70001, "width": 2, "values": "zeros"},
-        {"rows": 65537, "classes": 2, "width": 2, "reduction": "none"},
-        {"rows": 3, "classes": 5, "width": 4099},
-        {
-            "classes": 4099,
-            "width": 3,
-            "bias": "normal",
-            "labels": "ignored",
-            "label_smoothing": 0.2,
-        },
-        {"rows": 1100, "classes": 70, "labels": "ignored", "bias": "normal"},
-    ],
-    full=[
-        *_losses.FULL,
-        {"rows": 300, "classes": 16001, "width": 64, "labels": "ignored", "weight": "transposed"},
-    ],
-    shrinkable=("rows",),
-)
+    {"rows": 1100, "classes": 70, "labels": "ignored", "bias": "normal"},
+]
+FULL: list[Choice] = [
+    *_losses.FULL,
+    {"rows": 300, "classes": 16001, "width": 64, "labels": "ignored", "weight": "transposed"},
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -121,16 +115,22 @@ def mean_of_chunk_means(xp: Any, labels: Values, reduction: str, **rest: Any) ->
     )
 
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
+CORRECT = [
+    ROUNDS_EVERY_STORE,
+    PLAIN_LOOPS,
+    TestKernel("unfused", forward=unfused, gradient=unfused_gradient),
+]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=cost,
+    valid=lambda c: _losses.valid(c) and (c["bias"] != "-inf" or c["label_smoothing"] == 0),
+    edges=EDGES,
+    large=LARGE,
+    full=FULL,
+    shrinkable=("rows",),
     open_axes={"x": slice(-1), "labels": slice(None)},
     may_raise=_losses.has_stray_label,
-    correct=[
-        ROUNDS_EVERY_STORE,
-        PLAIN_LOOPS,
-        TestKernel("unfused", forward=unfused, gradient=unfused_gradient),
-    ],
     faults=[
         # The logits may be rounded, which at 1e8 hides what an absorbed logarithm loses.
         *faults.without(_losses.shared_faults(CONTRACT), "logsumexp-absorbed"),

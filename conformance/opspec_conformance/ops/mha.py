@@ -7,9 +7,9 @@ import numpy as np
 from opspec import MhaWeights
 from opspec._base.trees import Arguments
 from opspec.ops.mha import CONTRACT, compose
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import SAME, Choice, Space, option, size
-from opspec_conformance._cases.suite import Suite
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import SAME, Choice, option, size
 from opspec_conformance._judge.prepared_case import Probe
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -49,46 +49,39 @@ def cost(c: Choice) -> int:
     )
 
 
-SPACE = Space(
-    {
-        "batch": size(2, 1, 3, alone=(0,)),
-        "length": size(11, 1, 2, 8, 17, 33, alone=(0, 64, 65)),
-        "keys": size(SAME, 1, 7, 24, 65, alone=(0, 129), follows="length"),
-        "width": size(32, 8, 21, 64, alone=(1, 129)),
-        "context_width": size(SAME, 10, 48, follows="width"),
-        "out": size(SAME, 13, 40, alone=(1,), follows="width"),
-        "heads": size(4, 1, 2, 3, 6),
-        "kv_heads": _attending.KV_HEADS,
-        "depth": size(8, 5, 16, 32, alone=(1, 64)),
-        "value_depth": size(SAME, 3, 12, follows="depth"),
-        "values": option("normal", "positive", alone=EDGE_VALUES),
-        "weights": option("plain", "transposed", "float32"),
-        "biases": option("all", "no", "input", alone=MAPS),
-        "context": option(None, "given"),
-        **_attending.FACTORS,
-        **shared_factors("x", "weights", "context", "bias"),
-    },
-    cost=cost,
-    valid=valid,
-    edges=[
-        *_attending.EDGES,
-        *({"values": values} for values in EDGE_VALUES),
-        {"context": "given"},
-        {"length": 24, "causal": True},
-        {"length": 33, "kv_heads": 2, "mask": "bool"},
-        {"context": "given", "keys": 7, "context_width": 10, "out": 13, "value_depth": 3},
-        {"weights": "float32", "biases": "no"},
-        {"bias": "large"},
-        {"bias": "low"},
-    ],
-    large=[
-        *_attending.LARGE,
-        {"batch": 1, "length": 128, "width": 256, "depth": 64, "causal": True},
-        {"length": 2100, "keys": 2, "context": "given"},
-    ],
-    full=[{"batch": 2, "length": 200, "width": 768, "heads": 12, "depth": 64, "causal": True}],
-    shrinkable=("batch", "heads"),
-)
+FACTORS = {
+    "batch": size(2, 1, 3, alone=(0,)),
+    "length": size(11, 1, 2, 8, 17, 33, alone=(0, 64, 65)),
+    "keys": size(SAME, 1, 7, 24, 65, alone=(0, 129), follows="length"),
+    "width": size(32, 8, 21, 64, alone=(1, 129)),
+    "context_width": size(SAME, 10, 48, follows="width"),
+    "out": size(SAME, 13, 40, alone=(1,), follows="width"),
+    "heads": size(4, 1, 2, 3, 6),
+    "kv_heads": _attending.KV_HEADS,
+    "depth": size(8, 5, 16, 32, alone=(1, 64)),
+    "value_depth": size(SAME, 3, 12, follows="depth"),
+    "values": option("normal", "positive", alone=EDGE_VALUES),
+    "weights": option("plain", "transposed", "float32"),
+    "biases": option("all", "no", "input", alone=MAPS),
+    "context": option(None, "given"),
+    **_attending.FACTORS,
+}
+EDGES: list[Choice] = [
+    *_attending.EDGES,
+    *({"values": values} for values in EDGE_VALUES),
+    {"context": "given"},
+    {"length": 24, "causal": True},
+    {"length": 33, "kv_heads": 2, "mask": "bool"},
+    {"context": "given", "keys": 7, "context_width": 10, "out": 13, "value_depth": 3},
+    {"weights": "float32", "biases": "no"},
+    {"bias": "large"},
+    {"bias": "low"},
+]
+LARGE: list[Choice] = [
+    *_attending.LARGE,
+    {"batch": 1, "length": 128, "width": 256, "depth": 64, "causal": True},
+    {"length": 2100, "keys": 2, "context": "given"},
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -182,17 +175,23 @@ def attend_to_self(a: Arguments) -> Arguments:
     return a | {"context": None} if fits else a
 
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
+CORRECT = [
+    ROUNDS_EVERY_STORE,
+    PLAIN_LOOPS,
+    TestKernel("flash", forward=flash, xp={"kept": _flash.own_dropout}),
+]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=cost,
+    valid=valid,
+    edges=EDGES,
+    large=LARGE,
+    full=[{"batch": 2, "length": 200, "width": 768, "heads": 12, "depth": 64, "causal": True}],
+    shrinkable=("batch", "heads"),
     open_axes=dict.fromkeys(["x", "context"], slice(2)) | _attending.OPEN_OPTIONS,
     dropout_mask=dropout_mask,
     narrowing=_attending.NARROWING,
-    correct=[
-        ROUNDS_EVERY_STORE,
-        PLAIN_LOOPS,
-        TestKernel("flash", forward=flash, xp={"kept": _flash.own_dropout}),
-    ],
     faults=[
         *_attending.shared_faults(CONTRACT),
         *map(without_bias, ("query", "value", "output")),

@@ -7,9 +7,9 @@ import numpy as np
 from opspec._base.trees import Arguments
 from opspec._contracts.primitives import FP8_FORMATS
 from opspec.ops.quantize_fp8 import CONTRACT
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Space, option
-from opspec_conformance._cases.suite import Suite
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, option
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -18,29 +18,21 @@ from opspec_conformance.ops import _rows, _scalars
 
 EDGE_VALUES = ("codes", "ties", "beyond", "inf", "nan", "zeros", "subnormal", "negative", "last")
 
-SPACE = Space(
-    {
-        **_rows.ELEMENTWISE,
-        "values": option("normal", "spread", alone=EDGE_VALUES),
-        "scale": option(1.0, 37.3, 0.25, alone=(3, 1 / 3, 1e-30, 1e36)),
-        "scale_as": option("array", "number"),
-        "format": option("e4m3", "e5m2"),
-        **shared_factors(),
-    },
-    cost=_rows.cost,
-    valid=lambda c: _rows.valid(c, 0) and c["scale"] > 0,
-    edges=[
-        *_rows.EDGES,
-        *({"values": v, "format": f, "width": 160} for v in EDGE_VALUES for f in FP8_FORMATS),
-        *({"values": "ties", "format": f, "width": 160, "scale": 37.3} for f in FP8_FORMATS),
-        {"values": "nan", "rank": 1, "width": 3},
-        {"values": "nan", "width": 1025},
-        {"rank": 0},
-    ],
-    large=[large | {"values": "last"} for large in _rows.LARGE],
-    full=_rows.FULL,
-    shrinkable=("rows",),
-)
+FACTORS = {
+    **_rows.ELEMENTWISE,
+    "values": option("normal", "spread", alone=EDGE_VALUES),
+    "scale": option(1.0, 37.3, 0.25, alone=(3, 1 / 3, 1e-30, 1e36)),
+    "scale_as": option("array", "number"),
+    "format": option("e4m3", "e5m2"),
+}
+EDGES: list[Choice] = [
+    *_rows.EDGES,
+    *({"values": v, "format": f, "width": 160} for v in EDGE_VALUES for f in FP8_FORMATS),
+    *({"values": "ties", "format": f, "width": 160, "scale": 37.3} for f in FP8_FORMATS),
+    {"values": "nan", "rank": 1, "width": 3},
+    {"values": "nan", "width": 1025},
+    {"rank": 0},
+]
 
 
 def magnitudes(format: str) -> Values:
@@ -154,11 +146,17 @@ CAST_FAULTS = (
     ),
 )
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
+CORRECT = [ROUNDS_EVERY_STORE, TestKernel("by-search", xp=casting(by_search))]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=_rows.cost,
+    valid=lambda c: _rows.valid(c, 0) and c["scale"] > 0,
+    edges=EDGES,
+    large=[large | {"values": "last"} for large in _rows.LARGE],
+    full=_rows.FULL,
+    shrinkable=("rows",),
     is_exact=True,
-    correct=[ROUNDS_EVERY_STORE, TestKernel("by-search", xp=casting(by_search))],
     faults=[
         *faults.without(faults.general_faults(CONTRACT), "truncation"),
         *CAST_FAULTS,

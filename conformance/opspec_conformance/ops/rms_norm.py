@@ -6,7 +6,6 @@ from opspec._base.trees import Arguments
 from opspec.ops.rms_norm import CONTRACT
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, option
-from opspec_conformance._cases.suite import Suite
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
@@ -30,10 +29,11 @@ def centred(a: Arguments) -> Arguments:
     return a | {"x": x - x.mean(-1, keepdims=True)} if x.size else a
 
 
-SUITE = Suite(
-    space=_norms.space(CONTRACT, offset=option(0.0, 1.0, alone=(-0.5, 1))),
-    build=build,
-    correct=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("by-length", forward=by_length)],
+CORRECT = [ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("by-length", forward=by_length)]
+CASES = _norms.cases(
+    CONTRACT,
+    {"offset": option(0.0, 1.0, alone=(-0.5, 1))},
+    build,
     faults=[
         *_norms.shared_faults(CONTRACT),
         Fault(

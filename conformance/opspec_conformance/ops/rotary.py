@@ -5,9 +5,9 @@ import numpy as np
 
 from opspec._base.trees import Arguments
 from opspec.ops.rotary import CONTRACT, rotary
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import SAME, Choice, Space, around, option, size
-from opspec_conformance._cases.suite import Suite
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import SAME, Choice, around, option, size
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -20,48 +20,41 @@ def valid(c: Choice) -> bool:
     return c["rotated"] <= c["depth"] and (c["values"] != "nan" or c["gradients"] == "off")
 
 
-SPACE = Space(
+FACTORS = {
+    "batch": size(2, 1, 3, alone=(0,)),
+    "heads": size(3, 1, 2, 8, alone=(0, 33)),
+    "length": size(9, 1, 2, 16, 33, alone=(0, *around(32, 64, 128))),
+    "depth": size(32, 2, 6, 16, 40, 64, alone=(1, 7, 34, 80, 96, 128, 130, 256)),
+    "rotated": size(SAME, 2, 8, 12, alone=(0, 16, 30), follows="depth"),
+    "values": option("normal", alone=EDGE_VALUES),
+    "tables": option("shared", "each", "one"),
+    "table_dtype": option("plain", "float32"),
+    "angles": option("positions", "far", "scaled"),
+    "interleaved": option(False, True),
+}
+EDGES: list[Choice] = [
+    *({"values": values} for values in EDGE_VALUES),
+    *({"rotated": 8, "interleaved": interleaved} for interleaved in (False, True)),
+    *({name: 0} for name in ("batch", "length", "rotated")),
+    {"interleaved": True},
+    {"depth": 7},
+    {"batch": 3, "length": 3, "depth": 6, "tables": "each"},
+    {"length": 300, "depth": 4, "table_dtype": "float32"},
+    {"layout": "swapped"},
+]
+LARGE: list[Choice] = [
+    {"length": 2100, "depth": 8},
+    {"length": 65537, "depth": 2},
     {
-        "batch": size(2, 1, 3, alone=(0,)),
-        "heads": size(3, 1, 2, 8, alone=(0, 33)),
-        "length": size(9, 1, 2, 16, 33, alone=(0, *around(32, 64, 128))),
-        "depth": size(32, 2, 6, 16, 40, 64, alone=(1, 7, 34, 80, 96, 128, 130, 256)),
-        "rotated": size(SAME, 2, 8, 12, alone=(0, 16, 30), follows="depth"),
-        "values": option("normal", alone=EDGE_VALUES),
-        "tables": option("shared", "each", "one"),
-        "table_dtype": option("plain", "float32"),
-        "angles": option("positions", "far", "scaled"),
-        "interleaved": option(False, True),
-        **shared_factors("x"),
+        "batch": 2,
+        "length": 300,
+        "depth": 8,
+        "rotated": 4,
+        "tables": "each",
+        "interleaved": True,
     },
-    cost=lambda c: c["batch"] * c["heads"] * c["length"] * c["depth"],
-    valid=valid,
-    edges=[
-        *({"values": values} for values in EDGE_VALUES),
-        *({"rotated": 8, "interleaved": interleaved} for interleaved in (False, True)),
-        *({name: 0} for name in ("batch", "length", "rotated")),
-        {"interleaved": True},
-        {"depth": 7},
-        {"batch": 3, "length": 3, "depth": 6, "tables": "each"},
-        {"length": 300, "depth": 4, "table_dtype": "float32"},
-        {"layout": "swapped"},
-    ],
-    large=[
-        {"length": 2100, "depth": 8},
-        {"length": 65537, "depth": 2},
-        {
-            "batch": 2,
-            "length": 300,
-            "depth": 8,
-            "rotated": 4,
-            "tables": "each",
-            "interleaved": True,
-        },
-        {"batch": 260, "heads": 2, "length": 2, "depth": 4, "tables": "each"},
-    ],
-    full=[{"batch": 1, "heads": 8, "length": 2053, "depth": 128}],
-    shrinkable=("batch", "heads"),
-)
+    {"batch": 260, "heads": 2, "length": 2, "depth": 4, "tables": "each"},
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -118,11 +111,17 @@ def rest_zeroed(results: Arguments, a: Arguments) -> Arguments:
     return {"y": results["y"] * (np.arange(a["x"].shape[3]) < 2 * a["cos"].shape[-1])}
 
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
+CORRECT = [ROUNDS_EVERY_STORE, TestKernel("complex", forward=as_complex)]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=lambda c: c["batch"] * c["heads"] * c["length"] * c["depth"],
+    valid=valid,
+    edges=EDGES,
+    large=LARGE,
+    full=[{"batch": 1, "heads": 8, "length": 2053, "depth": 128}],
+    shrinkable=("batch", "heads"),
     open_axes={"x": slice(0, 3, 2), "cos": slice(-1), "sin": slice(-1)},
-    correct=[ROUNDS_EVERY_STORE, TestKernel("complex", forward=as_complex)],
     faults=[
         *faults.general_faults(CONTRACT),
         faults.dropped_in_backward(CONTRACT, "interleaved"),

@@ -7,12 +7,10 @@ import numpy as np
 
 from opspec._base.trees import Arguments
 from opspec.ops.softmax import CONTRACT, bias_and_mask, scaled
-from opspec_conformance._cases.data import PERIOD, Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Space, option, size
-from opspec_conformance._cases.suite import Suite
-from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._oracles.oracle import BoundedOracle
-from opspec_conformance._results import Finding, Rule
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import PERIOD, REPEATS, Draw
+from opspec_conformance._cases.factors import Choice, option, size
+from opspec_conformance._judge.prepared_case import Outputs, Violation
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -51,59 +49,53 @@ def shape_of(c: Choice) -> tuple[int, ...]:
     return tuple(shape)
 
 
-SPACE = Space(
-    {
-        "rank": size(3, 1, 2, 4, 5, alone=(6,)),
-        "rows": _rows.FACTORS["rows"],
-        "width": _rows.FACTORS["width"],
-        "repeats": size(0),
-        "values": option("normal", "wide", "standard", alone=EDGE_VALUES),
-        **_scores.FACTORS,
-        "scale": option(1.0, 0.37, -1.5, alone=(0.0, 2, 0.125, 50.0, 1e-20)),
-        "axis": option(-1, 0, 1, -2, alone=(2, -3)),
-        **shared_factors("x", "bias"),
-    },
-    cost=lambda c: math.prod(shape_of(c)),
-    valid=valid,
-    edges=[
-        *_scores.EDGES,
-        *({"values": values} for values in EDGE_VALUES),
-        *({"values": v, "width": w} for v in ("nan", "low", "-inf") for w in (3, 8, 300)),
-        *({"mask": "bool", "hides": "row", "width": width} for width in (1, 4, 300)),
-        *({"mask": mask, "hides": "start", "width": 700} for mask in ("bool", "inf")),
-        {"values": "nan", "gradients": "off", "mask": "bool", "hides": "nothing"},
-        {"values": "nan", "gradients": "off", "bias": "normal"},
-        {"values": "-inf", "width": 700},
-        {"values": "-inf", "mask": "bool"},
-        {"values": "hidden_high", "mask": "inf"},
-        {"values": "sunk", "mask": "bool"},
-        {"values": "rising", "width": 1100},
-        {"rows": 16, "width": 16, "mask": "bool", "mask_shape": "matrix", "axis": -2},
-        {"rank": 2, "rows": 16, "width": 16, "bias": "normal", "bias_shape": "vector", "axis": 0},
-        {"rows": 0},
-        {"rows": 0, "bias": "normal", "bias_shape": "vector"},
-        {"width": 1},
-        {"layout": "transposed"},
-        {"rank": 2, "rows": 3, "width": 4099},
-    ],
-    large=[
-        {"rank": 2, "rows": 1, "width": 70001, "values": "zeros"},
-        {"rank": 2, "rows": 2, "width": 65537},
-        {"rank": 2, "rows": 65537, "width": 3},
-        {"rank": 2, "rows": 35, "width": 600, "axis": 0, "mask": "bool"},
-        {"rank": 2, "rows": 3, "width": 4099, "mask": "bool", "bias": "normal", "scale": 0.37},
-        {"rank": 2, "rows": 5000, "width": 8, "bias": "normal", "bias_shape": "vector"},
-        {"rank": 5, "rows": 48, "width": 96, "mask": "float", "mask_shape": "outer"}
-        | {"hides": "nothing", "bias": "normal", "bias_shape": "inner"},
-    ],
-    full=[
-        {"width": 0},
-        {"rank": 1, "width": 1_000_003},
-        FUSED,
-        FUSED | {"bias": "normal", "bias_shape": "inner"},
-    ],
-    shrinkable=("rows",),
-)
+FACTORS = {
+    "rank": size(3, 1, 2, 4, 5, alone=(6,)),
+    "rows": _rows.FACTORS["rows"],
+    "width": _rows.FACTORS["width"],
+    "repeats": REPEATS,
+    "values": option("normal", "wide", "standard", alone=EDGE_VALUES),
+    **_scores.FACTORS,
+    "scale": option(1.0, 0.37, -1.5, alone=(0.0, 2, 0.125, 50.0, 1e-20)),
+    "axis": option(-1, 0, 1, -2, alone=(2, -3)),
+}
+EDGES: list[Choice] = [
+    *_scores.EDGES,
+    *({"values": values} for values in EDGE_VALUES),
+    *({"values": v, "width": w} for v in ("nan", "low", "-inf") for w in (3, 8, 300)),
+    *({"mask": "bool", "hides": "row", "width": width} for width in (1, 4, 300)),
+    *({"mask": mask, "hides": "start", "width": 700} for mask in ("bool", "inf")),
+    {"values": "nan", "gradients": "off", "mask": "bool", "hides": "nothing"},
+    {"values": "nan", "gradients": "off", "bias": "normal"},
+    {"values": "-inf", "width": 700},
+    {"values": "-inf", "mask": "bool"},
+    {"values": "hidden_high", "mask": "inf"},
+    {"values": "sunk", "mask": "bool"},
+    {"values": "rising", "width": 1100},
+    {"rows": 16, "width": 16, "mask": "bool", "mask_shape": "matrix", "axis": -2},
+    {"rank": 2, "rows": 16, "width": 16, "bias": "normal", "bias_shape": "vector", "axis": 0},
+    {"rows": 0},
+    {"rows": 0, "bias": "normal", "bias_shape": "vector"},
+    {"width": 1},
+    {"layout": "transposed"},
+    {"rank": 2, "rows": 3, "width": 4099},
+]
+LARGE: list[Choice] = [
+    {"rank": 2, "rows": 1, "width": 70001, "values": "zeros"},
+    {"rank": 2, "rows": 2, "width": 65537},
+    {"rank": 2, "rows": 65537, "width": 3},
+    {"rank": 2, "rows": 35, "width": 600, "axis": 0, "mask": "bool"},
+    {"rank": 2, "rows": 3, "width": 4099, "mask": "bool", "bias": "normal", "scale": 0.37},
+    {"rank": 2, "rows": 5000, "width": 8, "bias": "normal", "bias_shape": "vector"},
+    {"rank": 5, "rows": 48, "width": 96, "mask": "float", "mask_shape": "outer"}
+    | {"hides": "nothing", "bias": "normal", "bias_shape": "inner"},
+]
+FULL: list[Choice] = [
+    {"width": 0},
+    {"rank": 1, "width": 1_000_003},
+    FUSED,
+    FUSED | {"bias": "normal", "bias_shape": "inner"},
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -141,20 +133,14 @@ def build(c: Choice, draw: Draw) -> Arguments:
     return {"x": draw.stored(x), **arguments, "scale": c["scale"], "axis": c["axis"]}
 
 
-def rows_sum_to_one(
-    inputs: Inputs, got: dict[str, Values], oracle: BoundedOracle
-) -> Iterator[Finding]:
-    axis, expected = inputs.arguments["axis"], oracle.expected("y")
-    width = expected.value.shape[axis]
-    sums = got["y"].sum(axis)[np.isclose(expected.value.sum(axis), 1)]
-    rounding = (
-        3 * expected.format.roundoff + width * expected.format.tiny + (width / 8 + 8) * 2.0**-24
-    )
+def rows_sum_to_one(a: Arguments, got: Outputs, expected: Outputs) -> Iterator[Violation]:
+    axis, format = a["axis"], FORMATS[a["x"].dtype.name]
+    width = expected["y"].shape[axis]
+    sums = got["y"].sum(axis)[np.isclose(expected["y"].sum(axis), 1)]
+    rounding = 3 * format.roundoff + width * format.tiny + (width / 8 + 8) * 2.0**-24
     if sums.size and (worst := np.nanmax(abs(sums - 1), initial=0)) > MARGIN * rounding:
         total = sums[abs(sums - 1) == worst][0]
-        yield Finding(
-            Rule.INVARIANT, f"rows sum to {total:.6g}, expected 1", "y", worst / (MARGIN * rounding)
-        )
+        yield Violation("y", f"rows sum to {total:.6g}, expected 1", worst / (MARGIN * rounding))
 
 
 def online(xp: Any, x: Values, mask: Any, bias: Any, scale: float, axis: int) -> Values:
@@ -194,12 +180,18 @@ def scaled_bias(a: Arguments) -> Arguments:
     )
 
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
+CORRECT = [ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("online", forward=online)]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=lambda c: math.prod(shape_of(c)),
+    valid=valid,
+    edges=EDGES,
+    large=LARGE,
+    full=FULL,
+    shrinkable=("rows",),
     open_axes=dict.fromkeys(["x", "mask", "bias"], slice(None)),
     invariants=rows_sum_to_one,
-    correct=[ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("online", forward=online)],
     faults=[
         *faults.general_faults(CONTRACT, ["mask", "bias", "scale", "axis"]),
         *faults.REDUCTION_FAULTS,

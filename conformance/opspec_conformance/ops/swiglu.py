@@ -7,7 +7,6 @@ from opspec.ops.gelu import gelu
 from opspec.ops.swiglu import CONTRACT
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice
-from opspec_conformance._cases.suite import Suite
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -44,18 +43,19 @@ def gradient_without_slope(xp: Any, dy: Values, gate: Values, up: Values) -> Arg
     return by_division_gradient(xp, dy, gate, up) | {"gate": dy * up * sigmoid(gate)}
 
 
-SUITE = Suite(
-    space=_activations.space(CONTRACT),
-    build=build,
+CORRECT = [
+    ROUNDS_EVERY_STORE,
+    TestKernel(
+        "by-division",
+        forward=lambda xp, gate, up: gate / (1 + np.exp(-gate)) * up,
+        gradient=by_division_gradient,
+    ),
+]
+CASES = _activations.cases(
+    CONTRACT,
+    {},
+    build,
     open_axes=dict.fromkeys(["gate", "up"], slice(None)),
-    correct=[
-        ROUNDS_EVERY_STORE,
-        TestKernel(
-            "by-division",
-            forward=lambda xp, gate, up: gate / (1 + np.exp(-gate)) * up,
-            gradient=by_division_gradient,
-        ),
-    ],
     faults=[
         *faults.general_faults(CONTRACT),
         Fault(

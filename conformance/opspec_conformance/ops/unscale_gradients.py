@@ -5,9 +5,9 @@ import numpy as np
 
 from opspec._base.trees import Arguments
 from opspec.ops.unscale_gradients import CONTRACT
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Space, option
-from opspec_conformance._cases.suite import Suite
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, option
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -17,33 +17,25 @@ from opspec_conformance.ops import _lists, _scalars
 SPECIALS = ("inf", "-inf", "nan")
 PLACES = ("first", "last", "random")
 
-SPACE = Space(
-    {
-        **_lists.FACTORS,
-        "values": option("normal", "small", alone=("zeros", "largest")),
-        "overflow": option(None, *SPECIALS),
-        "place": option(*PLACES, needs="overflow"),
-        "grads": option("plain", "mixed"),
-        "scale": option(65536.0, 1000.0, 1.0, alone=(0.25, 3, 1e30)),
-        "scale_as": option("array", "number"),
-        **shared_factors(),
-    },
-    cost=_lists.cost,
-    valid=lambda c: c["tensors"] > 0 and c["scale"] >= (1 if c["values"] == "largest" else 1e-3),
-    edges=[
-        *_lists.EDGES,
-        *({"overflow": special, "place": place} for special in SPECIALS for place in PLACES),
-        *({"overflow": "nan", "place": "last", "tensors": 1, "elements": n} for n in (3, 1025)),
-        *({"values": values, "scale": 1.0} for values in ("largest", "zeros")),
-        {"values": "small"},
-    ],
-    large=[
-        large | more
-        for large in _lists.LARGE
-        for more in ({}, {"overflow": "inf", "place": "last"})
-    ],
-    full=_lists.FULL,
-)
+FACTORS = {
+    **_lists.FACTORS,
+    "values": option("normal", "small", alone=("zeros", "largest")),
+    "overflow": option(None, *SPECIALS),
+    "place": option(*PLACES, needs="overflow"),
+    "grads": option("plain", "mixed"),
+    "scale": option(65536.0, 1000.0, 1.0, alone=(0.25, 3, 1e30)),
+    "scale_as": option("array", "number"),
+}
+EDGES: list[Choice] = [
+    *_lists.EDGES,
+    *({"overflow": special, "place": place} for special in SPECIALS for place in PLACES),
+    *({"overflow": "nan", "place": "last", "tensors": 1, "elements": n} for n in (3, 1025)),
+    *({"values": values, "scale": 1.0} for values in ("largest", "zeros")),
+    {"values": "small"},
+]
+LARGE: list[Choice] = [
+    large | more for large in _lists.LARGE for more in ({}, {"overflow": "inf", "place": "last"})
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -73,10 +65,15 @@ def finding(found: Callable[[tuple[Values, ...]], Any]) -> Any:
     return lambda results, a: results | {"found_inf": np.asarray(found(a["grads"]))}
 
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
-    correct=[ROUNDS_EVERY_STORE, TestKernel("by-reciprocal", forward=by_reciprocal)],
+CORRECT = [ROUNDS_EVERY_STORE, TestKernel("by-reciprocal", forward=by_reciprocal)]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=_lists.cost,
+    valid=lambda c: c["tensors"] > 0 and c["scale"] >= (1 if c["values"] == "largest" else 1e-3),
+    edges=EDGES,
+    large=LARGE,
+    full=_lists.FULL,
     faults=[
         *faults.without(faults.general_faults(CONTRACT), "truncation"),
         Fault(

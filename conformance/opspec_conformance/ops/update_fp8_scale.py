@@ -7,9 +7,9 @@ import numpy as np
 from opspec._base.trees import Arguments
 from opspec._contracts.primitives import FP8_FORMATS
 from opspec.ops.update_fp8_scale import CONTRACT
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Space, around, option, size
-from opspec_conformance._cases.suite import Suite
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, around, option, size
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -19,39 +19,33 @@ from opspec_conformance.ops import _scalars
 OPTIONS = ("format", "margin", "algorithm", "power_of_two", "interval")
 EDGE_VALUES = ("zeros", "idle", "inf", "nan", "tiny", "huge", "powers", "binades")
 
-SPACE = Space(
-    {
-        "rank": size(1, 0, 2),
-        "tensors": size(6, 1, 3, 40, alone=(0, *around(32, 256))),
-        "length": size(4, 1, 2, 3, 16, alone=(17, 129, 1024)),
-        "values": option("normal", "spread", alone=EDGE_VALUES),
-        "format": option("e4m3", "e5m2"),
-        "margin": option(0, 1, 5, alone=(126,)),
-        "algorithm": option("max", "most_recent"),
-        "power_of_two": option(False, True),
-        "interval": option(1, 3, alone=(2, 2**31 - 1)),
-        "step": option(0, 4, 6, alone=(1, 2**40)),
-        "step_as": option("number", "array"),
-        **shared_factors(),
-    },
-    cost=lambda c: c["length"] * max(c["tensors"], 1) * 2,
-    valid=lambda c: c["rank"] <= 2 and c["length"] > 0,
-    edges=[
-        *(
-            {"values": values, "tensors": 40, **variant}
-            for values in EDGE_VALUES
-            for variant in ({}, {"power_of_two": True}, {"algorithm": "most_recent", "margin": 1})
-        ),
-        *({"interval": 3, "step": step} for step in (4, 6)),
-        *({"length": length} for length in (1, 2)),
-        *({"interval": 3, "step": 2**40 + 2, "step_as": kind} for kind in ("number", "array")),
-        *({"values": "binades", "tensors": 254, "power_of_two": flag} for flag in (False, True)),
-        {"values": "huge", "margin": 126},
-        {"rank": 0},
-        {"tensors": 0},
-    ],
-    large=[{"length": 1024, "tensors": 70}],
-)
+FACTORS = {
+    "rank": size(1, 0, 2),
+    "tensors": size(6, 1, 3, 40, alone=(0, *around(32, 256))),
+    "length": size(4, 1, 2, 3, 16, alone=(17, 129, 1024)),
+    "values": option("normal", "spread", alone=EDGE_VALUES),
+    "format": option("e4m3", "e5m2"),
+    "margin": option(0, 1, 5, alone=(126,)),
+    "algorithm": option("max", "most_recent"),
+    "power_of_two": option(False, True),
+    "interval": option(1, 3, alone=(2, 2**31 - 1)),
+    "step": option(0, 4, 6, alone=(1, 2**40)),
+    "step_as": option("number", "array"),
+}
+EDGES: list[Choice] = [
+    *(
+        {"values": values, "tensors": 40, **variant}
+        for values in EDGE_VALUES
+        for variant in ({}, {"power_of_two": True}, {"algorithm": "most_recent", "margin": 1})
+    ),
+    *({"interval": 3, "step": step} for step in (4, 6)),
+    *({"length": length} for length in (1, 2)),
+    *({"interval": 3, "step": 2**40 + 2, "step_as": kind} for kind in ("number", "array")),
+    *({"values": "binades", "tensors": 254, "power_of_two": flag} for flag in (False, True)),
+    {"values": "huge", "margin": 126},
+    {"rank": 0},
+    {"tensors": 0},
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -123,12 +117,16 @@ def after_rolling(xp: Any, scale: Values, history: Values, **o: Any) -> tuple[Va
     return CONTRACT.reference(xp, scale, rolled, **o)[0], rolled
 
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
+CORRECT = [ROUNDS_EVERY_STORE, TestKernel("one-by-one", forward=one_by_one)]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=lambda c: c["length"] * max(c["tensors"], 1) * 2,
+    valid=lambda c: c["rank"] <= 2 and c["length"] > 0,
+    edges=EDGES,
+    large=[{"length": 1024, "tensors": 70}],
     dtypes=["float32"],
     is_exact=True,
-    correct=[ROUNDS_EVERY_STORE, TestKernel("one-by-one", forward=one_by_one)],
     faults=[
         *faults.without(faults.general_faults(CONTRACT, OPTIONS), "truncation"),
         *(

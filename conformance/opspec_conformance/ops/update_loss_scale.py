@@ -5,9 +5,9 @@ import numpy as np
 
 from opspec._base.trees import Arguments
 from opspec.ops.update_loss_scale import CONTRACT
-from opspec_conformance._cases.data import Draw, shared_factors
-from opspec_conformance._cases.factors import Choice, Space, option
-from opspec_conformance._cases.suite import Suite
+from opspec_conformance._cases.cases import Cases
+from opspec_conformance._cases.data import Draw
+from opspec_conformance._cases.factors import Choice, option
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -15,37 +15,32 @@ from opspec_conformance._tolerances.formats import Values
 
 COUNTS = ("zero", "due", "nearly", "one", "past")
 
-SPACE = Space(
-    {
-        "scale": option(65536.0, 1.1, alone=(3e38, 1e38, 1e-20, 1.0)),
-        "good_steps": option(*COUNTS),
-        "bad_steps": option(*COUNTS),
-        "found_inf": option(False, True),
-        "counters": option("int32", "int64"),
-        "growth_factor": option(2.0, 1.3, alone=(1, 1e10)),
-        "backoff_factor": option(0.5, 0.8, alone=(1, 1e-10)),
-        "growth_interval": option(2000, 1, 3, alone=(2**31 - 2,)),
-        "backoff_interval": option(1, 2, 5),
-        "min_scale": option(0.0, 1.0, alone=(1e5,)),
-        **shared_factors(),
-    },
-    cost=lambda c: 1,
-    valid=lambda c: c["layout"] == "dense",
-    edges=[
-        *({"good_steps": count, "found_inf": found} for count in COUNTS for found in (False, True)),
-        *(
-            {"bad_steps": count, "found_inf": found, "backoff_interval": 5}
-            for count in COUNTS
-            for found in (False, True)
-        ),
-        *({"scale": scale, "good_steps": "due"} for scale in (3e38, 1e38)),
-        {"scale": 1.1, "good_steps": "due", "growth_factor": 1.3},
-        {"good_steps": "due", "growth_interval": 3},
-        {"scale": 1.1, "found_inf": True, "min_scale": 1.0},
-        {"scale": 1.1, "found_inf": True, "backoff_factor": 0.8},
-        {"scale": 1.1, "min_scale": 1e5},
-    ],
-)
+FACTORS = {
+    "scale": option(65536.0, 1.1, alone=(3e38, 1e38, 1e-20, 1.0)),
+    "good_steps": option(*COUNTS),
+    "bad_steps": option(*COUNTS),
+    "found_inf": option(False, True),
+    "counters": option("int32", "int64"),
+    "growth_factor": option(2.0, 1.3, alone=(1, 1e10)),
+    "backoff_factor": option(0.5, 0.8, alone=(1, 1e-10)),
+    "growth_interval": option(2000, 1, 3, alone=(2**31 - 2,)),
+    "backoff_interval": option(1, 2, 5),
+    "min_scale": option(0.0, 1.0, alone=(1e5,)),
+}
+EDGES: list[Choice] = [
+    *({"good_steps": count, "found_inf": found} for count in COUNTS for found in (False, True)),
+    *(
+        {"bad_steps": count, "found_inf": found, "backoff_interval": 5}
+        for count in COUNTS
+        for found in (False, True)
+    ),
+    *({"scale": scale, "good_steps": "due"} for scale in (3e38, 1e38)),
+    {"scale": 1.1, "good_steps": "due", "growth_factor": 1.3},
+    {"good_steps": "due", "growth_interval": 3},
+    {"scale": 1.1, "found_inf": True, "min_scale": 1.0},
+    {"scale": 1.1, "found_inf": True, "backoff_factor": 0.8},
+    {"scale": 1.1, "min_scale": 1e5},
+]
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
@@ -93,12 +88,15 @@ MISTAKES = (
     ),
 )
 
-SUITE = Suite(
-    space=SPACE,
-    build=build,
+CORRECT = [ROUNDS_EVERY_STORE, TestKernel("with-branches", forward=with_branches)]
+CASES = Cases(
+    FACTORS,
+    build,
+    cost=lambda c: 1,
+    valid=lambda c: c["layout"] == "dense",
+    edges=EDGES,
     dtypes=["float32"],
     is_exact=True,
-    correct=[ROUNDS_EVERY_STORE, TestKernel("with-branches", forward=with_branches)],
     faults=[
         faults.INPUT_OVERWRITTEN,
         *(faults.option_dropped(CONTRACT, name) for name in CONTRACT.defaults),

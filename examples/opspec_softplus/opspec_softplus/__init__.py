@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from opspec import ArrayInfo, Call, Contract
-from opspec.plugin import FLOAT_DTYPES, hookimpl
+from opspec import ArrayInfo, Call, Contract, validation
+from opspec.plugin import hookimpl
 
 
 def softplus(xp: Any, x: Any, *, beta: float = 1.0) -> Any:
@@ -27,11 +27,8 @@ def _decay(xp: Any, x: Any, beta: float) -> Any:
 
 
 def validate(call: Call) -> None:
-    x, beta = call["x"], call["beta"]
-    if not isinstance(x, ArrayInfo) or x.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"softplus: x must be an array of floats, got {x}. Convert it.")
-    if not beta > 0:
-        raise ValueError(f"softplus: beta must be above 0, got {beta}.")
+    validation.floating(call, "x")
+    validation.number(call, "beta", low=2.0**-126)
 
 
 @hookimpl
