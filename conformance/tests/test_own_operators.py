@@ -249,6 +249,7 @@ def test_a_wrong_gradient_is_blamed_on_the_contract(gradient):
     operator = contract(cube, gradient=gradient)
     report = check(operator, lambda x: x * x * x, framework="torch", **QUICK)
     assert [cause.suggestion.fault for cause in report.causes] == ["contract-at-fault"]
+    assert report.summary().startswith("The contract is at fault")
     assert "finite differences of its reference give" in words(report)
     # No kernel disagrees here, since the reference's backward pass is that very gradient.
     report = check(operator, **QUICK)

@@ -15,7 +15,7 @@ from typing import Any
 from opspec._dispatch import registry
 from opspec_conformance._diagnosis.causes import Cause
 from opspec_conformance._report import files, html, junit, text
-from opspec_conformance._results import AGAINST, Result, Timing, by_subject
+from opspec_conformance._results import AGAINST, Result, Rule, Timing, by_subject
 from opspec_conformance._tolerances import rules
 
 FORMAT = 1
@@ -98,6 +98,8 @@ class Report:
         verdict = "Conforms" if self.ok else "Does not conform" if self.ran else "Nothing ran"
         if self._has_unjudged_kernel and not self.failures:
             verdict = "Not all judged" if self.ran else "Not judged"
+        if self.failures and all(result.rules == {Rule.CONTRACT} for result in self.failures):
+            verdict = "The contract is at fault"
         return f"{verdict}: {tally}." if tally else f"{verdict}."
 
     def details(self) -> str:
