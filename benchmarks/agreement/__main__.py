@@ -1,0 +1,81 @@
+"""Measure how nearly `check_against` reaches the contracts' verdicts on the suite's own kernels.
+
+    python benchmarks/agreement [--op NAME]
+
+The contracts accept every correct kernel and no faulty one, as `detection.py rules` shows.
+"""
+
+import argparse
+import time
+import warnings
+from collections import Counter
+
+import torch
+from causes import CAUSES, explained
+from examples import EXAMPLES
+from trials import Study
+
+from opspec._dispatch import registry
+from opspec_conformance._against.variations import Scope
+from opspec_conformance._cases.case import Case
+from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._test_kernels.kernel import Fault
+
+
+def measure(op: str, seed: int, disagreements: list[str]) -> Counter[str]:
+    contract, start = registry.contract(op), time.process_time()
+    examples = [Case.parse(f"{op}/float32/{factors}") for factors in EXAMPLES[op]]
+    if "bfloat16" in suite_for(contract).dtypes:
+        examples.append(Case.parse(f"{op}/bfloat16/{EXAMPLES[op][0]}"))
+    study = Study(contract, seed)
+    for example in examples:
+        is_first = example.non_defaults == examples[0].non_defaults
+        study.run(example, list(Scope) if is_first else [Scope.OWN])
+    counts, middle = study.cases.copy(), time.process_time()
+    misses = []
+    for trial in study.trials:
+        kind = "faulty" if isinstance(trial.kernel, Fault) else "correct"
+        agrees = (kind == "faulty") == bool(trial.rejection)
+        counts.update({kind: 1, f"{kind} agreed": agrees})
+        if not agrees and kind == "faulty":
+            misses.append(trial)
+        elif not agrees:
+            disagreements.append(f"{op} {trial.kernel.name}: rejected: {trial.rejection}")
+    for trial, cause, evidence in explained(contract, examples, misses):
+        counts[cause] += 1
+        disagreements.append(f"{op} {trial.kernel.name}: accepted: {cause}: {evidence}")
+    print(round(middle - start), round(time.process_time() - middle), dict(study.cases), end=" ")
+    return counts
+
+
+def row(name: str, counts: Counter[str]) -> str:
+    shares = (f"{counts[f'{kind} agreed']} of {counts[kind]}" for kind in ("correct", "faulty"))
+    return f"| {name} | {counts['judged']} | {' | '.join(shares)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--op", action="append", choices=list(EXAMPLES), metavar="NAME")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    total: Counter[str] = Counter()
+    disagreements: list[str] = []
+    print("| Operator | Cases | Correct kernels accepted | Faulty kernels rejected |\n|---|--:|--:|--:|")
+    for op in options.op or EXAMPLES:
+        try:
+            total += (counts := measure(op, options.seed, disagreements))
+        except Exception:
+            import traceback; traceback.print_exc(limit=-6); continue
+        print(row(op, counts), flush=True)
+        print(*disagreements, sep="\n", flush=True); disagreements.clear()
+    print(row("All", total), "\n\n| Why a fault was missed | Faults |\n|---|--:|")
+    print(*(f"| {text} | {total[cause]} |" for cause, text in CAUSES.items()), sep="\n")
+    print(f"\n{time.process_time():.0f} CPU seconds.\n", *disagreements, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
