@@ -12,9 +12,9 @@ from collections import Counter
 
 import torch
 from causes import CAUSES, explained
-from examples import EXAMPLES
 from trials import Study
 
+from examples import EXAMPLES
 from opspec._dispatch import registry
 from opspec_conformance._against.variations import Scope
 from opspec_conformance._cases.case import Case
@@ -23,15 +23,16 @@ from opspec_conformance._test_kernels.kernel import Fault
 
 
 def measure(op: str, seed: int, disagreements: list[str]) -> Counter[str]:
-    contract, start = registry.contract(op), time.process_time()
-    examples = [Case.parse(f"{op}/float32/{factors}") for factors in EXAMPLES[op]]
+    contract = registry.contract(op)
+    first, *others = examples = [Case.parse(f"{op}/float32/{each}") for each in EXAMPLES[op]]
+    study = Study(contract, seed)
+    for example in others:
+        study.run(example, "quick", [Scope.OWN])
     if "bfloat16" in suite_for(contract).dtypes:
         examples.append(Case.parse(f"{op}/bfloat16/{EXAMPLES[op][0]}"))
-    study = Study(contract, seed)
-    for example in examples:
-        is_first = example.non_defaults == examples[0].non_defaults
-        study.run(example, list(Scope) if is_first else [Scope.OWN])
-    counts, middle = study.cases.copy(), time.process_time()
+        study.run(examples[-1], "standard", [Scope.OWN])
+    study.run(first, "standard", list(Scope))  # Last, when the fewest faults are left.
+    counts = Counter(judged=study.judged)
     misses = []
     for trial in study.trials:
         kind = "faulty" if isinstance(trial.kernel, Fault) else "correct"
@@ -44,7 +45,6 @@ def measure(op: str, seed: int, disagreements: list[str]) -> Counter[str]:
     for trial, cause, evidence in explained(contract, examples, misses):
         counts[cause] += 1
         disagreements.append(f"{op} {trial.kernel.name}: accepted: {cause}: {evidence}")
-    print(round(middle - start), round(time.process_time() - middle), dict(study.cases), end=" ")
     return counts
 
 
@@ -64,14 +64,11 @@ def main() -> None:
     torch.set_num_threads(1)
     total: Counter[str] = Counter()
     disagreements: list[str] = []
-    print("| Operator | Cases | Correct kernels accepted | Faulty kernels rejected |\n|---|--:|--:|--:|")
+    print("| Operator | Cases | Correct kernels accepted | Faulty kernels rejected |")
+    print("|---|--:|--:|--:|")
     for op in options.op or EXAMPLES:
-        try:
-            total += (counts := measure(op, options.seed, disagreements))
-        except Exception:
-            import traceback; traceback.print_exc(limit=-6); continue
+        total += (counts := measure(op, options.seed, disagreements))
         print(row(op, counts), flush=True)
-        print(*disagreements, sep="\n", flush=True); disagreements.clear()
     print(row("All", total), "\n\n| Why a fault was missed | Faults |\n|---|--:|")
     print(*(f"| {text} | {total[cause]} |" for cause, text in CAUSES.items()), sep="\n")
     print(f"\n{time.process_time():.0f} CPU seconds.\n", *disagreements, sep="\n")

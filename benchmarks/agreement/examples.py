@@ -4,7 +4,10 @@ _LOSS = ["plain", "labels=ignored,label_smoothing=0.2", "labels=ignored,reductio
 
 EXAMPLES = {
     "adamw": ["plain", "lr=0.1,weight_decay=0.3,step=0"],
-    "attention": ["causal=true,depth=8", "mask=bool,bias=normal,scale=0.3,kv_heads=2,keys=11,depth=8"],
+    "attention": [
+        "causal=true,depth=8",
+        "mask=bool,bias=normal,scale=0.3,kv_heads=2,keys=11,depth=8",
+    ],
     "compositional_attention": ["plain", "mask=bool,causal=true,rules=2"],
     "cross_entropy": _LOSS,
     "fp8_linear": ["bias=normal,x_scale=37.3,weight_scale=256.0,gradient_scale=3000.0"],
@@ -22,4 +25,4 @@ EXAMPLES = {
     "update_fp8_scale": ["plain", "margin=1,algorithm=most_recent,power_of_two=true"],
     "update_loss_scale": ["plain", "good_steps=due", "found_inf=true"],
 }
-"""Each is judged in float32, and the first also in bfloat16."""
+"""The first is judged in full, and in bfloat16. The others get three draws in float32."""

@@ -33,21 +33,19 @@ def reference_of(contract: Contract, dtype: str) -> Callable[..., Any]:
         return xp.astype(xp.astype(x, getattr(torch, dtype)), x.dtype)
 
     reference.xp.stored = stored  # type: ignore[method-assign]
-    if contract.autograd:
-        return _validating(contract, reference.forward)
-    return _with_backward(contract, reference.forward, reference.backward, dict, dict)
+    function: Callable[..., Any] = reference.forward
+    if not contract.autograd:
+        function = _with_backward(contract, function, reference.backward, dict, dict)
 
-
-def function_of(contract: Contract, kernel: Kernel) -> Callable[..., Any]:
-    return _with_backward(contract, kernel.function, kernel.backward, _to_numpy, to_torch)
-
-
-def _validating(contract: Contract, function: Callable[..., Any]) -> Callable[..., Any]:
     def validated(**arguments: Any) -> Any:
         contract.validate(describe(contract.name, TORCH, arguments))
         return function(**arguments)
 
     return validated
+
+
+def function_of(contract: Contract, kernel: Kernel) -> Callable[..., Any]:
+    return _with_backward(contract, kernel.function, kernel.backward, _to_numpy, to_torch)
 
 
 def _with_backward(
@@ -67,7 +65,9 @@ def _with_backward(
             @staticmethod
             def forward(context: Any, *_: Any) -> Any:
                 context.returned = forward(**inwards(arguments))
-                return tuple(arrays_of(outwards(name_results(list(results), context.returned))).values())
+                return tuple(
+                    arrays_of(outwards(name_results(list(results), context.returned))).values()
+                )
 
             @staticmethod
             def backward(context: Any, *cotangents: Any) -> Any:
@@ -79,4 +79,4 @@ def _with_backward(
 
         return pack_outputs(results, Step.apply(*arrays.values()))
 
-    return _validating(contract, function)
+    return function

@@ -1,9 +1,8 @@
 """One operator's test kernels, judged against a recording of its reference."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from functions import TORCH, function_of, reference_of, to_torch
 
@@ -21,8 +20,9 @@ from opspec_conformance._against.verdict import Verdict
 from opspec_conformance._cases.case import Case
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._judge.memory import same_bits
+from opspec_conformance._judge.prepared_case import PreparedCase
 from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._test_kernels.kernel import Fault, TestKernel
+from opspec_conformance._test_kernels.kernel import TestKernel
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Trial:
     kernel: TestKernel
     callee: Callee
     rejection: str | None = None
-    shown_on: list[Inputs] = field(default_factory=list)
+    shown_on: list[PreparedCase] = field(default_factory=list)
     """The calls that passed, though the fault changed an output."""
 
 
@@ -38,46 +38,41 @@ class Study:
     """The kernels share each case, since its tolerances cost more than they do."""
 
     def __init__(self, contract: Contract, seed: int) -> None:
-        self._contract, suite = contract, suite_for(contract)
-        self._options = Options(seed=seed, gradients=bool(contract.differentiable))
+        self._contract, self._suite, self._seed = contract, suite_for(contract), seed
         self._unchanged = self._callee(TestKernel("unchanged"))
-        self.trials = [Trial(each, self._callee(each)) for each in (*suite.correct, *suite.faults)]
-        self.cases: Counter[str] = Counter()
+        kernels = (*self._suite.correct, *self._suite.faults)
+        self.trials = [Trial(each, self._callee(each)) for each in kernels]
+        self.judged = 0
 
     def _callee(self, kernel: TestKernel) -> Callee:
-        return Callee(function_of(self._contract, kernel.kernel(self._contract)), TORCH, "cpu", True)
+        function = function_of(self._contract, kernel.kernel(self._contract))
+        return Callee(function, TORCH, "cpu", is_strict=True)
 
-    def run(self, example: Case, scopes: list[Scope]) -> None:
-        for case in self._cases(example, scopes):
-            try:
-                self._judge(example, case)
-            except Unrecordable:
-                self.cases["refused"] += 1
-
-    def _cases(self, example: Case, scopes: list[Scope]) -> Iterator[RecordedCase]:
-        contract, options = self._contract, self._options
+    def run(self, example: Case, level: str, scopes: Sequence[Scope]) -> None:
+        contract = self._contract
+        options = Options(level=level, seed=self._seed, gradients=bool(contract.differentiable))
         arguments = to_torch(example.build().arguments)
         for path, array in arrays_of(arguments).items():
             array.requires_grad_(contract.has_gradient(path))
         given = Example(reference_of(contract, example.dtype), (), arguments, TORCH, options)
         problem = Run(given, given.reference.callee, options, "", "").problem(example.dtype)
         for variation in (v for scope in scopes for v in problem.variations(scope)):
-            try:
-                yield problem.case(variation)
-            except (ReferenceFailed, Unrecordable):
-                self.cases["refused"] += 1
+            with suppress(ReferenceFailed, Unrecordable):  # As `check_against` leaves it unjudged.
+                self._judge(example, problem.case(variation))
+                self.judged += 1
 
     def _judge(self, example: Case, case: RecordedCase) -> None:
-        unchanged = self._unchanged.respond(case.call, {})
-        status = Verdict(case, case.control, (), is_hasty=True).status
+        # One decoy for each example is enough to catch a cached result, and halves the time.
+        call = replace(case.call, decoy={}) if case.variation.factors else case.call
+        unchanged = self._unchanged.respond(call, {})
+        prepared = self._suite.prepare(f"{example.id} {case.variation.id}", self._as_inputs(call))
         for trial in (trial for trial in self.trials if trial.rejection is None):
-            response = trial.callee.respond(case.call, {})
-            is_fault = isinstance(trial.kernel, Fault)
+            response = trial.callee.respond(call, {})
             for finding in Verdict(case, response, (), is_hasty=False).findings[:1]:
-                trial.rejection = f"{example.id} {case.variation.id}: {finding.output}: {finding.message} ({finding.ratio})"
-            if is_fault and not trial.rejection and _differ(response, unchanged):
-                trial.shown_on.append(self._as_inputs(case.call))
-        self.cases["unjudged" if status == "unjudged" else "judged"] += 1
+                ratio = f" ({finding.ratio:.2g} times)" if finding.ratio else ""
+                trial.rejection = f"{prepared.id}: {finding.output}: {finding.message}{ratio}"
+            if not trial.rejection and _differ(response, unchanged):
+                trial.shown_on.append(prepared)
 
     def _as_inputs(self, call: Call) -> Inputs:
         def filled(_: str, leaf: object) -> object:

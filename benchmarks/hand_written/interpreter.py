@@ -1,8 +1,8 @@
 """Making Triton's interpreter compute as a compiled kernel does.
 
 It has no libdevice, keeps Python floats in float64, truncates casts to bfloat16, and computes on
-a bfloat16's bits as if they were an integer. Atomics and custom reductions in bfloat16, and
-`tl.dot`'s TF32, are not mended.
+a bfloat16's bits as if they were an integer. Custom reductions in bfloat16 and `tl.dot`'s TF32
+are not mended.
 """
 
 import functools
@@ -36,6 +36,7 @@ def mend() -> None:
     for owner, names, wrap in (
         (InterpreterBuilder, arithmetic, _in_float32),
         (InterpreterBuilder, ["cast_impl"], _rounding_to_nearest),
+        (InterpreterBuilder, ["create_atomic_rmw"], _adding_one_by_one),
         (ReduceOps, ["sum"], _summing_in_pairs),
         (ScanOps, ["cumsum", "cumprod"], _scanning_in_float32),
         (interpreter, ["_implicit_cvt"], _with_float32_scalars),
@@ -81,6 +82,25 @@ def _rounding_to_nearest(cast: Method) -> Method:
     def mended(builder: Any, source: Any, to: Any) -> Any:
         wide = _widened(source)
         return _narrowed(wide.data) if to.scalar == tl.bfloat16 else cast(builder, wide, to)
+
+    return mended
+
+
+def _adding_one_by_one(atomic: Method) -> Method:
+    """Programs run in turn, but one program's pointers may repeat."""
+
+    def mended(builder: Any, operation: Any, pointers: Any, x: Any, mask: Any, *rest: Any) -> Any:
+        if not (_is_bfloat16(x) and operation.name == "FADD"):
+            return atomic(builder, operation, pointers, x, mask, *rest)
+        before = np.zeros_like(x.data)
+        for index in np.ndindex(x.data.shape):
+            at, term, is_on = (
+                TensorHandle(h.data[index][None], h.dtype) for h in (pointers, x, mask)
+            )
+            old = builder.create_masked_load(at, is_on, None, None, False)
+            builder.create_masked_store(at, builder.create_fadd(old, term), is_on, None)
+            before[index] = old.data[0]
+        return TensorHandle(before, tl.bfloat16)
 
     return mended
 

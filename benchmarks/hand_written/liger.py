@@ -46,7 +46,7 @@ def cross_entropy(x: Tensor, labels: Tensor) -> Tensor:
 
 
 def kl_div(x: Tensor, target: Tensor) -> Tensor:
-    return F.kl_div(x, target, reduction="batchmean")
+    return F.kl_div(x.float(), target.float(), reduction="batchmean")
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -95,14 +95,33 @@ def pairs(dtype: str) -> Iterator[Pair]:
     )
     yield pair("layer_norm", layer_norm, partial(liger.liger_layer_norm, eps=EPS), x, weight, bias)
     yield pair("group_norm", group_norm, liger_group_norm, randn(3, 6, 10), randn(6), randn(6))
-    yield pair("swiglu", lambda x, up: F.silu(x) * up, liger.liger_swiglu, x, other)
     yield pair(
-        "geglu", lambda x, up: F.gelu(x, approximate="tanh") * up, liger.liger_geglu, x, other
+        "swiglu", lambda x, up: F.silu(x) * up, liger.liger_swiglu, x, other, overwrites=["x", "up"]
+    )
+    yield pair(
+        "geglu",
+        lambda x, up: F.gelu(x, approximate="tanh") * up,
+        liger.liger_geglu,
+        x,
+        other,
+        overwrites=["x", "up"],
     )
     yield pair("relu_squared", lambda x: x.relu().square(), liger.liger_relu_squared, x)
     yield pair("softmax", lambda x: x.softmax(-1), liger.liger_softmax, x)
-    yield pair("rope", rope, liger_rope, q, k, angles.cos(), angles.sin(), keep=["x:2"])
-    yield pair("cross_entropy", cross_entropy, liger.liger_cross_entropy, x, labels)
+    yield pair(
+        "rope",
+        rope,
+        liger_rope,
+        q,
+        k,
+        angles.cos(),
+        angles.sin(),
+        keep=["x:2"],
+        overwrites=["x", "k", "cotangent"],
+    )
+    yield pair(
+        "cross_entropy", cross_entropy, liger.liger_cross_entropy, x, labels, overwrites=["x"]
+    )
     yield pair(
         "fused_linear_cross_entropy",
         linear_cross_entropy,
