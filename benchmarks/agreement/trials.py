@@ -66,11 +66,21 @@ class Study:
         call = replace(case.call, decoy={}) if case.variation.factors else case.call
         unchanged = self._unchanged.respond(call, {})
         prepared = self._suite.prepare(f"{example.id} {case.variation.id}", self._as_inputs(call))
-        for trial in (trial for trial in self.trials if trial.rejection is None):
+        false_alarms = {f.output for f in Verdict(case, unchanged, (), is_hasty=False).findings}
+        for trial in self.trials:  # The correct kernels come first.
+            is_fault = isinstance(trial.kernel, Fault)
+            if is_fault and trial.rejection:
+                continue
             response = trial.callee.respond(call, {})
-            for finding in Verdict(case, response, (), is_hasty=False).findings[:1]:
-                ratio = f" ({finding.ratio:.2g} times)" if finding.ratio else ""
-                trial.rejection = f"{prepared.id}: {finding.output}: {finding.message}{ratio}"
+            findings = Verdict(case, response, (), is_hasty=False).findings
+            if is_fault:  # A false alarm catches nothing.
+                findings = [finding for finding in findings if finding.output not in false_alarms]
+            else:
+                false_alarms |= {finding.output for finding in findings}
+            if findings and not trial.rejection:
+                first = findings[0]
+                ratio = f" ({first.ratio:.3g} times)" if first.ratio else ""
+                trial.rejection = f"{prepared.id}: {first.output}: {first.message}{ratio}"
             if not trial.rejection and _differ(response, unchanged):
                 trial.shown_on.append(prepared)
 
