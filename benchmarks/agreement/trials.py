@@ -22,7 +22,7 @@ from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._judge.memory import same_bits
 from opspec_conformance._judge.prepared_case import PreparedCase
 from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._test_kernels.kernel import TestKernel
+from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 
 
 @dataclass
