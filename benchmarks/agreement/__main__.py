@@ -18,7 +18,7 @@ from examples import EXAMPLES
 from opspec._dispatch import registry
 from opspec_conformance._against.variations import Scope
 from opspec_conformance._cases.case import Case
-from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._cases.generation import generate
 from opspec_conformance._test_kernels.kernel import Fault
 
 
@@ -28,7 +28,7 @@ def measure(op: str, seed: int, disagreements: list[str]) -> Counter[str]:
     study = Study(contract, seed)
     for example in others:
         study.run(example, "quick", [Scope.OWN])
-    if "bfloat16" in suite_for(contract).dtypes:
+    if generate(contract, "bfloat16", "quick"):
         examples.append(Case.parse(f"{op}/bfloat16/{EXAMPLES[op][0]}"))
         study.run(examples[-1], "standard", [Scope.OWN])
     study.run(first, "standard", list(Scope))  # Last, when the fewest faults are left.

@@ -27,7 +27,7 @@ def chunked(log_decays: Callable[[Tensor], Tensor], *inputs: Tensor) -> Tensor:
     """`log_decays` gives (batch, to, from, keys) for one chunk, with -inf where `to < from`."""
     q, k, v, gate = (x.float() for x in inputs)
     state, outputs = torch.zeros(len(q), q.shape[-1], v.shape[-1]), []
-    chunks = (x.split(CHUNK, 1) for x in (q, k, v, F.logsigmoid(gate)))
+    chunks = (torch.split(x, CHUNK, 1) for x in (q, k, v, F.logsigmoid(gate)))
     for q_c, k_c, v_c, logs in zip(*chunks, strict=True):
         between, since_start = log_decays(logs).exp(), logs.cumsum(1).exp()
         scores = (q_c[:, :, None] * k_c[:, None] * between).sum(-1)
