@@ -77,6 +77,7 @@ def _with_backward(
                 found = backward(cotangent, context.returned, **inwards(arguments), needs=needs)
                 return tuple(map(outwards(found).get, arrays))
 
-        return pack_outputs(results, Step.apply(*arrays.values()))
+        outputs = Step.apply(*arrays.values())  # type: ignore[no-untyped-call]
+        return pack_outputs(results, outputs)
 
     return function
