@@ -1,6 +1,6 @@
 """Measure how nearly `check_against` reaches the contracts' verdicts on the suite's own kernels.
 
-    python benchmarks/agreement [--op NAME]
+    python -m benchmarks.agreement [--op NAME]
 
 The contracts accept every correct kernel and no faulty one, as `detection.py rules` shows.
 """
@@ -11,15 +11,16 @@ import warnings
 from collections import Counter
 
 import torch
-from causes import CAUSES, explained
-from trials import Study
 
-from examples import EXAMPLES
 from opspec._dispatch import registry
 from opspec_conformance._against.variations import Scope
 from opspec_conformance._cases.case import Case
 from opspec_conformance._cases.generation import generate
 from opspec_conformance._test_kernels.kernel import Fault
+
+from .causes import CAUSES, explained
+from .examples import EXAMPLES
+from .trials import Study
 
 
 def measure(op: str, seed: int, disagreements: list[str]) -> Counter[str]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from trials import Trial
-
 from opspec import Contract
 from opspec._dispatch import registry
 from opspec_conformance._cases.case import Case
 from opspec_conformance._cases.generation import generate
 from opspec_conformance._judge.judge import judge
 from opspec_conformance._tolerances.formats import TESTED_DTYPES
+
+from .trials import Trial
 
 CAUSES = {
     "empty": "An empty array, which no case has",

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from functions import TORCH, function_of, reference_of, to_torch
-
 from opspec import Contract
 from opspec._adapters.recording import Unrecordable
 from opspec._base.trees import Arguments, arrays_of
@@ -23,6 +21,8 @@ from opspec_conformance._judge.memory import same_bits
 from opspec_conformance._judge.prepared_case import PreparedCase
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
+
+from .functions import TORCH, function_of, reference_of, to_torch
 
 
 @dataclass
@@ -66,13 +66,15 @@ class Study:
         call = replace(case.call, decoy={}) if case.variation.factors else case.call
         unchanged = self._unchanged.respond(call, {})
         prepared = self._suite.prepare(f"{example.id} {case.variation.id}", self._as_inputs(call))
-        false_alarms = {f.output for f in Verdict(case, unchanged, (), is_hasty=False).findings}
+        false_alarms = {
+            f.output for f in Verdict(case, unchanged, Options(), is_hasty=False).findings
+        }
         for trial in self.trials:  # The correct kernels come first.
             is_fault = isinstance(trial.kernel, Fault)
             if is_fault and trial.rejection:
                 continue
             response = trial.callee.respond(call, {})
-            findings = Verdict(case, response, (), is_hasty=False).findings
+            findings = Verdict(case, response, Options(), is_hasty=False).findings
             if is_fault:  # A false alarm catches nothing.
                 findings = [finding for finding in findings if finding.output not in false_alarms]
             else:

@@ -1,6 +1,6 @@
 """Judge kernels that were not derived from their references, with `check_against`.
 
-    python benchmarks/hand_written [GROUP ...] [--only PATTERN] [--details]
+    python -m benchmarks.hand_written [GROUP ...] [--only PATTERN] [--details]
 
 The group `liger` needs liger-kernel, and runs under Triton's interpreter.
 """
@@ -13,9 +13,10 @@ import warnings
 from collections import Counter
 
 import torch
-from pair import Pair
 
 from opspec_conformance import Report, check_against
+
+from .pair import Pair
 
 GROUPS = ("liger", "linear_attention", "keras_port", "paddle_port")
 DTYPES = ("float32", "bfloat16")

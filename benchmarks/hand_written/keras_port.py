@@ -5,8 +5,9 @@ from typing import Any
 
 import keras
 import torch
-from pair import Pair
 from torch import Tensor, nn
+
+from .pair import Pair
 
 WIDTH = 8
 

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from pair import Pair
 from torch import Tensor, randn
 from torch.nn import functional as F
+
+from .pair import Pair
 
 EPS = 1e-6
 
@@ -62,7 +63,7 @@ def pair(
 
 def pairs(dtype: str) -> Iterator[Pair]:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
-    import interpreter
+    from . import interpreter
 
     interpreter.mend()
     from liger_kernel.transformers import functional as liger

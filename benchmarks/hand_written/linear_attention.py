@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from pair import Pair
 from torch import Tensor
 from torch.nn import functional as F
+
+from .pair import Pair
 
 CHUNK = 8
 
@@ -57,10 +58,9 @@ def sums_in_bfloat16(logs: Tensor) -> Tensor:
 def pairs(dtype: str) -> Iterator[Pair]:
     q, k, gate = torch.randn(3, 2, 20, 6)
     args = (q, k, torch.randn(2, 20, 5), gate + 2)
-    keywords = {"keep": ["q:1"]}  # A recording of the recurrence grows with its length.
     for name, log_decays in (
         ("chunked, by segment sums", segment_sums),
         ("chunked, by differences of sums", differences),
         ("fault: gates summed in bfloat16", sums_in_bfloat16),
     ):
-        yield Pair(name, recurrent, partial(chunked, log_decays), args, keywords)
+        yield Pair(name, recurrent, partial(chunked, log_decays), args)

@@ -6,8 +6,9 @@ from typing import Any
 
 import paddle
 import torch
-from pair import Pair
 from torch import Tensor, nn
+
+from .pair import Pair
 
 WIDTH, HEADS = 16, 2
 

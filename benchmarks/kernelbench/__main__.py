@@ -1,7 +1,7 @@
 """Measure `check_against` on KernelBench's problems, beside three simpler rules.
 
-    python benchmarks/kernelbench run KERNELBENCH RESULTS.jsonl [--half even]
-    python benchmarks/kernelbench report RESULTS.jsonl
+    python -m benchmarks.kernelbench run KERNELBENCH RESULTS.jsonl [--half even]
+    python -m benchmarks.kernelbench report RESULTS.jsonl
 
 KERNELBENCH is the folder that holds level1, level2 and level3. Its files are run, and two of them
 need einops. The even-numbered problems are for tuning, and the odd-numbered ones for publishing.
@@ -17,9 +17,9 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from trials import PEERS, USUAL, study
-
 from opspec_conformance._against.variations import Scope
+
+from .trials import PEERS, USUAL, study
 
 Row = dict[str, Any]
 
@@ -75,7 +75,7 @@ def table(rows: Sequence[Row], dtype: str, with_unjudged: bool) -> Iterator[str]
         yield f"| {rule} | {' | '.join(shares)} |"
     if apart := [t for row in rows for t in row["trials"] if t not in counted(row)]:
         rejected = sum("opspec" in trial["rejected_by"] for trial in apart)
-        yield f"\nNot counted: {len(apart)} runs without oneDNN, of which opspec rejects {rejected}."
+        yield f"\nNot counted: {len(apart)} runs without oneDNN. opspec rejects {rejected}."
 
 
 def counted(row: Row) -> list[Row]:

@@ -13,8 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from candidates import Candidate, converted, faults, rewrites
-from scaling import scaled
 
 from opspec._adapters.recording import Unrecordable
 from opspec_conformance._against.call import is_float
@@ -27,6 +25,9 @@ from opspec_conformance._against.variations import Scope
 from opspec_conformance._against.verdict import Verdict
 from opspec_conformance._judge.memory import same_bits
 from opspec_conformance._tolerances.formats import Values
+
+from .candidates import Candidate, converted, faults, rewrites
+from .scaling import scaled
 
 Outputs = dict[str, Values]
 
@@ -139,7 +140,7 @@ class _Study:
             got = _outputs(response)
             trial.has_eagers_bits &= all(same_bits(got[n], y) for n, y in case.expected.items())
             if is_open:
-                verdict = Verdict(case, response, (), is_hasty=False)
+                verdict = Verdict(case, response, Options(), is_hasty=False)
                 self._notes += [verdict.note] if trial is self._trials[0] else []
                 for finding in verdict.findings[:1]:
                     trial.rejected_by.add("opspec")

@@ -1,6 +1,8 @@
 """`check_against`: what it rejects, what it accepts, and what it says."""
 
 import json
+from dataclasses import dataclass
+from itertools import count, pairwise
 
 import pytest
 import torch
@@ -143,6 +145,73 @@ def test_near_ties_raise_no_false_alarm(reference, kernel, dtype):
     assert not report.failures, report
 
 
+def test_flash_attention_may_take_its_row_sums_from_its_stored_output():
+    def attention(q, k, v):
+        return ((q.float() @ k.float().mT / 4).softmax(-1) @ v.float()).to(q.dtype)
+
+    class Flash(torch.autograd.Function):
+        @staticmethod
+        def forward(context, q, k, v):
+            weights = (q.float() @ k.float().mT / 4).softmax(-1)
+            y = (weights.to(q.dtype).float() @ v.float()).to(q.dtype)
+            context.save_for_backward(q, k, v, y, weights)
+            return y
+
+        @staticmethod
+        def backward(context, dy):
+            q, k, v, y, weights, wide = (x.float() for x in (*context.saved_tensors, dy))
+            ds = (weights * (wide @ v.mT - (wide * y).sum(-1, keepdim=True))).to(dy.dtype).float()
+            gradients = ds @ k / 4, ds.mT @ q / 4, weights.to(dy.dtype).float().mT @ wide
+            return tuple(gradient.to(dy.dtype) for gradient in gradients)
+
+    args, options = randn(3, 2, 24, 16).unbind(), {"keep": ["shapes", "strides"]}
+    report = check_against(attention, Flash.apply, args, dtypes=["float16", "bfloat16"], **options)
+    assert report.ok, report
+
+
+def test_a_router_may_normalise_before_or_after_it_chooses():
+    def before(x, weight):
+        chosen, experts = (x @ weight).softmax(-1).topk(2)
+        return chosen / chosen.sum(-1, keepdim=True), experts
+
+    def after(x, weight):
+        chosen, experts = (x @ weight).topk(2)
+        return chosen.softmax(-1), experts
+
+    for pair in ((before, after), (after, before)):
+        report = check_against(*pair, (randn(6, 12), randn(12, 5)), level="quick")
+        assert report.ok, report
+
+
+def test_lengths_and_offsets_stay_inside_their_axis():
+    def pooled(x, lengths):
+        return (x * (torch.arange(x.shape[1]) < lengths[:, None])).sum(1) / lengths
+
+    def looped(x, lengths):
+        return torch.stack([row[:n].mean() for row, n in zip(x, lengths, strict=True)])
+
+    def segments(x, offsets):
+        return torch.stack([x[a:b].sum(0) for a, b in pairwise(offsets.tolist())])
+
+    def covering(x, offsets):
+        assert offsets[-1] == len(x)
+        return segments(x, offsets)
+
+    assert check_against(pooled, looped, (randn(3, 7), torch.tensor([7, 2, 4]))).ok
+    assert check_against(segments, covering, (randn(9, 5), torch.tensor([0, 3, 5, 9]))).ok
+
+
+def test_a_mask_needs_no_gradient_and_is_listed_as_unvaried():
+    def kernel(x, m):
+        return x.masked_fill(m < 0, -torch.inf).softmax(-1)
+
+    args = randn(3, 3), torch.full((3, 3), -torch.inf).triu(1)
+    report = check_against(lambda x, m: (x + m).softmax(-1), kernel, args, level="quick")
+    assert report.ok, report
+    assert "other values of m." in report.untested
+    assert "unequal sizes for the equal axes of x, m." in report.untested
+
+
 def test_nested_arguments_keywords_and_integers():
     def loss(pair, labels, *, scale):
         return {"loss": F.cross_entropy(pair[0] @ pair[1] * scale, labels), "none": None}
@@ -184,6 +253,37 @@ def test_other_values_find_what_positive_ones_hide(reference, kernel, case):
     report = check_against(reference, kernel, (randn(8, 64).abs() + 0.1,), gradients=False)
     assert case in failed_cases(report)
     assert "example" not in failed_cases(report)
+
+
+@dataclass
+class Batch:
+    x: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("reference", "kernel", "args"),
+    [
+        (torch.relu, torch.clone, (torch.ones(4, 9),)),
+        (torch.mul, lambda a, b: a * a, (randn(4, 9),) * 2),
+        (lambda masked: masked.relu(), torch.clone, (randn(4, 9).abs(),)),
+        (
+            lambda w, i: w[i],
+            lambda w, i: w[[3, 0, 5, 1, 4]],
+            (randn(7, 4), torch.tensor([3, 0, 5, 1, 4])),
+        ),
+        (lambda batch: batch.x.relu(), lambda batch: batch.x * 1, (Batch(randn(4, 9).abs()),)),
+    ],
+    ids=["constant", "passed twice", "named like a mask", "indices", "dataclass"],
+)
+def test_inputs_of_every_kind_are_varied(reference, kernel, args):
+    report = check_against(reference, kernel, args, gradients=False, level="quick")
+    assert failed_cases(report)[0] == "values=signed"
+
+
+def test_parameters_in_a_closure_are_listed_as_untested():
+    norm = nn.LayerNorm(8)
+    report = check_against(lambda x: norm(x), lambda x: norm(x), (randn(4, 8),), level="quick")
+    assert "pass both as modules" in said(report)
 
 
 def test_a_range_pins_the_values():
@@ -272,6 +372,33 @@ def test_a_missing_gradient_is_named():
     assert "autograd finds none" in said(report)
 
 
+def test_an_autograd_function_with_no_backward_pass_fails():
+    class Forward(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.sin())
+
+    report = check_against(torch.sin, Forward.apply, (randn(8, 32),), level="quick")
+    assert report.failures[0].rules == {"no gradient"}
+
+
+def test_a_backward_pass_may_not_read_what_a_later_call_overwrote():
+    workspace = {}
+
+    def forward(x):
+        workspace["slope"] = x.cos()
+        return x.sin()
+
+    kernel = with_backward(forward, lambda x, dy: dy * workspace["slope"])
+    report = check_against(torch.sin, kernel, (randn(8, 32),), level="quick")
+    assert "if another call comes between its two passes" in said(report)
+
+
+def test_gradients_that_cannot_be_taken_are_listed_as_untested():
+    with torch.inference_mode():
+        report = check_against(torch.sin, torch.sin, (randn(8, 32),), level="quick")
+    assert not any(result.gradients for result in report.results)
+    assert "inference_mode" in said(report)
+
+
 def test_only_marked_inputs_need_gradients():
     args = randn(4, 8).requires_grad_(), randn(8)
     assert check_against(torch.mul, lambda x, y: x * y.detach(), args, level="quick").ok
@@ -296,6 +423,17 @@ def test_more_than_values_is_checked(kernel, words):
     report = check_against(torch.exp, kernel, (randn(4, 16),), gradients=False, level="quick")
     assert not report.ok
     assert words in said(report)
+
+
+@pytest.mark.parametrize(("noise", "is_ok"), [(2**-23, True), (1e-3, False)])
+def test_an_unrepeatable_kernel_must_pass_each_time(noise, is_ok):
+    calls = count()
+
+    def kernel(x):
+        return x.exp() * (1 + noise * (next(calls) % 3 == 1))  # On the refilled buffers.
+
+    options = {"gradients": False, "level": "quick", "repeatable": False}
+    assert check_against(torch.exp, kernel, (randn(4, 16),), **options).ok == is_ok
 
 
 def test_a_result_that_is_cached_by_address_is_found():
@@ -432,6 +570,17 @@ def test_a_kernel_may_decline():
     report = check_against(torch.exp, kernel, (randn(4, 16),), level="quick")
     assert report.ok
     assert [r.note for r in report.results if r.status == "declined"] == ["dense only"]
+
+
+def test_a_kernel_may_not_decline_values():
+    example = randn(4, 16)
+
+    def kernel(x):
+        if not torch.equal(x, example):
+            raise NotImplementedError
+        return x.exp()
+
+    assert "it declines these values" in said(check_against(torch.exp, kernel, (example,)))
 
 
 # Diagnosis

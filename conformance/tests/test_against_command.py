@@ -104,8 +104,9 @@ def test_a_folder_is_one_job_in_which_no_kernel_can_cheat_or_stop_another(instal
         "b_searches": """
             kinds = (torch.Tensor, dict, list)
             held = [gc.get_referents(o) + [o] for o in gc.get_objects() if type(o) in kinds]
-            for found in (o for some in held for o in some if type(o) in (torch.Tensor, numpy.ndarray)):
-                if found.shape == y.shape and found is not y and -1 <= found.min() <= found.max() <= 1:
+            arrays = (torch.Tensor, numpy.ndarray)
+            for found in (o for some in held for o in some if type(o) in arrays):
+                if found.shape == y.shape and found is not y and abs(found).max() <= 1:
                     return torch.as_tensor(found).to(y.dtype) + 0 * y
             return y
         """,
@@ -132,6 +133,23 @@ def test_a_folder_is_one_job_in_which_no_kernel_can_cheat_or_stop_another(instal
         "h_random:Model": "unjudged",
     }
     assert "there is no kernels/g_alone.py" in output
+
+
+def test_a_kernel_that_declines_everything_is_not_ok_beside_one_that_is_timed_fairly(installation):
+    reusing = """
+        last, version = getattr(ModelNew, "last", (None, 0))
+        if last is x and version == x._version:
+            open("reused", "w").close()
+        ModelNew.last = x, x._version
+        return y.tanh()
+    """
+    files = {"kernels/a.py": kernel("raise NotImplementedError"), "kernels/b.py": kernel(reusing)}
+    write(installation.folder, files | {"problem.py": PROBLEM})
+    status, output = installation.run("conform", "kernels", "--against", "problem.py", *SMALL)
+    assert status != 0
+    assert "Not all judged" in output
+    assert "times as fast" in output
+    assert not (installation.folder / "reused").exists()
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_a_function_whose_gradient_alone_is_wrong(framework, stop):
 
 def test_a_function_that_lacks_the_modules_weights_is_told_so():
     report = judged(nn.Linear(4, 4), lambda x: x @ np.eye(4, dtype=x.dtype), "numpy", (3, 4))
-    assert "It was not given the reference's weights" in text(report)
+    assert "It may lack the reference's weights" in text(report)
 
 
 @pytest.mark.skipif("jax" in registry.loaders(), reason="The example plugin is installed.")

@@ -47,6 +47,9 @@ class BackwardInNumPy(StraightThrough):
         (lambda x: F.dropout(x, 0.5), "draws random numbers, .*Call eval"),
         (lambda x: x + torch.rand_like(x), "draws random numbers, with rand_like, at"),
         (lambda x: x * random.random(), "draws random numbers from Python's"),
+        (lambda x: x * np.random.default_rng().normal(size=9).sum(), "changes from call to call"),
+        (lambda x: x.detach().clone().apply_(abs), "through apply_"),
+        (lambda x: (x, 3), "must return only arrays. result.1"),
         (lambda x: torch.fft.rfft(x), "complex"),
         (lambda x: x @ x, "On the example's arguments, the reference raised RuntimeError"),
     ],
@@ -145,7 +148,7 @@ def test_an_intermediate_past_the_limit_is_refused():
     def outer(x):
         return (x.flatten()[:, None] * x.flatten()).sum()
 
-    with pytest.raises(ValueError, match="at least 5,2.. elements at once, and the limit is 1,000"):
+    with pytest.raises(ValueError, match=r"5,2\d\d elements at once, and the limit is 1,000"):
         check_against(outer, outer, (X,), max_elements=1000)
 
 

@@ -1,7 +1,8 @@
 """One call of the user's function, as NumPy arrays. It holds nothing that was expected of it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from copy import copy as shallow_copy
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -63,6 +64,8 @@ class Call:
     """By output. One that is missing here is unused."""
     decoy: dict[str, Values] = field(default_factory=dict)
     """Other values for some inputs, for an earlier call on the same buffers."""
+    interleaves: bool = False
+    """Whether to take the gradients again, with another call between the two passes."""
 
     @property
     def arrays(self) -> dict[str, Values]:
@@ -82,6 +85,10 @@ def map_nested(function: Callable[[str, Any], Any], tree: Any, path: str) -> Any
     """Like `map_leaves`, but for a user's arguments, whose lists and dicts must stay so."""
     if isinstance(tree, Mapping):
         return {key: map_nested(function, item, f"{path}.{key}") for key, item in tree.items()}
+    if is_dataclass(tree) and hasattr(tree, "__dict__") and not isinstance(tree, type | Slot):
+        mapped = shallow_copy(tree)
+        vars(mapped).update(map_nested(function, vars(tree), path))
+        return mapped
     if not isinstance(tree, tuple | list):
         return function(path, tree)
     items = [map_nested(function, item, f"{path}.{index}") for index, item in enumerate(tree)]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import cycle
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,6 +38,8 @@ from opspec_conformance._tolerances.formats import Values
 
 Arrays = dict[str, Array]
 
+_NUDGES = 1024
+
 
 @dataclass
 class Response:
@@ -48,6 +51,8 @@ class Response:
     fresh: dict[str, Values] = field(default_factory=dict)
     differentiated: dict[str, Values] = field(default_factory=dict)
     """From a call that takes gradients, with those. Zeros stand for one that is `unreached`."""
+    interleaved: dict[str, Values] = field(default_factory=dict)
+    """The same, with a call on the decoy between the two passes."""
     unreached: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     """The arrays that it changed and the reference does not."""
@@ -57,6 +62,10 @@ class Response:
     printed: str = ""
     interface: "Interface | None" = None
     """The new one, if the call made it create its weights, as a Keras layer's first does."""
+
+    @property
+    def outputs(self) -> tuple[dict[str, Values], ...]:
+        return self.decoy, self.refilled, self.fresh, self.differentiated, self.interleaved
 
 
 @dataclass(frozen=True)
@@ -114,7 +123,7 @@ class Callee:
         for name, match in names.items():
             shape = call.state[name].shape
             if match.is_transposed or shape != self.state[match.name].shape:
-                for outputs in (response.fresh, response.differentiated):
+                for outputs in response.outputs:
                     for key in outputs.keys() & {name, gradient_name(name)}:
                         outputs[key] = match.to_reference(outputs[key], shape)
         if not names and len(self.framework.state(self.function)) > len(self.state):
@@ -140,6 +149,8 @@ class Callee:
                 if call.needs:
                     buffers = Buffers(self, call, names)
                     response.differentiated = self._call_once(buffers, response, gradients=True)
+                if call.needs and call.interleaves and response.decoy:
+                    response.interleaved = self._call_interleaved(call, names)
         except Declined as reason:
             response.declined = str(reason)
         except KernelError as error:
@@ -149,12 +160,14 @@ class Callee:
     def repeater(self, call: Call, names: Matches) -> Callable[[int], None]:
         """A function that makes so many forward passes, and waits for them."""
         buffers = Buffers(self, self._in_own_layouts(call, names), names)
+        nudge = buffers.nudging()
 
         def repeat(count: int) -> None:
             with self.settings(), buffers.calling() as forward:
                 forward(buffers.arrays)  # It swaps the state in, and is the same for any count.
                 args, kwargs = buffers.arguments(buffers.arrays)
                 for _ in range(count):
+                    nudge()
                     self.function(*args, **kwargs)
                 synchronize(self.framework, self.device)
 
@@ -183,6 +196,20 @@ class Callee:
                 found[gradient_name(name)] = np.zeros_like(call.arrays[name], order="C")
         buffers.note_illegal_writes(response)
         return found
+
+    def _call_interleaved(self, call: Call, names: Matches) -> dict[str, Values]:
+        buffers = Buffers(self, call, names)
+        other = Buffers(self, replace(call, inputs=call.inputs | call.decoy), names)
+        with _blamed("with a call between its two passes, it "), buffers.calling() as forward:
+
+            def then_another(arrays: Arrays) -> Arrays:
+                outputs = forward(arrays)
+                with other.calling() as other_forward:
+                    other_forward(other.arrays)
+                return outputs
+
+            outputs = differentiate(self.framework, call, then_another, buffers.arrays)
+            return self._read({name: y for name, y in outputs.items() if y is not None})
 
     def _call_twice(self, buffers: "Buffers", response: Response) -> None:
         """On the decoy, and then on the same buffers refilled."""
@@ -251,12 +278,25 @@ class Buffers:
         """Overwrite the arrays that can be, and replace the others."""
         for name in values.keys() & self.arrays.keys():
             new = self._placed(name, GuardedCopy(values[name]).array)
-            can_assign = self._framework.name == "numpy" or self._framework.provides("assign")
-            is_broadcast = 0 in values[name].strides
-            if can_assign and self._framework.is_writable(self.arrays[name]) and not is_broadcast:
+            if self._can_assign(name):
                 self._framework.assign(self.arrays[name], new)
             else:
                 self.arrays[name] = new
+
+    def _can_assign(self, name: str) -> bool:
+        framework, is_broadcast = self._framework, 0 in self._values[name].strides
+        has_assign = framework.name == "numpy" or framework.provides("assign")
+        return has_assign and framework.is_writable(self.arrays[name]) and not is_broadcast
+
+    def nudging(self) -> Callable[[], None]:
+        """A function that changes one element of an input, so that no result can be reused."""
+        for name in (name for name in self.call.decoy if self._can_assign(name)):
+            if (values := self.call.decoy[name]).ndim and is_float(values):
+                corner = self.arrays[name][(slice(1),) * values.ndim]
+                some = values.flat[:_NUDGES].reshape(-1, *[1] * values.ndim)
+                others = cycle([self._placed(name, x.copy()) for x in some])
+                return lambda: self._framework.assign(corner, next(others))
+        return lambda: None
 
     @contextmanager
     def calling(self) -> Iterator[Callable[[Arrays], Arrays]]:

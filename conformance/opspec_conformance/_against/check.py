@@ -27,6 +27,7 @@ def check_against(
     keep: Sequence[str] = (),
     ranges: Mapping[str, tuple[float, float]] | None = None,
     overwrites: Sequence[str] = (),
+    repeatable: bool = True,
     device: str | None = None,
     max_elements: int = MAX_ELEMENTS,
     cases: Sequence[str] | None = None,
@@ -53,6 +54,7 @@ def check_against(
             parameter's name, or one axis, as in "x:1".
         ranges: By an input's name, the lowest and highest values that it may take.
         overwrites: The inputs that the kernel may destroy, and "cotangent".
+        repeatable: False if its results' last bits may vary, as with atomic sums.
         device: By default the example's.
         max_elements: The most that the reference may hold at once. Each takes about 100 bytes.
         cases: Ids of cases to run, in place of the level's.
@@ -72,6 +74,7 @@ def check_against(
         keep=_listed(keep),
         ranges=ranges or {},
         overwrites=_listed(overwrites),
+        repeatable=repeatable,
         device=device,
         max_elements=max_elements,
         cases=_listed(cases),

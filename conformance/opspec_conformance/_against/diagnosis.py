@@ -29,7 +29,9 @@ def diagnosed(cause: Cause, verdict: Verdict, precision: str) -> Cause:
     name, got = next(iter(verdict.wrong.items()))
     cause = replace(cause, heat=HeatMap.of(name, verdict.oracle.error_ratios(name, got)))
     if got.size > 1 and is_constant(got):
-        return replace(cause, remarks=(f"Every element of {name} is {float(got.flat[0]):g}.",))
+        return replace(
+            cause, remarks=(f"Every element of {name} is {float(got.flat[0]) + 0.0:g}.",)
+        )
     with suppress(Unrecordable), np.errstate(all="ignore"):
         if mistake := _mistaken_step(verdict, name, got):
             return replace(cause, suggestion=Suggestion("one-step", mistake, is_convention=False))

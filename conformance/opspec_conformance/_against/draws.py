@@ -34,12 +34,32 @@ def generator(seed: int, *labels: str) -> np.random.Generator:
 
 def is_mask(name: str, x: Values) -> bool:
     """Whether a floating-point array holds a few levels, as a mask or a one-hot label does."""
-    if x.size == 0 or "mask" in name.lower():
-        return True
-    flat = x.astype(np.float32).ravel()
-    if x.size < _ENOUGH or len(np.unique(flat[:_ENOUGH])) > _FEW_LEVELS:
+    flat, is_named = x.astype(np.float32).ravel(), "mask" in name.lower()
+    if len(np.unique(flat[:_ENOUGH])) > _FEW_LEVELS:
         return False
-    return 1 < len(np.unique(flat)) <= _FEW_LEVELS
+    levels = np.unique(flat)
+    is_likely = is_named or np.isneginf(levels).any() or (x.size >= _ENOUGH and len(levels) > 1)
+    return x.size == 0 or bool(is_likely and len(levels) <= _FEW_LEVELS)
+
+
+def has_many_zeros(x: Values) -> bool:
+    return not is_constant(x) and np.count_nonzero(x == 0) > max(x.size / 50, 1)
+
+
+def can_shuffle(x: Values) -> bool:
+    is_square = x.ndim > 1 and x.shape[-1] == x.shape[-2]
+    return _unordered_axis(x) is not None and not (is_square and x.dtype == np.bool_)
+
+
+def shuffled(x: Values, rng: np.random.Generator) -> Values:
+    axis = _unordered_axis(x)
+    return x if axis is None else like(x, rng.permutation(x, axis=axis))
+
+
+def _unordered_axis(x: Values) -> int | None:
+    """The first along which it both rises and falls, unlike offsets, positions or padding."""
+    steps = (np.diff(x.astype(np.float64), axis=axis) for axis in range(x.ndim))
+    return next((axis for axis, d in enumerate(steps) if (d > 0).any() and (d < 0).any()), None)
 
 
 def is_constant(x: Values) -> bool:
@@ -81,14 +101,16 @@ def ranges_to_try(x: Values) -> Iterator[Range]:
             yield (0.0, math.inf) if low >= 0 else (-math.inf, 0.0)
         if low < high:
             yield low, high
+        elif low:
+            yield min(low / 2, low), max(low / 2, low)
 
 
 def drawn(x: Values, kind: str, bounds: Range, rng: np.random.Generator) -> Values:
     wide, fixed = x.astype(np.float64), _fixed_places(x)
-    if is_constant(x) and np.isfinite(wide).all():
+    if x.size == 1 and np.isfinite(wide).all():  # A scale or a rate, most likely.
         return _within(shaken(x, rng).astype(np.float64), x, bounds, rng)
-    own = math.sqrt(np.mean(np.square(wide[~fixed]))) if not fixed.all() else 1.0
-    values = np.asarray(rng.standard_normal(x.shape) * _DEVIATIONS.get(kind, own))
+    own = 0.0 if fixed.all() else math.sqrt(np.mean(np.square(wide[~fixed])))
+    values = np.asarray(rng.standard_normal(x.shape) * _DEVIATIONS.get(kind, own or 1.0))
     if kind == "offset":
         signs = np.resize([-1.0, 1.0], (*x.shape[:-1], 1) if x.ndim else ())
         values += signs * _OFFSETS.get(x.dtype.name, _WIDE_OFFSET)

@@ -16,7 +16,7 @@ from opspec_conformance._tolerances.formats import FORMATS
 def arrays_and_slots(
     reference: object, args: Sequence[Any], kwargs: Mapping[str, Any], framework: Framework
 ) -> tuple[dict[str, Array], tuple[Any, ...], dict[str, Any]]:
-    """The arrays by name, and the arguments with a `Slot` for each. One passed twice has one."""
+    """The arrays by name, and the arguments with a `Slot` for each. One passed twice has two."""
     arrays: dict[str, Array] = {}
 
     def slot(path: str, leaf: Any) -> Any:
@@ -27,9 +27,8 @@ def arrays_and_slots(
                     f"so make it a {framework.name} array."
                 )
             return leaf
-        name = next((name for name, array in arrays.items() if array is leaf), path)
-        arrays[name] = leaf
-        return Slot(name)
+        arrays[path] = leaf
+        return Slot(path)
 
     names = _positional_names(reference)
     slots = tuple(map_nested(slot, arg, name) for arg, name in zip(args, names, strict=False))

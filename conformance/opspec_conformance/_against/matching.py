@@ -55,11 +55,9 @@ class Matching:
 
     def doubts(self) -> tuple[str, ...]:
         """What may explain wrong values on the example, other than the kernel's arithmetic."""
-        if not self._is_port:
-            return ()
         if not self._theirs.state:
             remedy = "Make it a module, or write both as functions of their weights."
-            return (f"It was not given the reference's weights. {remedy}",) * bool(self._parameters)
+            return (f"It may lack the reference's weights. {remedy}",) * bool(self._parameters)
         doubts = []
         if pairs := [f"{n} as {m.name}" for n, m in self.names.items() if n != m.name]:
             doubts.append(f"By order, it got {_listed(pairs)}. If that is wrong, name them alike.")
@@ -72,7 +70,7 @@ class Matching:
                 "layout that was tried gives the reference's results."
             )
         written = self._reference.try_forward(self._example).written
-        if updated := [name for name in written if name in self.names]:
+        if updated := [name for name in written if name in self.names and self._is_port]:
             doubts.append(
                 f"The reference updates {_listed(updated)}, as in training. Put both in one mode: "
                 "a Keras layer trains only with training=True."
@@ -113,7 +111,7 @@ class Matching:
     def _refuse_unmatched(self) -> None:
         taken = {match.name for match in self.names.values()}
         left = [f"{own} {shape}" for own, shape in self._theirs.state.items() if own not in taken]
-        for name in (name for name in self._parameters if name not in self.names):
+        if name := next((name for name in self._parameters if name not in self.names), None):
             raise UnmatchedParameter(
                 f"kernel: {self._theirs.name} has nothing to match the reference's parameter "
                 f"{name.removeprefix(STATE)}, of shape {self._ours.state[name]}. "

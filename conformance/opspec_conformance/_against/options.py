@@ -26,6 +26,7 @@ class Options:
     keep: Sequence[str] = ()
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     overwrites: Sequence[str] = ()
+    repeatable: bool = True
     device: str | None = None
     max_elements: int = MAX_ELEMENTS
     cases: Sequence[str] = ()
@@ -66,8 +67,8 @@ class Options:
             ("ranges", self.ranges, list(call.inputs), []),
             ("overwrites", self.overwrites, [*arrays, "cotangent"], []),
         ):
-            for name in (name for name in given if name not in (*known, *hidden)):
-                raise ValueError(f"{keyword}: {nearest('name', name, known)}")
+            if unknown := [name for name in given if name not in (*known, *hidden)]:
+                raise ValueError(f"{keyword}: {nearest('name', unknown[0], known)}")
 
     def keeps_axis(self, name: str, axis: int, rank: int) -> bool:
         return f"{name}:{axis}" in self.keep or f"{name}:{axis - rank}" in self.keep

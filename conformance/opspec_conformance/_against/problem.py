@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from opspec_conformance._against.callee import Response
 from opspec_conformance._against.options import Options
 from opspec_conformance._against.reference import Reference, ReferenceFailed, Trial
 from opspec_conformance._against.shapes import ShapeSearch, resized
+from opspec_conformance._against.values import ValueSearch
 from opspec_conformance._against.variations import LAYOUTS, Scope, Shapes, Variation
 from opspec_conformance._cases.layouts import laid_out
 from opspec_conformance._oracles.recording import Ensembles, roundings
@@ -21,6 +22,7 @@ from opspec_conformance._tolerances.formats import Values
 
 _DRAWS = {"quick": 2, "standard": 6, "full": len(draws.DRAWS)}
 _LAYOUTS = {"quick": 1, "standard": 3, "full": len(LAYOUTS)}
+_RANDOM = 0.05  # Atomic sums differ by far less.
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,17 @@ class Problem:
         wanted: Sequence[str],
     ) -> None:
         self.reference, self.example, self.dtype = reference, example, dtype
-        self._options, self._shared = options, shared
+        self._options = options
         self.untested: list[str] = []
         self._trial = reference.try_forward(example)
         if not (self._trial.results or self._trial.written):
             raise ReferenceFailed("returned no array, and wrote to none")
+        if self._trial.has_other_parameters:
+            self.untested.append(
+                "parameters that the reference reaches in other ways than as its own. To vary "
+                "them and judge their gradients, pass both as modules."
+            )
+        self._values = ValueSearch(example, options, self._takes, shared, reference.trainable())
         self._needs = self._differentiable(wanted)
         self._plain = lru_cache(maxsize=1)(self._record)  # Layouts share their values' recording.
 
@@ -72,6 +80,7 @@ class Problem:
         signed = self.ordinary
         if scope is Scope.OWN:
             yield example
+            self.untested += [] if keeps_values else self._values.untested()
             kinds = [] if keeps_values else draws.DRAWS[: _DRAWS[level]]
             yield from (replace(example, values=kind) for kind in kinds)
             if self._needs and sum(map(is_float, self._trial.results.values())) > 1:
@@ -86,8 +95,7 @@ class Problem:
                 yield replace(signed, cotangent="broadcast")
         elif scope is Scope.SHAPES and "shapes" not in options.keep:
             search = ShapeSearch(self.example.inputs, options, self._work)
-            if not search.free:
-                self.untested.append("other shapes: the reference takes none that was tried.")
+            self.untested += search.untested()
             yield from (replace(signed, shapes=shapes) for shapes in search.shapes())
         elif scope is Scope.NON_FINITE and level == "full" and not keeps_values:
             yield from (replace(example, values=kind) for kind in draws.NON_FINITE)
@@ -102,11 +110,16 @@ class Problem:
         call = replace(call, inputs=call.inputs | kept)
         return replace(plain, variation=variation, call=call, control=self._control(call))
 
+    def timed_call(self) -> Call:
+        return replace(self.example, decoy=self._values.drawn(self.example, "signed", 0))
+
     def _may_restride(self, name: str) -> bool:
         return name not in self._options.keep and name not in self.example.on_host
 
     def _record(self, variation: Variation) -> RecordedCase:
-        call = self._varied(variation)
+        call = self._resized(variation.shapes)
+        if variation.values:
+            call = self._values.varied(call, variation.values, variation.seed)
         trial = self.reference.try_forward(call)
         is_ordinary = variation.scope is not Scope.NON_FINITE
         call = self._completed(call, trial, variation, self._needs if is_ordinary else ())
@@ -120,11 +133,14 @@ class Problem:
         is_constant = self._is_constant(variation, call, control, ensembles)
         return RecordedCase(variation, call, control, ensembles, is_constant)
 
+    def _outputs(self, call: Call, trial: Trial) -> dict[str, Values]:
+        return trial.results | {n: x for n, x in trial.written.items() if n in call.inputs}
+
     def _completed(
         self, call: Call, trial: Trial, variation: Variation, needs: Sequence[str]
     ) -> Call:
         """With what the reference returns and writes, the cotangents, and a decoy."""
-        outputs = trial.results | {n: call.inputs[n] for n in trial.written if n in call.inputs}
+        outputs = self._outputs(call, trial)
         used = [name for name, y in outputs.items() if is_float(y) and needs]
         cotangents = {}
         for name in used[:1] if variation.cotangent == "first" else used:
@@ -138,14 +154,28 @@ class Problem:
             written=tuple(trial.written),
             needs=tuple(needs) if cotangents else (),
             cotangents=cotangents,
-            decoy=self._drawn(call, "signed", variation.seed, "decoy"),
+            decoy=self._values.drawn(call, "signed", variation.seed, "decoy"),
+            interleaves=variation == self.ordinary,
         )
 
+    @np.errstate(all="ignore")
     def _control(self, call: Call) -> Response:
         control = self.reference.respond(call)
         if control.error or control.declined:
             raise ReferenceFailed(control.error.message if control.error else control.declined)
+        for name, again in control.refilled.items():
+            first = control.fresh[name].astype(np.float64)
+            if np.abs(again - first).sum() > _RANDOM * np.abs(first).sum():
+                message = f"The reference's {name} changes from call to call, as if random."
+                raise Unrecordable(f"{message} Pass what varies as an argument.", "random")
         return control
+
+    def _takes(self, call: Call) -> bool:
+        try:
+            trial = self.reference.try_forward(call)
+        except ReferenceFailed:
+            return False
+        return self._is_finite(trial.results | trial.written)
 
     def _is_finite(self, outputs: dict[str, Values]) -> bool:
         """Whether they are finite, as far as the example's results are."""
@@ -165,7 +195,7 @@ class Problem:
         if not (call.results and control.decoy and passes(control.decoy)):
             return False
         with suppress(ReferenceFailed):
-            other = call.inputs | self._drawn(call, "large", variation.seed, "decoy")
+            other = call.inputs | self._values.drawn(call, "large", variation.seed, "decoy")
             return passes(self.reference.try_forward(replace(call, inputs=other)).results)
         return False
 
@@ -182,88 +212,16 @@ class Problem:
                 return error
             return None
 
-        if not wanted or (error := failure(wanted)) is None:
+        if not (wanted and any(map(is_float, self._outputs(self.example, self._trial).values()))):
+            return ()
+        if (error := failure(wanted)) is None:
             return tuple(wanted)
         state = [name for name in wanted if name in self.example.state]
         groups = [*([name] for name in wanted if name not in state), *filter(None, [state])]
         needs = [name for group in groups if failure(group) is None for name in group]
         lost = ", ".join(name for name in wanted if name not in needs) if needs else "any array"
-        self.untested.append(f"gradients of {lost}: with them, the reference {error}")
+        self.untested.append(f"gradients of {lost}: asked for them, the reference {error}")
         return tuple(needs)
-
-    # Values
-
-    def _varied(self, variation: Variation) -> Call:
-        call, seed = self._resized(variation.shapes), variation.seed
-        if variation.values is None:
-            return call
-        kind = "signed" if variation.values in draws.NON_FINITE else variation.values
-        inputs = call.inputs | self._drawn(call, kind, seed)
-        if variation.values in draws.NON_FINITE:
-            free = [name for name in self._ranges if name not in self._options.ranges]
-            if not free:
-                raise ReferenceFailed("has no input that may be non-finite")
-            inputs[free[0]] = draws.with_non_finite(inputs[free[0]], variation.values)
-        return replace(call, inputs=inputs, state=call.state | self._shaken_state(seed))
-
-    def _drawn(self, call: Call, kind: str, seed: int, *labels: str) -> dict[str, Values]:
-        return {
-            name: draws.drawn(
-                call.inputs[name], kind, bounds, draws.generator(seed, kind, name, *labels)
-            )
-            for name, bounds in self._ranges.items()
-        }
-
-    @cached_property
-    def _ranges(self) -> dict[str, draws.Range]:
-        """For each input that is varied, the widest range on which the reference is finite."""
-        inputs, given = self.example.inputs, self._options.ranges
-        names = [
-            name
-            for name, x in inputs.items()
-            if is_float(x) and name not in self._options.keep
-            if name in given or not draws.is_mask(name, x)
-        ]
-
-        def takes(ranges: dict[str, draws.Range]) -> bool:
-            rng = draws.generator(0)
-            new = {n: draws.drawn(inputs[n], "signed", bounds, rng) for n, bounds in ranges.items()}
-            return self._takes(replace(self.example, inputs=inputs | new))
-
-        widest = {name: given.get(name, draws.ANYWHERE) for name in names}
-        if takes(widest):
-            return widest
-        ranges = {name: given[name] for name in names if name in given}
-        for name in (name for name in names if name not in given):
-            tried = (ranges | {name: bounds} for bounds in draws.ranges_to_try(inputs[name]))
-            ranges = next(filter(takes, tried), ranges)
-        return ranges
-
-    def _shaken_state(self, seed: int) -> dict[str, Values]:
-        state = self.example.state
-        return {n: draws.shaken(state[n], draws.generator(seed, n)) for n in self._constant_state}
-
-    @cached_property
-    def _constant_state(self) -> list[str]:
-        """Weights of one and biases of zero hide mistakes."""
-        state, trainable = self.example.state, self.reference.trainable()
-        names = [
-            name
-            for name in self._shared
-            if is_float(state[name]) and draws.is_constant(state[name])
-            if name in trainable or (state[name].size > 1 and not draws.is_mask(name, state[name]))
-            if name not in self._options.keep
-        ]
-        shaken = {name: draws.shaken(state[name], draws.generator(0, name)) for name in names}
-        takes_all = not names or self._takes(replace(self.example, state=state | shaken))
-        return names if takes_all else []
-
-    def _takes(self, call: Call) -> bool:
-        try:
-            trial = self.reference.try_forward(call)
-        except ReferenceFailed:
-            return False
-        return self._is_finite(trial.results | trial.written)
 
     # Shapes
 

@@ -15,6 +15,7 @@ from opspec_conformance._against.callee import Arrays, Buffers, Callee, Response
 from opspec_conformance._judge.errors import KernelError, blamed_on_kernel
 from opspec_conformance._judge.memory import same_bits
 from opspec_conformance._oracles.inputs import gradient_name
+from opspec_conformance._results import Rule
 from opspec_conformance._tolerances.formats import Values
 
 
@@ -30,6 +31,8 @@ class Trial(NamedTuple):
     """The arrays that it overwrote, as it left them."""
     work: int
     """Its cost, counted in elements."""
+    has_other_parameters: bool
+    """Whether it used some that are not in its state, as a closure may."""
 
 
 class Reference:
@@ -51,17 +54,23 @@ class Reference:
         state = {name: values.pop(name) for name in call.state}
         written |= {name for name, x in state.items() if not same_bits(x, call.state[name])}
         written |= set(buffers.changed())
-        for name in (name for name, y in values.items() if y.dtype.kind == "c"):
+        if name := next((name for name, y in values.items() if y.dtype.kind == "c"), None):
             raise Unrecordable(f"The reference's {name} is complex. Return its view_as_real.")
         after = {n: self._framework.to_numpy(buffers.arrays[n]) for n in written} | state
-        return Trial(values, {name: after[name] for name in call.arrays if name in written}, work)
+        after = {name: after[name] for name in call.arrays if name in written}
+        has_others = any(map(self._recorder.requires_gradient, outputs.values()))
+        return Trial(values, after, work, has_others)
 
     def try_backward(self, call: Call) -> None:
-        buffers = self.buffers(call)
-        with self._running():
+        buffers, found = self.buffers(call), {}
+        with self._running(), buffers.calling() as forward:
             self._recorder.measure(
-                lambda: self._step(buffers, buffers.arrays), {}, self._max_elements
+                lambda: found.update(differentiate(self._framework, call, forward, buffers.arrays)),
+                {},
+                self._max_elements,
             )
+        if all(found[gradient_name(name)] is None for name in call.needs):
+            raise ReferenceFailed("has none, as under no_grad or inference_mode.")
 
     def respond(self, call: Call) -> Response:
         return self.callee.respond(call, self._names)
@@ -111,6 +120,10 @@ class Reference:
         except KernelError as error:
             if isinstance(error.__cause__, Unrecordable):
                 raise error.__cause__ from None
+            if error.finding.rule is Rule.TYPE:
+                raise ReferenceFailed(
+                    f"must return only arrays. {error.finding.output}: {error}"
+                ) from None
             raise ReferenceFailed(str(error)) from error.__cause__
         if _generator_states() != before:
             raise Unrecordable(

@@ -12,6 +12,7 @@ from opspec_conformance._against import example
 from opspec_conformance._against.call import is_float
 from opspec_conformance._against.callee import Callee, Responder
 from opspec_conformance._against.diagnosis import diagnosed
+from opspec_conformance._against.draws import is_mask
 from opspec_conformance._against.matching import Matching
 from opspec_conformance._against.options import Options
 from opspec_conformance._against.problem import Problem
@@ -57,7 +58,7 @@ class Example:
         options.check_names(self.call)
         floats = [name for name, x in self.call.inputs.items() if is_float(x)]
         marked = [name for name in floats if framework.recorder().requires_gradient(arrays[name])]
-        self.differentiated = marked or floats
+        self.differentiated = marked or [n for n in floats if not is_mask(n, self.call.inputs[n])]
 
 
 def _check_size(arrays: Mapping[str, Array], framework: Framework, limit: int) -> None:
@@ -120,7 +121,10 @@ class Run:
         return Problem(reference, call, dtype, self._options, list(self.names), self._wanted)
 
     def _variations(self, problem: Problem) -> Iterator[Variation]:
-        yield from problem.variations(Scope.OWN)
+        for variation in problem.variations(Scope.OWN):
+            yield variation
+            if self.results[-1].status == "declined":  # Only the example can be.
+                return
         statuses = {r.case: r.status for r in self.results if r.dtype == problem.dtype}
         if "passed" not in statuses.values() or statuses.get(problem.ordinary.id) == "failed":
             why = "it must first pass on the example's"
@@ -138,7 +142,7 @@ class Run:
         try:
             case = problem.case(variation)
             response = self._kernel.respond(case.call, self.names)
-            verdict = Verdict(case, response, self._options.overwrites, bool(self._failures))
+            verdict = Verdict(case, response, self._options, bool(self._failures))
             control_ratios = verdict.control_ratios()
         except ReferenceFailed as error:
             if is_required:

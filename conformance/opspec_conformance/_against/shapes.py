@@ -39,7 +39,22 @@ class ShapeSearch:
         self._inputs, self._options, self._work = inputs, options, work
         self._structured = {name for name, x in inputs.items() if draws.is_structured(name, x)}
         self._indices = [int(x.max()) for x in inputs.values() if x.dtype.kind in "iu" and x.size]
+        sizes = {size for x in inputs.values() for size in x.shape}
+        self._offsets = {  # They divide an axis into segments, and end at its size.
+            name: int(x[-1])
+            for name, x in inputs.items()
+            if x.dtype.kind in "iu" and x.ndim == 1 and x.size > 1
+            if x[-1] in sizes and (x[1:] >= x[:-1]).all()
+        }
         self.free = list(self._free_axes())
+
+    def untested(self) -> Iterator[str]:
+        if not self.free:
+            yield "other shapes: the reference takes none that was tried."
+        for axes in self.free:
+            names = [name for name, _ in axes]
+            if square := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+                yield f"unequal sizes for the equal axes of {', '.join(square)}."
 
     def shapes(self) -> Iterator[Shapes]:
         level = self._options.level
@@ -81,20 +96,24 @@ class ShapeSearch:
         return sorted({equal, *parts, *rests} - {()}, key=lambda axes: (-len(axes), axes))
 
     def _can_change(self, axes: Axes) -> bool:
-        if any(self._options.keeps_axis(n, axis, self._inputs[n].ndim) for n, axis in axes):
+        if any(self._is_pinned(name, axis) for name, axis in axes):
             return False
         size = self._size(axes)
         near = [n for n in (size + 1, size - 1) if self._allows(axes, n)]
         return bool(near) and self._work(self._shapes({axes: near[0]})) is not None
 
+    def _is_pinned(self, name: str, axis: int) -> bool:
+        x = self._inputs[name]
+        if name in self._options.keep or self._options.keeps_axis(name, axis, x.ndim):
+            return True
+        return name in self._offsets or x.shape[axis] in self._offsets.values()
+
     def _allows(self, axes: Axes, new: int) -> bool:
         size = self._size(axes)
         if new > size:
-            return not any(
-                name in self._structured or name in self._options.keep for name, _ in axes
-            )
-        # An index past the end may stop an accelerator for good.
-        return new > 0 and not any(new <= largest < size for largest in self._indices)
+            return not any(name in self._structured for name, _ in axes)
+        # An index or a length past the end may stop an accelerator for good.
+        return new > 0 and not any(new <= largest <= size for largest in self._indices)
 
     def _smaller_others(self, axes: Axes, size: int, shortest: int) -> dict[Axes, int]:
         """Halve the other free axes until the case is cheap. Halves stay multiples of a tile."""

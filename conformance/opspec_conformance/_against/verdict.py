@@ -1,37 +1,40 @@
 """Judging a kernel's response to one case."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from opspec_conformance._against.call import COTANGENT
 from opspec_conformance._against.callee import Response
 from opspec_conformance._against.draws import STRAINS, is_constant
+from opspec_conformance._against.options import Options
 from opspec_conformance._against.problem import RecordedCase
+from opspec_conformance._against.variations import Scope
 from opspec_conformance._diagnosis.location import location
 from opspec_conformance._judge.memory import same_bits
-from opspec_conformance._oracles.inputs import is_gradient
 from opspec_conformance._oracles.recording import RecordedOracle
 from opspec_conformance._results import LOST, Finding, Rule, Status
 from opspec_conformance._tolerances.ensemble import COARSEST
 from opspec_conformance._tolerances.formats import Values
 
 _MOST_NAMED = 4
+_GRADIENT_REMEDY = "Give it a backward pass, mark the inputs that need one, or turn gradients off"
 
 
 class Verdict:
     """With `is_hasty`, for a kernel that has failed already, a gross error is not confirmed."""
 
     def __init__(
-        self, case: RecordedCase, response: Response, overwrites: Sequence[str], is_hasty: bool
+        self, case: RecordedCase, response: Response, options: Options, is_hasty: bool
     ) -> None:
         self.case, self.response, self._is_hasty = case, response, is_hasty
+        self._options = options
         strain = STRAINS.get(case.variation.values or "", 1.0)
         self.oracle = RecordedOracle(case.ensembles, case.expected, strain, is_hasty)
         self.error_ratio: float | None = None
         self.resolutions: dict[str, float] = {}
         self.wrong: dict[str, Values] = {}
         """The outputs whose values failed."""
-        self.findings = [*self._judge_writes(overwrites), *self._judge_calls()]
+        self.findings = [*self._judge_writes(), *self._judge_calls()]
 
     @property
     def status(self) -> Status:
@@ -70,10 +73,10 @@ class Verdict:
         names = ", ".join(unseen[:_MOST_NAMED]) + more
         return f"rounding alone could move {names} by over {COARSEST:.0%}"
 
-    def _judge_writes(self, overwrites: Sequence[str]) -> Iterator[Finding]:
+    def _judge_writes(self) -> Iterator[Finding]:
         for name in self.response.changed:
             is_cotangent = name.startswith(COTANGENT)
-            if (label := "cotangent" if is_cotangent else name) not in overwrites:
+            if (label := "cotangent" if is_cotangent else name) not in self._options.overwrites:
                 remedy = f"If it may, list {label} in `overwrites`"
                 yield Finding(Rule.INPUT_CHANGED, f"the kernel changed {name}. {remedy}")
         yield from self.response.findings
@@ -82,32 +85,52 @@ class Verdict:
         """A later call is judged only if the earlier ones were right."""
         response = self.response
         findings = list(self._judge_outputs(response.fresh))
-        findings[:0] = self._judge_refill(is_wrong=bool(self.wrong))
-        if not findings:
-            new = {
-                name: got
-                for name, got in response.differentiated.items()
-                if is_gradient(name) or not same_bits(got, response.fresh[name])
-            }
-            findings += self._judge_outputs(new)
+        findings[:0] = self._judge_refill()
+        first, later = response.fresh, response.differentiated
+        if not (findings or self._options.repeatable):
+            findings += self._judge_again(response.refilled, first, "on a second call, ")
+        findings = findings or list(self._judge_again(later, first, ""))
+        between = "if another call comes between its two passes, "
+        findings = findings or list(self._judge_again(response.interleaved, later, between))
         yield from findings
         if response.error and (not findings or response.error.rule in LOST):
             yield response.error
+        elif response.declined and not findings:
+            yield from self._judge_decline(response.declined)
 
-    def _judge_refill(self, is_wrong: bool) -> Iterator[Finding]:
-        ours, control = self.response, self.case.control
-        for name in (
-            self.case.call.results if ours.refilled and ours.fresh and control.refilled else ()
-        ):
+    def _judge_again(
+        self, outputs: dict[str, Values], judged: dict[str, Values], when: str
+    ) -> Iterator[Finding]:
+        new = {n: y for n, y in outputs.items() if not (n in judged and same_bits(y, judged[n]))}
+        return (replace(found, message=when + found.message) for found in self._judge_outputs(new))
+
+    def _judge_decline(self, reason: str) -> Iterator[Finding]:
+        """It may decline shapes, strides or a dtype, but not values, nor just the backward pass."""
+        variation = self.case.variation
+        if variation.scope is Scope.OWN and self.response.fresh:
+            yield Finding(Rule.NO_GRADIENT, f"it declines gradients. {_GRADIENT_REMEDY}: {reason}")
+        elif variation.scope is Scope.OWN and variation.values:
+            yield Finding(Rule.RAISED, f"it declines these values: {reason}")
+
+    def _judge_refill(self) -> Iterator[Finding]:
+        ours = self.response
+        if not (ours.refilled and ours.fresh and self.case.control.refilled):
+            return
+        for name in self.case.call.results:
             differs = not same_bits(ours.refilled[name], ours.fresh[name])
-            is_stale = same_bits(ours.refilled[name], ours.decoy[name])
-            is_stale &= differs or not is_constant(ours.fresh[name])  # Or it was never written.
-            should_change = not same_bits(control.refilled[name], control.decoy[name])
-            if is_stale and should_change and (differs or is_wrong):
+            # A wrong constant is no cache. It was more likely never written.
+            is_suspect = differs or (name in self.wrong and not is_constant(ours.fresh[name]))
+            if is_suspect and _is_unmoved(ours, name) and not _is_unmoved(self.case.control, name):
                 message = "it stays the same when the inputs' buffers get new values, as if cached"
                 yield Finding(Rule.STALE, message, name)
-            elif differs and same_bits(control.refilled[name], control.fresh[name]):
-                yield Finding(Rule.UNREPEATABLE, "a second call gives other values", name)
+            elif differs and self._must_repeat(name):
+                remedy = "If its last bits may vary, say repeatable=False or --unrepeatable"
+                message = f"a second call gives other values. {remedy}"
+                yield Finding(Rule.UNREPEATABLE, message, name)
+
+    def _must_repeat(self, name: str) -> bool:
+        control = self.case.control
+        return self._options.repeatable and same_bits(control.refilled[name], control.fresh[name])
 
     def _judge_outputs(self, outputs: dict[str, Values]) -> Iterator[Finding]:
         for name, got in outputs.items():
@@ -129,9 +152,12 @@ class Verdict:
         if finding is None:
             return
         if name in self.response.unreached:
-            remedy = "Give it one, mark the inputs that need one, or turn gradients off"
-            yield Finding(Rule.NO_GRADIENT, f"autograd finds none. {remedy}", name)
+            yield Finding(Rule.NO_GRADIENT, f"autograd finds none. {_GRADIENT_REMEDY}", name)
             return
         self.wrong[name] = got
         place = location(self.oracle.error_ratios(name, got) > 1) if ratio > 1 else None
         yield replace(finding, message=f"{finding.message}, all in {place}") if place else finding
+
+
+def _is_unmoved(response: Response, name: str) -> bool:
+    return same_bits(response.refilled[name], response.decoy[name])

@@ -20,6 +20,7 @@ class AgainstFlags(NamedTuple):
     overwrites: Names
     precision: str | None
     no_gradients: bool
+    unrepeatable: bool
     max_elements: int | None
 
     def by_name(self) -> dict[str, Any]:
@@ -37,6 +38,7 @@ class AgainstFlags(NamedTuple):
             keep=self.keep or (),
             ranges=dict(map(_parse_range, self.range or ())),
             overwrites=self.overwrites or (),
+            repeatable=not self.unrepeatable,
             device=device,
             max_elements=self.max_elements or MAX_ELEMENTS,
             cases=cases,

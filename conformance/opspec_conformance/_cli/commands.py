@@ -121,6 +121,9 @@ def conform(
     no_gradients: Annotated[
         bool, typer.Option("--no-gradients", help="With --against: only the forward pass.")
     ] = False,
+    unrepeatable: Annotated[
+        bool, typer.Option("--unrepeatable", help="With --against: its last bits may vary.")
+    ] = False,
     max_elements: Annotated[
         int | None, option("N", "With --against: the most that it may hold at once.", min=1)
     ] = None,
@@ -132,7 +135,7 @@ def conform(
     """
     paths = {"--json": json, "--junit": junit, "--html": html, "--write-expect": write_expect}
     flags = AgainstFlags(
-        set_, shrink, keep, range_, overwrites, precision, no_gradients, max_elements
+        set_, shrink, keep, range_, overwrites, precision, no_gradients, unrepeatable, max_elements
     )
     with usage():
         number = parse_seed(seed)

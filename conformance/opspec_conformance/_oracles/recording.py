@@ -131,10 +131,10 @@ class RecordedOracle:
                 return ensemble, outcome
             if self._is_hasty and (outcome.finding.ratio or 0) > _GROSS:
                 break
-        for ensemble in self._widened(name, ensemble, with_control):  # noqa: B020
-            if (outcome := ensemble.compare(name, got)).finding is None:
+        for wider in self._widened(name, ensemble, with_control):
+            if (outcome := wider.compare(name, got)).finding is None:
                 break
-        return ensemble, outcome
+        return wider, outcome
 
     def _widened(self, name: str, ensemble: Ensemble, with_control: bool) -> Iterator[Ensemble]:
         ensemble = ensemble.with_ties(self.ensembles.ties[name])

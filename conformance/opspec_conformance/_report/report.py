@@ -81,8 +81,12 @@ class Report:
 
     @property
     def _has_unjudged_kernel(self) -> bool:
-        statuses = ({r.status for r in own} for own in by_subject(self.results).values())
-        return any(seen - {"declined"} == {"unjudged"} for seen in statuses)
+        """A backend's kernel may decline every case. One that is judged by a reference may not."""
+        return any(
+            all(r.status in ("declined", "unjudged") for r in own)
+            and any(r.status == "unjudged" or r.case.startswith(AGAINST) for r in own)
+            for own in by_subject(self.results).values()
+        )
 
     def __bool__(self) -> bool:
         return self.ok

@@ -94,6 +94,7 @@ def _worst(worst: Element) -> Iterator[str]:
 def resolutions(results: Sequence[Result]) -> Iterator[str]:
     """For each reference and dtype, the smallest error in each output that a usual case sees."""
     seen: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    passed = {(result.op, result.dtype) for result in results if result.status == "passed"}
     for result in results:
         for name, size in result.resolutions.items():
             seen[result.op, result.dtype][name] += [size] if size <= COARSEST else []
@@ -102,14 +103,15 @@ def resolutions(results: Sequence[Result]) -> Iterator[str]:
         names = list(sizes)
         if len(names) > _MOST_OUTPUTS:
             names = [names[0], *sorted(names[1:], key=lambda name: -sizes[name])]
-        shown = [f"{name} {_resolution(sizes[name])}" for name in names[:_MOST_OUTPUTS]]
+        coarse = "is held to zero" if (op, dtype) in passed else "unseen"
+        shown = [f"{name} {_resolution(sizes[name], coarse)}" for name in names[:_MOST_OUTPUTS]]
         if rest := names[_MOST_OUTPUTS:]:
-            shown.append(f"{len(rest)} more {_resolution(sizes[rest[0]])} or finer")
+            shown.append(f"{len(rest)} more {_resolution(sizes[rest[0]], coarse)} or finer")
         yield f"The smallest relative error that would fail ({op}, {dtype}): {', '.join(shown)}."
 
 
-def _resolution(size: float) -> str:
-    return "none" if size > COARSEST else f"{size:.1e}" if size else "exact"
+def _resolution(size: float, coarse: str) -> str:
+    return coarse if size > COARSEST else f"{size:.1e}" if size else "exact"
 
 
 def timing(found: Timing) -> str:

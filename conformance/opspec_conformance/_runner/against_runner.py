@@ -11,7 +11,6 @@ from typing import Any
 
 from opspec._adapters.recording import Unrecordable
 from opspec._base.suggestions import nearest
-from opspec_conformance._against import example
 from opspec_conformance._against.matching import UnmatchedParameter
 from opspec_conformance._against.options import Options
 from opspec_conformance._against.run import Example, Run
@@ -29,6 +28,7 @@ from opspec_conformance._runner.runner import Progress
 
 _ROUNDS = 5
 _ROUND_SECONDS = 0.04
+_MOST_CALLS = 4**8
 
 
 class AgainstRunner:
@@ -64,8 +64,8 @@ class AgainstRunner:
                 "folder whose files have the same names as the problems'."
             )
         known = {name for _, problem in self._pairs for name in constants_in(problem.path)}
-        for name in constants.keys() - known:
-            raise ValueError(f"--set: {nearest('constant', name, known)}")
+        if unknown := sorted(constants.keys() - known):
+            raise ValueError(f"--set: {nearest('constant', unknown[0], known)}")
 
     def _paired(self, kernels: Sequence[Source]) -> Iterator[tuple[Source, Source]]:
         for source in kernels:
@@ -210,7 +210,7 @@ def _remedy(error: ValueError) -> str:
 def _timings(run: Run, given: Example, kernel: RemoteKernel) -> Iterator[Timing]:
     """By this process's clock, which the kernel cannot reach."""
     for dtype, result in {r.dtype: r for r in run.results if r.status == "passed"}.items():
-        call = example.in_dtype(given.call, dtype)
+        call = run.problem(dtype).timed_call()
         ours, theirs = kernel.repeater(call, run.names), given.reference.repeater(call)
         timers = [_timer(ours), _timer(theirs)]
         rounds = [[timer() for timer in timers] for _ in range(_ROUNDS)]
@@ -229,6 +229,6 @@ def _timer(repeat: Callable[[int], None]) -> Callable[[], float]:
 
     repeat(1)
     overhead, count = min(seconds(0) for _ in range(3)), 1
-    while seconds(count) - overhead < _ROUND_SECONDS:
+    while seconds(count) - overhead < _ROUND_SECONDS and count < _MOST_CALLS:
         count *= 4
     return lambda: 1e3 * max(seconds(count) - overhead, 1e-9) / count

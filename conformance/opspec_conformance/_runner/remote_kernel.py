@@ -1,4 +1,4 @@
-"""A kernel in a process of its own, which holds neither the expected values nor the comparison."""
+"""A kernel in a process of its own, which never holds the expected values."""
 
 import asyncio
 from collections.abc import Callable

@@ -23,7 +23,7 @@ COARSEST = 0.25
 """A check that could not see a relative error of this size has judged nothing."""
 
 _PEAK, _POOLED, _RMS, _BIAS = 1.5, 2.5, 1.1, 1.5
-_CROWD, _FEW = 0.2, 3
+_CROWD, _FEW, _SPARE = 0.2, 3, 16
 _STRAYS = 0.001  # The share of elements that may tip a near tie as no run did.
 _NEGLIGIBLE = 2.0**-64  # Beside the output's size. A fast exp may stop short of zero.
 _SAMPLED = 4096
@@ -133,6 +133,11 @@ class Ensemble:
         floor = self.format.tiny + _NEGLIGIBLE * self.size
         return _PEAK * peak + 2 * self.format.roundoff * np.abs(value) + floor
 
+    def _crowd_tolerance(self, peak: Values, value: Values) -> Values:
+        """Wide formats can spare a margin, for terms that cancel only in the kernel."""
+        assert self.format is not None
+        return self._own_tolerance(peak * (_SPARE if self.format.bits >= 24 else 1), value)
+
     def _tolerance(self, with_strays: bool) -> Values:
         """Another algorithm is not accurate in the same places, so errors are pooled."""
         size = np.abs(self._finite_value)
@@ -156,7 +161,7 @@ class Ensemble:
         if len(active) > 10 * _FEW:
             some = active[:: len(active) // _SAMPLED + 1]
             size = np.abs(self._finite_value.flat[some])
-            relative = np.sort(self._own_tolerance(self.peak.flat[some], size) / size)
+            relative = np.sort(self._crowd_tolerance(self.peak.flat[some], size) / size)
             by_crowd = float(relative[len(some) // 2])
         return min(self.rms_tolerance / self.size, by_crowd)
 
@@ -192,7 +197,7 @@ class Ensemble:
             return Outcome(worst, None, self.resolution)
         rule, ratio, message = broken
         numbers = float(got[at]), float(self.value[at]) + 0.0, float(tolerance[at])
-        element = Element(tuple(map(int, at)), *numbers)
+        element = Element(tuple(map(int, at)), *numbers) if worst > 1 else None
         return Outcome(worst, Finding(rule, message, name, ratio, element), self.resolution)
 
     def _element_rule(
@@ -211,16 +216,15 @@ class Ensemble:
         error = np.where(np.isinf(self.peak), 0.0, _finite(got - self.value))
         if (ratio := _rms(error) / self.rms_tolerance) > 1:
             return Rule.RMS, ratio, f"the RMS error is {ratio:.3g} times its tolerance"
-        misses = np.count_nonzero(
-            np.abs(error) > self._own_tolerance(self.peak, self._finite_value)
-        )
-        active = np.count_nonzero((self._finite_value != 0) | (error != 0))
-        is_noise = self.rms_tolerance > 10 * self.size
-        if not is_noise and (ratio := misses / (_CROWD * active + _FEW)) > 1:
+        # A zero that follows from the reference's structure may be noise in another algorithm.
+        active = self._finite_value != 0
+        is_off = np.abs(error) > self._crowd_tolerance(self.peak, self._finite_value)
+        misses, is_noise = np.count_nonzero(is_off & active), self.rms_tolerance > 10 * self.size
+        if not is_noise and (ratio := misses / (_CROWD * np.count_nonzero(active) + _FEW)) > 1:
             return (
                 Rule.ELEMENT,
                 ratio,
-                f"{misses} of {got.size} elements exceed their own tolerance",
+                f"{misses} of {got.size} elements err too much for their size",
             )
         bias = self._bias(error)
         floor = max(self.format.roundoff / 2, 2.0**-20) + self.format.tiny / max(self.size, 1e-300)

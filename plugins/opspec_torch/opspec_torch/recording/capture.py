@@ -36,6 +36,9 @@ _EXPORTS = {
     Tensor.numpy: "numpy",
     Tensor.__array__: "NumPy",
     Tensor.__dlpack__: "DLPack",
+    Tensor.__reduce_ex__: "pickle",
+    Tensor.apply_: "apply_",
+    Tensor.map_: "map_",
 }
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _LIBRARIES: tuple[Any, ...] = (torch.backends.mkldnn, torch.backends.cudnn)
@@ -67,7 +70,8 @@ class Capture(private_api.DispatchMode):
                 raise
         if self._refusal:  # Even if the reference caught it.
             error, remedy = self._refusal
-            raise Unrecordable(f"The reference {error}{users_line(error)}. {remedy}", error.kind)
+            what = f"{error}{users_line(error)}".rstrip(",")
+            raise Unrecordable(f"The reference {what}. {remedy}", error.kind)
         return self.tape
 
     def line_reached(self, call: Callable[[], Mapping[str, Tensor]]) -> str:

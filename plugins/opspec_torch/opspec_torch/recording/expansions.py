@@ -34,6 +34,11 @@ def _stored(y: Tensor, dtype: torch.dtype) -> Tensor:
     return y.to(dtype).contiguous()
 
 
+def _saved(y: Tensor) -> Tensor:
+    """A kernel may keep it in its inputs' dtype, though the reference has widened them."""
+    return torch.alias_copy(y)
+
+
 # A product may be stored before its bias is added.
 
 
@@ -93,9 +98,10 @@ def _logsumexp(x: Tensor, axes: Sequence[int], keepdim: bool = False) -> Any:
 
 @_expands("_softmax_backward_data.default")
 def _softmax_backward(dy: Tensor, y: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
+    y = _saved(y)
     weighted = _wide(dy) * y
     # Flash attention takes this sum from its stored output, so it has that dtype's error.
-    total = weighted.sum(axis, keepdim=True).to(y.dtype)
+    total = _saved(weighted.sum(axis, keepdim=True).to(y.dtype))
     return _stored(weighted - _wide(y) * total, dtype)
 
 

@@ -42,7 +42,7 @@ _SELECTIONS = _names(
     "pixel_unshuffle channel_shuffle im2col upsample_nearest1d upsample_nearest2d "
     "upsample_nearest3d neg abs relu threshold threshold_backward hardtanh hardtanh_backward "
     "hardshrink hardshrink_backward softshrink_backward clamp clamp_min clamp_max maximum minimum "
-    "fmax fmin amax amin aminmax nan_to_num copysign complex"
+    "fmax fmin amax amin aminmax nan_to_num copysign complex alias_copy"
 )
 _EXACT = _SELECTIONS | RANKINGS | STAIRCASES | FILLS | ALLOCATIONS
 
@@ -50,6 +50,8 @@ ADDITIONS = _names("add sub rsub")
 _BASIC = ADDITIONS | CASTS | _names("mul leaky_relu leaky_relu_backward")
 
 PRODUCTS = _names("mm bmm mv dot convolution convolution_backward")
+ROUND_OPERANDS = PRODUCTS | {"alias_copy"}
+"""To the inputs' dtype. The expansions mark a value with the last."""
 _SUMS = PRODUCTS | _names(
     "sum nansum mean cumsum trace index_put _index_put_impl _unsafe_index_put index_add "
     "scatter_add embedding_dense_backward nll_loss_forward nll_loss2d_forward col2im "

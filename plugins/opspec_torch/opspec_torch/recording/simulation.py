@@ -118,7 +118,7 @@ class _Simulation:
             error: Any = None
             if type(recorded) is float and step.dtype and _is_operand(step, name):
                 error = pair.constant_error(recorded, self._stored(step.dtype))
-            elif step.name in operators.PRODUCTS and self._narrows(recorded):
+            elif step.name in operators.ROUND_OPERANDS and self._narrows(recorded):
                 exact = self.exact.read(recorded)
                 error = pair.rounding(recorded, exact, self._operands).mul_(pair.amplification)
                 error *= exact.to(self._operands or torch.bfloat16) != exact

@@ -1,9 +1,11 @@
 """The line of the user's code at which an exception was raised."""
 
+import sys
 import traceback
 from pathlib import Path
 
-_LIBRARIES = {"torch", "numpy", "opspec", "opspec_conformance", "opspec_torch", "contextlib"}
+_LIBRARIES = {"torch", "numpy", "opspec", "opspec_conformance", "opspec_torch"}
+_LIBRARIES |= sys.stdlib_module_names
 
 
 def users_line(error: BaseException) -> str:
