@@ -64,7 +64,7 @@ def main() -> None:
         by_dtype = []
         for dtype in DTYPES:
             torch.manual_seed(options.seed)
-            by_dtype.append(list(importlib.import_module(group).pairs(dtype)))
+            by_dtype.append(list(importlib.import_module(f".{group}", __package__).pairs(dtype)))
         for pairs in zip(*by_dtype, strict=True):
             if re.search(options.only, name := pairs[0].name):
                 runs = [judged(*each, options.seed) for each in zip(pairs, DTYPES, strict=True)]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -50,7 +50,7 @@ class Candidate:
     uses_onednn: bool = True
 
     def respond(self, reference: Reference, call: Call) -> Response:
-        call = replace(call, decoy={})
+        call = replace(call, decoy={}, interleaves=False)
         if self.transposes:
             call = call.with_each(lambda x: laid_out(x, "transposed"))
         if self.dtype is None:
@@ -74,9 +74,9 @@ class Candidate:
             return reference.respond(call)
 
 
-class _Rewriting(private_api.DispatchMode):
+class _Rewriting(private_api.DispatchMode):  # type: ignore[no-untyped-call]
     def __init__(self, rewrite: Rewrite, site: Site | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._rewrite, self._site = rewrite, site
         self.seen: Counter[tuple[bool, str]] = Counter()
 
@@ -186,7 +186,7 @@ def _summed_in(dtype: Any, operator: Any, arguments: Arguments) -> Any:
     return result.copy_(torch.from_numpy(totals / count).view(result.shape))
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: Any) -> TypeGuard[Tensor]:
     return isinstance(x, Tensor) and x.is_floating_point() and x.numel() > 0
 
 
@@ -207,8 +207,12 @@ def faults(reference: Reference, call: Call, dtype: str, rng: random.Random) -> 
                 sites.setdefault((name, kind[0]), []).append(Site(*kind, seen[kind]))
         return NotImplemented
 
+    def forget(*_: Any) -> None:
+        seen.clear()
+        sites.clear()
+
     model: Any = reference.callee.function
-    with model.register_forward_pre_hook(lambda *_: (seen.clear(), sites.clear(), None)[-1]):
+    with model.register_forward_pre_hook(forget):  # Only the last call takes gradients.
         Candidate("survey", survey).respond(reference, call)
     for (name, _), found in sites.items():
         yield Candidate(name, kinds[name], rng.choice(found))

@@ -178,12 +178,13 @@ def test_a_router_may_normalise_before_or_after_it_chooses():
         chosen, experts = (x @ weight).topk(2)
         return chosen.softmax(-1), experts
 
-    for pair in ((before, after), (after, before)):
-        report = check_against(*pair, (randn(6, 12), randn(12, 5)), level="quick")
-        assert report.ok, report
+    args = randn(6, 12), randn(12, 5)
+    assert check_against(before, after, args, level="quick").ok
+    # On larger scores a softmax underflows, and the second choice is lost.
+    assert check_against(after, before, args, ranges={"x": (-1, 1), "weight": (-1, 1)}).ok
 
 
-def test_lengths_and_offsets_stay_inside_their_axis():
+def test_new_shapes_keep_indices_lengths_and_offsets_valid():
     def pooled(x, lengths):
         return (x * (torch.arange(x.shape[1]) < lengths[:, None])).sum(1) / lengths
 
@@ -197,6 +198,14 @@ def test_lengths_and_offsets_stay_inside_their_axis():
         assert offsets[-1] == len(x)
         return segments(x, offsets)
 
+    def write(cache, places, new):
+        return cache.index_copy(0, places, new)
+
+    def write_backwards(cache, places, new):
+        return cache.index_copy(0, places.flip(0), new.flip(0))
+
+    args = randn(9, 4), torch.tensor([5, 1, 7]), randn(3, 4)
+    assert check_against(write, write_backwards, args, level="quick").ok
     assert check_against(pooled, looped, (randn(3, 7), torch.tensor([7, 2, 4]))).ok
     assert check_against(segments, covering, (randn(9, 5), torch.tensor([0, 3, 5, 9]))).ok
 

@@ -43,7 +43,7 @@ def is_mask(name: str, x: Values) -> bool:
 
 
 def has_many_zeros(x: Values) -> bool:
-    return not is_constant(x) and np.count_nonzero(x == 0) > max(x.size / 50, 1)
+    return not is_constant(x) and int(np.count_nonzero(x == 0)) > max(x.size / 50, 1)
 
 
 def can_shuffle(x: Values) -> bool:
@@ -69,12 +69,13 @@ def is_constant(x: Values) -> bool:
 def is_structured(name: str, x: Values) -> bool:
     """Whether its values depend on their places, so that it cannot be made larger."""
     if not is_float(x):
-        return (x.ndim > 1 and x.dtype == np.bool_) or _is_sorted(x)
+        # Repeating distinct indices would leave a scatter's result undefined.
+        return (x.ndim > 1 and x.dtype == np.bool_) or _is_distinct(x)
     return is_mask(name, x) or _is_symmetric(x) or float(np.mean(_fixed_places(x))) > 0.25
 
 
-def _is_sorted(x: Values) -> bool:
-    return x.ndim == 1 and x.size > 2 and bool((x[1:] > x[:-1]).all())
+def _is_distinct(x: Values) -> bool:
+    return x.ndim == 1 and len(np.unique(x)) == x.size > 1
 
 
 def _is_symmetric(x: Values) -> bool:

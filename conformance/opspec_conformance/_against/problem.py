@@ -130,6 +130,7 @@ class Problem:
         dtypes = {name: y.dtype.name for name, y in outputs.items()}
         arithmetic = roundings(self._options.precision, self.dtype)
         ensembles = Ensembles(self.reference.record(call), arithmetic, dtypes)
+        _refuse_if_random(control)  # The recording, which can name a line, has had its turn.
         is_constant = self._is_constant(variation, call, control, ensembles)
         return RecordedCase(variation, call, control, ensembles, is_constant)
 
@@ -158,16 +159,10 @@ class Problem:
             interleaves=variation == self.ordinary,
         )
 
-    @np.errstate(all="ignore")
     def _control(self, call: Call) -> Response:
         control = self.reference.respond(call)
         if control.error or control.declined:
             raise ReferenceFailed(control.error.message if control.error else control.declined)
-        for name, again in control.refilled.items():
-            first = control.fresh[name].astype(np.float64)
-            if np.abs(again - first).sum() > _RANDOM * np.abs(first).sum():
-                message = f"The reference's {name} changes from call to call, as if random."
-                raise Unrecordable(f"{message} Pass what varies as an argument.", "random")
         return control
 
     def _takes(self, call: Call) -> bool:
@@ -243,3 +238,12 @@ class Problem:
 
 def _all_finite(outputs: dict[str, Values]) -> bool:
     return all(np.isfinite(y).all() for y in outputs.values() if is_float(y))
+
+
+@np.errstate(all="ignore")
+def _refuse_if_random(control: Response) -> None:
+    for name, again in control.refilled.items():
+        first = control.fresh[name].astype(np.float64)
+        if np.abs(again - first).sum() > _RANDOM * np.abs(first).sum():
+            message = f"The reference's {name} changes from call to call, as if random."
+            raise Unrecordable(f"{message} Pass what varies as an argument.", "random")

@@ -1,7 +1,9 @@
 """Building the reference of `--against` and its example, at the file's sizes or at smaller ones."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from opspec_conformance._runner.problem_file import Source, constants_in
 
 SHRUNK_ELEMENTS = 2**20
 _SMALLEST = 8  # Kernel sizes, strides and counts of groups or heads are seldom larger.
+_NOT_A_SIZE = re.compile("scal|limit|value|factor|theta|base|cap|seed|temperature")
 
 
 class Loaded(NamedTuple):
@@ -44,26 +47,38 @@ def shrunk(
 ) -> dict[str, Any]:
     """New values for the file's sizes, all halved alike until about `elements` are held at once.
 
-    If the reference then fails or is constant, each size in turn is left as it is.
+    Where the reference then fails or is constant, each size in turn is left as it is.
     """
     literals = constants_in(source.path)
-    sizes = {n: size for n, size in literals.items() if n not in given and _halved(size) != size}
-    for kept in (None, *sizes):
-        best = None
-        for scaled in _smallest_first({n: size for n, size in sizes.items() if n != kept}):
-            limit = options.max_elements if best is None else min(elements, options.max_elements)
-            try:
-                if _varies(source, {**given, **scaled}, replace(options, max_elements=limit)):
-                    best = scaled
-            except ValueError as error:
-                if isinstance(error, Unrecordable) and error.kind == "large":
-                    break
-        if best is not None:
-            return {name: size for name, size in best.items() if size != sizes[name]}
+    sizes = {
+        name: size
+        for name, size in literals.items()
+        if name not in given and _halved(size) != size and not _NOT_A_SIZE.search(name)
+    }
+    for limit in (min(elements, options.max_elements), options.max_elements):
+        for kept in (None, *sizes):
+            free = {name: size for name, size in sizes.items() if name != kept}
+            varying = _varying(source, given, free, replace(options, max_elements=limit))
+            found = list(varying if limit <= elements else islice(varying, 1))
+            if found:
+                return {name: size for name, size in found[-1].items() if size != sizes[name]}
     raise ValueError(
         f"--shrink found no sizes at which {source} fits, runs and gives results that vary. "
         "Choose some with --set."
     )
+
+
+def _varying(
+    source: Source, given: Mapping[str, Any], sizes: dict[str, Any], options: Options
+) -> Iterator[dict[str, Any]]:
+    """The halvings of `sizes` that fit and give results that vary, smallest first."""
+    for scaled in _smallest_first(sizes):
+        try:
+            if _varies(source, {**given, **scaled}, options):
+                yield scaled
+        except ValueError as error:
+            if isinstance(error, Unrecordable) and error.kind == "large":
+                return
 
 
 def _smallest_first(sizes: dict[str, Any]) -> Iterator[dict[str, Any]]:
