@@ -246,7 +246,7 @@ def _last_zeroed(y: Tensor) -> Tensor:
 
 
 def _dropped(operator: Any, arguments: Arguments) -> Any:
-    x = next(iter(arguments.values()), None)
+    x: Any = next(iter(arguments.values()), None)
     result = operator(**arguments | ({"self": x.clone()} if "self" in written_by(operator) else {}))
     y = result[0] if isinstance(result, tuple) else result
     if not (_is_float(x) and _is_float(y) and x.shape == y.shape):

@@ -24,7 +24,7 @@ COARSEST = 0.25
 
 _PEAK, _POOLED, _RMS, _BIAS = 1.5, 2.5, 1.1, 1.5
 _CROWD, _FEW, _SPARE = 0.2, 3, 16
-_STRAYS = 0.001  # The share of elements that may tip a near tie as no run did.
+_STRAYS = 0.001  # The share of elements that may err, or tip a near tie, as no run did.
 _NEGLIGIBLE = 2.0**-64  # Beside the output's size. A fast exp may stop short of zero.
 _SAMPLED = 4096
 
@@ -144,7 +144,7 @@ class Ensemble:
         relative = min(self.rms / self.size, 1) if self.size else 0.0
         pooled = _POOLED * np.maximum(self.rms, relative * size)
         own = self._own_tolerance(np.maximum(self.peak, pooled / _PEAK), size)
-        return own + _PEAK * self.jump if with_strays else own
+        return _PEAK * (own + self.jump) if with_strays else own
 
     @property
     @np.errstate(all="ignore")
