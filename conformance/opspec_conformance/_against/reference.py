@@ -10,8 +10,9 @@ import numpy as np
 
 from opspec._adapters.recording import Recording, Unrecordable
 from opspec._base.trees import Array
+from opspec_conformance._against.buffers import Arrays, Buffers, differentiate
 from opspec_conformance._against.call import STATE, Call, Match
-from opspec_conformance._against.callee import Arrays, Buffers, Callee, Response, differentiate
+from opspec_conformance._against.callee import Callee, Response
 from opspec_conformance._judge.errors import KernelError, blamed_on_kernel
 from opspec_conformance._judge.memory import same_bits
 from opspec_conformance._oracles.inputs import gradient_name
@@ -42,7 +43,7 @@ class Reference:
         self._names = {name: Match(name) for name in callee.state}
 
     def buffers(self, call: Call) -> Buffers:
-        return Buffers(self.callee, call, self._names)
+        return self.callee.buffers(call, self._names)
 
     def try_forward(self, call: Call) -> Trial:
         buffers, outputs = self.buffers(replace(call, results=(), written=(*call.state,))), {}
