@@ -17,7 +17,7 @@ from opspec._training.recipes import current_fp8
 from opspec._weights import CompositionalWeights
 from opspec.ops._maps import join_heads, split_heads
 from opspec.ops.attention import Causal, validate_causal
-from opspec.ops.compositional_attention import Scorer, relu
+from opspec.ops.compositional_attention import Scorer
 
 _INPUTS = ("query", "key", "value")
 
@@ -234,5 +234,6 @@ class CompositionalPlan(LayerPlan):
         each = xp.broadcast_to(selector, (*framework.shape(retrieved)[:4], width))
         both = xp.concat([retrieved, each], axis=-1)
         if self.scorer == "nonlinear":
-            both = relu(xp, linear("hidden", both))
+            hidden = linear("hidden", both)
+            both = xp.where(hidden == 0, 0.0, xp.clip(hidden, 0.0, None))  # With no slope at 0.
         return linear("score", both)

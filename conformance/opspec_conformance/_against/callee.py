@@ -156,6 +156,7 @@ class Callee:
 
         def repeat(count: int) -> None:
             with self.settings(), buffers.calling() as forward:
+                nudge()
                 forward(buffers.arrays)  # It swaps the state in, and is the same for any count.
                 args, kwargs = buffers.arguments(buffers.arrays)
                 for _ in range(count):
