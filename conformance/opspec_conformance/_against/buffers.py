@@ -20,9 +20,7 @@ from opspec_conformance._against.call import (
     leaves_of,
     map_nested,
 )
-from opspec_conformance._judge.errors import (
-    KernelError,
-)
+from opspec_conformance._judge.errors import KernelError
 from opspec_conformance._judge.memory import GuardedCopy, same_bits
 from opspec_conformance._judge.step import with_autograd
 from opspec_conformance._results import Rule

@@ -1,6 +1,6 @@
 """One call of the user's function, as NumPy arrays. It holds nothing that was expected of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Self
@@ -100,6 +100,11 @@ def leaves_of(tree: Any, path: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     map_nested(found.setdefault, tree, path)
     return {name: leaf for name, leaf in found.items() if leaf is not None}
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def is_float(values: Values) -> bool:

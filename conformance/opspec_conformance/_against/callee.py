@@ -10,12 +10,7 @@ import numpy as np
 
 from opspec import Framework
 from opspec_conformance._against.buffers import Arrays, Buffers, differentiate
-from opspec_conformance._against.call import (
-    STATE,
-    Call,
-    Matches,
-    is_float,
-)
+from opspec_conformance._against.call import STATE, Call, Matches, is_float
 from opspec_conformance._judge.errors import (
     Declined,
     InputRefused,

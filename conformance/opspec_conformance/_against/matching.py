@@ -11,7 +11,7 @@ from operator import mul
 import numpy as np
 
 from opspec_conformance._against import draws
-from opspec_conformance._against.call import STATE, Call, Match, is_float
+from opspec_conformance._against.call import STATE, Call, Match, first_few, is_float
 from opspec_conformance._against.callee import Responder, Response
 from opspec_conformance._against.reference import Reference
 from opspec_conformance._tolerances.formats import Values
@@ -185,5 +185,4 @@ def _error(response: Response, expected: dict[str, Values]) -> float:
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]).replace(STATE, "") + more
+    return first_few(names, _MOST_LISTED).replace(STATE, "")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from opspec_conformance._against.call import COTANGENT
+from opspec_conformance._against.call import COTANGENT, first_few
 from opspec_conformance._against.callee import Response
 from opspec_conformance._against.draws import STRAINS, is_constant
 from opspec_conformance._against.options import Options
@@ -69,8 +69,7 @@ class Verdict:
             return "every output is zero but for rounding"
         if not unseen:
             return None
-        more = f" and {len(unseen) - _MOST_NAMED} more" if len(unseen) > _MOST_NAMED else ""
-        names = ", ".join(unseen[:_MOST_NAMED]) + more
+        names = first_few(unseen, _MOST_NAMED)
         return f"rounding alone could move {names} by over {COARSEST:.0%}"
 
     def _judge_writes(self) -> Iterator[Finding]:
