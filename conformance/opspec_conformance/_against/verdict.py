@@ -144,7 +144,7 @@ class Verdict:
                 yield from self._judge_values(name, got)
 
     def _judge_values(self, name: str, got: Values) -> Iterator[Finding]:
-        ratio, finding, resolution = self.oracle.compare(name, got)
+        ratio, finding, resolution, *_ = self.oracle.compare(name, got)
         assert resolution is not None
         self.error_ratio = max(self.error_ratio or 0.0, ratio)
         self.resolutions[name] = max(self.resolutions.get(name, 0.0), resolution)

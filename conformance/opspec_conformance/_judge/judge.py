@@ -159,7 +159,7 @@ class _Judge:
             return
         for name, got in outputs.items():
             for corner, tile in self._distinct_tiles(got, self.inputs.outputs[name].shape):
-                ratio, finding, _ = oracle.compare(name, tile)
+                ratio, finding, *_ = oracle.compare(name, tile)
                 verdict.error_ratio = max(verdict.error_ratio or 0.0, ratio)
                 if finding and finding.worst:
                     index = tuple(map(int, corner + finding.worst.index))

@@ -47,10 +47,11 @@ class ContractOracle:
         if bounds.overflowed:
             self.why_unjudged = "an intermediate that it may store overflows"
 
-    def compare(self, name: str, got: Values) -> Outcome:
+    def compare(self, name: str, got: Values, left_open: Values | None = None) -> Outcome:
+        got = self._settled(name, got)
         if (exact := self.exact(name)) is not None:
-            return Outcome(0.0, rules.compare_bits(self._settled(name, got), exact, name))
-        return Outcome(*rules.compare(self._settled(name, got), self.expected(name)))
+            return Outcome(0.0, rules.compare_bits(got, exact, name, left_open))
+        return Outcome(*rules.compare(got, self.expected(name), left_open))
 
     def error_ratios(self, name: str, got: Values) -> Values:
         got = self._settled(name, got)

@@ -22,6 +22,9 @@ class Oracle(Protocol):
 class BoundedOracle(Oracle, Protocol):
     """A contract's, whose bounds also serve its invariants and the search for a known fault."""
 
+    def compare(self, name: str, got: Values, left_open: Values | None = None) -> Outcome:
+        """No rule looks at the elements that are true in `left_open`, which broadcasts to `got`."""
+
     def exact(self, name: str) -> Values | None:
         """The output, if it is discrete and so is judged bit for bit."""
 

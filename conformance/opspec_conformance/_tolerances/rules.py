@@ -27,6 +27,10 @@ class Outcome(NamedTuple):
     finding: Finding | None
     resolution: float | None = None
     """The smallest relative error that would have been seen, if that is known."""
+    gaps: tuple[str, ...] = ()
+    """Each rule that was switched off, and why. A phrase is the same in every case."""
+    why_unjudged: str | None = None
+    """Why some elements could not be judged, although they were not left open."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,15 @@ class Expected:
 
 
 @np.errstate(all="ignore")
-def compare(got: Values, expected: Expected) -> tuple[float, Finding | None]:
+def compare(
+    got: Values, expected: Expected, left_open: Values | None = None
+) -> tuple[float, Finding | None]:
     """The worst element's error over its tolerance, and the first rule that `got` breaks."""
     if got.size == 0:
         return 0.0, None
     got = got.astype(np.float64)
-    ratios = error_ratios(got, expected)
+    judged = np.True_ if left_open is None else ~left_open
+    ratios = np.where(judged, error_ratios(got, expected), 0.0)
     at = np.unravel_index(np.argmax(ratios), ratios.shape)
     worst = float(ratios[at])
 
@@ -61,7 +68,7 @@ def compare(got: Values, expected: Expected) -> tuple[float, Finding | None]:
         if np.isfinite(got[at]) and np.isfinite(expected.value[at]):
             return failure(Rule.ELEMENT, worst, f"{wrong} exceed their tolerance")
         return failure(Rule.SPECIAL, worst, f"{wrong} are wrong, and NaN or infinity is misplaced")
-    finite = np.isfinite(got) & np.isfinite(expected.value)
+    finite = judged & np.isfinite(got) & np.isfinite(expected.value)
     if finite.any() and expected.format.bits <= 24:  # Simulations are in float64 themselves.
         if (ratio := _rms_ratio(got, expected, finite)) > 1:
             return failure(Rule.RMS, ratio, f"the RMS error is {ratio:.3g} times its tolerance")
@@ -78,8 +85,12 @@ def wrong_bits(got: Values, expected: Values) -> Values:
     return ((got != expected) | (np.signbit(a) != np.signbit(b))) & ~(np.isnan(a) & np.isnan(b))
 
 
-def compare_bits(got: Values, expected: Values, name: str) -> Finding | None:
+def compare_bits(
+    got: Values, expected: Values, name: str, left_open: Values | None = None
+) -> Finding | None:
     wrong = wrong_bits(got, expected)
+    if left_open is not None:
+        wrong = wrong & ~left_open
     if not wrong.any():
         return None
     at = np.unravel_index(np.argmax(wrong), got.shape)
