@@ -122,5 +122,5 @@ def _would_pass(verdict: Verdict, precision: str) -> bool:
     outcomes = (ensembles[name].compare(name, got) for name, got in verdict.wrong.items())
     return all(
         finding is None and ((resolution or 0) < COARSEST or ensembles[name].cancels)
-        for name, (_, finding, resolution) in zip(verdict.wrong, outcomes, strict=True)
+        for name, (_, finding, resolution, *_) in zip(verdict.wrong, outcomes, strict=True)
     )
