@@ -64,6 +64,8 @@ class Finding:
     worst: Element | None = None
     step: int | None = None
     """In a scenario, the step at which two runs diverge."""
+    traceback: str = ""
+    """Of the kernel's exception, in a replay."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +80,9 @@ class Result:
     status: Status
     findings: tuple[Finding, ...] = ()
     note: str | None = None
-    """Why it was declined or unjudged, or what part of it was not judged."""
+    """Why it was declined or unjudged, or why its gradients were declined."""
+    gaps: tuple[str, ...] = ()
+    """The elements and the rules that were left out of its verdict."""
     share: float | None = None
     """The worst element's error over its tolerance."""
     gradients: bool = False
@@ -99,7 +103,7 @@ class Result:
 
     @property
     def is_partial(self) -> bool:
-        """Whether it passed, but with its gradients declined or its values not judged."""
+        """Whether it passed, but with its gradients declined."""
         return self.status == "passed" and self.note is not None
 
     @property

@@ -140,6 +140,10 @@ class _Autograd(_ArrayAccess):
     def stop_gradient(self, array: Array) -> Array:
         return array
 
+    def overwritable(self, array: Array) -> Array:
+        """An input of `vjp`'s function, in the same memory, that a kernel may write to."""
+        return array
+
     def custom_gradient(
         self,
         forward: Callable[[Arrays], Arrays],

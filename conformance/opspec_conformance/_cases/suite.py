@@ -1,7 +1,7 @@
 """An operator's `Cases`, joined to its contract."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
@@ -10,7 +10,8 @@ from opspec import Contract
 from opspec_conformance._cases.cases import Cases
 from opspec_conformance._cases.data import REPEATS, shared_factors
 from opspec_conformance._cases.factors import Choice, Space
-from opspec_conformance._judge.prepared_case import PreparedCase
+from opspec_conformance._cases.input_kinds import GENERAL_KINDS, STRIDED_COTANGENTS
+from opspec_conformance._judge.prepared_case import InputKind, PreparedCase
 from opspec_conformance._oracles.contract import ContractOracle
 from opspec_conformance._oracles.differences import gradient_mistake
 from opspec_conformance._oracles.evaluation import ContractError
@@ -28,6 +29,8 @@ class Suite:
     cases: Cases
     space: Space
     faults: Sequence[Fault]
+    input_kinds: Mapping[str, InputKind]
+    """What a kernel may leave open, by name."""
     correct: Sequence[TestKernel] = ()
     """Kernels that the suite's own tests require to pass."""
     trusts_gradient: bool = False
@@ -36,7 +39,7 @@ class Suite:
         make_oracle = partial(ContractOracle, is_exact=self.cases.is_exact)
         is_checked = not (self.trusts_gradient or inputs.repeats)
         check_gradient = gradient_mistake if is_checked else None
-        return PreparedCase(name, inputs, make_oracle, self.cases, check_gradient)
+        return PreparedCase(name, inputs, make_oracle, self.cases, check_gradient, self.input_kinds)
 
 
 @cache
@@ -47,15 +50,22 @@ def suite_for(contract: Contract) -> Suite:
         raise NoCases(f"The operator {contract.name} has no cases. Give its contract `cases`.")
     # opspec's own tests compare a built-in gradient with the derivative, once and for all.
     module = import_module(f"opspec_conformance.ops.{contract.name}")
-    cases = module.CASES
-    return Suite(cases, _space(contract, cases), cases.faults, module.CORRECT, trusts_gradient=True)
+    cases, kinds = module.CASES, _input_kinds(contract, *getattr(module, "INPUT_KINDS", ()))
+    space = _space(contract, cases)
+    return Suite(cases, space, cases.faults, kinds, module.CORRECT, trusts_gradient=True)
 
 
 def suite_of(contract: Contract, cases: Cases) -> Suite:
     """For a contract that is not built in. It gets the faults that any operator can have."""
     options = [name for name in contract.defaults if name in cases.factors]
     faults = [*cases.faults, *general_faults(contract, options)]
-    return Suite(cases, _space(contract, cases), faults, trusts_gradient=cases.surrogate_gradient)
+    space, kinds = _space(contract, cases), _input_kinds(contract)
+    return Suite(cases, space, faults, kinds, trusts_gradient=cases.surrogate_gradient)
+
+
+def _input_kinds(contract: Contract, *own: InputKind) -> dict[str, InputKind]:
+    kinds = (*own, *GENERAL_KINDS, *([STRIDED_COTANGENTS] if contract.gradient else []))
+    return {kind.name: kind for kind in kinds}
 
 
 def _own_cases(contract: Contract) -> Cases:

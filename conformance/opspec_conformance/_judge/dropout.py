@@ -65,7 +65,10 @@ class MaskProbe:
         def run(probe: Arguments) -> Values:
             with seeded(self.kernel, self.case.inputs):
                 for _ in range(calls):
-                    execution = self.execution(Inputs(contract, probe, (), {}))
+                    dtypes = self.case.inputs.result_dtypes
+                    execution = self.execution(
+                        Inputs(contract, probe, (), {}, result_dtypes=dtypes)
+                    )
                     if self.is_given_a_seed:
                         execution.arguments = with_seed(contract, framework, execution.arguments)
                     outputs = execution.run()

@@ -3,10 +3,16 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+import opspec
 from opspec import Framework
 from opspec_conformance._results import Finding, Rule
+
+_OWN_FOLDERS = (Path(opspec.__file__).parent, Path(__file__).parents[1])
+_LONGEST_MESSAGE = 2_000
+_LONGEST_TRACEBACK = 8_000
 
 
 class KernelError(Exception):
@@ -16,13 +22,43 @@ class KernelError(Exception):
         super().__init__(message)
         self.finding = Finding(rule, message, output)
 
+    def with_its_traceback(self) -> Finding:
+        """The finding for a replay, with the traceback from the kernel's own first frame."""
+        if self.__cause__ is None:
+            return self.finding
+        error = traceback.TracebackException.from_exception(self.__cause__)
+        error.stack[:] = outside_frames(self.__cause__)
+        return replace(self.finding, traceback=cut("".join(error.format()), _LONGEST_TRACEBACK))
+
 
 class InputRefused(KernelError):
     """The kernel raised, or asserted on its device. Some inputs may be answered so."""
 
 
+class WrongDtype(KernelError):
+    def __init__(self, output: str, dtype: str, expected: str) -> None:
+        super().__init__(Rule.DTYPE, f"its dtype is {dtype}, expected {expected}", output)
+        self.dtypes = {output: dtype}
+
+
 class Declined(Exception):
-    """The kernel takes the call eagerly, but not in a graph."""
+    """The kernel turns out not to take the call."""
+
+
+def cut(text: str, length: int = _LONGEST_MESSAGE) -> str:
+    """`text` without its middle, if it is too long."""
+    half = length // 2
+    return text.rstrip() if len(text) <= length else f"{text[:half]} [...] {text[-half:]}".rstrip()
+
+
+def outside_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """The frames of `error` that are not opspec's or the import system's."""
+    return [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith("<frozen importlib")
+        if not any(map(Path(frame.filename).is_relative_to, _OWN_FOLDERS))
+    ]
 
 
 @contextmanager
@@ -32,10 +68,22 @@ def blamed_on_kernel(part: str = "") -> Iterator[None]:
     except (KernelError, Declined):
         raise
     except (Exception, SystemExit) as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
+        frame = (outside_frames(error) or traceback.extract_tb(error.__traceback__))[-1]
         place = f"{Path(frame.filename).name}:{frame.lineno}"
-        message = f"{part}raised {type(error).__name__} at {place}: {error}"
+        message = f"{part}raised {type(error).__name__} at {place}: {cut(str(error))}"
         raise InputRefused(Rule.RAISED, message) from error
+
+
+@contextmanager
+def declining() -> Iterator[None]:
+    """Take a kernel's `NotImplementedError` for a decline."""
+    try:
+        yield
+    except InputRefused as error:
+        if not isinstance(cause := error.__cause__, NotImplementedError):
+            raise
+        said = cut(str(cause).strip().partition("\n")[0], 200)
+        raise Declined(f"NotImplementedError: {said}" if said else "NotImplementedError") from None
 
 
 def late_error(framework: Framework, device: str) -> Exception | None:

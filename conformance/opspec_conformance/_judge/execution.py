@@ -1,6 +1,6 @@
 """Running a kernel on NumPy inputs, through its framework's adapter."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -9,11 +9,12 @@ import numpy as np
 
 from opspec import Call
 from opspec._adapters.symbolic_sizes import describe
-from opspec._base.trees import Arguments, Array, arrays_of, map_arrays, with_arrays
+from opspec._base.trees import Arguments, Array, arrays_of, map_arrays, root, with_arrays
 from opspec._contracts.contract import name_results, pack_results
 from opspec._dispatch.arguments import resolved
 from opspec._kernels.bound import BoundKernel
-from opspec_conformance._judge.errors import KernelError, blamed_on_kernel, synchronize
+from opspec_conformance._declaration import COTANGENT
+from opspec_conformance._judge.errors import KernelError, WrongDtype, blamed_on_kernel, synchronize
 from opspec_conformance._judge.graphs import Graphs
 from opspec_conformance._judge.memory import GuardedCopy, same_bits
 from opspec_conformance._judge.step import with_autograd, with_own_backward
@@ -29,17 +30,23 @@ def has_gradients(kernel: BoundKernel) -> bool:
 
 
 class Execution:
-    """One call of a kernel, on fresh copies of the inputs."""
+    """One call of a kernel, on fresh copies of the inputs. It may destroy those in `overwrites`."""
 
     def __init__(
-        self, kernel: BoundKernel, inputs: Inputs, device: str, graphs: Graphs | None = None
+        self,
+        kernel: BoundKernel,
+        inputs: Inputs,
+        device: str,
+        graphs: Graphs | None = None,
+        overwrites: Collection[str] = (),
     ) -> None:
+        self._overwrites = overwrites
         self.kernel, self.inputs, self.device, self._graphs = kernel, inputs, device, graphs
         self._given: dict[str, tuple[Values, GuardedCopy | None, Array]] = {}
         self.unreached: list[str] = []
         """The gradients that autograd found no path to. They are read as zeros."""
-        self.changed_argument = False
-        """Whether `illegal_writes` has found an argument changed, as opposed to a cotangent."""
+        self.overwritten: list[str] = []
+        """What `illegal_writes` has found changed, as `overwrites` would name it."""
         self.arguments = map_arrays(self._copy_for_kernel, inputs.arguments)
         self.cotangents = {
             name: self._copy_for_kernel(_COTANGENT + name, values)
@@ -48,6 +55,8 @@ class Execution:
 
     def _copy_for_kernel(self, label: str, values: Values) -> Array:
         framework, repeats = self.kernel.framework, self.inputs.repeats
+        if root(label) in self._overwrites and 0 in values.strides:
+            values = values.copy()  # No caller would hand a broadcast to be written to.
         if repeats:
             guarded, copy = None, repeats.expand(values)
         else:
@@ -98,6 +107,11 @@ class Execution:
             return with_own_backward(kernel, arguments, self.cotangents, needs, self._after_forward)
 
         def forward(arrays: dict[str, Array]) -> tuple[Array, ...]:
+            arrays = arrays | {
+                path: kernel.framework.overwritable(arrays[path])
+                for path in needs
+                if root(path) in self._overwrites
+            }
             returned = self._call(with_arrays(self.arguments, arrays))
             return tuple(self._after_forward(names, returned).values())
 
@@ -115,14 +129,17 @@ class Execution:
     def _decoy(self) -> "Execution":
         """The same call on other values."""
         arguments = map_arrays(lambda _, x: _other_values(x), self.inputs.arguments)
-        return Execution(self.kernel, Inputs(self.inputs.contract, arguments, (), {}), self.device)
+        return self._like(replace(self.inputs, arguments=arguments, cotangents={}, calls="alone"))
+
+    def _like(self, inputs: Inputs) -> "Execution":
+        return Execution(self.kernel, inputs, self.device, overwrites=self._overwrites)
 
     def _call_before_refilling(self) -> None:
         """Call it first with other values in the same arrays, to catch a result that is cached."""
         framework = self.kernel.framework
         if framework.name != "numpy" and not framework.provides("assign"):
             return
-        arrays, real = arrays_of(self.arguments), Execution(self.kernel, self.inputs, self.device)
+        arrays, real = arrays_of(self.arguments), self._like(self.inputs)
 
         def fill(source: Execution) -> None:
             for path, values in arrays_of(source.arguments).items():
@@ -158,12 +175,13 @@ class Execution:
         shape = tuple(map(repeats.full_size, wanted.shape)) if repeats else wanted.shape
         facts = (
             (Rule.SHAPE, info.shape, shape),
-            (Rule.DTYPE, info.dtype, wanted.dtype),
             (Rule.DEVICE, info.device.partition(":")[0], self.device.partition(":")[0]),
         )
         for fact, actual, expected in facts:
             if actual != expected:
                 raise KernelError(fact, f"its {fact} is {actual}, expected {expected}", name)
+        if info.dtype != wanted.dtype:
+            raise WrongDtype(name, info.dtype, wanted.dtype)
         return array
 
     def _read(self, name: str, array: Array | None) -> Values:
@@ -180,8 +198,10 @@ class Execution:
         for label, (values, guarded, array) in self._given.items():
             now = self.kernel.framework.to_numpy(array)
             tiles = (tile for _, tile in repeats.tiles(now, values.shape)) if repeats else [now]
-            if not self._is_updated(label) and not all(same_bits(tile, values) for tile in tiles):
-                self.changed_argument |= label in self.inputs.call.arrays
+            name = COTANGENT if label.startswith(_COTANGENT) else root(label)
+            may_change = self._is_updated(label) or name in self._overwrites
+            if not may_change and not all(same_bits(tile, values) for tile in tiles):
+                self.overwritten.append(name)
                 yield Finding(Rule.INPUT_CHANGED, f"the kernel changed {label}")
             elif guarded and not guarded.is_intact():
                 yield Finding(Rule.STRAY_WRITE, f"the kernel wrote to memory beside {label}")

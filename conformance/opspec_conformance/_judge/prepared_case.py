@@ -1,14 +1,14 @@
 """All that the judge is handed besides the kernel."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from opspec._base.trees import Arguments
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._oracles.oracle import BoundedOracle
 from opspec_conformance._results import Finding
-from opspec_conformance._tolerances.formats import Values
+from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance._tolerances.mask_statistics import Mask
 
 Probe = Callable[[Arguments], Values]
@@ -26,6 +26,19 @@ class Violation(NamedTuple):
 
 Outputs = Mapping[str, Values]
 GradientCheck = Callable[[Inputs, str, Values | None, tuple[int, ...] | None], Finding | None]
+
+
+@dataclass(frozen=True)
+class InputKind:
+    """A kind of input that a kernel may leave open."""
+
+    name: str
+    meaning: str
+    occurs: Callable[[Inputs], bool] = lambda inputs: True
+    """False if the call has no such input."""
+    decides: Callable[[Inputs], Outputs] | None = None
+    """Marks the elements of each output that it decides. Without this it decides the whole call,
+    which is then not made."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +61,7 @@ class PreparedCase:
     """From the inputs, a precision class, and the elements that the kernel's dropout kept."""
     checks: OperatorChecks
     check_gradient: GradientCheck | None = None
+    input_kinds: Mapping[str, InputKind] = field(default_factory=dict)
     _oracles: dict[tuple[str, bytes], BoundedOracle] = field(default_factory=dict, init=False)
 
     def oracle(self, precision: str, kept: Values | None) -> BoundedOracle:
@@ -57,6 +71,31 @@ class PreparedCase:
                 self._oracles.clear()
             self._oracles[key] = self.make_oracle(self.inputs, precision, kept)
         return self._oracles[key]
+
+    def with_result_dtypes(self, declared: Mapping[str, str]) -> Self:
+        """The case for a kernel with these dtypes, each a dtype's name or an input's."""
+        inputs, arrays = self.inputs, self.inputs.call.arrays
+        named = {name: arrays[to].dtype if to in arrays else to for name, to in declared.items()}
+        dtypes = {
+            name: to for name, to in named.items() if name in inputs.outputs and to in FORMATS
+        }
+        if not dtypes:
+            return self
+        cotangents = {
+            n: x.astype(dtypes.get(n, x.dtype), copy=False) for n, x in inputs.cotangents.items()
+        }
+        # A wider result may still be rounded as the contract allows.
+        narrower = {
+            name: to
+            for name, to in dtypes.items()
+            if FORMATS[to].bits < FORMATS[inputs.outputs[name].dtype].bits
+        }
+        judged = replace(inputs, cotangents=cotangents, result_dtypes=narrower)
+        return replace(
+            self,
+            inputs=replace(judged, result_dtypes=dtypes),
+            make_oracle=lambda _, *setting: self.make_oracle(judged, *setting),
+        )
 
     def gradient_mistake(
         self, path: str, kept: Values | None, suspect: tuple[int, ...] | None = None

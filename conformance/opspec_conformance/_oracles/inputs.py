@@ -1,6 +1,7 @@
 """One call to judge, as NumPy arrays."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +31,8 @@ class Inputs:
     """With "interleaved", another call comes between the two passes. With "refilled", an
     earlier one sees the same arrays while they hold other values. With "traced" or "compiled",
     the call is in a graph."""
+    result_dtypes: Mapping[str, str] = field(default_factory=dict)
+    """The outputs that have another dtype than the contract's."""
 
     @cached_property
     def call(self) -> Call:
@@ -51,7 +54,10 @@ class Inputs:
     def outputs(self) -> dict[str, ArrayInfo]:
         """Every array that is judged: the results, then the gradients."""
         gradients = {gradient_name(path): self.call.arrays[path] for path in self.needs}
-        return arrays_of(self.results) | gradients
+        return {
+            name: replace(info, dtype=self.result_dtypes.get(name, info.dtype))
+            for name, info in (arrays_of(self.results) | gradients).items()
+        }
 
 
 def numpy_call(contract: Contract, arguments: Arguments) -> Call:

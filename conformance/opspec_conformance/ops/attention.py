@@ -14,7 +14,7 @@ from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import FORMATS
 from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance._tolerances.rules import MARGIN
-from opspec_conformance.ops import _attending, _flash
+from opspec_conformance.ops import _attending, _flash, _input_kinds
 
 EDGE_VALUES = (
     *("zeros", "zero_v", "sparse", "constant_v", "high", "low", "rising", "overflow"),
@@ -202,6 +202,7 @@ CORRECT = [
         xp={"kept": _flash.own_dropout},
     ),
 ]
+INPUT_KINDS = _input_kinds.OF_SCORES
 CASES = Cases(
     FACTORS,
     build,

@@ -19,7 +19,7 @@ from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_S
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance._tolerances.mask_statistics import Mask
-from opspec_conformance.ops import _attending, _flash, _scores
+from opspec_conformance.ops import _attending, _flash, _input_kinds, _scores
 from opspec_conformance.ops.linear import weight_as
 
 OPTIONS = ("heads", "scorer", "q_compose", "causal", "dropout", "seed")
@@ -234,6 +234,7 @@ MISTAKES = (
 )
 
 CORRECT = [ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("einsum", forward=with_einsum)]
+INPUT_KINDS = _input_kinds.OF_SCORES
 CASES = Cases(
     FACTORS,
     build,

@@ -11,7 +11,7 @@ from opspec_conformance._cases.factors import Choice, option, size
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import TestKernel
 from opspec_conformance._tolerances.formats import FORMATS, Values
-from opspec_conformance.ops import _losses, _rows
+from opspec_conformance.ops import _input_kinds, _losses, _rows
 
 EDGE_VALUES = ("high", "low", "equal", "zeros", "sure", "mistaken", "rising", "-inf", "nan")
 
@@ -88,6 +88,7 @@ def from_logsumexp(
 
 
 CORRECT = [ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("logsumexp", forward=from_logsumexp)]
+INPUT_KINDS = _input_kinds.OF_LOSSES
 CASES = Cases(
     FACTORS,
     build,

@@ -13,7 +13,7 @@ from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
-from opspec_conformance.ops import _losses
+from opspec_conformance.ops import _input_kinds, _losses
 from opspec_conformance.ops.cross_entropy import from_logsumexp
 from opspec_conformance.ops.linear import weight_as
 
@@ -120,6 +120,7 @@ CORRECT = [
     PLAIN_LOOPS,
     TestKernel("unfused", forward=unfused, gradient=unfused_gradient),
 ]
+INPUT_KINDS = _input_kinds.OF_LOSSES
 CASES = Cases(
     FACTORS,
     build,

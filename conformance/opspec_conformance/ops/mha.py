@@ -15,7 +15,7 @@ from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_S
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance._tolerances.mask_statistics import Mask
-from opspec_conformance.ops import _attending, _flash
+from opspec_conformance.ops import _attending, _flash, _input_kinds
 from opspec_conformance.ops.linear import weight_as
 
 MAPS = ("query", "key", "value", "output")
@@ -180,6 +180,7 @@ CORRECT = [
     PLAIN_LOOPS,
     TestKernel("flash", forward=flash, xp={"kept": _flash.own_dropout}),
 ]
+INPUT_KINDS = _input_kinds.OF_SCORES
 CASES = Cases(
     FACTORS,
     build,

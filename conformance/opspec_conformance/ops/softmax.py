@@ -16,7 +16,7 @@ from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_S
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance._tolerances.rules import MARGIN
-from opspec_conformance.ops import _rows, _scores
+from opspec_conformance.ops import _input_kinds, _rows, _scores
 
 EDGE_VALUES = (
     *("high", "low", "equal", "zeros", "sparse", "tiny", "spike", "rising", "falling"),
@@ -181,6 +181,7 @@ def scaled_bias(a: Arguments) -> Arguments:
 
 
 CORRECT = [ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("online", forward=online)]
+INPUT_KINDS = _input_kinds.OF_SCORES
 CASES = Cases(
     FACTORS,
     build,

@@ -179,6 +179,9 @@ class TorchFramework(Framework):
     def stop_gradient(self, array: Tensor) -> Tensor:
         return array.detach()
 
+    def overwritable(self, array: Tensor) -> Tensor:
+        return array.detach().copy_(array)  # The copy moves nothing, and its result is no leaf.
+
     def custom_gradient(
         self,
         forward: autograd.Forward,
