@@ -1,26 +1,37 @@
-"""A worker process, which is replaced whenever it dies or hangs."""
+"""A worker process, which is replaced whenever it dies or hangs.
+
+The run starts a `guardian`, which starts the `worker_loop`. That is a fresh Python, since
+frameworks do not survive a fork, and it never runs the parent's `__main__`.
+"""
 
 import asyncio
-import faulthandler
+import json
 import logging
-import multiprocessing
 import os
+import pickle
 import signal
-import tempfile
+import subprocess
+import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import IO, Any, TypeAlias, TypeVar
 
-from pebble import ProcessExpired, ProcessPool
+import cloudpickle
+import psutil
 
 from opspec_conformance._results import Status
+from opspec_conformance._runner import guardian, worker_loop
+from opspec_conformance._runner.printed import Printed
 
 _T = TypeVar("_T")
+_Reply: TypeAlias = tuple[bytes, str | None, str]
 
 LOAD_TIMEOUT = 300.0
-_MOST_LINES = 8
-_SIGKILL = 9  # Windows has no name for it.
+_STOP_SECONDS = 10
+_SIGKILL, _LAST_SIGNAL = 9, 31  # Windows has no names for them.
 
 
 def cores() -> int:
@@ -35,41 +46,52 @@ class WorkerError(Exception):
         self.status, self.printed, self.is_fatal = status, printed, is_fatal
 
 
+class WorkerTraceback(Exception):
+    """The cause of an exception from a worker. Its message is the traceback there."""
+
+
 class WorkerProcess:
     """The process starts at the first call. It, and each replacement, first runs `setup`."""
 
     def __init__(self, setup: Callable[[], None] | None = None) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="opspec-")
-        self._log, self._setup = Path(self._folder.name, "output"), setup
-        self._log.touch()
+        self._setup, self._printed = setup, Printed()
+        self._process: _Process | None = None
+        self._preparations: list[Future[_Reply]] = []
         self._loaded: dict[object, Any] = {}
-        self._pool = self._new_pool()
 
     def close(self) -> None:
-        with self._folder:
-            self._stop()
+        with self._printed.file:
+            self.restart()
 
     def restart(self) -> None:
         """End the process, which frees its device. The next call starts another."""
-        self._stop()
-        self._pool = self._new_pool()
+        process, self._process = self._process, None
+        self._loaded.clear()
+        if process:
+            process.stop()
 
     def begin(self, function: Callable[..., None], *args: Any) -> None:
         """Give it work that nobody waits for. Calls come after it."""
-        self._pool.schedule(_guarded, (function, *args), timeout=LOAD_TIMEOUT)
+        reply = self._started().send(cloudpickle.dumps((_attempt, (function, *args))))
+        self._preparations.append(reply)
 
     async def call(self, timeout: float, function: Callable[..., _T], *args: Any) -> _T:
-        """Raises what `function` raises, or `WorkerError` if the process dies or hangs."""
-        os.truncate(self._log, 0)
-        future = self._pool.schedule(_guarded, (function, *args), timeout=timeout)
+        """Raises what `function` or `setup` raises, or `WorkerError` if the process dies or hangs.
+
+        To cancel it ends the process.
+        """
+        request = cloudpickle.dumps((function, args))
+        self._printed.clear()
+        process = self._started()
         try:
-            return await asyncio.wrap_future(future)
-        except TimeoutError:
-            error = WorkerError("timeout", f"it was stopped after {timeout:g} s")
-        except ProcessExpired as death:
-            error = WorkerError("crashed", f"it ended the process: {_death(death.exitcode)}")
-        self._loaded.clear()
-        raise error
+            while self._preparations:  # They are not on this call's clock.
+                _unpacked(await _within(LOAD_TIMEOUT, self._preparations.pop(0)))
+            reply = await _within(timeout, process.send(request))
+        except BaseException:
+            if process is self._process:
+                self.restart()
+            raise
+        return _unpacked(reply)
 
     async def load(self, function: Callable[[str], _T], backend: str) -> _T:
         """Call `function` once in each process, so that no job's time limit covers imports."""
@@ -79,53 +101,100 @@ class WorkerProcess:
 
     def printed(self) -> str:
         """The end of the last call's output, with the innermost frames if the call crashed."""
-        text = self._log.read_text(errors="replace")
-        before, fatal, stack = text.rpartition("Fatal Python error")
-        if not fatal:
-            return "\n".join(text.splitlines()[-_MOST_LINES:])
-        frames = [line.strip() for line in stack.splitlines() if line.startswith("  File")]
-        return "\n".join([*before.splitlines()[-_MOST_LINES:], *frames[:2]])
+        return self._printed.end()
 
-    def _new_pool(self) -> ProcessPool:
-        spawn: Any = multiprocessing.get_context("spawn")  # Frameworks do not survive a fork.
-        return ProcessPool(1, initializer=_start, initargs=[self._log, self._setup], context=spawn)
-
-    def _stop(self) -> None:
-        self._pool.stop()  # type: ignore[no-untyped-call]
-        self._pool.join()
-        self._loaded.clear()
+    def _started(self) -> "_Process":
+        if self._process is None:
+            request = cloudpickle.dumps((_start, (self._setup,)))
+            self._process = _Process(self._printed.file)
+            self._preparations = [self._process.send(request)]
+        return self._process
 
 
-def _start(log: Path, setup: Callable[[], None] | None) -> None:
-    """In the worker: send all output to `log`, and die with the parent, however that ends."""
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
-    faulthandler.enable(all_threads=False)
-    # Under "spawn", a lock that a library makes has a name, and is reported as leaked at the end.
-    multiprocessing.set_start_method(None, force=True)
+class _Process:
+    """One life of a worker. A thread does the talking, since a pipe may block either way."""
+
+    def __init__(self, output: IO[bytes]) -> None:
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        python = [sys.executable, *flags, "-P"]
+        worker = [*python, worker_loop.__file__, guardian.PATH_VARIABLE]
+        self._guardian = subprocess.Popen(
+            [*python, guardian.__file__, str(os.getpid()), *worker],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            env=os.environ | {guardian.PATH_VARIABLE: json.dumps(list(map(str, sys.path)))},
+            start_new_session=True,  # What kills the run's process group must spare it.
+        )
+        self._requests: SimpleQueue[tuple[bytes, Future[_Reply]] | None] = SimpleQueue()
+        threading.Thread(target=self._talk, daemon=True).start()
+
+    def send(self, request: bytes) -> Future[_Reply]:
+        reply: Future[_Reply] = Future()
+        reply.set_running_or_notify_cancel()
+        self._requests.put((request, reply))
+        return reply
+
+    def stop(self) -> None:
+        self._requests.put(None)
+        if sys.platform == "win32":  # There the guardian gets no signal that it could handle.
+            with suppress(psutil.Error):
+                guardian.end_descendants(self._guardian.pid)
+        for _ in range(_STOP_SECONDS):  # While it starts, it may still ignore the signal.
+            self._guardian.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._guardian.wait(1)
+                return
+        self._guardian.kill()
+
+    def _talk(self) -> None:
+        requests, replies = self._guardian.stdin, self._guardian.stdout
+        assert requests is not None
+        assert replies is not None
+        with suppress(OSError), requests, replies:
+            any(line.endswith(worker_loop.READY) for line in replies)
+            for request, reply in iter(self._requests.get, None):
+                try:
+                    pickle.dump(request, requests)
+                    requests.flush()
+                    reply.set_result(pickle.load(replies))
+                except (OSError, EOFError, pickle.UnpicklingError):
+                    death = _death(self._guardian.wait())
+                    reply.set_exception(WorkerError("crashed", f"it ended the process: {death}"))
+
+
+async def _within(timeout: float, reply: Future[_Reply]) -> _Reply:
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(reply), timeout)
+    except TimeoutError:
+        raise WorkerError("timeout", f"it was stopped after {timeout:g} s") from None
+
+
+def _unpacked(reply: _Reply) -> Any:
+    pickled, summary, traceback = reply
+    if summary is None:
+        return pickle.loads(pickled)
+    try:
+        error = pickle.loads(pickled)
+    except Exception:  # Its class is only in the worker, or cannot be rebuilt from its arguments.
+        error = RuntimeError(f"it raised {summary}")
+    raise error from WorkerTraceback(traceback)
+
+
+def _start(setup: Callable[[], None] | None) -> None:
     logging.getLogger("opspec").disabled = True
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
     if setup:
         setup()
 
 
-def _guarded(function: Callable[..., _T], *args: Any) -> _T:
-    try:
-        return function(*args)
-    except (SystemExit, TimeoutError) as error:  # The parent would take these for its own.
-        raise RuntimeError(f"it raised {error!r}") from None
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+def _attempt(function: Callable[..., None], *args: Any) -> None:
+    with suppress(Exception, SystemExit):
+        function(*args)
 
 
 def _death(code: int) -> str:
-    if code >= 0:
+    number = -code if code < 0 else code - guardian.SIGNALLED
+    if not 0 < number <= _LAST_SIGNAL or sys.platform == "win32":
         return f"exit status {code}"
-    hint = ", as when memory runs out" if -code == _SIGKILL else ""
-    return f"{signal.strsignal(-code)}{hint}"
+    hint = ", as when memory runs out" if number == _SIGKILL else ""
+    return f"{signal.strsignal(number)}{hint}"
