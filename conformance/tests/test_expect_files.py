@@ -74,3 +74,39 @@ def test_a_written_file_reads_back_whatever_the_kernels_are_called(statuses):
 def test_a_bad_file_names_the_cause(statuses, content, message):
     with pytest.raises(ValueError, match=message):
         statuses(content)
+
+
+@pytest.mark.parametrize("backend", ["my src/k.py:softmax", "./my src/k.py:softmax", "check"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "my src/k.py:softmax",
+        "'my src/k.py:softmax/softmax'",
+        "'./my src/../my src/k.py:softmax'",
+        "'{folder}/my src/k.py:softmax'",
+        "*/k.py:soft*",
+    ],
+)
+def test_any_path_to_a_file_names_its_kernel(statuses, tmp_path, monkeypatch, backend, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my src").mkdir()
+    (tmp_path / "my src/k.py").touch()
+    results = [
+        result(5, "failed", backend, "softmax"),
+        result(5, "failed", "other/j.py:softmax", "softmax"),
+        result(5, "failed", "check", "another"),
+    ]
+    line = f"failed {name.format(folder=tmp_path)} softmax/float32/width=5"
+    assert statuses(line, results) == ["expected", "failed", "failed"]
+    assert statuses(as_expect_file(results), results) == ["expected"] * 3
+
+
+def test_a_case_that_was_not_judged_keeps_its_line(statuses):
+    results = [result(5, "unjudged"), result(6, "passed")]
+    assert statuses("failed softmax/*", results) == ["unjudged", "passed"]
+
+
+def test_excusing_fails_nothing(tmp_path):
+    (tmp_path / "known").write_text("failed softmax/float32/width=5\nsoftmax/float32/width=7")
+    excused = Expectations(tmp_path / "known").excused(RESULTS)
+    assert [each.status for each in excused] == ["expected", "declined", "passed"]

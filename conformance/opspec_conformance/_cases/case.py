@@ -4,11 +4,15 @@ An id is `OP/DTYPE/FACTOR=VALUE,...`, with "plain" if every factor is at its bas
 `@SEED` after it unless the seed is 0.
 """
 
+import math
 import re
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
+
+import numpy as np
 
 from opspec import Contract
 from opspec._base.suggestions import nearest
@@ -20,13 +24,16 @@ from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._judge.prepared_case import PreparedCase
 from opspec_conformance._oracles.evaluation import ContractError
 from opspec_conformance._oracles.inputs import Inputs, numpy_call
-from opspec_conformance._tolerances.formats import FORMATS
+from opspec_conformance._tolerances.formats import FORMATS, Values
 
 LARGEST_COST = 2**26
 """Deriving tolerances takes about 200 bytes for each unit of cost."""
 
 _SMALL_COST = 16_000
 _FREE_REPEATS = 256
+_ELEMENTS_A_COST = 4  # Attention discounts its inputs so, beside its scores.
+_LONGEST_ID = 1000
+_LONGEST_SHOWN = 60
 _WORDS = {"none": None, "true": True, "false": False}
 
 
@@ -45,7 +52,7 @@ class Case:
 
     @cached_property
     def id(self) -> str:
-        factors = ",".join(f"{name}={as_text(value)}" for name, value in self.non_defaults.items())
+        factors = _spelt(self.non_defaults)
         return f"{self.contract.name}/{self.dtype}/{factors or 'plain'}" + (
             f"@{self.seed}" if self.seed else ""
         )
@@ -70,32 +77,51 @@ class Case:
     @lru_cache(4096)
     def parse(cls, text: str, own: Contract | None = None) -> "Case":
         """`own` is a contract that need not be installed."""
-        match = re.fullmatch(r"(\w+)/(\w+)/([^@]+)(?:@(\d+))?", text.strip())
+        if len(text) > _LONGEST_ID:
+            raise ValueError(
+                f"{_shown(text)} is not a case id: it has {len(text):,} characters. "
+                f"Use at most {_LONGEST_ID:,}."
+            )
+        match = re.fullmatch(r"(\w+)/(\w+)/([^@]+)(?:@([0-9]+))?", text.strip())
         if match is None:
-            raise ValueError(f"{text!r} is not a case id. One reads softmax/float32/width=17.")
+            raise ValueError(
+                f"{text!r} is not a case id. One reads softmax/float32/width=17, or "
+                "softmax/float32/plain@3 with a seed."
+            )
         op, dtype, factors, seed = match.groups()
         contract = own if own and own.name == op else registry.contract(op)
         suite = suite_for(contract)
         space = suite.space
         if dtype not in suite.cases.dtypes:
             raise ValueError(f"In the case {text}: {nearest('dtype', dtype, suite.cases.dtypes)}")
-        choice = space.baseline
+        given: Choice = {}
         for item in [] if factors == "plain" else factors.split(","):
             name, _, value = item.partition("=")
             if name not in space.factors:
                 raise ValueError(f"In the case {text}: {nearest('factor', name, space.factors)}")
+            if name in given:
+                raise ValueError(f"In the case {text}: {name} is given twice. Keep one value.")
             listed = {as_text(own): own for own in space.factors[name].values}
-            choice[name] = listed.get(value, from_text(value))
-            check_value(name, space.factors[name], choice[name])
-        if not space.allows(choice):
-            raise ValueError(f"{text} is not a case: its factors do not go together.")
-        case = cls(contract, dtype, space.non_defaults(choice), int(seed or 0))
+            given[name] = listed.get(value, from_text(value))
+            check_value(name, space.factors[name], given[name])
+        case = cls(contract, dtype, space.non_defaults(space.baseline | given), int(seed or 0))
+        with _blaming_unusual_values(case):
+            is_allowed = space.allows(space.baseline | given)
+        if not is_allowed:
+            raise ValueError(
+                f"{text} is not a case: its factors do not go together. "
+                f"Change {_spelt(_clashing(space, given), ' or ')}."
+            )
         check_cost(case)
         return case
 
     def build(self) -> Inputs:
+        with _blaming_unusual_values(self):
+            return self._inputs()
+
+    def _inputs(self) -> Inputs:
         contract, choice = self.contract, self.space.resolved(self.choice)
-        draw = Draw(self.id, self.dtype, choice)
+        draw = _BoundedDraw(self, choice)
         arguments = contract.bind((), suite_for(contract).cases.build(choice, draw))
         arguments = map_arrays(lambda _, array: draw.laid_out(array), arguments)
         call = numpy_call(contract, arguments)
@@ -133,28 +159,121 @@ def check_dtype(dtype: str) -> None:
 
 
 def check_cost(case: Case) -> None:
-    cost = case.cost * max(case.choice.get("repeats", 0) // _FREE_REPEATS, 1)
+    with _blaming_unusual_values(case):
+        cost = case.cost * max(case.choice.get("repeats", 0) // _FREE_REPEATS, 1)
+    choice = case.space.resolved(case.choice)
+    # An empty axis makes the product 0, but the arrays that lack that axis are as large as ever.
+    if empty := [n for n in _sizes(case) if choice[n] == 0 and n != "repeats"]:
+        with suppress(Exception):  # The operator's `cost` was promised only valid choices.
+            cost = max(cost, case.space.cost(choice | dict.fromkeys(empty, 1)))
     if cost > LARGEST_COST:
-        raise ValueError(
-            f"The case {case.id} has about {cost:,} elements, and tolerances are derived for "
-            f"at most {LARGEST_COST:,}. Use smaller sizes."
-        )
+        raise _too_large(case, cost)
 
 
 def check_value(name: str, factor: Factor, value: Any) -> None:
     """A word must be one of the factor's values, but any number of the right type will do."""
-    takes_fractions = any(type(own) is float for own in factor.values)
+    if remedy := _remedy(factor.values, value, factor.is_size):
+        raise ValueError(f"{name} cannot be {_shown(value)} in a case. Use {remedy}.")
 
-    def kind(value: Any) -> Any:
-        if factor.is_size and type(value) is int and value >= 0:
+
+def _remedy(values: Sequence[Any], value: Any, is_size: bool) -> str | None:
+    """What to use in place of `value`, unless it is like one of `values`."""
+    takes_fractions = any(type(own) is float for own in values)
+
+    def kind(value: Any) -> str:
+        if is_size and type(value) is int and value >= 0:
             return "a whole number"
-        if not factor.is_size and type(value) in (int, float):
+        if not is_size and type(value) in (int, float):
             return "a number" if type(value) is float or takes_fractions else "an integer"
-        return "a pair" if isinstance(value, tuple) else repr(value)
+        return "a pair" if isinstance(value, tuple) else _shown(value)
 
-    kinds = dict.fromkeys(map(kind, factor.values))
+    kinds = dict.fromkeys(map(kind, values))
     if kind(value) not in kinds:
-        raise ValueError(f"{name} cannot be {value!r} in a case. Use {' or '.join(kinds)}.")
+        return " or ".join(kinds)
+    if value in values:
+        return None
+    if isinstance(value, tuple):
+        parts = [part for own in values if isinstance(own, tuple) for part in own]
+        remedies = (_remedy(parts, part, is_size) for part in value)
+        return next((f"{remedy} for each part" for remedy in remedies if remedy), None)
+    if is_size and type(value) is int and value > LARGEST_COST:
+        return f"smaller sizes: an array may have at most {LARGEST_COST:,} elements"
+    if type(value) is int and not -(2**63) <= value < 2**64:
+        return "an integer that fits in 64 bits"
+    return "a finite number" if type(value) is float and not math.isfinite(value) else None
+
+
+def _too_large(case: Case, elements: int) -> ValueError:
+    return ValueError(
+        f"The case {case.id} has about {elements:,} elements, and tolerances are derived for at "
+        f"most {LARGEST_COST:,}. Use smaller sizes than {_spelt(_unusual(case) or _sizes(case))}."
+    )
+
+
+class _BoundedDraw(Draw):
+    """It refuses a huge array before making it, since an operator's `cost` may overlook an axis."""
+
+    def __init__(self, case: Case, choice: Choice) -> None:
+        super().__init__(case.id, case.dtype, choice)
+        self._case = case
+
+    def normal(self, shape: tuple[int, ...], spread: float = 1.0, mean: float = 0.0) -> Values:
+        return super().normal(self._checked(shape), spread, mean)
+
+    def chance(self, shape: tuple[int, ...], probability: float) -> Values:
+        return super().chance(self._checked(shape), probability)
+
+    def _checked(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        elements = math.prod(map(int, np.atleast_1d(shape)))
+        if elements > LARGEST_COST and elements > _ELEMENTS_A_COST * self._case.cost:
+            raise _too_large(self._case, elements)
+        return shape
+
+
+@contextmanager
+def _blaming_unusual_values(case: Case) -> Iterator[None]:
+    """An operator's cases were written for the values that its factors list. Others may fail."""
+    try:
+        yield
+    except Exception as error:
+        unusual = _unusual(case)
+        if not unusual or isinstance(error, ContractError) or case.id in str(error):
+            raise
+        usual = {name: case.space.factors[name].baseline for name in unusual}
+        raise ValueError(
+            f"The case {case.id} cannot be made: {str(error).rstrip('.')}. Change "
+            f"{_spelt(unusual, ' or ')}, as to {_spelt(usual, ' or ')}."
+        ) from error
+
+
+def _unusual(case: Case) -> Choice:
+    factors = case.space.factors
+    return {n: value for n, value in case.non_defaults.items() if value not in factors[n].values}
+
+
+def _sizes(case: Case) -> Choice:
+    return {n: value for n, value in case.choice.items() if case.space.factors[n].is_size}
+
+
+def _clashing(space: Space, given: Choice) -> Choice:
+    """The factors without any one of which it would be a case, or else all of them."""
+    found = {}
+    for name, value in given.items():
+        with suppress(Exception):
+            if space.allows(space.baseline | given | {name: space.factors[name].baseline}):
+                found[name] = value
+    return found or given
+
+
+def _spelt(choice: Choice, joint: str = ",") -> str:
+    return joint.join(f"{name}={as_text(value)}" for name, value in choice.items())
+
+
+def _shown(value: Any) -> str:
+    if type(value) is int and value.bit_length() > 128:  # Python refuses to print the longest.
+        return f"a number of about {math.log10(abs(value)):.0f} digits"
+    text = repr(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
 
 
 def as_text(value: Any) -> str:
@@ -166,7 +285,7 @@ def as_text(value: Any) -> str:
 def from_text(text: str) -> Any:
     if ".." in text:
         return tuple(map(from_text, text.split("..")))
-    if re.match(r"-?\d", text):
+    if text.isascii() and re.match(r"-?\d", text):
         for number in (int, float):
             with suppress(ValueError):
                 return number(text)

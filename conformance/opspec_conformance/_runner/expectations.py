@@ -1,22 +1,28 @@
 """Known failures and declines, from an `--expect` file.
 
 Each line is `[failed|declined] [BACKEND[/KERNEL]] CASE`, and `#` starts a comment. What a line
-leaves out matches anything, as does `*` in a name or a case.
+leaves out matches anything, as does `*` in a name or a case. BACKEND may be
+`FILE.py:NAME`, where any path to the same file will do.
 """
 
+import os
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 
+from opspec import Contract
 from opspec_conformance import scenarios
 from opspec_conformance._against.variations import Variation
 from opspec_conformance._cases.case import Case
 from opspec_conformance._results import AGAINST, Finding, Result, Rule
 
 _OUTCOMES = ("failed", "declined")
+_FROM_PYTHON = "check"
+"""The backend of a result of `check`, which knows its kernel's name but no file."""
 
 
 @dataclass(frozen=True)
@@ -26,16 +32,29 @@ class _Entry:
     kernel: str
     case: str
 
-    def covers(self, result: Result) -> bool:
-        kernel = f"{result.backend}/{result.kernel}"
-        return _matches(kernel, self.kernel) and _matches(result.case, self.case)
-
     def expects(self, result: Result) -> bool:
         return _outcome(result) is not None and self.outcome in (None, _outcome(result))
 
 
 def _matches(text: str, pattern: str) -> bool:
     return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
+
+
+def _names(pattern: str, backend: str, kernel: str) -> bool:
+    """Whether a line's `BACKEND[/KERNEL]` means this kernel."""
+    _, is_file, name = pattern.partition(".py:")
+    if is_file and backend == _FROM_PYTHON:
+        return _matches(kernel, name.split("/", 1)[-1])
+    return any(
+        _matches(spelt(text), spelt(pattern))
+        for text in (backend, f"{backend}/{kernel}")
+        for spelt in (str, _with_real_path)
+    )
+
+
+def _with_real_path(name: str) -> str:
+    stem, is_file, rest = name.partition(".py:")
+    return f"{os.path.realpath(f'{stem}.py')}:{rest}" if is_file else name
 
 
 def _outcome(result: Result) -> str | None:
@@ -45,65 +64,91 @@ def _outcome(result: Result) -> str | None:
     return None if result.status in ("passed", "unjudged") else "failed"
 
 
+def _is_open(result: Result) -> bool:
+    """Whether its values were not judged, so that a listed failure may still be there."""
+    return result.status == "unjudged" or (result.is_partial and result.share is None)
+
+
 class Expectations:
-    def __init__(self, path: Path) -> None:
+    """`own` is a contract that need not be installed. Messages call the file by `name`."""
+
+    def __init__(self, path: Path, own: Contract | None = None, name: str = "--expect") -> None:
         self._path = path
+        self._names = cache(_names)  # It looks at the disk, and results are many.
+        given = f"{name}{path}" if name.endswith("=") else f"{name} {path}"
         self._by_case: dict[str, list[_Entry]] = defaultdict(list)  # Patterns are under "*".
         try:
             lines = path.read_text(encoding="utf-8-sig").splitlines()
         except OSError as error:
-            raise ValueError(f"--expect {path} cannot be read: {error.strerror}.") from None
+            raise ValueError(f"{given} cannot be read: {error.strerror}.") from None
         except UnicodeDecodeError:
-            raise ValueError(f"--expect {path} is not UTF-8 text. Save it as UTF-8.") from None
+            raise ValueError(f"{given} is not UTF-8 text. Save it as UTF-8.") from None
         for number, line in enumerate(lines, 1):
             try:
                 if words := shlex.split(line, comments=True):
-                    entry = _parse(number, words)
+                    entry = _parse(number, words, own)
                     self._by_case["*" if "*" in entry.case else entry.case].append(entry)
             except ValueError as error:
                 raise ValueError(f"{path}, line {number}: {error}") from None
 
+    def excused(self, results: Sequence[Result]) -> list[Result]:
+        """Excuse listed failures, and change nothing else."""
+        return [_excused(result, self._covering(result)) for result in results]
+
     def applied(self, results: Sequence[Result]) -> list[Result]:
         """Excuse listed failures. Fail unlisted declines, and passes that a line says fail."""
-        covering = [
-            [e for key in ("*", r.case) for e in self._by_case.get(key, ()) if e.covers(r)]
-            for r in results
-        ]
-        pairs = list(zip(results, covering, strict=True))
-        confirmed = {e for result, entries in pairs for e in entries if e.expects(result)}
+        pairs = [(result, self._covering(result)) for result in results]
+        confirmed = {e for r, entries in pairs for e in entries if e.expects(r) or _is_open(r)}
         judged = []
         for result, entries in pairs:
             stale = [entry for entry in entries if entry not in confirmed]
             if any(entry.expects(result) for entry in entries):
-                result = replace(result, status="expected") if result.is_failure else result
+                result = _excused(result, entries)
             elif _outcome(result) == "declined":
                 message = f"{self._path} does not list this decline: {result.note}"
                 result = _failed(result, Rule.NEW_DECLINE, message)
-            elif stale and not result.is_failure:
+            elif stale and result.status == "passed":
                 confirmed.update(stale)  # Each stale line is reported once.
                 message = f"it now passes. Remove line {stale[0].line} of {self._path}."
                 result = _failed(result, Rule.NOW_PASSES, message)
             judged.append(result)
         return judged
 
+    def _covering(self, result: Result) -> list[_Entry]:
+        return [
+            entry
+            for key in ("*", result.case)
+            for entry in self._by_case.get(key, ())
+            if self._names(entry.kernel, result.backend, result.kernel)
+            if _matches(result.case, entry.case)
+        ]
+
+
+def _excused(result: Result, entries: Sequence[_Entry]) -> Result:
+    is_listed = result.is_failure and any(entry.expects(result) for entry in entries)
+    return replace(result, status="expected") if is_listed else result
+
 
 def _failed(result: Result, rule: Rule, message: str) -> Result:
     return replace(result, status="failed", findings=(Finding(rule, message),))
 
 
-def _parse(number: int, words: list[str]) -> _Entry:
+def _parse(number: int, words: list[str], own: Contract | None) -> _Entry:
     *rest, case = words
     outcome = rest.pop(0) if rest and rest[0] in _OUTCOMES else None
-    if len(rest) > 1:
+    kernel = " ".join(rest) or "*"
+    if len(rest) > 1 and not os.path.isfile(kernel.partition(".py:")[0] + ".py"):
         raise ValueError(
-            f"expected [failed|declined] [BACKEND[/KERNEL]] CASE, got {' '.join(words)!r}."
+            f"expected [failed|declined] [BACKEND[/KERNEL]] CASE, got {' '.join(words)!r}. "
+            "Quote a name that has spaces."
         )
-    kernel = rest[0] if rest else "*"
-    if case.startswith(AGAINST) and "*" not in case:
+    if "*" in case:
+        return _Entry(number, outcome, kernel, case)
+    if case.startswith(AGAINST):
         case = Variation.parse(case).id
-    elif "*" not in case:
-        case = (scenarios.parse if scenarios.is_variant(case) else Case.parse)(case).id
-    return _Entry(number, outcome, kernel if "/" in kernel else f"{kernel}/*", case)
+    else:
+        case = (scenarios.parse(case) if scenarios.is_variant(case) else Case.parse(case, own)).id
+    return _Entry(number, outcome, kernel, case)
 
 
 def as_expect_file(results: Iterable[Result]) -> str:
