@@ -1,6 +1,5 @@
 """Liger-Kernel's Triton kernels, each beside the PyTorch that it replaces."""
 
-import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, randn
 from torch.nn import functional as F
+
+from opspec_conformance import _interpreter
 
 from .pair import Pair
 
@@ -62,10 +63,7 @@ def pair(
 
 
 def pairs(dtype: str) -> Iterator[Pair]:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
-    from . import interpreter
-
-    interpreter.mend()
+    _interpreter.enable()
     from liger_kernel.transformers import functional as liger
 
     def liger_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
