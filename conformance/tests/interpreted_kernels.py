@@ -133,7 +133,13 @@ def test_python_means_what_it_does_to_the_compiler(x):
     total = 0.0
     for i in range(3):
         total += i.to(tl.float32)
-    return tl.where((x > 0 and x < 1) or not x > -1, max(x, 0.5), total)
+    is_kept = (x > 0 and x < 1) or not x > -1
+    return tl.where(is_kept, max(x, 0.5), total)
+
+
+@agrees(X.log(), X.log().nan_to_num(-1).clamp(-1, 0) + X.log().nan_to_num(-1).clamp(min=-1))
+def test_a_bound_replaces_nan(x):
+    return tl.clamp(x, -1, 0) + tl.maximum(x, -1)
 
 
 @agrees(X, X.log().nan_to_num(0), atol=1e-6)

@@ -14,7 +14,7 @@ import importlib.util
 import os
 import sys
 
-_VERSIONS = ("3.9",)
+_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 
 
 @functools.cache
@@ -30,8 +30,8 @@ def enable() -> None:
 
     if ".".join(triton.__version__.split(".")[:2]) not in _VERSIONS:
         raise ValueError(
-            f"Interpreting kernels needs Triton {' or '.join(_VERSIONS)}, and the interpreter of "
-            f"{triton.__version__} has other internals. {remedy}"
+            f"Interpreting kernels needs Triton {_VERSIONS[0]} to {_VERSIONS[-1]}, and the "
+            f"interpreter of {triton.__version__} has other internals. {remedy}"
         )
     from opspec_conformance._interpreter import (
         arithmetic,

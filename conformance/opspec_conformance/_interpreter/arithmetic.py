@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton._C.libtriton import interpreter as memory
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from opspec_conformance._interpreter.handles import Method, handle_of, is_bits, values_of, wrap
@@ -17,6 +18,11 @@ def mend() -> None:
     InterpreterBuilder.cast_impl = lambda _, x, dtype: handle_of(values_of(x), dtype)
     InterpreterBuilder.create_select = _select
     InterpreterBuilder.create_dot = _dot
+    # Older versions lack the first, and let NaN through the others.
+    InterpreterBuilder.get_bf16 = lambda _, value: handle_of(np.array([value]), tl.bfloat16)
+    InterpreterBuilder.create_minnumf = lambda builder, x, y: builder.binary_op(x, y, np.fmin)
+    InterpreterBuilder.create_maxnumf = lambda builder, x, y: builder.binary_op(x, y, np.fmax)
+    InterpreterBuilder.create_clampf = _clamp
 
 
 def _on_values(method: Method) -> Method:
@@ -41,6 +47,12 @@ def _widened(operand: Any) -> Any:
 
 def _select(builder: Any, condition: Any, x: Any, y: Any) -> Any:
     return TensorHandle(np.where(condition.data, x.data, y.data), y.dtype.scalar)
+
+
+def _clamp(builder: Any, x: Any, low: Any, high: Any, propagates_nan: Any) -> Any:
+    if propagates_nan.name == "NONE":
+        return builder.create_minnumf(builder.create_maxnumf(x, low), high)
+    return builder.ternary_op(x, low, high, np.clip)
 
 
 def _dot(builder: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
@@ -72,10 +84,10 @@ def _adding_values(atomic: Method) -> Method:
         while waiting.size:
             _, firsts = np.unique(pointers.data.flat[waiting], return_index=True)
             now, waiting = waiting[firsts], np.delete(waiting, firsts)
-            at, terms = (TensorHandle(h.data.flat[now], h.dtype) for h in (pointers, x))
-            old = builder.create_load(at, None, False)
-            builder.create_store(at, builder.create_fadd(old, terms), None)
-            before.flat[now] = old.data
+            at, is_on = pointers.data.flat[now], np.ones(now.size, bool)
+            before.flat[now] = old = memory.load(at, is_on, before.flat[now], before.dtype)
+            operands = (TensorHandle(bits, x.dtype) for bits in (old, x.data.flat[now]))
+            memory.store(at, builder.create_fadd(*operands).data, is_on)
         return TensorHandle(before, x.dtype.scalar)
 
     return mended

@@ -1,5 +1,6 @@
 """The interpreter's arrays, which hold the floats that NumPy lacks as their bits."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -38,14 +39,19 @@ def values_of(handle: Any) -> NDArray[Any]:
 def handle_of(values: NDArray[Any], dtype: Any) -> Any:
     """Rounded to nearest. As on a GPU, 8-bit floats saturate."""
     dtype = dtype.scalar
-    storage = interpreter._get_np_dtype(dtype)
+    storage = _storage(dtype.name)
     if not is_bits(dtype):
         return TensorHandle(values.astype(storage, copy=False), dtype)
     values, narrow = values.astype(np.float32, copy=False), _AS_BITS[dtype.name]
     if dtype.is_fp8():
-        largest = float(ml_dtypes.finfo(narrow).max)
+        largest = float(ml_dtypes.finfo(narrow).max)  # type: ignore[no-untyped-call]
         values = np.clip(values, -largest, largest)
     return TensorHandle(values.astype(narrow).view(storage), dtype)
+
+
+@functools.cache
+def _storage(name: str) -> Any:
+    return interpreter._get_np_dtype(tl.dtype(name))
 
 
 def tensor_of(handle: Any, is_scalar: bool = False) -> Any:

@@ -17,6 +17,7 @@ _MULTIPROCESSORS = 4
 def mend() -> None:
     driver.set_active(_InterpreterDriver())
     wrap(Autotuner, "prune_configs", _keeping_the_first)
+    Autotuner._bench = lambda *_, **__: [0.0]  # Older versions time even a single one.
 
 
 def _keeping_the_first(prune: Method) -> Method:

@@ -22,6 +22,7 @@ def mend() -> None:
     for function in (tl.zeros.fn, _uses_the_language):
         interpreter._patch_lang(function)
     interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
+    tl.tensor.__index__ = lambda x: int(x.handle.data.item())  # 3.6's fails on NumPy 2.4.
     # It triples the work on integers, for assertions that only a debug build makes.
     options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     interpreter_builder.options = options
@@ -33,7 +34,10 @@ def _uses_the_language() -> None:
     """The interpreter patches those of Triton's modules that a function's own module imports."""
 
 
-class _Transformer(interpreter.ASTTransformer):  # type: ignore[misc]
+class _Transformer(ast.NodeTransformer):
+    def visit_Module(self, node: ast.Module) -> ast.AST:
+        return interpreter.ASTTransformer().visit(self.generic_visit(node))
+
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
         match node.iter:
@@ -44,8 +48,8 @@ class _Transformer(interpreter.ASTTransformer):  # type: ignore[misc]
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         match node.func:
-            case ast.Name("min" | "max" as name) if not node.keywords:
-                return _call("extreme", ast.Constant(name), *node.args)
+            case ast.Name("min" | "max") if not node.keywords:
+                return _call("extreme", node.func, *node.args)
         return node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
@@ -74,12 +78,11 @@ class _AsCompiled:
             yield tensor_of(handle_of(np.array([index]), dtype), is_scalar=True)
 
     @staticmethod
-    def extreme(name: str, *operands: Any) -> Any:
+    def extreme(function: Callable[..., Any], *operands: Any) -> Any:
         """On tensors, `min` and `max` are elementwise."""
-        on_tensors, on_numbers = (tl.minimum, min) if name == "min" else (tl.maximum, max)
-        if not any(isinstance(x, tl.tensor) for x in operands):
-            return on_numbers(*operands)
-        return functools.reduce(on_tensors, operands)
+        if function in (min, max) and any(isinstance(x, tl.tensor) for x in operands):
+            return functools.reduce(tl.minimum if function is min else tl.maximum, operands)
+        return function(*operands)
 
     @staticmethod
     def logical(is_and: bool, *operands: Callable[[], Any]) -> Any:

@@ -17,8 +17,8 @@ from triton.runtime.jit import _normalize_ty
 
 from opspec_conformance._interpreter.handles import Method, handle_of, tensor_of, wrap
 
-MOST_STEPS = 300_000
-"""A step makes one array, and takes about 10 microseconds."""
+MOST_STEPS = 100_000
+"""A step makes one array, and takes 20 to 40 microseconds."""
 
 _ELEMENTS_A_STEP = 4096
 _SCALARS = {"fp16", "bf16", "fp32", "fp64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"}

@@ -55,7 +55,8 @@ def _sum(reduction: Any, x: Any) -> Any:
 def _extreme(reduction: Any, x: Any, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
     """NumPy's `nanmax` warns of a row that is all NaN, and its `nanargmax` raises."""
     values = _along_last(reduction, values_of(x.handle))
-    best = (np.fmax if val_reduce_op is np.nanmax else np.fmin).reduce(values, -1, keepdims=True)
+    choose = np.fmax if val_reduce_op in (np.max, np.nanmax) else np.fmin
+    best = choose.reduce(values, -1, keepdims=True)
     extreme = _reduced(reduction, x, handle_of(best, x.dtype))
     if idx_reduce_op is None:
         return extreme
