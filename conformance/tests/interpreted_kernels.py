@@ -128,6 +128,11 @@ def test_libdevice_under_each_name(x):
     return tanh(x) + exp(x) + power + tl.extra.libdevice.erfc(x) + libdevice.erfinv(x / 4)
 
 
+@agrees(X, X.tanh(), atol=1e-6)
+def test_an_approximate_instruction(x):
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
 @agrees(X, torch.where((X > 0) & (X < 1) | ~(X > -1), X.clamp(min=0.5), 3.0))
 def test_python_means_what_it_does_to_the_compiler(x):
     total = 0.0

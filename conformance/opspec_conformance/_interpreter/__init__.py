@@ -5,7 +5,8 @@
 - `tl.dot` never rounds to TF32, and fast or approximate functions are as exact as the others.
 - Programs run one after another, so there are no races, and `num_warps` means nothing.
 - The autotuner takes its first configuration.
-- Inline assembly and the rarer libdevice functions raise `NotImplementedError`.
+- The rarer libdevice functions, and inline assembly beyond one float32 instruction, raise
+  `NotImplementedError`.
 - Host code that calls `torch.cuda`, or reads a compiled kernel's registers, still needs a GPU.
 """
 

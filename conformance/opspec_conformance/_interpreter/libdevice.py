@@ -2,7 +2,9 @@
 
 import functools
 import math
+import re
 import statistics
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -94,11 +96,18 @@ _FUNCTIONS: dict[str, Method] = {
     "tgamma": _each(math.gamma),
     "cyl_bessel_i0": np.i0,
 }
+_INSTRUCTIONS: dict[str, Method] = {
+    **{name: _FUNCTIONS[name] for name in ("tanh", "sin", "cos", "rcp", "sqrt", "rsqrt")},
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "mov": np.positive,
+}
 
 
 def mend() -> None:
     """NVIDIA's module checks dtypes and broadcasts, as when compiling. The others become it."""
     InterpreterBuilder.create_extern_elementwise = _call
+    InterpreterBuilder.create_inline_asm = _assembly
     for name, function in list(vars(nvidia).items()):
         if tl.core.is_builtin(function):
             for module in (libdevice, nvidia, amd):
@@ -114,6 +123,22 @@ def _call(builder: Any, library: str, path: str, symbol: str, args: Any, to: Any
         return TensorHandle(np.nextafter(*arrays), to.scalar)
     wide = (x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays)
     return handle_of(_function(symbol)(*wide), to)
+
+
+def _assembly(builder: Any, text: str, constraints: str, args: Any, *_: Any) -> Any:
+    """One instruction on one float32, the usual way to reach the approximate functions."""
+    match = re.fullmatch(r"[\s{]*(\w+)(?:\.approx|\.ftz|\.rn)*\.f32\s+\$0,\s*\$1;[\s}]*", text)
+    if not (match and match[1] in _INSTRUCTIONS and args[0].dtype.scalar == tl.float32):
+        raise NotImplementedError("the interpreter cannot run this inline assembly")
+    return _Results(handle_of(_INSTRUCTIONS[match[1]](args[0].data), tl.float32))
+
+
+@dataclass
+class _Results:
+    only: Any
+
+    def get_result(self, index: int) -> Any:
+        return self.only
 
 
 @functools.cache
