@@ -125,7 +125,7 @@ def test_the_first_suggestion_is_the_mistake(op, fault, kernel):
 def test_an_unknown_fault_gets_no_guess_but_what_its_cases_share():
     def odd_rows(x):
         y = x.softmax(-1)
-        return y if x.shape[-1] % 8 == 0 else y * 1.07
+        return y if x.shape[-1] % 8 == 0 else y + 0.07 * y * y
 
     report = check("softmax", odd_rows, framework="torch", dtypes=["float32"])
     (cause,) = report.causes

@@ -19,7 +19,7 @@ from opspec_conformance._against.problem import Problem
 from opspec_conformance._against.reference import Reference, ReferenceFailed
 from opspec_conformance._against.variations import Scope, Variation
 from opspec_conformance._against.verdict import Verdict
-from opspec_conformance._diagnosis.causes import Cause
+from opspec_conformance._diagnosis.causes import Cause, harm
 from opspec_conformance._results import VALUE_RULES, Result, Rule
 
 _REMEDIES = {
@@ -206,8 +206,9 @@ class Run:
             remarks += self._matching.doubts() if is_example and cause.heat else ()
             cases = tuple(variation.id for variation in variations)
             shared = _description(scope, variations)
-            causes.append(replace(cause, cases=cases, shared=shared, remarks=remarks))
-        return causes
+            cause = replace(cause, cases=cases, shared=shared, remarks=remarks)
+            causes.append(replace(cause, on_ordinary_input=scope is Scope.OWN))
+        return sorted(causes, key=harm)
 
     def _about_the_control(self) -> Iterator[str]:
         if misses := sorted(self._control_ratios.items(), key=lambda miss: -miss[1][0]):

@@ -1,5 +1,8 @@
 """A kernel's failures, one entry for each cause."""
 
+import math
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,9 +10,19 @@ from opspec._kernels.bound import BoundKernel
 from opspec_conformance._cases.case import Case
 from opspec_conformance._diagnosis.fault_search import FaultSearch
 from opspec_conformance._diagnosis.grouping import Group, Grouper
-from opspec_conformance._diagnosis.heat_map import HeatMap, heat_map
-from opspec_conformance._results import UNJUDGED_RULES, VALUE_RULES, Result, Rule
-from opspec_conformance._test_kernels.kernel import Fault
+from opspec_conformance._diagnosis.heat_map import HeatMap
+from opspec_conformance._diagnosis.similarity import Rerun
+from opspec_conformance._diagnosis.symptoms import Grade, Symptom, grade, symptoms_of
+from opspec_conformance._diagnosis.traits import is_ordinary
+from opspec_conformance._results import LOST, UNJUDGED_RULES, VALUE_RULES, Result, Rule
+
+_MOST_LISTED = 4
+_WRONG, _CRASH, _ROUNDING, _UNSUPPORTED, _UNJUDGED = range(5)
+_HARMS = {
+    **dict.fromkeys((*LOST, Rule.NOT_RUN, Rule.STRAY_WRITE, Rule.INPUT_CHANGED), _CRASH),
+    **dict.fromkeys((Rule.RAISED, Rule.TYPE, Rule.DTYPE, Rule.DEVICE), _UNSUPPORTED),
+    **dict.fromkeys(UNJUDGED_RULES - {Rule.CONTRACT}, _UNJUDGED),
+}
 
 
 @dataclass(frozen=True)
@@ -24,8 +37,9 @@ class Suggestion:
 @dataclass(frozen=True)
 class Cause:
     smallest: Result
-    """The simplest case that shows it."""
+    """The simplest case that shows it. The first finding is the one that the cause is about."""
     cases: tuple[str, ...]
+    """A case with several things wrong is among those of several causes."""
     shared: str | None
     """What the failing cases have in common."""
     suggestion: Suggestion | None = None
@@ -34,7 +48,11 @@ class Cause:
     heat: HeatMap | None = None
     """Where the errors lie in the smallest case."""
     remarks: tuple[str, ...] = ()
-    """Sentences about precision, or about how to leave such cases out."""
+    """Sentences about the errors, about precision, or about how to leave such cases out."""
+    worst: Result | None = None
+    """The case whose error is the most times its tolerance, unless that is the smallest."""
+    on_ordinary_input: bool = True
+    """False if only edge cases show it at its gravest."""
 
 
 _CONTRACT_AT_FAULT = Suggestion(
@@ -45,114 +63,146 @@ _CONTRACT_AT_FAULT = Suggestion(
 )
 
 
-def causes_by_failure(causes: Sequence[Cause]) -> dict[tuple[tuple[str, ...], str], int]:
-    """The index of each failure's cause, by the failure's subject and case."""
-    return {
-        (cause.smallest.subject, case): index
-        for index, cause in enumerate(causes)
-        for case in cause.cases
-    }
+def harm(cause: Cause) -> tuple[int, bool, bool, int]:
+    """A sort key: wrong values, then crashes, then rounding, then unsupported input."""
+    rule = cause.smallest.findings[0].rule if cause.smallest.findings else Rule.SUITE_ERROR
+    level = _HARMS.get(rule, _WRONG)
+    if rule in VALUE_RULES:
+        shown = filter(None, (cause.smallest, cause.worst))
+        is_mild = all(grade(each.findings[0], each.dtype) == Grade.ROUNDING for each in shown)
+        level = _ROUNDING if is_mild or cause.within_relaxed else _WRONG
+    # A process that is lost heads a write to an input, however rare it is.
+    is_minor = rule in (Rule.INPUT_CHANGED, Rule.NOT_RUN)
+    is_rare = not cause.on_ordinary_input and level != _CRASH
+    is_convention = bool(cause.suggestion and cause.suggestion.is_convention)
+    return level, is_minor or is_rare, is_convention, -len(cause.cases)
+
+
+def causes_by_failure(causes: Sequence[Cause]) -> dict[tuple[tuple[str, ...], str], list[int]]:
+    """The indices of each failure's causes, by the failure's subject and case."""
+    indices: dict[tuple[tuple[str, ...], str], list[int]] = defaultdict(list)
+    for index, cause in enumerate(causes):
+        for case in cause.cases:
+            indices[cause.smallest.subject, case].append(index)
+    return dict(indices)
 
 
 def find_causes(results: Mapping[Case, Result]) -> list[Cause]:
-    """Group the failures among one kernel's results by their cases alone. This runs nothing."""
+    """Group the failures among one kernel's results by their findings alone. This runs nothing."""
     grouper = Grouper(results)
-    causes, failures = _owed_to_contract(grouper, results)
-    return _largest_first(causes + [_cause(group, results) for group in grouper.split(failures)])
+    causes, symptoms = _owed_to_contract(grouper)
+    return sorted(causes + [_cause(group, grouper) for group in grouper.split(symptoms)], key=harm)
 
 
 def can_be_diagnosed(result: Result) -> bool:
-    return result.status == "failed" and result.findings[0].rule not in UNJUDGED_RULES
+    return result.status == "failed" and not result.rules <= UNJUDGED_RULES
 
 
 def diagnose(kernel: BoundKernel, device: str, results: Mapping[Case, Result]) -> list[Cause]:
     """Group the failures by their mistakes, where running the kernel again reveals those."""
-    grouper = Grouper(results)
-    search = FaultSearch(kernel, device, grouper.passed)
-
-    def diagnosed(group: Group, suggestion: Suggestion | None, within_relaxed: bool) -> Cause:
-        smallest = _smallest(group, results)
-        heat = heat_map(kernel, smallest, results[smallest])
-        cause = _cause(group, results)
-        return replace(cause, suggestion=suggestion, within_relaxed=within_relaxed, heat=heat)
-
-    causes, failures = _owed_to_contract(grouper, results)
-    lost = (case for case in failures if not can_be_diagnosed(results[case]))
-    causes += [_cause(group, results) for group in grouper.split(lost)]
-    named: dict[Suggestion | None, list[Case]] = {}
-    failed = [case for case in failures if can_be_diagnosed(results[case])]
-    for fault, cases in _attributions(search, grouper, failed):
-        named.setdefault(_suggestion(fault), []).extend(cases)
-    unnamed = named.pop(None, [])
-    groups = [(grouper.whole(cases), suggestion) for suggestion, cases in named.items()]
-    if unnamed and search.within_relaxed(unnamed):
-        causes.append(diagnosed(grouper.whole(unnamed), None, True))
-    else:
-        groups += [(group, None) for group in grouper.split(unnamed)]
-    causes += [
-        diagnosed(group, name, search.within_relaxed(group.failures)) for group, name in groups
+    grouper, rerun = Grouper(results), Rerun(kernel, device)
+    causes, symptoms = _owed_to_contract(grouper)
+    lost = [
+        s for s in symptoms if s.lead.rule in UNJUDGED_RULES or results[s.case].status != "failed"
     ]
-    return _largest_first(causes)
+    causes += [_cause(group, grouper) for group in grouper.split(lost)]
+    named, unnamed = FaultSearch(rerun, grouper).explain([s for s in symptoms if s not in lost])
+    for fault, own, remarks in named:
+        cause = _cause(grouper.whole(own), grouper, is_named=True)
+        cause = replace(
+            cause,
+            suggestion=Suggestion(fault.name.partition(":")[0], fault.mistake, fault.is_convention),
+            within_relaxed=all(map(rerun.meets_relaxed, own)),
+            heat=rerun.heat_map(_smallest(own, is_named=True)),
+            remarks=(*remarks, *cause.remarks),
+        )
+        causes.append(cause)
+    for group in grouper.split(rerun.regraded(unnamed)):
+        cause, smallest = _cause(group, grouper), _smallest(group.symptoms)
+        shown = {"smallest": smallest, "worst": _worst(group.symptoms, smallest)}
+        where = (rerun.whereabouts(each, f"In the {n} case") for n, each in shown.items())
+        cause = replace(
+            cause,
+            within_relaxed=all(symptom.grade == Grade.RELAXED for symptom in group.symptoms),
+            heat=rerun.heat_map(smallest),
+            remarks=(*filter(None, [next(filter(None, where), None)]), *cause.remarks),
+        )
+        causes.append(cause)
+    return sorted(causes, key=harm)
 
 
-def _owed_to_contract(
-    grouper: Grouper, results: Mapping[Case, Result]
-) -> tuple[list[Cause], list[Case]]:
-    """A cause for the gradients that the contract has wrong in any case, and the other failures."""
-    first = {case: result.findings[0] for case, result in results.items() if result.is_failure}
-    proofs = [case for case, found in first.items() if found.rule == Rule.CONTRACT]
+def _owed_to_contract(grouper: Grouper) -> tuple[list[Cause], list[Symptom]]:
+    """A cause for the gradients that the contract has wrong in any case, and the other symptoms."""
+    failures = ((case, result) for case, result in grouper.results.items() if result.is_failure)
+    symptoms = [symptom for failure in failures for symptom in symptoms_of(*failure)]
+    proofs = [symptom for symptom in symptoms if symptom.lead.rule == Rule.CONTRACT]
     if not proofs:
-        return [], list(first)
-    wrong, rules = {first[case].output for case in proofs}, {Rule.CONTRACT, *VALUE_RULES}
-    owed = {c: c.id for c, found in first.items() if found.output in wrong and found.rule in rules}
-    smallest = results[_smallest(grouper.whole(proofs), results)]
-    cause = Cause(smallest, tuple(owed.values()), None, _CONTRACT_AT_FAULT)
-    return [cause], [case for case in first if case not in owed]
+        return [], symptoms
+    wrong = {finding.output for proof in proofs for finding in proof.findings}
+    owed = [s for s in symptoms if s in proofs or (s.grade is not None and s.lead.output in wrong)]
+    cases = tuple(dict.fromkeys(symptom.case.id for symptom in owed))
+    cause = Cause(_result(_smallest(proofs), grouper), cases, None, _CONTRACT_AT_FAULT)
+    return [cause], [symptom for symptom in symptoms if symptom not in owed]
 
 
-def _attributions(
-    search: FaultSearch, grouper: Grouper, failed: list[Case]
-) -> Iterator[tuple[Fault | None, list[Case]]]:
-    """Each failing case, once, with the fault that best accounts for it."""
-    left = dict.fromkeys(failed)
-    known = []
-
-    def taken(fault: Fault, cases: list[Case]) -> tuple[Fault, list[Case]]:
-        known.append(fault)
-        for case in cases:
-            del left[case]
-        return fault, cases
-
-    yield from (taken(*found) for found in search.reproduced(failed))
-    if fault := search.resembling(list(left)):
-        yield taken(fault, list(left))
-    for group in grouper.split(left):
-        if len(group.failures) < len(failed) and (fault := search.resembling(group.failures)):
-            yield taken(fault, group.failures)
-    # What a known mistake would fail anyway is no evidence of another.
-    for fault in list(known):
-        yield taken(fault, search.showing(fault, list(left)))
-    yield None, list(left)
+def _cause(group: Group, grouper: Grouper, is_named: bool = False) -> Cause:
+    smallest = _smallest(group.symptoms, is_named)
+    worst = _worst(group.symptoms, smallest)
+    gravest = [symptom for symptom in group.symptoms if symptom.is_gross] or group.symptoms
+    own = set(group.cases)
+    return Cause(
+        _result(smallest, grouper),
+        tuple(case.id for case in grouper.results if case in own),
+        grouper.description(group),
+        remarks=tuple(_not_shown(group.symptoms, smallest, worst)),
+        worst=None if worst.case == smallest.case else _result(worst, grouper),
+        on_ordinary_input=any(is_ordinary(symptom.case) for symptom in gravest),
+    )
 
 
-def _suggestion(fault: Fault | None) -> Suggestion | None:
-    if fault is None:
-        return None
-    return Suggestion(fault.name.partition(":")[0], fault.mistake, fault.is_convention)
+def _result(symptom: Symptom, grouper: Grouper) -> Result:
+    result = grouper.results[symptom.case]
+    others = (finding for finding in result.findings if finding not in symptom.findings)
+    return replace(result, findings=(*symptom.findings, *others))
 
 
-def _cause(group: Group, results: Mapping[Case, Result]) -> Cause:
-    cases = tuple(case.id for case in group.failures)
-    return Cause(results[_smallest(group, results)], cases, group.description)
+def _complexity(case: Case) -> tuple[int, int]:
+    options = sum(not case.space.factors[name].is_size for name in case.non_defaults)
+    return options, case.cost or 2**20
 
 
-def _smallest(group: Group, results: Mapping[Case, Result]) -> Case:
-    def complexity(case: Case) -> tuple[bool, int, int]:
-        options = sum(not case.space.factors[name].is_size for name in case.non_defaults)
-        return results[case].findings[0].rule == Rule.NOT_RUN, options, case.cost or 2**20
-
-    return min(group.failures, key=complexity)
+def _smallest(symptoms: Sequence[Symptom], is_named: bool = False) -> Symptom:
+    """Unless one mistake is known to explain them all, it is one of the gravest."""
+    return min(symptoms, key=lambda s: (0 if is_named else s.grade or 0, _complexity(s.case)))
 
 
-def _largest_first(causes: list[Cause]) -> list[Cause]:
-    return sorted(causes, key=lambda cause: -len(cause.cases))
+def _worst(symptoms: Sequence[Symptom], smallest: Symptom) -> Symptom:
+    def size(symptom: Symptom) -> tuple[bool, float]:
+        return (
+            symptom.is_gross,
+            math.inf if symptom.grade == Grade.SPECIAL else symptom.lead.ratio or 0,
+        )
+
+    # Of equals, the first wins.
+    return max([smallest, *sorted(symptoms, key=lambda s: _complexity(s.case))], key=size)
+
+
+def _not_shown(symptoms: Sequence[Symptom], smallest: Symptom, worst: Symptom) -> Iterator[str]:
+    """What the group holds that its two examples do not reveal."""
+    if smallest.grade is not None:
+        shown = {_without_numbers(f.output or "") for f in (*smallest.findings, worst.lead)}
+        outputs = Counter(_without_numbers(symptom.lead.output or "") for symptom in symptoms)
+        if others := [f"{name} ({n})" for name, n in outputs.most_common() if name not in shown]:
+            yield f"Other cases are wrong in {', '.join(others[:_MOST_LISTED])}."
+        return
+    messages: dict[str, str] = {}
+    for finding in (f for symptom in (smallest, *symptoms) for f in symptom.findings):
+        said = finding.message.partition("\n")[0]
+        said = said.partition(": ")[2] if finding.rule == Rule.RAISED else said
+        messages.setdefault(_without_numbers(said), said)
+    for said in list(messages.values())[len(smallest.findings) : _MOST_LISTED]:
+        yield f"In other cases: {said[:200]}"
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"\.?-?\d[\d.,e+x -]*|b?float|half", "", text, flags=re.IGNORECASE)

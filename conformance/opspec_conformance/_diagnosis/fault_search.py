@@ -1,143 +1,249 @@
-"""Naming the mistake: which faulty kernel fails as this one does?"""
+"""Naming the mistake: which faulty kernel gives this one's wrong answers, and only those?"""
 
-from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import combinations
 from typing import NamedTuple
 
-from opspec._kernels.bound import BoundKernel
-from opspec_conformance._cases.case import Case
+from opspec._base.trees import arrays_of
+from opspec_conformance._cases.case import Case, check_value
 from opspec_conformance._cases.generation import spread
 from opspec_conformance._cases.suite import suite_for
-from opspec_conformance._diagnosis.similarity import Failure, Match, Similarity, run_fault
-from opspec_conformance._judge.judge import judge
+from opspec_conformance._diagnosis.fitting import conforming_call, fitted_faults
+from opspec_conformance._diagnosis.grouping import Grouper
+from opspec_conformance._diagnosis.similarity import Match, Rerun, at_worst, is_lost
+from opspec_conformance._diagnosis.symptoms import Grade, Symptom, value_symptoms
+from opspec_conformance._diagnosis.traits import is_ordinary
+from opspec_conformance._results import DROPOUT_RULES, Rule
 from opspec_conformance._test_kernels.kernel import Fault
 
-_SAMPLE = 12
-_PASSING_SAMPLE = 120
 _CHEAP = 40_000
+_SAMPLE = 24
+_CLOSE_SAMPLE = 4
+_PASSING_SAMPLE = 32
 _FRUITLESS_PROBES = 4
 
 
-class _Tally(NamedTuple):
-    """How a fault compares with the kernel on some of the kernel's failures."""
-
+class Explanation(NamedTuple):
     fault: Fault
-    found: list[Similarity]
-
-    def count(self, least: Match) -> int:
-        return sum(similarity.match >= least for similarity in self.found)
-
-    @property
-    def degree(self) -> float:
-        return sum(similarity.degree for similarity in self.found)
+    symptoms: list[Symptom]
+    remarks: tuple[str, ...] = ()
 
 
 class FaultSearch:
-    """Finds the faults that fail as one kernel does, given the cases that it passed."""
+    def __init__(self, rerun: Rerun, grouper: Grouper) -> None:
+        self.rerun, self.grouper = rerun, grouper
+        self.suite = suite_for(rerun.kernel.contract)
+        self.faults = [each for fault in self.suite.faults for each in (fault, *fault.siblings)]
+        self.glance: Callable[[Fault, Symptom], Match] = cache(rerun.glance)
 
-    def __init__(self, kernel: BoundKernel, device: str, passed: Sequence[Case]) -> None:
-        self.kernel, self.device = kernel, device
-        faults = suite_for(kernel.contract).faults
-        self.faults = [each for fault in faults for each in (fault, *fault.siblings)]
-        cheap = [case for case in passed if case.cost <= _CHEAP]
-        self.passed = spread(cheap, _PASSING_SAMPLE)
-        self.weight = len(cheap) / max(len(self.passed), 1)
-        self.failure = lru_cache(64)(lambda case: Failure(kernel, device, case.prepared()))
-        self.contradictions = cache(self._contradictions)
-
-    def within_relaxed(self, failed: Sequence[Case]) -> bool:
-        """Whether the kernel passes all these cases in the `relaxed` class."""
-        if (
-            self.kernel.kernel.precision == "relaxed"
-            or not self.failure(failed[0]).verdict.findings
-        ):
-            return False
-        judged = False
-        for case in failed:
-            verdict = judge(self.kernel, case.prepared(), self.device, "relaxed")
-            if verdict.findings:
-                return False
-            judged |= verdict.error_ratio is not None
-        return judged
-
-    def reproduced(self, failed: Sequence[Case]) -> Iterator[tuple[Fault, list[Case]]]:
-        """Faults that give the kernel's own wrong values, each with the cases that it explains."""
-        left = [case for case in failed if not case.is_huge]
-        probed: set[Case] = set()
-        fruitless = 0
-        while fruitless < _FRUITLESS_PROBES:
-            unprobed = [case for case in _cheap(left) if case not in probed]
-            if not unprobed:
-                return
-            # Not the smallest, on which many faults look alike.
-            probe = unprobed[len(unprobed) * (2 * fruitless + 3) // (2 * _FRUITLESS_PROBES + 2)]
-            probed.add(probe)
-            fault = self._reproducing(probe, left)
-            explained = self._explained_by(fault, left) if fault else []
-            if fault and len(explained) >= min(2, len(failed)):
-                yield fault, explained
-                left = sorted(set(left) - set(explained), key=lambda case: case.id)
+    def explain(self, symptoms: Sequence[Symptom]) -> tuple[list[Explanation], list[Symptom]]:
+        """The mistakes that were found, and the symptoms that none of them explains."""
+        named, left = self._by_values([s for s in symptoms if s.grade is not None])
+        for group in self.grouper.split(s for s in symptoms if s.grade is None):
+            fault = self._by_rule(group.symptoms)
+            # One mistake of dropout's breaks several rules. Other rules stay apart.
+            is_of_mask = group.symptoms[0].lead.rule in DROPOUT_RULES
+            if fault is None:
+                left += group.symptoms
+            elif is_of_mask and (known := next((e for e in named if e.fault is fault), None)):
+                known.symptoms.extend(group.symptoms)
             else:
-                fruitless += 1
+                named.append(Explanation(fault, list(group.symptoms)))
+        return named, left
 
-    def _reproducing(self, probe: Case, failed: list[Case]) -> Fault | None:
-        sample = [probe, *(case for case in spread(_cheap(failed), _SAMPLE) if case != probe)]
-        candidates = [
-            f for f in self.faults if self.failure(probe).similarity(f).match == Match.EXACT
-        ]
-        tallies = [self._tally(fault, sample) for fault in candidates]
-        # A fault must match on most cases that it fails, or the probe was a coincidence.
-        tallies = [t for t in tallies if t.count(Match.EXACT) >= 0.6 * t.count(Match.DIFFERENT)]
-        if not tallies:
+    def _by_rule(self, symptoms: Sequence[Symptom]) -> Fault | None:
+        """For a group of exceptions, stray writes and the like. All of it must fit."""
+        rule, by_name = symptoms[0].lead.rule, {fault.name: fault for fault in self.faults}
+        if rule == Rule.INPUT_CHANGED:
+            is_upstream = all("cotangent" in symptom.lead.message for symptom in symptoms)
+            return by_name.get("input-overwritten" + ":upstream" * is_upstream)
+        if rule == Rule.RAISED and all(_has_empty_array(symptom.case) for symptom in symptoms):
+            return by_name.get("empty-input-fails")
+        sample = spread(_cheap(symptoms), _SAMPLE // 2)
+
+        def fits(fault: Fault) -> bool:
+            found = (self.glance(fault, symptom) == Match.SAME for symptom in sample)
+            if rule in DROPOUT_RULES:  # Its tests are statistical.
+                return sum(found) > 0.7 * len(sample)
+            return fault.similarity == "cure" and rule in (Rule.RAISED, Rule.SHAPE) and all(found)
+
+        return next(filter(fits, self.faults), None) if sample else None
+
+    def _by_values(self, left: list[Symptom]) -> tuple[list[Explanation], list[Symptom]]:
+        named: dict[str, Explanation] = {}
+        probed: list[Symptom] = []
+        while len(probed) < _FRUITLESS_PROBES and (probe := _next_probe(left, probed)):
+            if (found := self._explanation(probe, left)) is None:
+                probed.append(probe)
+                continue
+            named.setdefault(found.fault.mistake, found._replace(symptoms=[]))
+            named[found.fault.mistake].symptoms.extend(found.symptoms)
+            left = [symptom for symptom in left if symptom not in found.symptoms]
+            left += [rest for s in found.symptoms for rest in self._unexplained(found.fault, s)]
+            # Where two known mistakes meet, neither alone gives the kernel's values.
+            for first, second in combinations(named.values(), 2):
+                if found.fault.mistake in (first.fault.mistake, second.fault.mistake):
+                    both = self._explained(first.fault.beside(second.fault), left)
+                    first.symptoms.extend(both)
+                    second.symptoms.extend(both)
+                    left = [symptom for symptom in left if symptom not in both]
+        return list(named.values()), left
+
+    def _explanation(self, probe: Symptom, left: list[Symptom]) -> Explanation | None:
+        sample = [probe, *(s for s in spread(_cheap(left), _SAMPLE) if s is not probe)]
+        counts = self._counts(self.faults, probe, sample)
+        if max(counts.values(), default=(0, 0)) < (len(sample), len(sample)):
+            fitted = sorted(fitted_faults(self.rerun, probe), key=lambda fault: not fault.fixed)
+            counts |= self._counts(fitted, probe, sample)
+        for count in sorted(set(counts.values()), reverse=True)[:3]:
+            tied = [fault for fault in counts if counts[fault] == count]
+            if found := self._best(tied, left):
+                return found
+        return None
+
+    def _counts(
+        self, faults: Iterable[Fault], probe: Symptom, sample: list[Symptom]
+    ) -> dict[Fault, tuple[int, int]]:
+        """For each fault that gives the probe's output, how many of the sample it gives closely,
+        and how many nearly."""
+        counts = {}
+        for fault in faults:
+            if self.glance(fault, probe) < Match.NEAR:
+                continue
+            if self.rerun.compare(fault, probe) == Match.DIFFERENT and not fault.workaround:
+                continue
+            found = [self.glance(fault, symptom) for symptom in sample]
+            close, near = (sum(m >= least for m in found) for least in (Match.WEAK, Match.NEAR))
+            # It must match on most cases that it fails, or the probe was a coincidence.
+            if near > found.count(Match.DIFFERENT) or fault.similarity == "cure":
+                counts[fault] = close, near
+        return counts
+
+    def _best(self, tied: list[Fault], left: list[Symptom]) -> Explanation | None:
+        """The one that the other cases bear out best, both those that failed and the rest."""
+        scored = []
+        for fault in tied:
+            explained = self._explained(fault, left)
+            if not self._is_reproduced(fault, explained, left):
+                continue
+            is_weak = all(self.glance(fault, symptom) <= Match.WEAK for symptom in explained)
+            spoiled = self._spoiled(fault, explained)
+            # A mistake may lie on one path only, but NaN or zeros are too little to show that.
+            on_path = self.grouper.whole(explained).passing if spoiled else ()
+            against = spoiled if is_weak else [case for case in spoiled if case in on_path]
+            if len(against) <= min(len(explained), _PASSING_SAMPLE) // 8:
+                remarks = () if spoiled else tuple(self._how_to_conform(fault))
+                score = len(explained) - len(spoiled)
+                scored.append((score, is_weak, Explanation(fault, explained, remarks)))
+                if len(explained) == len(left) and not spoiled and not is_weak:
+                    break
+        if not scored:
             return None
-        most = max(tally.count(Match.EXACT) for tally in tallies)
-        ties = [tally for tally in tallies if tally.count(Match.EXACT) == most]
-        if len(ties) == 1:
-            return ties[0].fault
-        return min(ties, key=lambda t: (self.contradictions(t.fault), -t.degree)).fault
+        score, is_weak, best = max(scored, key=lambda each: each[0])
+        kinds = {e.fault.name.partition(":")[0] for own, _, e in scored if own == score}
+        return None if is_weak and len(kinds) > 1 else best
 
-    def _explained_by(self, fault: Fault, failed: list[Case]) -> list[Case]:
-        sample = spread(_cheap(failed), 3 * _SAMPLE)
-        if self._tally(fault, sample).count(Match.EXACT) >= 0.9 * len(sample) > _SAMPLE:
-            return failed
-        tally = self._tally(fault, failed)
-        # Rounding spoils the match on a few cases. If they are few, the fault explains them too.
-        mostly = tally.count(Match.EXACT) >= 0.8 * tally.count(Match.DIFFERENT)
-        least = Match.DIFFERENT if mostly else Match.LOOSE
+    def _explained(self, fault: Fault, symptoms: list[Symptom]) -> list[Symptom]:
+        return [symptom for symptom in symptoms if self.glance(fault, symptom) >= Match.NEAR]
+
+    def _is_reproduced(self, fault: Fault, explained: list[Symptom], left: list[Symptom]) -> bool:
+        """Whether whole outputs agree, and not only their worst elements."""
+        cheap = _cheap(explained)
+        cheap = [symptom for symptom in cheap if not symptom.is_of_gradient] or cheap
+        clearest = [symptom for symptom in cheap if symptom.is_gross] or cheap
+        found = [self.rerun.compare(fault, s) for s in spread(clearest, _CLOSE_SAMPLE)]
+        if fault.similarity == "places" and max(found, default=0) < Match.WEAK:
+            found = [self.rerun.compare(fault, s) for s in spread(clearest, _SAMPLE)]
+        agreeing = sum(match >= Match.WEAK for match in found)
+        if agreeing <= found.count(Match.DIFFERENT):
+            return False
+        # A fitted number can match one case by construction, if that has few elements.
+        if fault not in self.faults and len(explained) < min(3, len(left)):
+            return False
+        if Match.SAME in found:
+            return len(explained) >= min(2, len(left)) or fault.similarity != "values"
+        # If the kernel loses values in many other cases too, that it does so in these is no sign.
+        lost = [s for s in left if s.lead.worst and is_lost(s.lead.worst.got)]
+        grades = {symptom.grade for symptom in explained}
+        return 2 * len(explained) > sum(symptom.grade in grades for symptom in lost)
+
+    def _spoiled(self, fault: Fault, explained: list[Symptom]) -> list[Case]:
+        """Cases that the fault fails although the kernel passes them, among a sample."""
+        if fault.similarity in ("cure", "loss", "finite"):  # The evidence is direct.
+            return []
+        dtypes = {symptom.case.dtype for symptom in explained}
+        spared = self.grouper.spared(explained)
+        cheap = [c for c in spared if c.cost <= _CHEAP and c.dtype in dtypes and not c.is_huge]
         return [
-            case for case, found in zip(failed, tally.found, strict=True) if found.match >= least
+            case
+            for case in _varied(cheap, explained)
+            if self.rerun.would_fail(fault, case, explained)
         ]
 
-    def resembling(self, failed: Sequence[Case]) -> Fault | None:
-        """A fault whose values vary from kernel to kernel, but which fails where this one does."""
-        sample = spread(_cheap([case for case in failed if not case.is_huge]), _SAMPLE)
-        if not sample or not self.passed:
-            return None
-        tallies = []
-        for fault in self.faults:
-            if self._tally(fault, sample[1::3] or sample).count(Match.LOOSE):
-                tallies.append(self._tally(fault, sample))
-        tallies = [tally for tally in tallies if tally.count(Match.LOOSE) >= 0.7 * len(sample)]
-        tallies.sort(key=lambda tally: (-tally.count(Match.LOOSE), -tally.degree))
-        # A loose match is no evidence unless the fault also passes where the kernel does.
-        plausible = (t.fault for t in tallies if self.contradictions(t.fault) <= len(failed) / 2)
-        return next(plausible, None)
+    def _unexplained(self, fault: Fault, symptom: Symptom) -> list[Symptom]:
+        """Gradients that are grossly wrong in another way than the fault would make them."""
+        others = [f for f in symptom.findings[1:] if f.worst and (f.output or "").startswith("d(")]
+        if not others or fault.workaround or not (fault.is_complete or symptom.is_of_gradient):
+            return []
+        dtype = symptom.case.dtype
+        outputs = self.rerun.faulty_outputs(fault, symptom.case, others[0].output or "")
+        rest = [found for found in others if at_worst(fault, found, outputs, dtype) < Match.NEAR]
+        return [s for s in value_symptoms(symptom.case, rest) if s.grade == Grade.WRONG]
 
-    def showing(self, fault: Fault, failed: Sequence[Case]) -> list[Case]:
-        """The cases that `fault` also fails, whether or not by the same rule."""
-        ordinary = (case for case in failed if not case.is_huge)
-        return [c for c in ordinary if self.failure(c).similarity(fault).match > Match.HIDDEN]
-
-    def _tally(self, fault: Fault, cases: Sequence[Case]) -> _Tally:
-        return _Tally(fault, [self.failure(case).similarity(fault) for case in cases])
-
-    def _contradictions(self, fault: Fault) -> float:
-        """About how many cases the fault fails although the kernel passes them."""
-        verdicts = (run_fault(fault, self.kernel, case.prepared()) for case in self.passed)
-        return self.weight * sum(bool(verdict.findings) for verdict in verdicts)
+    def _how_to_conform(self, fault: Fault) -> Iterator[str]:
+        try:
+            for name, value in fault.fixed.items():
+                check_value(name, self.suite.space.factors[name], value)
+        except (KeyError, ValueError):
+            return
+        if fault.fixed:
+            yield f"If that is meant, say {conforming_call(fault)}."
 
 
-def _cheap(cases: Sequence[Case]) -> list[Case]:
-    """The cheap cases, smallest first, or the three smallest if none is cheap."""
-    cases = sorted(cases, key=lambda case: (case.cost, case.id))
-    return [case for case in cases if case.cost <= _CHEAP] or cases[:3]
+def _has_empty_array(case: Case) -> bool:
+    return any(x.size == 0 for x in arrays_of(case.prepared().inputs.arguments).values())
+
+
+def _cheap(symptoms: Sequence[Symptom]) -> list[Symptom]:
+    """Those of cheap cases, smallest first, or the three smallest if none is cheap."""
+    ordered = sorted(
+        (s for s in symptoms if not s.case.is_huge), key=lambda s: (s.case.cost, s.case.id)
+    )
+    return [symptom for symptom in ordered if symptom.case.cost <= _CHEAP] or ordered[:3]
+
+
+def _next_probe(left: list[Symptom], probed: list[Symptom]) -> Symptom | None:
+    """A clear failure, as unlike the fruitless ones as can be."""
+
+    def sort(symptom: Symptom) -> tuple[object, ...]:
+        return symptom.grade, symptom.is_of_gradient, is_ordinary(symptom.case)
+
+    def promise(symptom: Symptom) -> tuple[object, ...]:
+        ratio = symptom.lead.ratio or 1
+        return (
+            -sum(sort(symptom) == sort(other) for other in probed),
+            not symptom.is_of_gradient,
+            -(symptom.grade or 0),
+            is_ordinary(symptom.case),
+            symptom.case.cost >= 64,  # On the very smallest, many faults look alike.
+            symptom.case.dtype == "float32",
+            -sum(not symptom.case.space.factors[n].is_size for n in symptom.case.non_defaults),
+            ratio if ratio < math.inf else 0,
+        )
+
+    return max((s for s in _cheap(left) if s not in probed), key=promise, default=None)
+
+
+def _varied(cases: list[Case], near: list[Symptom]) -> list[Case]:
+    """A sample that has each value of each option, the values that the failures have first."""
+    failing = {item for symptom in near for item in symptom.case.non_defaults.items()}
+    first: dict[object, Case] = {}
+    for case in sorted(cases, key=lambda case: (len(case.non_defaults), case.cost < 64)):
+        for name, value in case.non_defaults.items():
+            if not case.space.factors[name].is_size:
+                first.setdefault((name, value), case)
+    options = [first[item] for item in sorted(first, key=lambda item: item not in failing)]
+    chosen = [*spread(cases, _PASSING_SAMPLE // 4), *options]
+    return list(dict.fromkeys(chosen))[: 2 * _PASSING_SAMPLE]

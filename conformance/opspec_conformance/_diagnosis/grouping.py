@@ -1,152 +1,161 @@
-"""Sorting one kernel's failures into groups, by what their cases have in common."""
+"""Sorting one kernel's symptoms into groups, by their kind and by what their cases share."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from opspec._base.call import HALF_DTYPES
-from opspec_conformance._cases.case import Case, as_text
-from opspec_conformance._cases.factors import Factor
-from opspec_conformance._oracles.inputs import is_gradient
-from opspec_conformance._results import VALUE_RULES, Result, Rule
+from opspec._base.trees import root
+from opspec_conformance._cases.case import Case
+from opspec_conformance._diagnosis.symptoms import Grade, Symptom, kind
+from opspec_conformance._diagnosis.traits import Trait, facts, is_empty, shared_traits, traits_of
+from opspec_conformance._results import Result, Rule
 
-_MOST_GROUPS = 4
-_MOST_TRAITS = 3
-_MOST_VALUES = 8
-
-
-class Trait(NamedTuple):
-    """A true statement about a case, worded to follow "only"."""
-
-    text: str
-    varied: str | None = None
-    """The option that it says is off its default, if it does not give the value."""
-
-
-_WITH_GRADIENTS = Trait("with gradients")
+_MOST_PARTS = 3
+_MOST_SEEDS = 12
+_BESIDE_VALUES = {Rule.INPUT_CHANGED, Rule.STRAY_WRITE, Rule.SHARED_BUFFER, Rule.UNREPEATABLE}
+"""A case that breaks only these rules has right values."""
 
 
 class Group(NamedTuple):
-    failures: list[Case]
-    traits: tuple[Trait, ...]
-    """What all of them have."""
-    passing: int
-    """How many passing cases have those traits too."""
+    symptoms: Sequence[Symptom]
+    traits: Sequence[Trait]
+    """What all their cases have."""
+    passing: Sequence[Case]
+    """The cases with those traits that could have shown the symptom, and did not."""
 
     @property
-    def description(self) -> str | None:
-        failing = len(self.failures)
-        if failing == 1:  # One case shares everything with itself.
-            return None
-        if not self.traits:
-            return None if self.passing else "every case that ran"
-        some = f"{failing} of the {failing + self.passing} such cases"
-        traits = ", ".join(trait.text for trait in self.traits)
-        return f"only {traits} ({some if self.passing else 'every such case'})"
+    def cases(self) -> list[Case]:
+        return list(dict.fromkeys(symptom.case for symptom in self.symptoms))
 
 
 class Grouper:
     def __init__(self, results: Mapping[Case, Result]) -> None:
-        self.results = results
-        self.passed = [case for case, result in results.items() if result.status == "passed"]
-        self.traits = {case: dict.fromkeys(_traits(case)) for case in results}
+        self.results = {
+            case: result
+            for case, result in results.items()
+            if result.status == "passed" or result.is_failure
+        }
+        self.facts = {case: facts(case) for case in self.results}
 
-    def whole(self, failures: list[Case]) -> Group:
-        return self._describe(failures, keep_all=True)
+    def whole(self, symptoms: Sequence[Symptom], as_good: Iterable[Case] = ()) -> Group:
+        passing = [*self.spared(symptoms), *as_good]
+        failing = [self.facts[case] for case in dict.fromkeys(s.case for s in symptoms)]
+        factors = symptoms[0].case.space.factors
+        # One case shares everything with itself.
+        others = [self.facts[case] for case in passing if len(failing) > 1]
+        traits = shared_traits(factors, failing, others)
+        return Group(symptoms, traits, self._having(traits, passing))
 
-    def split(self, failures: Iterable[Case]) -> list[Group]:
-        by_symptom = defaultdict(list)
-        for case in failures:
-            rule = self.results[case].findings[0].rule
-            by_symptom[Rule.ELEMENT if rule in VALUE_RULES else rule].append(case)
-        return [group for alike in by_symptom.values() for group in self._partition(alike)]
+    def spared(self, symptoms: Sequence[Symptom]) -> list[Case]:
+        """The cases that could have shown these symptoms, and did not."""
+        first, possible = symptoms[0], {sort for s in symptoms for sort in _trivialities(s.case)}
+        gradients = {root((f.output or "")[2:-1]) for s in symptoms for f in s.findings}
+        needs_gradient = all(symptom.is_of_gradient for symptom in symptoms)
 
-    def _partition(self, failures: list[Case]) -> Iterator[Group]:
-        """One group if a description fits it well; otherwise take off the clearest part."""
-        for _ in range(_MOST_GROUPS - 1):
-            if self.whole(failures).passing <= len(failures):
-                break
-            part = self._describe(failures, keep_all=False)
-            if len(part.failures) < 2 or part.passing > len(part.failures):
-                break
-            yield part
-            taken = set(part.failures)
-            failures = [case for case in failures if case not in taken]
-            if not failures:
-                return
-        yield self.whole(failures)
+        def is_spared(case: Case, result: Result) -> bool:
+            if needs_gradient and not (
+                result.gradients and case.choice.get("gradients") in ("all", *gradients)
+            ):
+                return False
+            if first.grade is not None:
+                is_right = result.rules <= _BESIDE_VALUES and result.share is not None
+                return is_right and _trivialities(case) <= possible
+            has_answered = result.status == "passed" or result.share is not None
+            is_possible = first.lead.rule == Rule.RAISED or _trivialities(case) <= possible
+            return has_answered and is_possible and first.lead.rule not in result.rules
 
-    def _describe(self, failures: list[Case], keep_all: bool) -> Group:
-        """Add the trait that best tells failing cases from passing ones, a few times."""
-        chosen: list[Trait] = []
-        passing = self.passed
-        # Gradients cannot explain a wrong result, even if all the failing cases have them.
-        outputs = (self.results[case].findings[0].output for case in failures)
-        irrelevant = _WITH_GRADIENTS if any(o and not is_gradient(o) for o in outputs) else None
-        while len(chosen) < _MOST_TRAITS and len(passing) > len(failures) / 20:
-            before = len(failures) / (len(failures) + len(passing))
-            gains = {}
-            among_passing = Counter(trait for case in passing for trait in self.traits[case])
-            for trait, bad in Counter(t for case in failures for t in self.traits[case]).items():
-                good = among_passing[trait]
-                tells = trait != irrelevant and good < 0.8 * len(passing)
-                if tells and (bad == len(failures) or not keep_all):
-                    gains[trait] = bad * math.log(bad / (bad + good) / before)
-            if not gains or max(gains.values()) <= 0:
-                break
-            chosen.append(max(gains, key=gains.__getitem__))
-            failures, passing = (self._having(chosen[-1], some) for some in (failures, passing))
-        return _with_values_listed(Group(failures, tuple(chosen), len(passing)), passing)
+        return [case for case, result in self.results.items() if is_spared(case, result)]
 
-    def _having(self, trait: Trait, cases: list[Case]) -> list[Case]:
-        return [case for case in cases if trait in self.traits[case]]
+    def description(self, group: Group) -> str | None:
+        """Its counts are of all the cases that ran, so that a reader can check them."""
+        failing = set(group.cases)
+        others = [case for case in self._having(group.traits, self.results) if case not in failing]
+        if group.traits:
+            some = f"{len(failing)} of the {len(failing) + len(others)} such cases"
+            traits = ", ".join(trait.text for trait in group.traits)
+            return f"only {traits} ({some if others else 'every such case'})"
+        if len(failing) == 1 or group.passing:
+            return None
+        if not others:
+            return "every case that ran"
+        if all(map(is_empty, others)):
+            return "every case that is not empty"
+        if all(map(_trivialities, others)):
+            return "every case that is not empty or all zeros"
+        return None
+
+    def split(self, symptoms: Iterable[Symptom]) -> list[Group]:
+        alike: dict[tuple[str, Grade | None, bool], list[Symptom]] = defaultdict(list)
+        for each in symptoms:
+            alike[kind(each.lead), each.grade, each.is_gross and each.is_of_gradient].append(each)
+        groups: list[Group] = []
+        for key in sorted(alike, key=lambda key: (key[1] or 0, key[2])):
+            if key[1] is None:
+                groups.append(self.whole(alike[key]))
+            elif rest := self._absorb(groups, alike[key]):
+                groups += self._partition(self.whole(rest), _MOST_PARTS)
+        # Beside a gross error, a case that only rounds badly is as good as one that passes.
+        gross = [g for g in groups if g.symptoms[0].is_gross]
+        mild = [c for g in groups if g.symptoms[0].grade and g not in gross for c in g.cases]
+        taken = {case for group in gross for case in group.cases}
+        mild = [case for case in mild if case not in taken]
+        return [
+            self.whole(g.symptoms, mild) if mild and g in gross and not g.traits else g
+            for g in groups
+        ]
+
+    def _absorb(self, groups: list[Group], milder: list[Symptom]) -> list[Symptom]:
+        """One fault errs by more in some cases than in others. So a few milder symptoms join a
+        group whose traits they have. Returns the rest."""
+        for index, group in enumerate(groups):
+            first = group.symptoms[0]
+            is_described = group.traits or len(group.passing) <= len(group.cases)
+            if first.grade in (None, Grade.SPECIAL) or not is_described:
+                continue
+            own = set(self._having(group.traits, (symptom.case for symptom in milder)))
+            joining = [s for s in milder if s.case in own and _may_follow(s, first)]
+            if 0 < len(joining) < len(group.symptoms) and 2 * len(joining) >= len(milder):
+                groups[index] = self.whole([*group.symptoms, *joining])
+                milder = [symptom for symptom in milder if symptom not in joining]
+        return milder
+
+    def _partition(self, whole: Group, most: int) -> list[Group]:
+        """One group, unless several are described far better."""
+        if most == 1 or len(whole.passing) <= len(whole.symptoms):
+            return [whole]
+        part = self._clearest_part(whole)
+        rest = [symptom for symptom in whole.symptoms if symptom not in part]
+        if part and rest:
+            parts = [self.whole(part), *self._partition(self.whole(rest), most - 1)]
+            is_better = 4 * sum(len(each.passing) for each in parts) < len(whole.passing)
+            if is_better and all(each.traits for each in parts):
+                return parts
+        return [whole]
+
+    def _clearest_part(self, whole: Group) -> list[Symptom]:
+        """The symptoms with the trait that most failing cases have, and fewest passing ones."""
+        factors, cases = whole.cases[0].space.factors, whole.cases
+        seeds = cases[:: len(cases) // _MOST_SEEDS + 1]
+        traits = {t.text: t for case in seeds for t in traits_of(factors, [self.facts[case]])}
+
+        def lead(trait: Trait) -> int:
+            return len(self._having([trait], cases)) - len(self._having([trait], whole.passing))
+
+        best = max(traits.values(), key=lead)
+        return [symptom for symptom in whole.symptoms if best.holds(self.facts[symptom.case])]
+
+    def _having(self, traits: Sequence[Trait], cases: Iterable[Case]) -> list[Case]:
+        return [case for case in cases if all(t.holds(self.facts[case]) for t in traits)]
 
 
-def _with_values_listed(group: Group, passing: list[Case]) -> Group:
-    """Turn "values other than normal" into "values=high or low", where that says much more."""
-    for trait in group.traits:
-        if (name := trait.varied) is None:
-            continue
-        values = list(dict.fromkeys(case.choice[name] for case in group.failures))
-        left = sum(case.choice[name] in values for case in passing)
-        if len(values) <= _MOST_VALUES and left < group.passing / 2:
-            listed = Trait(f"{name}={' or '.join(map(as_text, values))}")
-            traits = tuple(listed if other == trait else other for other in group.traits)
-            return Group(group.failures, traits, left)
-    return group
+def _may_follow(milder: Symptom, graver: Symptom) -> bool:
+    """A gradient's fault cannot spoil a result, and a wrong gradient is never hidden by one."""
+    if graver.is_of_gradient and graver.is_gross:
+        return milder.is_of_gradient
+    return not (milder.is_of_gradient and milder.is_gross)
 
 
-def _traits(case: Case) -> Iterator[Trait]:
-    """The statements that are true of this case, simplest first."""
-    if case.dtype in HALF_DTYPES:
-        yield Trait("16-bit dtypes")
-    yield Trait(case.dtype)
-    choice = case.space.resolved(case.choice)
-    for name, factor in case.space.factors.items():
-        if factor.is_size:
-            yield from map(Trait, _size_traits(name, choice[name], factor, choice))
-        elif name == "gradients" and choice[name] != "off":
-            yield _WITH_GRADIENTS
-        elif name in case.non_defaults:
-            if factor.baseline in (None, False):
-                yield Trait(f"with {name}")
-            elif len(factor.values) > 2:
-                yield Trait(f"{name} other than {as_text(factor.baseline)}", name)
-            yield Trait(f"{name}={as_text(choice[name])}")
-        elif factor.baseline in (None, False):
-            yield Trait(f"without {name}")
-    if 0 in (choice[name] for name, f in case.space.factors.items() if f.is_size and f.baseline):
-        yield Trait("empty inputs")
-
-
-def _size_traits(name: str, size: int, factor: Factor, choice: dict[str, Any]) -> Iterator[str]:
-    if factor.follows and size != choice[factor.follows]:
-        yield f"{name} other than {factor.follows}"
-        yield f"{name} {'above' if size > choice[factor.follows] else 'below'} {factor.follows}"
-    if name != "rank":
-        for tile in (2, 4, 8, 16, 32, 64, 128):
-            yield f"{name} that {tile} {'does not divide' if size % tile else 'divides'}"
-    for power in range(17):
-        yield f"{name} above {2**power}" if size > 2**power else f"{name} up to {2**power}"
-    yield f"{name}={size}"
+def _trivialities(case: Case) -> set[str]:
+    """The ways in which it is too plain for most faults to show."""
+    zeros = {name for name, value in case.non_defaults.items() if value == "zeros"}
+    return zeros | {":empty"} if is_empty(case) else zeros

@@ -27,6 +27,26 @@ def location(wrong: Values) -> str | None:
     return ", and ".join(places or _triangle(wrong)) or None
 
 
+@np.errstate(all="ignore")
+def whereabouts(name: str, got: Values, right: Values, wrong: Values) -> str | None:
+    """A clause on what the wrong elements are and where they lie, if there is anything to say."""
+    if not wrong.any() or got.size == 1:
+        return None
+    values, said = got[wrong], []
+    factor = float(np.median(values / right[wrong]))
+    if np.isnan(values).all() or (len(values) >= _FEWEST and (values == values[0]).all()):
+        said.append(f"are all {float(values[0]) + 0.0:g}")
+    elif len(values) >= _FEWEST and np.all(
+        abs(values / right[wrong] - factor) < abs(factor - 1) / 20
+    ):
+        said.append(
+            f"are about {factor:.{3 if abs(factor - 1) > 0.1 else 5}g} times the right ones"
+        )
+    if place := location(wrong):
+        said.append(f"lie in {place}")
+    return f"the wrong elements of {name} {' and '.join(said)}" if said else None
+
+
 def _noun(axis: int, rank: int) -> str:
     if rank == 1:
         return "element"

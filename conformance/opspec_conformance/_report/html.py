@@ -21,8 +21,8 @@ def page_data(
         fields = [subject, result.dtype, result.case, result.status, share]
         if not result.findings:
             return [*fields, text.printable(result.note or "")]
-        cause = cause_of.get((result.subject, result.case))
-        return [*fields, _evidence(result), text.printable(replay(result)), cause]
+        own = cause_of.get((result.subject, result.case), [])
+        return [*fields, _evidence(result), text.printable(replay(result)), own]
 
     return {
         "rows": [row(result) for result in results],  # This also numbers the subjects.
@@ -33,6 +33,7 @@ def page_data(
                 "diagnosis": list(map(text.printable, text.diagnosis(cause))),
                 "smallest": cause.smallest.case,
                 "evidence": _evidence(cause.smallest),
+                "worst": cause.worst and [cause.worst.case, _evidence(cause.worst)],
                 "replay": text.printable(replay(cause.smallest)),
                 "heat": cause.heat and asdict(cause.heat),
             }

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from opspec_conformance._diagnosis.causes import Cause, causes_by_failure
+from opspec_conformance._diagnosis.causes import Cause, causes_by_failure, harm
+from opspec_conformance._diagnosis.symptoms import kind
 from opspec_conformance._report import text
 from opspec_conformance._results import Result, by_subject
 
@@ -25,8 +26,8 @@ def to_junit(
         for result in found:
             test = _add(suite, "testcase", classname=name, name=result.case)
             if result.is_failure:
-                index = cause_of.get((result.subject, result.case))
-                _add_failure(test, result, None if index is None else causes[index], replay(result))
+                own = [causes[i] for i in cause_of.get((result.subject, result.case), [])]
+                _add_failure(test, result, own, replay(result))
             elif result.status != "passed":
                 _add_outcome(test, "skipped", result.note or "a known failure")
     if errors:
@@ -41,9 +42,12 @@ def to_junit(
     return ElementTree.tostring(root, "utf-8", xml_declaration=True).decode() + "\n"
 
 
-def _add_failure(test: Element, result: Result, cause: Cause | None, replay: str) -> None:
+def _add_failure(test: Element, result: Result, causes: list[Cause], replay: str) -> None:
+    """The message is about the most harmful of the case's causes."""
+    cause = min(causes, key=harm, default=None)
     mistake = cause.suggestion.mistake if cause and cause.suggestion else None
-    first = result.findings[0]
+    about = cause and kind(cause.smallest.findings[0])
+    first = min(result.findings, key=lambda finding: kind(finding) != about)
     tag = "failure" if result.status == "failed" else "error"
     details = [*text.evidence(result), f"Replay: {text.printable(replay)}"]
     _add_outcome(test, tag, mistake or first.message, details, type=first.rule)

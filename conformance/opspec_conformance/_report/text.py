@@ -40,8 +40,10 @@ def signature(contract: Contract) -> str:
 def cause(found: Cause, replay: str) -> str:
     result = found.smallest
     lines = [title(found), *(paragraph(line, 2) for line in diagnosis(found))]
-    lines += [f"  Smallest: {result.case}", *evidence(result), f"  Replay: {printable(replay)}"]
-    return "\n".join(lines)
+    lines += [f"  Smallest: {result.case}", *evidence(result)]
+    if found.worst:
+        lines += [f"  Worst: {found.worst.case}", *finding(found.worst.findings[0])]
+    return "\n".join([*lines, f"  Replay: {printable(replay)}"])
 
 
 def title(found: Cause) -> str:
@@ -81,6 +83,8 @@ def finding(found: Finding) -> Iterator[str]:
     yield paragraph(f"{found.output}: {found.message}" if found.output else found.message, 4)
     if found.worst:
         yield from (paragraph(line, 6) for line in _worst(found.worst))
+    if found.traceback:
+        yield textwrap.indent(printable(found.traceback), "      ")
 
 
 def _worst(worst: Element) -> Iterator[str]:

@@ -98,16 +98,29 @@ def _tail_unwritten(block: int) -> Fault:
     )
 
 
+def _narrow_accumulator(block: int) -> Fault:
+    def total(xp: Any, x: Values, axis: Any = None, keepdims: bool = False) -> Values:
+        if block > 1 and isinstance(axis, int) and x.size:
+            x = np.add.reduceat(x, np.arange(0, x.shape[axis], block), axis)
+        return in_order(x, axis, keepdims, xp.dtype)
+
+    return Fault(
+        "narrow-accumulator",
+        "A long sum is accumulated in 16 bits. Accumulate in float32, and round once.",
+        xp={"sum": total, "matmul": lambda xp, a, b: blocked_matmul(a, b, max(block, 2), xp.dtype)},
+    )
+
+
 TRUNCATES = Fault(
     "truncation",
     "Results are truncated to their dtype. Round to nearest even.",
     rounding=_truncate,
-    similarity="size",
 )
 STRIDE_IGNORED = Fault(
     "stride-ignored",
-    "A view is read as if it were dense. Use each array's strides, or make it contiguous first.",
+    "It fails on a view, and passes on a dense copy. Use each array's strides, or copy it first.",
     arguments=_as_if_dense,
+    similarity="cure",
     workaround=partial(_made_dense, "arguments"),
 )
 INPUT_OVERWRITTEN = Fault(
@@ -119,7 +132,6 @@ INDEX_OVERFLOW = Fault(
     "index-overflow",
     "An offset is held in too few bits, and wraps round. Use 64-bit offsets.",
     arguments=_wrap_offsets,
-    similarity="cases",
 )
 EMPTY_INPUT_FAILS = Fault(
     "empty-input-fails",
@@ -130,15 +142,10 @@ NAN_SWALLOWED = Fault(
     "nan-swallowed",
     "A NaN input gives a finite result: a maximum, a clamp or nan_to_num discards it.",
     arguments=lambda a: map_arrays(lambda _, x: np.where(x != x, x.dtype.type(0), x), a),
+    similarity="finite",
 )
-NARROW_ACCUMULATOR = Fault(
-    "narrow-accumulator",
-    "A long sum is accumulated in 16 bits. Accumulate in float32, and round once.",
-    xp={
-        "sum": lambda xp, x, axis=None, keepdims=False: in_order(x, axis, keepdims, xp.dtype),
-        "matmul": lambda xp, a, b: blocked_matmul(a, b, 2, xp.dtype),
-    },
-    similarity="size",
+NARROW_ACCUMULATOR = replace(
+    _narrow_accumulator(1), siblings=tuple(map(_narrow_accumulator, (8, 16, 32, 64, 128)))
 )
 TAIL_SKIPPED = for_each_block(_tail_skipped)
 TAIL_UNWRITTEN = for_each_block(_tail_unwritten)
@@ -161,7 +168,6 @@ DROPOUT_FAULTS = (
         "dropout-mask-differs",
         "The backward pass drops other elements than the forward pass did. Reuse its seed.",
         backward_arguments=lambda a: a | {"seed": (a["seed"] or 0) + 1},
-        similarity="size",
         changes_mask=True,
     ),
     Fault(
@@ -199,7 +205,8 @@ def option_dropped(contract: Contract, name: str, beside: str | None = None) -> 
         return arguments | {name: contract.defaults[name]}
 
     if beside is None:
-        return Fault(f"option-dropped:{name}", f"`{name}` is ignored.", arguments=drop)
+        fixed = {name: contract.defaults[name]}
+        return Fault(f"option-dropped:{name}", f"`{name}` is ignored.", arguments=drop, fixed=fixed)
     mistake = f"`{name}` is ignored when `{beside}` is given. Apply both."
     return Fault(f"option-dropped:{name}-beside-{beside}", mistake, arguments=drop)
 
@@ -227,6 +234,7 @@ def _backward_faults(contract: Contract) -> Iterator[Fault]:
         "stride-ignored:upstream",
         "The upstream gradient is read as if it were dense. Use its strides, or copy it.",
         cotangents=_as_if_dense,
+        similarity="cure",
         workaround=partial(_made_dense, "cotangents"),
     )
     yield Fault(

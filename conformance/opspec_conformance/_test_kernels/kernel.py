@@ -1,7 +1,7 @@
 """The kernels that test the suite itself: correct ones must pass, and faulty ones must fail."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from opspec._contracts.contract import name_results, pack_results
 from opspec._contracts.dropout import with_seed
 from opspec._contracts.primitives import Namespace, ReferenceNamespace
 from opspec._kernels.kernel import Precision
-from opspec_conformance._oracles.inputs import Inputs, numpy_call
+from opspec_conformance._oracles.inputs import Inputs, gradient_name, is_gradient, numpy_call
 from opspec_conformance._tolerances.formats import FORMATS, TESTED_DTYPES, Values
 
 Arrays = dict[str, Any]
@@ -62,6 +62,37 @@ class TestKernel:
             name=self.name,
         )
 
+    @np.errstate(all="ignore")
+    def outputs(self, inputs: Inputs, like: str) -> dict[str, Values]:
+        """The results on dense copies of `inputs`, or the gradients if `like` names one."""
+        run, contract = _Run(self, inputs.contract), inputs.contract
+        arguments = map_arrays(lambda _, x: x.copy(), inputs.arguments)
+        if is_gradient(like):
+            given = map_arrays(lambda _, x: x.copy(), inputs.cotangents)
+            cotangent = pack_results(dict.fromkeys(inputs.results) | given)
+            found = run.backward(cotangent, None, needs=inputs.needs, **arguments)
+            return {gradient_name(path): np.asarray(x) for path, x in found.items()}
+        returned = run.forward(**arguments)
+        if contract.in_place:
+            return arrays_of({name: arguments[name] for name in inputs.results})
+        return arrays_of(name_results(list(inputs.results), returned))
+
+    def derivative(self, inputs: Inputs, path: str, index: tuple[int, ...]) -> float:
+        """One element of the gradient of its own results, by differences in float64."""
+        wide = _widened(inputs.arguments, "float64")
+        x = arrays_of(wide)[path]
+        middle, sides = float(x[index]), []
+        step = 1e-6 * abs(middle) or 1e-10
+        for x[index] in (middle + step, middle - step):
+            sides.append(self.outputs(replace(inputs, arguments=wide), ""))
+        with np.errstate(all="ignore"):
+            changes = (
+                np.nansum((sides[0][name] - sides[1][name]) * cotangent.astype(np.float64))
+                for name, cotangent in inputs.cotangents.items()
+            )
+            slope = np.asarray(sum(changes) / (2 * step))
+            return float(slope.astype(inputs.call.arrays[path].dtype))
+
 
 @dataclass(frozen=True, eq=False)
 class Fault(TestKernel):
@@ -70,9 +101,10 @@ class Fault(TestKernel):
     mistake: str
     """What is wrong and how to mend it, for a kernel's author."""
     _: KW_ONLY
-    similarity: Literal["values", "places", "size", "cases"] = "values"
-    """What other kernels with this mistake have in common with this one: the same wrong values,
-    the same wrong elements, errors of about the same size, or only the cases in which they fail."""
+    similarity: Literal["values", "places", "finite", "cure", "loss"] = "values"
+    """What shows that another kernel has this mistake: the same wrong values; the same wrong
+    elements; finite values where both should give NaN; that `workaround` cures it; or that it
+    cures values that were lost to NaN, infinity or zero."""
     siblings: tuple["Fault", ...] = ()
     """The same mistake with other constants, which only diagnosis tries."""
     is_convention: bool = False
@@ -80,7 +112,34 @@ class Fault(TestKernel):
     changes_mask: bool = False
     """Whether the mistake is in dropout's mask itself."""
     workaround: Callable[[Inputs], Inputs | None] | None = None
-    """If given, a kernel has this mistake when this change to a failing call makes it pass."""
+    """A change to a call that avoids the mistake, or `None` if there is nothing to avoid. Where
+    two kernels fail with different values, a cure shows that they share the mistake."""
+    family: Callable[[float], "Fault"] | None = None
+    """A like mistake with any factor, which diagnosis fits. It is no mistake at 1."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Options with which a kernel that has this fault is right."""
+    is_complete: bool = False
+    """Whether its gradients are those of its results, as autograd's would be."""
+
+    @property
+    def leaves_gradient_behind(self) -> bool:
+        """Whether it changes the results, but keeps the contract's formula for the gradient."""
+        changes = bool(self.forward or self.xp) or {self.arguments, self.results} != {_unchanged}
+        return changes and self.gradient is None and not self.is_complete
+
+    def beside(self, other: "Fault") -> "Fault":
+        """Both mistakes at once. Where they replace the same step, this one's stands."""
+        return replace(
+            self,
+            forward=self.forward or other.forward,
+            gradient=self.gradient or other.gradient,
+            xp={**other.xp, **self.xp},
+            arguments=lambda a: self.arguments(other.arguments(a)),
+            backward_arguments=lambda a: self.backward_arguments(other.backward_arguments(a)),
+            cotangents=lambda c: self.cotangents(other.cotangents(c)),
+            results=lambda r, a: self.results(other.results(r, a), a),
+            gradients=lambda g, a: self.gradients(other.gradients(g, a), a),
+        )
 
 
 class _Run:
@@ -138,5 +197,8 @@ class _TestNamespace(ReferenceNamespace):
         return np.asarray(x).astype(self.dtype).astype(np.float32)
 
 
-def _widened(trees: Arguments) -> Arguments:
-    return map_arrays(lambda _, x: x.astype(np.float32) if x.dtype.name in FORMATS else x, trees)
+def _widened(trees: Arguments, least: str = "float32") -> Arguments:
+    def widen(_: str, x: Values) -> Values:
+        return x.astype(x.dtype if x.itemsize > 4 else least) if x.dtype.name in FORMATS else x
+
+    return map_arrays(widen, trees)

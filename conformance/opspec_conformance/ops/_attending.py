@@ -306,7 +306,6 @@ FAULTS = (
         "The soft cap's tanh is built from an exponential that overflows, giving NaN. Clamp its "
         "argument.",
         xp={"tanh": _tanh_from_exp},
-        similarity="cases",
     ),
     Fault(
         "lse-base-two",

@@ -144,7 +144,6 @@ def shared_faults(contract: Contract) -> Iterator[Fault]:
         "An ignored row's loss is multiplied by 0, which gives NaN where it is infinite. Select "
         "the zero.",
         forward=_ignoring_by_product(contract),
-        similarity="cases",
     )
 
 
@@ -153,7 +152,6 @@ FAULTS = (
         "logit-clamp",
         "Shifted logits are floored, so the loss stops growing at a constant.",
         xp={"take_along_axis": lambda xp, *a, **o: np.maximum(xp.take_along_axis(*a, **o), -64)},
-        similarity="cases",
     ),
     Fault(
         "logsumexp-absorbed",
@@ -167,7 +165,6 @@ FAULTS = (
         xp={
             "sum": lambda xp, x, **o: np.where(np.isinf(xp.narrow(s := xp.sum(x, **o))), np.inf, s)
         },
-        similarity="cases",
     ),
     Fault(
         "mean-over-all-rows",
@@ -195,7 +192,7 @@ FAULTS = (
         "label-clamped",
         "A label out of range gives a finite loss. It must raise, or give NaN.",
         arguments=_clamped_labels,
-        similarity="cases",
+        similarity="finite",
     ),
     Fault(
         "variant-swapped:smoothing",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -130,16 +131,24 @@ def _without_projection(contract: Contract) -> Any:
     return gradient
 
 
+def _overflowing(xp: Any, x: Values) -> Values:
+    return np.where(np.isinf(xp.narrow(x)), xp.narrow(x), x)
+
+
 def shared_faults(contract: Contract) -> Iterator[Fault]:
     yield from faults.general_faults(contract, list(contract.defaults))
     yield from faults.REDUCTION_FAULTS
     yield faults.dropped_in_backward(contract, "eps")
-    yield Fault(
+    overflows = Fault(
         "narrow-overflow",
         "The squares or their sum are kept in float16, where they overflow. Widen x first.",
-        xp={"sqrt": lambda xp, x: xp.sqrt(np.where(np.isinf(xp.narrow(x)), np.inf, x))},
-        similarity="cases",
+        xp={"sqrt": lambda xp, x: xp.sqrt(_overflowing(xp, x))},
     )
+    earlier = (
+        {"sum": lambda xp, x, **how: xp.sum(_overflowing(xp, x), **how)},
+        {"sum": lambda xp, x, **how: _overflowing(xp, xp.sum(x, **how))},
+    )
+    yield replace(overflows, siblings=tuple(replace(overflows, xp=xp) for xp in earlier))
     yield Fault(
         "epsilon-misplaced:floor",
         "`eps` is a floor under the variance. It is added to it.",

@@ -224,7 +224,6 @@ FAULTS = (
         "logit-clamp",
         "Shifted scores are floored before exp, so hidden and very low ones keep some weight.",
         xp={"exp": lambda xp, x: xp.exp(np.maximum(x, -64))},
-        similarity="cases",
     ),
     Fault(
         "backward-term-wrong:row-term",

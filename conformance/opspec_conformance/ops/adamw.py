@@ -192,7 +192,6 @@ CASES = Cases(
             "narrow-overflow",
             "narrow",
             "The second moment passes through 16 bits, where it underflows or overflows.",
-            similarity="cases",
         ),
         Fault(
             "option-dropped:weight_decay",

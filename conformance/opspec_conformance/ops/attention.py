@@ -1,5 +1,7 @@
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +11,10 @@ from opspec_conformance._cases.cases import Cases
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import SAME, Choice, around, option, size
 from opspec_conformance._judge.prepared_case import Outputs, Probe, Violation
+from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
-from opspec_conformance._tolerances.formats import FORMATS
+from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance._tolerances.rules import MARGIN
 from opspec_conformance.ops import _attending, _flash, _input_kinds
@@ -173,8 +176,7 @@ def softcap_as_constant(a: Arguments) -> Arguments:
     if a["softcap"] is None:
         return a
     q, k = a["q"].astype(np.float32), a["k"].astype(np.float32)
-    scale = q.shape[3] ** -0.5 if a["scale"] is None else a["scale"]
-    scores = q @ np.repeat(k, q.shape[1] // k.shape[1], axis=1).mT * scale
+    scores = q @ np.repeat(k, q.shape[1] // k.shape[1], axis=1).mT * scale_of(a)
     mask = np.float32(0) if a["mask"] is None else a["mask"]
     added = np.where(mask, 0, -np.inf) if mask.dtype == np.bool_ else mask.astype(np.float32)
     capped = a["softcap"] * np.tanh(scores / a["softcap"])
@@ -190,6 +192,48 @@ def default_scale_from(name: str, power: float, mistake: str) -> Fault:
         return a if a["scale"] is not None else a | {"scale": a[name].shape[3] ** power}
 
     return Fault(f"default-scale-wrong:{name}{power:g}", mistake, arguments=change)
+
+
+def scale_of(a: Arguments) -> float:
+    return float(a["q"].shape[3] ** -0.5 if a["scale"] is None else a["scale"])
+
+
+def scale_as(change: Callable[[float], float], mistake: str) -> Fault:
+    """Diagnosis can fit a scale that is given, but only this knows the default."""
+    return Fault(
+        "scale-wrong",
+        mistake,
+        arguments=lambda a: a | {"scale": change(scale_of(a))},
+        is_complete=True,
+    )
+
+
+def scale_times(factor: float) -> Fault:
+    mistake = f"It behaves as if the scale were {factor:.7g} times what it is."
+    return scale_as(lambda scale: scale * factor, mistake)
+
+
+def note_residue(xp: Any, x: Values, axis: int) -> Values:
+    """What rounding takes from the maximum's product, but not from the fused ones."""
+    shift = xp.shift(x, axis)
+    xp.notes["residue"] = shift * np.float64(_flash.LOG2_E) - shift * _flash.LOG2_E
+    return shift
+
+
+def exp_with_residue(xp: Any, x: Values) -> Values:
+    return xp.exp(x) * np.exp2(xp.notes.pop("residue", 0.0)).astype(x.dtype)
+
+
+def with_smaller_scores(inputs: Inputs) -> Inputs | None:
+    """Huge scores, brought down to 2**18: enough to overflow exp and float16, but no more."""
+    a = inputs.arguments
+    q, k = (a[name].astype(np.float64) for name in "qk")
+    scores = q @ np.repeat(k, q.shape[1] // k.shape[1], axis=1).mT * scale_of(a)
+    peak = np.max(abs(scores), where=_attending.visible(a, scores.shape), initial=0)
+    if not 2**24 < peak < math.inf:
+        return None
+    smaller = np.ldexp(q, 18 - math.ceil(math.log2(peak))).astype(a["q"].dtype)
+    return replace(inputs, arguments=a | {"q": smaller})
 
 
 CORRECT = [
@@ -230,7 +274,20 @@ CASES = Cases(
             backward_arguments=softcap_as_constant,
         ),
         default_scale_from("q", 0, "The scores are not scaled. The default is 1 / sqrt(depth)."),
-        default_scale_from("q", -1, "The default scale is 1 / depth, not 1 / sqrt(depth)."),
+        replace(
+            default_scale_from("q", -1, "The default scale is 1 / depth, not 1 / sqrt(depth)."),
+            siblings=(scale_as(lambda scale: scale * scale, "The scale is applied twice."),),
+            family=scale_times,
+        ),
+        Fault(
+            "fused-multiply-add",
+            "Huge scores give NaN or zeros. In exp2(s * c - top * c), a fused multiply-add keeps "
+            "s * c exact while top * c is rounded, so the two do not cancel. Use (s - top) * c.",
+            xp={"shift": note_residue, "exp": exp_with_residue},
+            similarity="loss",
+            workaround=with_smaller_scores,
+            is_convention=True,
+        ),
         default_scale_from("v", -0.5, "The default scale comes from the depth of v, not of q."),
     ],
 )

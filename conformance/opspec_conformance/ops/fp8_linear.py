@@ -126,7 +126,6 @@ CASES = Cases(
             "The product of the fp8 operands is stored in float16, where it overflows. Divide by "
             "the scales first.",
             xp={"matmul": lambda xp, a, b: np.where(np.isinf(xp.narrow(a @ b)), np.inf, a @ b)},
-            similarity="cases",
         ),
         _scalars.narrowed_as_array("x_scale"),
     ],

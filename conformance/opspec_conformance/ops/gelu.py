@@ -89,14 +89,12 @@ CASES = _activations.cases(
             "activation-overflow",
             "tanh is built from an exponential that overflows, giving NaN. Clamp its argument.",
             forward=tanh_from_exp,
-            similarity="cases",
         ),
         *(
             Fault(
                 f"activation-overflow:backward-{variety}",
                 f"The derivative multiplies 0 by a power of x that overflows {variety}. Clamp x.",
                 gradient=unguarded_gradient(narrow=variety == "float16"),
-                similarity="cases",
             )
             for variety in ("float32", "float16")
         ),

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from opspec._base.trees import Arguments
 from opspec.ops.layer_norm import CONTRACT
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice
+from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
@@ -82,6 +84,16 @@ def uncentred_gradient(
     return found | {"x": found["x"] + term / np.sqrt(two_pass(xp, x)[1] + eps)}
 
 
+def centred(inputs: Inputs) -> Inputs | None:
+    """The same answer, from rows whose mean is near zero."""
+    x = inputs.arguments["x"]
+    if x.size == 0:
+        return None
+    wide = x.astype(np.float64)
+    moved = (wide - wide.mean(-1, keepdims=True)).astype(x.dtype)
+    return replace(inputs, arguments=inputs.arguments | {"x": moved})
+
+
 CORRECT = [
     ROUNDS_EVERY_STORE,
     PLAIN_LOOPS,
@@ -98,7 +110,7 @@ CASES = _norms.cases(
             "The variance is mean(x * x) - mean(x)**2, which cancels when the mean is large. "
             "Subtract the mean first, or use Welford's update.",
             forward=from_moments(mean_of_squares),
-            similarity="cases",
+            workaround=centred,
         ),
         Fault(
             "variant-swapped:unbiased",
@@ -115,7 +127,6 @@ CASES = _norms.cases(
             "The backward pass uses a mean and a deviation that were saved in 16 bits. Save them "
             "in float32.",
             gradient=with_narrow_mean,
-            similarity="size",
         ),
         Fault(
             "backward-term-wrong:mean",

@@ -140,7 +140,6 @@ CASES = Cases(
             "shard-weighting-wrong",
             "The loss is a mean of the chunks' means. Add up the losses, and divide once.",
             forward=mean_of_chunk_means,
-            similarity="cases",
         ),
     ],
 )

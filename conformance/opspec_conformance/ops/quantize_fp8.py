@@ -116,7 +116,6 @@ CAST_FAULTS = (
         "fp8-overflow-mode",
         "Values beyond the largest fp8 number become NaN or infinity. Clip before casting.",
         xp=casting(native_cast),
-        similarity="cases",
         is_convention=True,
     ),
     Fault(

@@ -144,7 +144,6 @@ CASES = Cases(
             "rotary-angle-narrow",
             "Positions are held in 16 bits, so distant ones share an angle.",
             arguments=with_tables(narrow_positions),
-            similarity="cases",
         ),
         Fault(
             "rotary-table-shared",

@@ -77,13 +77,11 @@ CASES = _activations.cases(
             "activation-overflow",
             "The sigmoid is exp(x) / (1 + exp(x)), which overflows to inf / inf. Use exp(-x).",
             forward=lambda xp, gate, up: gate * (np.exp(gate) / (1 + np.exp(gate))) * up,
-            similarity="cases",
         ),
         Fault(
             "activation-overflow:backward",
             "The derivative is built from exp(-gate), which overflows. Build it from the sigmoid.",
             gradient=overflowing_gradient,
-            similarity="cases",
         ),
         Fault(
             "backward-term-wrong:slope",

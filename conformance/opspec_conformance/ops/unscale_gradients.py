@@ -95,7 +95,6 @@ CASES = Cases(
             "overflow-by-sum",
             "`found_inf` tests a sum or a norm, which overflows although every element is finite.",
             results=finding(lambda grads: not all(np.isfinite(g.sum()) for g in grads)),
-            similarity="cases",
         ),
         Fault(
             "narrow-overflow",
@@ -104,7 +103,6 @@ CASES = Cases(
                 tuple(xp.narrow(g / scale) for g in grads),
                 CONTRACT.reference(xp, grads, scale)[1],
             ),
-            similarity="size",
         ),
         Fault(
             "scale-inverted",

@@ -156,7 +156,6 @@ CASES = Cases(
             "amax-history-wrong:not-cleared",
             "history[0] is not cleared, so an old amax is never forgotten.",
             results=changing("history", lambda _, a: np.roll(a["history"], -1, axis=0)),
-            similarity="cases",
         ),
         Fault(
             "amax-history-wrong:not-advanced",

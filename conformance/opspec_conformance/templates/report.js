@@ -5,11 +5,11 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const form = byId("filters");
 
-const results = data.rows.map(([subject, dtype, id, status, share, detail, replay, cause]) => {
+const results = data.rows.map(([subject, dtype, id, status, share, detail, replay, causes = []]) => {
   const [op, name, kernel, device] = data.subjects[subject];
   const backend = device === "cpu" ? name : `${name} (${device})`;
   const isFailure = FAILURES.includes(status);
-  return { op, backend, kernel, dtype, id, status, share, detail, replay, cause, isFailure };
+  return { op, backend, kernel, dtype, id, status, share, detail, replay, causes, isFailure };
 });
 const failuresFirst = [...results.filter((r) => r.isFailure), ...results.filter((r) => !r.isFailure)];
 const distinct = (rows, key) => [...new Set(rows.map((row) => row[key]))];
@@ -87,13 +87,16 @@ function article(index) {
       element("p", {}, "Smallest: ", element("code", {}, cause.smallest)),
       element("pre", {}, cause.evidence),
       cause.heat ? heatMap(cause.heat) : "",
-      element("code", { className: "replay" }, cause.replay)));
+      element("code", { className: "replay" }, cause.replay),
+      ...(cause.worst ? [
+        element("p", {}, "Worst: ", element("code", {}, cause.worst[0])),
+        element("pre", {}, cause.worst[1])] : [])));
   }
   return articles.get(index);
 }
 
 function drawCauses(rows) {
-  const shown = distinct(rows, "cause").filter(Number.isInteger).sort((a, b) => a - b);
+  const shown = [...new Set(rows.flatMap((row) => row.causes))].sort((a, b) => a - b);
   byId("causes").replaceChildren(shown.length ? element("h2", {}, "Failures") : "", ...shown.map(article));
 }
 
