@@ -71,7 +71,11 @@ def still_takes(old, new):
 def test_every_released_name_parameter_and_flag_is_still_there(release):
     # `test_public_api.py` checks that the current listing is true.
     listings = ((folder / "public_api.txt").read_text() for folder in (release, TESTS))
-    assert list(breaks(*listings)) == []
+    # These now default to `None`, which means what it did unless the function is declared.
+    follow_declaration = {
+        f"opspec_conformance.check changed {p}" for p in ("framework", "gradients")
+    }
+    assert set(breaks(*listings)) <= follow_declaration
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
-"""Judging one function in the caller's process."""
+"""Judging one function of the caller's."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,45 +11,55 @@ from opspec import Contract, Framework, Kernel
 from opspec._base.trees import arrays_of, map_arrays
 from opspec._dispatch import registry
 from opspec._dispatch.arguments import prepare
-from opspec._kernels.binding import parameters_of
 from opspec._kernels.bound import BoundKernel
 from opspec._kernels.kernel import Precision
-from opspec_conformance._cases.case import Case, check_dtype
+from opspec_conformance import _declared
+from opspec_conformance._cases.case import Case
 from opspec_conformance._cases.cases import Cases
-from opspec_conformance._cases.constraints import constraints_for, left_out
-from opspec_conformance._cases.generation import generate
+from opspec_conformance._cases.constraints import constraints_for
 from opspec_conformance._cases.suite import NoCases, suite_for, suite_of
-from opspec_conformance._diagnosis.causes import diagnose, find_causes
-from opspec_conformance._judge.errors import late_error
-from opspec_conformance._judge.execution import has_gradients
+from opspec_conformance._declaration import Declaration
 from opspec_conformance._judge.judge import judge
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._report import text
 from opspec_conformance._report.report import Report
-from opspec_conformance._results import Result, Rule
+from opspec_conformance._results import Rule
+from opspec_conformance._runner.expectations import Expectations
+from opspec_conformance._runner.in_process import InProcessRun
+from opspec_conformance._runner.isolated_runner import IsolatedRunner
+from opspec_conformance._runner.selection import Subject
 from opspec_conformance._self_check import contract_mistakes, reference_kernel, uncaught_faults
 from opspec_conformance._tolerances.formats import FORMATS, TESTED_DTYPES
 
 LARGEST_INPUT = 2**26
+BACKEND = "check"
 
 
 def check(
-    op: str | Contract | Kernel,
+    op: str | Contract | Kernel | Callable[..., Any],
     function: Callable[..., Any] | Kernel | None = None,
     *,
-    framework: str | Framework = "numpy",
+    framework: str | Framework | None = None,
     dtypes: Sequence[str] | None = None,
     device: str | None = None,
     precision: Precision | None = None,
     backward: Callable[..., Any] | None = None,
-    gradients: bool = True,
+    gradients: bool | None = None,
     fixed: Mapping[str, Any] | None = None,
     sizes: Mapping[str, int | Sequence[int | str]] | None = None,
+    overwrites: Sequence[str] | None = None,
+    result_dtypes: Mapping[str, str] | None = None,
+    leaves_open: Sequence[str] | None = None,
     level: str = "standard",
     seed: int = 0,
     cases: Sequence[str] | None = None,
+    isolate: bool = False,
+    timeout: float = 60,
+    expect: str | os.PathLike[str] | None = None,
 ) -> Report:
-    """Judge `function` as a kernel of the operator `op`, or judge a `Kernel`.
+    """Judge `function` as a kernel of the operator `op`.
+
+    A `Kernel`, or a function under `declare(op=...)`, may be the only argument.
 
     Arrays bind by position and options by name. Only cases that the function's parameters can
     express are run, and the report says what went untested.
@@ -57,88 +67,71 @@ def check(
     `op` may be a `Contract` that has `cases`, and need not be installed. Its gradient is then
     checked against its reference first. With no `function`, that reference is the kernel.
 
+    The keywords that `declare` has mean the same here, and win over the function's declaration.
+    Mappings are merged. If neither says, the function takes NumPy's arrays and has gradients.
+
     Args:
-        framework: Whose arrays the function takes: a name, or an adapter.
-        dtypes: By default float32, bfloat16 and float16, or those of them that a `Kernel` takes.
         device: By default "cpu", or a `Kernel`'s first.
-        precision: By default "strict", or a `Kernel`'s own.
-        backward: As for `opspec.Kernel`. Without it, gradients come from autograd.
-        gradients: False for a function that has only a forward pass.
-        fixed: Options that have one value in every case, which the function need not take, or
-            one of a list of values.
-        sizes: The values of some sizes, in place of the suite's. `opspec show OP` names them.
         level: "quick", "standard" or "full".
         seed: Changes the data of every case.
         cases: Ids of cases to run, in place of the level's.
+        isolate: Whether to run the kernel in another process, so that a crash costs one case.
+        timeout: With `isolate`, the seconds that one case may take.
+        expect: A file of known failures and declines, as for `opspec conform --expect`.
     """
-    fixed = dict(fixed or {})
-    changes = {"precision": precision, "backward": backward}
-    judges_reference = isinstance(op, Contract) and function is None
-    if isinstance(op, Contract) and function is None:
-        adapter = framework if isinstance(framework, Framework) else registry.framework(framework)
-        function = reference_kernel(op, adapter)
-    kernel = _as_kernel(op, function, framework, {k: v for k, v in changes.items() if v})
-    contract = op if isinstance(op, Contract) else registry.contract(kernel.op)
-    if isinstance(cases, Cases):
-        raise TypeError("cases takes the ids of cases. Pass a Cases as Contract(cases=...).")
-    adapter = (
-        framework if isinstance(framework, Framework) else registry.framework(kernel.framework)
+    own = op if isinstance(op, Contract) else None
+    judges_reference = own is not None and function is None
+    if own is not None and function is None:
+        function = reference_kernel(own, _adapter(framework or "numpy"))
+    name, target = _named(op, function)
+    declaration = _declared.declared_by(target).updated(
+        op=name,
+        framework=framework,
+        dtypes=dtypes,
+        precision=precision,
+        backward=backward,
+        gradients=gradients,
+        fixed=fixed,
+        sizes=sizes,
+        overwrites=overwrites,
+        result_dtypes=result_dtypes,
+        leaves_open=leaves_open,
     )
-    bound = BoundKernel(_assuming(kernel, contract, fixed), contract, adapter, "check")
+    kernel = _declared.as_kernel(target, declaration)
+    own_adapter = declaration.framework if isinstance(declaration.framework, Framework) else None
+    contract, adapter = (
+        own or registry.contract(kernel.op),
+        _adapter(own_adapter or kernel.framework),
+    )
+    bound = _declared.bind(kernel, contract, adapter, BACKEND)
     device = _device(device, kernel, adapter)
-    constraints = constraints_for(bound, fixed, sizes or {}, gradients)
-    if type(seed) is not int or seed < 0:
-        raise ValueError(f"seed must be an integer from 0 up, got {seed!r}.")
-    if cases is None:
-        dtypes = _dtypes(dtypes, kernel)
-        chosen = [
-            case for dtype in dtypes for case in generate(contract, dtype, level, seed, constraints)
-        ]
-    else:
-        ids = [cases] if isinstance(cases, str) else cases
-        chosen = list(dict.fromkeys(_case_of(contract, case_id) for case_id in ids))
-    if not chosen and (fixed or sizes):
-        raise ValueError(
-            f"No case has all of {fixed | dict(sizes or {})}. Check that they go together."
-        )
-    devices = {} if device == "cpu" else {device: adapter.device_name(device)}
-    errors = list(contract_mistakes(contract, chosen)) if isinstance(op, Contract) else []
-    judged = dict(_judged(bound, chosen, device))
-    results = list(judged.values())
-    untested = list(_untested(bound, results, fixed, sizes or {}))
+    chosen = _chosen(bound, declaration, level, seed, cases)
+    expected = None if expect is None else Expectations(Path(expect), own=own, name="expect=")
+    errors = list(contract_mistakes(contract, chosen)) if own else []
+    details: dict[str, Any] = {
+        "replay": lambda result: f'the same call of check, with cases=["{result.case}"]',
+        "settings": {"level": level, "seed": seed},
+        "versions": {contract.name: contract.version},
+        "advice": _narrowing(contract, own is not None),
+    }
+    untested = list(_declared.untested(bound))
     if judges_reference and cases is None:
         untested += uncaught_faults(contract, chosen)
-    blames_contract = any(Rule.CONTRACT in result.rules for result in results)
-    device_failed = late_error(adapter, device) is not None
-    if len(results) < len(chosen):
-        untested.append(
-            f"{len(chosen) - len(results)} cases: after {results[-1].case}, this process cannot "
-            f"use {device}. `opspec conform` replaces the process, and goes on."
-        )
-    return Report(
-        results,
-        causes=lambda: find_causes(judged) if device_failed else diagnose(bound, device, judged),
-        replay=lambda result: f'the same call of check, with cases=["{result.case}"]',
-        settings={"level": level, "seed": seed},
-        advice="" if blames_contract else _narrowing(contract, isinstance(op, Contract)),
-        errors=[] if blames_contract else errors,
-        versions={contract.name: contract.version},
-        untested=untested,
-        devices=devices,
-    )
-
-
-def _judged(
-    kernel: BoundKernel, cases: Sequence[Case], device: str
-) -> Iterator[tuple[Case, Result]]:
-    """The results, for as long as the device works."""
-    may_raise = suite_for(kernel.contract).cases.may_raise
-    if may_raise and device != "cpu":  # A kernel may answer these by asserting, so they go last.
-        cases = sorted(cases, key=lambda case: may_raise(case.prepared().inputs.arguments))
-    for case in cases:
-        yield case, judge(kernel, case.prepared(), device).result
-        if late_error(kernel.framework, device) is not None:
-            return
+    if not isolate:
+        run = InProcessRun(bound, device, expected, untested, errors, details)
+        return run.report_on(chosen, is_replay=cases is not None)
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise ValueError(f"timeout must be a number of seconds above 0, got {timeout!r}.")
+    subject = Subject(kernel.op, BACKEND, kernel.name, device)
+    how: dict[str, Any] = {"timeout": timeout, "expected": expected, "is_replay": cases is not None}
+    runner = IsolatedRunner(kernel, own, own_adapter, subject, chosen, **how)
+    runner.untested, runner.errors, runner.notes = untested, errors, list(_declared.notes(bound))
+    runner.finish()
+    report = runner.report(**details)
+    if runner.interruption:
+        runner.interruption.add_note(str(report))
+        raise runner.interruption
+    return report
 
 
 def assert_conforms(
@@ -153,7 +146,8 @@ def assert_conforms(
     contract = op if isinstance(op, Contract) else registry.contract(op)
     op = contract.name
     adapter, arguments, call = prepare(contract, args, options)
-    bound = BoundKernel(_as_kernel(op, function, adapter, {}), contract, adapter, "check")
+    declaration = _declared.declared_by(function).updated(op=op, framework=adapter)
+    bound = _declared.bind(_declared.as_kernel(function, declaration), contract, adapter, BACKEND)
     results = arrays_of(contract.results(call))
     for name, info in {**call.arrays, **results}.items():
         if info.size > LARGEST_INPUT:
@@ -178,7 +172,7 @@ def assert_conforms(
     except NoCases:  # The caller has brought the only case that is needed.
         suite = suite_of(contract, Cases({}, lambda choice, draw: {}))
     case = suite.prepare("the given inputs", inputs)
-    result = judge(bound, case, next(iter(call.arrays.values())).device).result
+    result = judge(bound, case, next(iter(call.arrays.values())).device, is_replay=True).result
     if result.status == "declined":
         raise AssertionError(f"{result.kernel} declines this call of {op}: {result.note}.")
     if result.is_failure:
@@ -188,41 +182,21 @@ def assert_conforms(
         raise AssertionError(f"This call of {op} could not be judged in full: {result.note}.")
 
 
-def _as_kernel(
-    op: str | Contract | Kernel, function: Any, framework: str | Framework, changes: dict[str, Any]
-) -> Kernel:
-    op = op.name if isinstance(op, Contract) else op
-    if isinstance(op, Kernel) and function is None:
-        return replace(op, **changes)
-    if not isinstance(op, str) or function is None:
-        raise TypeError(
-            f"Pass an operator's name and a function, or a Kernel, or a Contract; got {op!r}, "
-            f"{function!r}."
-        )
-    if not isinstance(function, Kernel):
-        name = framework.name if isinstance(framework, Framework) else framework
-        return Kernel(op, function, framework=name, devices=None, dtypes=list(FORMATS), **changes)
-    if function.op != op:
-        raise ValueError(f"The kernel {function.name} computes {function.op}, not {op}.")
-    return replace(function, **changes)
+def _named(op: Any, function: Any) -> tuple[str | None, Any]:
+    """The operator's name, if it was given apart, and the function or `Kernel`."""
+    name = op.name if isinstance(op, Contract) else op
+    if isinstance(name, str) and function is not None:
+        return name, function
+    if function is None and (isinstance(op, Kernel) or _declared.declared_by(op).op):
+        return None, op
+    raise TypeError(
+        "Pass an operator's name and a function, or a Kernel, or a Contract, or a function under "
+        f"@declare(op=...); got {op!r}, {function!r}."
+    )
 
 
-def _assuming(kernel: Kernel, contract: Contract, fixed: Mapping[str, Any]) -> Kernel:
-    """`kernel`, also taking the fixed options that its function has no parameters for."""
-    required = [name for name in contract.positional if name not in contract.defaults]
-    parameters = parameters_of(kernel.function, len(required))
-    options = set(contract.parameters) - set(contract.positional)
-    assumed = (fixed.keys() & options) - {p.name for p in parameters}
-    if not assumed or any(p.kind is p.VAR_KEYWORD for p in parameters):
-        return kernel
-
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return kernel.function(*args, **{k: v for k, v in kwargs.items() if k not in assumed})
-
-    extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in sorted(assumed)]
-    function.__name__ = kernel.name
-    function.__signature__ = inspect.Signature(parameters + extra)  # type: ignore[attr-defined]
-    return replace(kernel, function=function)
+def _adapter(framework: str | Framework) -> Framework:
+    return framework if isinstance(framework, Framework) else registry.framework(framework)
 
 
 def _device(device: str | None, kernel: Kernel, adapter: Framework) -> str:
@@ -235,13 +209,20 @@ def _device(device: str | None, kernel: Kernel, adapter: Framework) -> str:
     return device
 
 
-def _dtypes(dtypes: Sequence[str] | None, kernel: Kernel) -> list[str]:
-    if dtypes is None:
-        return [dtype for dtype in TESTED_DTYPES if dtype in kernel.dtypes]
-    names = [dtypes] if isinstance(dtypes, str) else list(dtypes)
-    for name in names:
-        check_dtype(name)
-    return list(dict.fromkeys(names))
+def _chosen(
+    kernel: BoundKernel, declaration: Declaration, level: str, seed: int, ids: Sequence[str] | None
+) -> list[Case]:
+    if isinstance(ids, Cases):
+        raise TypeError("cases takes the ids of cases. Pass a Cases as Contract(cases=...).")
+    if type(seed) is not int or seed < 0:
+        raise ValueError(f"seed must be an integer from 0 up, got {seed!r}.")
+    if ids is None:
+        usual = [dtype for dtype in TESTED_DTYPES if dtype in kernel.kernel.dtypes]
+        dtypes = usual if declaration.dtypes is None else declaration.dtypes
+        return _declared.cases_for(kernel, dtypes, level, seed)
+    constraints_for(kernel)  # Its mistakes are mistakes here too.
+    ids = [ids] if isinstance(ids, str) else ids
+    return list(dict.fromkeys(_case_of(kernel.contract, case_id) for case_id in ids))
 
 
 def _case_of(contract: Contract, case_id: str) -> Case:
@@ -258,27 +239,3 @@ def _narrowing(contract: Contract, is_at_hand: bool) -> str:
         "To leave out what the kernel is not meant to cover, pass `fixed` or `sizes`"
         f"{example and f', as in {example}'}.{listing}"
     )
-
-
-def _untested(
-    kernel: BoundKernel,
-    results: Sequence[Result],
-    fixed: Mapping[str, Any],
-    sizes: Mapping[str, Any],
-) -> Iterator[str]:
-    contract = kernel.contract
-    yield from left_out(kernel)
-    if given := [f"{name}={value!r}" for name, value in {**fixed, **sizes}.items()]:
-        yield f"other values than {', '.join(given)}."
-    failures = [result for result in results if result.is_failure]
-    if (
-        kernel.framework.name == "numpy"
-        and sum(f.findings[0].rule == Rule.RAISED for f in failures) > len(results) / 2
-    ):
-        yield 'any arrays but NumPy\'s. For others, say so, as in framework="torch".'
-    if contract.gradient and results and not any(result.gradients for result in results):
-        yield (
-            "gradients."
-            if has_gradients(kernel)
-            else "gradients: there is no autograd, and no `backward`."
-        )

@@ -35,6 +35,13 @@ class Declaration:
     overwrites: Sequence[str] = ()
     result_dtypes: Mapping[str, str] = field(default_factory=dict)
     leaves_open: Sequence[str] = ()
+    is_written: bool = field(default=False, compare=False)
+    """Whether it comes from `declare`, and not only from arguments and flags."""
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether reports print it."""
+        return self.is_written or bool(self.overwrites or self.result_dtypes or self.leaves_open)
 
     def updated(self, **given: Any) -> Self:
         """With each value that is not `None`. A mapping is merged, and an empty one clears."""
@@ -46,16 +53,14 @@ class Declaration:
                 changes[name] = {**getattr(self, name), **value} if is_merged else value
         return replace(self, **changes)
 
-    def keywords(self) -> dict[str, Any]:
-        """The fields that say something."""
-        plain = Declaration()
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
-        return {name: value for name, value in values.items() if value != getattr(plain, name)}
+    def beyond(self, other: "Declaration") -> str:
+        """The keywords in which it differs from `other`, as they are written."""
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        changed = {name: v for name, v in values.items() if v != getattr(other, name)}
+        return ", ".join(f"{name}={_source(value)}" for name, value in changed.items())
 
     def __str__(self) -> str:
-        """The decorator, as it is written."""
-        words = (f"{name}={_source(value)}" for name, value in self.keywords().items())
-        return f"@declare({', '.join(words)})"
+        return f"@declare({self.beyond(Declaration())})"
 
 
 def declare(
@@ -74,8 +79,8 @@ def declare(
 ) -> Callable[[_K], _K]:
     """A decorator that says what a function, a module or a `Kernel` promises.
 
-    `check`, `opspec conform` and pytest all read it, and an explicit argument or flag wins. What
-    is decorated is left as it was, so a library's function can be declared in several ways.
+    `check`, `opspec conform` and pytest all read it, and an explicit argument or flag wins. A
+    function is left as it was, so a library's can be declared in several ways.
 
     Args:
         op: The operator that it computes.
@@ -109,13 +114,14 @@ def declare(
     Declaration().updated(**given)  # A mistake raises here, at the line that has it.
 
     def decorate(kernel: Any) -> Any:
+        function = kernel.function if isinstance(kernel, Kernel) else kernel
+        declared = replace(declaration_of(function).updated(**given), is_written=True)
         if not isinstance(kernel, Kernel):
-            return with_declaration(kernel, declaration_of(kernel).updated(**given))
-        declared = declaration_of(kernel.function).updated(**given)
+            return _declared_copy(function, declared)
         if op not in (None, kernel.op):
             raise ValueError(f"The kernel {kernel.name} computes {kernel.op}, not {op}.")
         own = {n: getattr(declared, n) for n in ("dtypes", "backward", "precision") if given[n]}
-        return replace(kernel, function=with_declaration(kernel.function, declared), **own)
+        return replace(kernel, function=with_declaration(function, declared), **own)
 
     return decorate
 
@@ -124,27 +130,29 @@ def declaration_of(function: object) -> Declaration:
     return getattr(function, _ATTRIBUTE, None) or Declaration()
 
 
-def with_declaration(function: Any, declaration: Declaration) -> Any:
-    """A stand-in for `function`, which carries the declaration."""
+def with_declaration(function: Any, declaration: Declaration) -> Callable[..., Any]:
+    """A function that calls `function`, and carries the declaration."""
     if not callable(function):
         raise TypeError(f"A kernel's function must be callable, got {function!r}.")
-    declared: Any
-    if isinstance(function, type):
-        names = {"__module__": function.__module__, "__doc__": function.__doc__}
-        declared = type(function.__name__, (function,), names)
-    elif hasattr(function, "forward"):  # A module, whose parameters must stay within reach.
-        declared = copy.copy(function)
-    else:
-        declared = _calling(function)
-    setattr(declared, _ATTRIBUTE, declaration)
-    return declared
 
-
-def _calling(function: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    return functools.update_wrapper(kernel, function, updated=())
+    functools.update_wrapper(kernel, function, updated=())
+    vars(kernel).update(
+        {"__wrapped__": getattr(function, "forward", function), _ATTRIBUTE: declaration}
+    )
+    return kernel
+
+
+def _declared_copy(original: Any, declaration: Declaration) -> Any:
+    """A module or its class stays one, so that its parameters stay within reach."""
+    if not hasattr(original, "forward"):
+        return with_declaration(original, declaration)
+    # A class is marked itself: in a subclass of its name, `super(Name, self)` would never end.
+    module = original if isinstance(original, type) else copy.copy(original)
+    setattr(module, _ATTRIBUTE, declaration)
+    return module
 
 
 def _source(value: Any) -> str:

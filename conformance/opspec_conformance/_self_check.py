@@ -38,7 +38,7 @@ def contract_mistakes(contract: Contract, cases: Sequence[Case]) -> Iterator[str
     wrong: set[str] = set()
     for case in spread(sample, _SAMPLE):
         prepared = case.prepared()
-        kept = _kept(case)
+        kept = reference_mask(case)
         prepared.oracle("strict", kept)
         for path in prepared.inputs.needs:
             if path not in wrong and (found := prepared.gradient_mistake(path, kept)):
@@ -57,7 +57,7 @@ def uncaught_faults(contract: Contract, cases: Sequence[Case]) -> Iterator[str]:
             yield f"the fault {fault.name} {first[0].message}. Mend it."
 
 
-def _kept(case: Case) -> Values | None:
+def reference_mask(case: Case) -> Values | None:
     """The reference's own dropout mask, if the case has one."""
     contract = case.contract
     if contract.dropout_rate is None:

@@ -103,7 +103,9 @@ def test_judging_takes_none_of_the_minutes_for_benchmarks(monkeypatch, tmp_path)
         return Summary([], [], [])
 
     monkeypatch.setattr(commands, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(commands, "CaseRunner", lambda *_: SimpleNamespace(run=conform))
+    monkeypatch.setattr(
+        commands, "CaseRunner", lambda *_: SimpleNamespace(run=conform, interruption=None)
+    )
     monkeypatch.setattr(commands.driver, "bench", bench)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     CliRunner().invoke(app, ["report", "cpu", "--out", str(tmp_path)])

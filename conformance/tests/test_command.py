@@ -142,27 +142,34 @@ def wait_until(condition):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_run_leaves_no_worker_and_no_report(installation, how):
+def test_an_interrupted_run_leaves_no_worker_and_reports_what_it_has(installation, how):
     installation.add(
         "slow",
         """
         def sleeps(x):
+            if x.shape[-1] == 5:
+                return x * 0
             open(f"{os.getpid()}.pid", "w").close()
             time.sleep(600)
 
         kernels = [kernel(sleeps)]
         """,
     )
-    with installation.start(
-        "conform", "slow", *WIDTHS, "--jobs", "2", "--json", "report.json"
-    ) as run:
+    files = ("--json", "report.json", "--write-expect", "known")
+    with installation.start("conform", "slow", *WIDTHS, "--jobs", "2", *files) as run:
         wait_until(lambda: len(list(installation.folder.glob("*.pid"))) == 2)
         (os.killpg if how == signal.SIGINT else os.kill)(run.pid, how)  # Ctrl-C reaches the group.
         output, _ = run.communicate(timeout=60)
     assert run.returncode == (-how if how == signal.SIGKILL else 128 + how)
     assert "Traceback" not in output
     wait_until(lambda: not any(is_running(file.stem) for file in installation.folder.glob("*.pid")))
-    assert not list(installation.folder.glob("*report.json*"))
+    assert not (installation.folder / "known").exists()
+    if how == signal.SIGKILL:
+        assert not list(installation.folder.glob("*report.json*"))
+    else:
+        assert "FAILED softmax" in output
+        assert statuses(installation) == ["failed"]
+        assert report_of(installation)["errors"] == ["The run was interrupted after 1 of 3 cases."]
 
 
 def test_expect_holds_known_failures_and_declines_and_notices_any_change(installation):
@@ -214,3 +221,4 @@ def test_show_prints_the_signature_the_specification_and_the_factors():
     assert "softmax(x, *, mask=None, bias=None, scale=1.0, axis=-1)" in result.output
     assert "Left open:" in result.output
     assert "width (size)" in result.output
+    assert "hidden-rows" in result.output

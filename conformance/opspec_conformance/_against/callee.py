@@ -11,6 +11,7 @@ import numpy as np
 from opspec import Framework
 from opspec_conformance._against.buffers import Arrays, Buffers, differentiate
 from opspec_conformance._against.call import STATE, Call, Matches, is_float
+from opspec_conformance._declaration import Declaration, declaration_of
 from opspec_conformance._judge.errors import (
     Declined,
     InputRefused,
@@ -64,6 +65,8 @@ class Interface:
     """The shapes of its parameters and buffers."""
     integers: frozenset[str] = frozenset()
     """Those of them that are not floating-point."""
+    declaration: Declaration = field(default_factory=Declaration)
+    """The part of the kernel's that does not need a contract."""
 
 
 class Responder(Protocol):
@@ -98,7 +101,16 @@ class Callee:
         shapes = {name: values.shape for name, values in self.state.items()}
         integers = frozenset(name for name, values in self.state.items() if not is_float(values))
         name, has_autograd = name_of(self.function), self.framework.provides("vjp")
-        return Interface(name, self.framework.name, self.device, has_autograd, shapes, integers)
+        own = declaration_of(self.function)
+        declaration = Declaration(
+            dtypes=own.dtypes,
+            gradients=own.gradients,
+            precision=own.precision,
+            overwrites=own.overwrites,
+        )
+        return Interface(
+            name, self.framework.name, self.device, has_autograd, shapes, integers, declaration
+        )
 
     def buffers(self, call: Call, names: Matches) -> Buffers:
         return Buffers(self.function, self.framework, self.device, self.state, call, names)
@@ -141,7 +153,7 @@ class Callee:
         except Declined as reason:
             response.declined = str(reason)
         except KernelError as error:
-            response.error = error.finding
+            response.error = error.with_its_traceback()
         return response
 
     def repeater(self, call: Call, names: Matches) -> Callable[[int], None]:

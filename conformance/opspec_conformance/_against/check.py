@@ -9,6 +9,7 @@ from opspec._dispatch import registry
 from opspec_conformance._against.callee import Callee, name_of
 from opspec_conformance._against.options import MAX_ELEMENTS, Options
 from opspec_conformance._against.run import Example, Run
+from opspec_conformance._declaration import declaration_of
 from opspec_conformance._report.report import Report
 
 
@@ -23,7 +24,7 @@ def check_against(
     gradients: bool = True,
     level: str = "standard",
     seed: int = 0,
-    precision: str = "strict",
+    precision: str | None = None,
     keep: Sequence[str] = (),
     ranges: Mapping[str, tuple[float, float]] | None = None,
     overwrites: Sequence[str] = (),
@@ -36,7 +37,8 @@ def check_against(
 
     Tolerances are derived from a recording of the reference. The cases are the example, and
     others with new values, strides and shapes. Two modules get the same parameters and buffers,
-    and both are left as they were.
+    and both are left as they were. Of a kernel's `declare`, this reads `dtypes`, `gradients`,
+    `precision` and `overwrites`.
 
     Args:
         args: The example's arguments, or a function that returns them. If some arrays require
@@ -47,9 +49,10 @@ def check_against(
         gradients: False for a kernel that has only a forward pass.
         level: "quick", "standard" or "full", which adds NaN and infinity.
         seed: Changes the data of every case.
-        precision: "strict" lets the kernel round wherever the reference does. "fused" lets it
-            round only outputs and the operands of products. "relaxed" allows TF32, or 16-bit
-            inputs' dtype at every step. "float16" and "bfloat16" allow that dtype at every step.
+        precision: "strict", the default, lets the kernel round wherever the reference does.
+            "fused" lets it round only outputs and the operands of products. "relaxed" allows
+            TF32, or 16-bit inputs' dtype at every step. "float16" and "bfloat16" allow that
+            dtype at every step.
         keep: What stays as in the example: "values", "shapes", "strides", an array by its
             parameter's name, or one axis, as in "x:1".
         ranges: By an input's name, the lowest and highest values that it may take.
@@ -70,7 +73,8 @@ def check_against(
         gradients=gradients,
         level=level,
         seed=seed,
-        precision=precision,
+        precision=precision or "strict",
+        is_precision_given=precision is not None,
         keep=_listed(keep),
         ranges=ranges or {},
         overwrites=_listed(overwrites),
@@ -83,7 +87,7 @@ def check_against(
     try:
         example = example_of(reference, args, kwargs or {}, options)
         place = kernel_device(adapter, options.device, example.reference.callee.device)
-        callee = Callee(kernel, adapter, place, options.is_strict)
+        callee = Callee(kernel, adapter, place, options.under(declaration_of(kernel)).is_strict)
         run = Run(example, callee, options, name_of(reference), "check")
         run.judge_all()
     except Unrecordable as error:
@@ -95,7 +99,11 @@ def check_against(
         run.results,
         causes=run.causes,
         replay=lambda result: f'the same call of check_against, with cases=["{result.case}"]',
-        settings={"level": level, "seed": seed, "precision": precision},
+        settings={
+            "level": level,
+            "seed": seed,
+            "precision": options.under(declaration_of(kernel)).precision,
+        },
         untested=run.untested,
         notes=run.notes,
         devices={} if place == "cpu" else {place: adapter.device_name(place)},

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
+from typing import Self
 
 from opspec._base.suggestions import nearest
 from opspec_conformance._against.call import Call
 from opspec_conformance._against.variations import Variation
 from opspec_conformance._cases.case import check_dtype
 from opspec_conformance._cases.generation import LEVELS
+from opspec_conformance._declaration import Declaration
 from opspec_conformance._oracles.recording import PRECISIONS
 
 MAX_ELEMENTS = 2**26
@@ -23,6 +25,7 @@ class Options:
     level: str = "standard"
     seed: int = 0
     precision: str = "strict"
+    is_precision_given: bool = False
     keep: Sequence[str] = ()
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     overwrites: Sequence[str] = ()
@@ -50,6 +53,17 @@ class Options:
                     f"ranges: {name} must have a low and a higher bound, as in (0, {math.inf}), "
                     f"got {bounds!r}."
                 )
+
+    def under(self, declaration: Declaration) -> Self:
+        """With what the kernel declares, where the caller has not said."""
+        precision = None if self.is_precision_given else declaration.precision
+        return replace(
+            self,
+            dtypes=self.dtypes or declaration.dtypes or (),
+            gradients=self.gradients and declaration.gradients,
+            precision=precision or self.precision,
+            overwrites=self.overwrites or declaration.overwrites,
+        )
 
     @property
     def is_strict(self) -> bool:

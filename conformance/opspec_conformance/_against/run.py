@@ -19,6 +19,7 @@ from opspec_conformance._against.problem import Problem
 from opspec_conformance._against.reference import Reference, ReferenceFailed
 from opspec_conformance._against.variations import Scope, Variation
 from opspec_conformance._against.verdict import Verdict
+from opspec_conformance._declaration import Declaration
 from opspec_conformance._diagnosis.causes import Cause, harm
 from opspec_conformance._results import VALUE_RULES, Result, Rule
 
@@ -74,6 +75,9 @@ class Run:
     def __init__(
         self, given: Example, kernel: Responder, options: Options, op: str, backend: str
     ) -> None:
+        declaration = kernel.interface.declaration
+        options = options.under(declaration)
+        options.check_names(given.call)
         self._example, self._kernel, self._options = given, kernel, options
         self._op, self._backend, self._interface = op, backend, kernel.interface
         trainable = given.reference.trainable()
@@ -83,6 +87,8 @@ class Run:
         self.results: list[Result] = []
         self.untested: list[str] = []
         self.notes: list[str] = list(self._matching.notes())
+        if declared := declaration.beyond(Declaration()):
+            self.notes.append(f"{kernel.interface.name} declares {declared}.")
         self._failures: dict[tuple[Scope, Rule], list[Variation]] = defaultdict(list)
         self._causes: dict[tuple[Scope, Rule], Cause] = {}
         self._control_ratios: dict[str, tuple[float, str]] = {}

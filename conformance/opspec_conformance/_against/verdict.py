@@ -93,7 +93,8 @@ class Verdict:
         findings = findings or list(self._judge_again(response.interleaved, later, between))
         yield from findings
         if response.error and (not findings or response.error.rule in LOST):
-            yield response.error
+            is_replay = bool(self._options.cases)
+            yield response.error if is_replay else replace(response.error, traceback="")
         elif response.declined and not findings:
             yield from self._judge_decline(response.declined)
 

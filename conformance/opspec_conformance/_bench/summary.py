@@ -13,7 +13,7 @@ from rich.text import Text
 from opspec_conformance._bench.machine import Limits
 from opspec_conformance._bench.timing import Timing
 from opspec_conformance._report import files, tables
-from opspec_conformance._report.report import environment
+from opspec_conformance._report.environment import environment
 from opspec_conformance._report.text import paragraph, printable
 from opspec_conformance._runner.processes import cores
 

@@ -1,6 +1,6 @@
 """From what a function takes, and what its author fixes, to the values that factors may have."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from opspec_conformance._cases.case import check_value
 from opspec_conformance._cases.factors import SAME
 from opspec_conformance._cases.generation import Constraints
 from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._declaration import declaration_of
 
 
-def constraints_for(
-    kernel: BoundKernel, fixed: Mapping[str, Any], sizes: Mapping[str, Any], gradients: bool
-) -> Constraints:
+def constraints_for(kernel: BoundKernel) -> Constraints:
+    declaration = declaration_of(kernel.kernel.function)
+    fixed, sizes, gradients = declaration.fixed, declaration.sizes, declaration.gradients
     contract, binding = kernel.contract, kernel.forward
     factors = suite_for(contract).space.factors
     constraints: dict[str, Sequence[Any]] = {}

@@ -35,6 +35,7 @@ class AgainstFlags(NamedTuple):
             level=level,
             seed=Variation.parse(cases[0]).seed if cases else seed,  # It also draws the example.
             precision=self.precision or "strict",
+            is_precision_given=self.precision is not None,
             keep=self.keep or (),
             ranges=dict(map(_parse_range, self.range or ())),
             overwrites=self.overwrites or (),
@@ -52,11 +53,12 @@ class AgainstFlags(NamedTuple):
         framework: str | None,
         timeout: float,
         expect: Path | None,
+        interpret: bool,
     ) -> AgainstRunner:
         if framework is not None:
             registry.check_framework(framework)
         repeated = self._replace(set=None, shrink=False).by_name()  # The runner knows the sizes.
-        repeated |= {"--framework": framework, "--device": options.device}
+        repeated |= {"--framework": framework, "--device": options.device, "--interpret": interpret}
         return AgainstRunner(
             kernels,
             against,
@@ -66,6 +68,7 @@ class AgainstFlags(NamedTuple):
             framework=framework,
             timeout=timeout,
             expect=expect,
+            interpret=interpret,
             flags=[word for flag, value in repeated.items() for word in _words(flag, value)],
         )
 

@@ -27,11 +27,14 @@ from opspec_conformance._cli.terminal import (
     refuse,
     usage,
 )
+from opspec_conformance._inspection import as_npz, load_case, options_of
 from opspec_conformance._report import files, text
-from opspec_conformance._runner.case_runner import CaseRunner, survey
+from opspec_conformance._runner.case_runner import CaseRunner
+from opspec_conformance._runner.kernel_runner import survey
 from opspec_conformance._runner.processes import WorkerProcess, cores
 from opspec_conformance._runner.scenario_runner import ScenarioRunner
 from opspec_conformance._runner.selection import Selection
+from opspec_conformance._runner.user_file import FileOptions
 
 _DEFAULT_JOBS = min(8, cores())
 
@@ -93,6 +96,12 @@ def conform(
     json: Annotated[File, option("FILE", "Write the report here.")] = None,
     junit: Annotated[File, option("FILE", "The same, for CI.")] = None,
     html: Annotated[File, option("FILE", "The same, as one page.")] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Close with a row for every kernel, and every gap.")
+    ] = False,
+    interpret: Annotated[
+        bool, typer.Option("--interpret", help="Run Triton kernels on the CPU, at small sizes.")
+    ] = False,
     against: Annotated[
         str | None,
         option("FILE.py:NAME", "Judge by this PyTorch reference, or by a folder of them."),
@@ -113,13 +122,17 @@ def conform(
         ),
     ] = None,
     overwrites: Annotated[
-        Names, option("INPUT|cotangent", "With --against: what the kernel may destroy.")
+        Names, option("INPUT|cotangent", "What a file's kernel may destroy. Repeatable.")
     ] = None,
     precision: Annotated[
-        str | None, option("CLASS", "With --against: strict, fused, relaxed, float16 or bfloat16.")
+        str | None,
+        option(
+            "CLASS",
+            "For a file: strict or relaxed. With --against, also fused, float16 or bfloat16.",
+        ),
     ] = None,
     no_gradients: Annotated[
-        bool, typer.Option("--no-gradients", help="With --against: only the forward pass.")
+        bool, typer.Option("--no-gradients", help="For a file: only the forward pass.")
     ] = False,
     unrepeatable: Annotated[
         bool, typer.Option("--unrepeatable", help="With --against: its last bits may vary.")
@@ -143,11 +156,16 @@ def conform(
         if against is not None:
             refuse({"--op": op, "--scenario": scenario}, "does not go with --against")
             options = flags.options(dtype or [], device, case or [], level, number)
-            judging = flags.runner(backends or [], against, options, framework, timeout, expect)
+            judging = flags.runner(
+                backends or [], against, options, framework, timeout, expect, interpret
+            )
             with long_run() as progress:
                 found = judging.run(progress)
-            raise typer.Exit(deliver(found, paths))
-        refuse(flags.by_name(), "needs --against")
+            raise typer.Exit(deliver(found, paths, verbose, judging.interruption))
+        refuse(
+            flags._replace(overwrites=None, precision=None, no_gradients=False).by_name(),
+            "needs --against",
+        )
         selection = Selection(
             backends or [],
             ops=op or [],
@@ -158,7 +176,13 @@ def conform(
             level=level,
             seed=number,
             expect=expect,
-            framework=framework,
+            file_options=FileOptions(
+                framework=framework,
+                precision=precision,
+                no_gradients=no_gradients,
+                overwrites=tuple(overwrites or ()),
+            ),
+            interpret=interpret,
         )
     with long_run() as progress:
         runner: CaseRunner | ScenarioRunner
@@ -169,7 +193,7 @@ def conform(
             runner = ScenarioRunner(selection, timeout, progress)
         found = runner.run()
     if runner.should_report:
-        raise typer.Exit(deliver(found, paths))
+        raise typer.Exit(deliver(found, paths, verbose, runner.interruption))
 
 
 @app.command()
@@ -226,7 +250,10 @@ def report(
         files.make_folder("--out", folder)
         files.check_writable({f"--out ({flag[2:]})": path for flag, path in paths.items()})
     with long_run() as progress:
-        found = CaseRunner(selection, 60, progress, _DEFAULT_JOBS).run()
+        runner = CaseRunner(selection, 60, progress, _DEFAULT_JOBS)
+        found = runner.run()
+    if runner.interruption:
+        raise typer.Exit(deliver(found, paths, interruption=runner.interruption))
     if not found.ran:
         with suppress(OSError):
             folder.rmdir()
@@ -270,9 +297,25 @@ def list_() -> None:
 
 @app.command()
 def show(op: Annotated[str, typer.Argument(metavar="OP")]) -> None:
-    """Print an operator's contract, and the factors of its cases."""
+    """Print an operator's contract, the factors of its cases, and what a kernel may leave open."""
     with usage():
         contract = registry.contract(op)
     typer.echo(f"{text.signature(contract)}\n\n{text.printable(contract.doc)}\n")
     with suppress(NoCases):
-        Console().print(listings.factors(contract))
+        Console().print(listings.factors(contract), "", listings.input_kinds(contract))
+
+
+@app.command("case")
+def case_(
+    case: Annotated[str, typer.Argument(metavar="ID")],
+    save: Annotated[File, option("FILE.npz", "Write its arrays here.")] = None,
+) -> None:
+    """Describe a case's arguments, cotangents and expected values, or save them."""
+    with usage():
+        files.check_writable({"--save": save})
+        data = load_case(case)
+        if save is not None:
+            files.write_whole("--save", save, as_npz(data))
+    options = ", ".join(f"{name}={value!r}" for name, value in options_of(data).items())
+    typer.echo(text.paragraph(f"{data.id}: {options}".removesuffix(": ")) + "\n")
+    Console().print(listings.arrays(data))

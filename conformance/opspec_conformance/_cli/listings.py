@@ -1,6 +1,6 @@
-"""The tables of `opspec list` and `opspec show`, and the one that closes a run."""
+"""The tables of `opspec list`, `opspec show` and `opspec case`."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from rich.table import Table
@@ -13,57 +13,15 @@ from opspec._kernels.kernel import NEVER_RUN
 from opspec_conformance._bench.workloads import WORKLOADS
 from opspec_conformance._cases.case import as_text
 from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._inspection import CaseData, arrays_by_key
 from opspec_conformance._report.tables import new_table, plain
-from opspec_conformance._results import Result, by_subject
 from opspec_conformance._runner.case_worker import Survey
 from opspec_conformance.scenarios import SCENARIOS
 
 
-def outcomes(results: Sequence[Result]) -> Table:
-    """A row for each operator and kernel, with the cases passed and run in each dtype."""
-    dtypes = list(dict.fromkeys(result.dtype for result in results))
-    rows = by_subject(results)
-    is_scenario = results[0].op in SCENARIOS
-    headings = ("scenario", "backend, way") if is_scenario else ("operator", "backend, kernel")
-    table = new_table(*headings)
-    table.columns[0].no_wrap = True
-    for column in (*dtypes, "declined"):
-        table.add_column(column, justify="right")
-    previous = None
-    for op, backend, kernel, device in sorted(rows, key=lambda subject: subject[0]):
-        found = rows[op, backend, kernel, device]
-        declined = sum(result.status == "declined" for result in found)
-        table.add_row(
-            plain(op if op != previous else "", "bold"),
-            _subject_name(backend, kernel, device),
-            *(_cell([result for result in found if result.dtype == dtype]) for dtype in dtypes),
-            plain(str(declined or ""), "dim"),
-        )
-        previous = op
-    return table
-
-
-def _subject_name(backend: str, kernel: str, device: str) -> Text:
-    name = plain(backend if device == "cpu" else f"{backend} ({device})")
-    repeats_backend = kernel == backend.rpartition(".py:")[2]  # As in FILE.py:NAME, or a scenario.
-    return name if repeats_backend else name + " " + _kernel_name(backend, kernel)
-
-
-def _kernel_name(backend: str, kernel: str) -> Text:
+def kernel_name(backend: str, kernel: str) -> Text:
     is_fallback = kernel == FALLBACK and backend != "reference"
     return plain("(fallback)", "dim") if is_fallback else plain(kernel)
-
-
-def _cell(results: Sequence[Result]) -> Text:
-    counts = Counter(result.status for result in results)
-    failed, ran = sum(r.is_failure for r in results), len(results) - counts["declined"]
-    if failed:
-        return plain(f"{failed}/{ran} FAIL", "bold red")
-    if counts["expected"]:
-        return plain(f"{counts['expected']}/{ran} known", "yellow")
-    if unjudged := counts["unjudged"]:
-        return plain(f"{ran - unjudged} ok, {unjudged} unjudged", "yellow")
-    return plain(f"{ran} ok", "green") if ran else plain("-", "dim")
 
 
 def backends(surveys: Mapping[str, Survey]) -> Table:
@@ -72,7 +30,7 @@ def backends(surveys: Mapping[str, Survey]) -> Table:
         ops = defaultdict(list)
         for _, kernel, op in survey.kernels:
             ops[kernel].append(op)
-        lines = [_kernel_name(name, k) + plain(f": {_listed(ops[k])}") for k in ops]
+        lines = [kernel_name(name, k) + plain(f": {_listed(ops[k])}") for k in ops]
         for device in dict.fromkeys(subject.device for subject in survey.unproven):
             kernels = dict.fromkeys(s.kernel for s in survey.unproven if s.device == device)
             lines.append(plain(f"On {device}, {NEVER_RUN}: {', '.join(kernels)}", "yellow"))
@@ -116,4 +74,17 @@ def factors(contract: Contract) -> Table:
         if name != "repeats":
             label = f"{name} (size)" if factor.is_size else name
             table.add_row(plain(label), plain(" ".join(dict.fromkeys(map(as_text, factor.values)))))
+    return table
+
+
+def input_kinds(contract: Contract) -> Table:
+    meanings = {name: kind.meaning for name, kind in suite_for(contract).input_kinds.items()}
+    return _glossary("leaves_open", "what goes unjudged", meanings)
+
+
+def arrays(data: CaseData) -> Table:
+    table = new_table("array", "dtype", "shape", "strides")
+    for key, x in arrays_by_key(data).items():
+        strides = "" if x.flags.c_contiguous else str(tuple(s // x.itemsize for s in x.strides))
+        table.add_row(*map(plain, (key, x.dtype.name, str(x.shape), strides)))
     return table

@@ -13,9 +13,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from opspec_conformance._bench.summary import Summary
-from opspec_conformance._cli import listings
+from opspec_conformance._cli import outcomes
 from opspec_conformance._report import files, text
 from opspec_conformance._report.report import Report
+from opspec_conformance._results import by_subject
 from opspec_conformance._runner import runner
 from opspec_conformance._runner.expectations import as_expect_file
 
@@ -23,6 +24,7 @@ Names: TypeAlias = list[str] | None
 File: TypeAlias = Path | None
 
 FAILED, WRONG_USAGE = 1, 2
+_MOST_UNTESTED = 3
 _WRITERS: dict[str, Callable[[Any], str]] = {
     "--json": lambda outcome: outcome.to_json(),
     "--junit": Report.to_junit,
@@ -74,27 +76,37 @@ def long_run() -> Iterator[runner.Progress]:
         )
 
 
-def deliver(outcome: Report | Summary, paths: Mapping[str, File]) -> int:
+def deliver(
+    outcome: Report | Summary,
+    paths: Mapping[str, File],
+    verbose: bool = False,
+    interruption: BaseException | None = None,
+) -> int:
     """Print the outcome, write each flag's file, and return the exit status."""
     try:
-        _print(outcome)
+        _print(outcome, verbose)
     finally:  # A closed pipe must not cost the files, nor a full disk the printed report.
         with usage():
             for flag, path in paths.items():
-                if path is not None:
+                # A part of the known failures must not replace them all.
+                if path is not None and not (interruption and flag == "--write-expect"):
                     files.write_whole(flag, path, _WRITERS[flag](outcome))
+    if interruption:
+        return 128 + (signal.SIGTERM if isinstance(interruption, SystemExit) else signal.SIGINT)
     return 0 if outcome.ok else FAILED if outcome.ran else WRONG_USAGE
 
 
-def _print(outcome: Report | Summary) -> None:
+def _print(outcome: Report | Summary, verbose: bool) -> None:
     console = Console()
     if isinstance(outcome, Summary):
         for part in outcome.parts():
             console.print(part)
         return
-    if details := outcome.details():
+    is_brief = not verbose and len(by_subject(outcome.results)) > outcomes.MOST_ROWS
+    if details := outcome.details(_MOST_UNTESTED if is_brief else None):
         typer.echo(details + "\n")
     if outcome.results:
-        console.print(listings.outcomes(outcome.results), "")
+        table = outcomes.by_backend if is_brief else outcomes.by_kernel
+        console.print(table(outcome.results), "")
     style = "bold green" if outcome.ok else "bold red"
     console.print(outcome.summary(), style=style, highlight=False)

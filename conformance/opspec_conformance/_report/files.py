@@ -42,16 +42,17 @@ def check_writable(paths: Mapping[str, Path | None]) -> None:
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
-def write_whole(flag: str, path: Path, text: str) -> None:
+def write_whole(flag: str, path: Path, content: str | bytes) -> None:
     """Replace the file atomically, or append to a stream."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     with _as_usage_error(flag, path):
         if _is_stream(path):
-            with path.open("a", encoding="utf-8") as stream:
-                stream.write(text)
+            with path.open("ab") as stream:
+                stream.write(data)
             return
         partial = path.resolve().with_name(f".opspec-{os.getpid()}")
         try:
-            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+            partial.write_bytes(data)
             partial.replace(path.resolve())
         finally:
             partial.unlink(missing_ok=True)

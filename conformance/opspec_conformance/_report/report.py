@@ -2,20 +2,18 @@
 
 import json
 import math
-import platform
-import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
-from importlib import metadata
 from typing import Any
 
 from opspec._dispatch import registry
 from opspec_conformance._diagnosis.causes import Cause
+from opspec_conformance._diagnosis.remedies import Remedy
 from opspec_conformance._report import files, html, junit, text
-from opspec_conformance._results import AGAINST, Result, Rule, Timing, by_subject
+from opspec_conformance._report.environment import environment, imported_packages
+from opspec_conformance._results import AGAINST, Result, Rule, Timing
 from opspec_conformance._tolerances import rules
 
 FORMAT = 1
@@ -28,7 +26,7 @@ class Report:
         results: One for each kernel and case.
         untested: What the run could not cover, and why.
         errors: Why a backend that should have run did not.
-        notes: What else the verdict rests on, such as a reference that fails its own tolerance.
+        notes: What else the verdict rests on, such as the kernel's declaration.
         timings: For each kernel that was timed beside the user's reference.
     """
 
@@ -47,20 +45,14 @@ class Report:
         notes: Sequence[str] = (),
         timings: Sequence[Timing] = (),
         versions: Mapping[str, int] | None = None,
+        remedies: Callable[[], Sequence[Remedy]] = tuple,
+        packages: Callable[[], Mapping[str, str]] = imported_packages,
     ) -> None:
         self.notes, self.timings = (*notes, *text.resolutions(results)), tuple(timings)
         self._devices = devices or {}
         self.results = tuple(results)
-        partial = Counter((r.op, r.backend, r.kernel, r.note) for r in results if r.is_partial)
-        self.untested = tuple(untested) + tuple(
-            f"part of {count} {op} cases of {backend}/{kernel}: {note}."
-            for (op, backend, kernel, note), count in partial.items()
-        )
-        unjudged = Counter((r.op, r.dtype, r.note) for r in results if r.status == "unjudged")
-        self.untested += tuple(
-            f"{count} {dtype} case{'s' * (count > 1)} of {op}, left unjudged: {note}."
-            for (op, dtype, note), count in unjudged.items()
-        )
+        self.untested = (*untested, *_left_out(self.results))
+        self._find_remedies, self._packages = remedies, packages
         self._advice, self._scenarios = advice, scenarios or {}
         self.errors, self._versions = tuple(errors), versions
         self._find_causes, self._replay, self._settings = causes, replay, settings
@@ -81,11 +73,16 @@ class Report:
 
     @property
     def _has_unjudged_kernel(self) -> bool:
-        """A backend's kernel may decline every case. One that is judged by a reference may not."""
+        """A backend's kernel may decline every case. One that the user named in a file may not."""
+        groups = defaultdict(list)
+        for result in self.results:
+            is_named = result.case.startswith(AGAINST) or result.backend.endswith(
+                f".py:{result.kernel}"
+            )
+            groups[result.subject, is_named].append(result.status)
         return any(
-            all(r.status in ("declined", "unjudged") for r in own)
-            and any(r.status == "unjudged" or r.case.startswith(AGAINST) for r in own)
-            for own in by_subject(self.results).values()
+            set(statuses) <= {"declined", "unjudged"} and (is_named or "unjudged" in statuses)
+            for (_, is_named), statuses in groups.items()
         )
 
     def __bool__(self) -> bool:
@@ -96,24 +93,35 @@ class Report:
         """The failures, grouped, with the likely mistakes. Finding those runs the kernel again."""
         return tuple(self._find_causes()) if self.failures else ()
 
+    @cached_property
+    def _remedies(self) -> tuple[Remedy, ...]:
+        return tuple(self._find_remedies()) if self.failures else ()
+
     def summary(self) -> str:
         counts = Counter(result.status for result in self.results)
         tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
         verdict = "Conforms" if self.ok else "Does not conform" if self.ran else "Nothing ran"
         if self._has_unjudged_kernel and not self.failures:
             verdict = "Not all judged" if self.ran else "Not judged"
+        if self.errors and self.ran and not self.failures:
+            verdict = "Incomplete"
         if self.failures and all(result.rules == {Rule.CONTRACT} for result in self.failures):
             verdict = "The contract is at fault"
         return f"{verdict}: {tally}." if tally else f"{verdict}."
 
-    def details(self) -> str:
+    def details(self, most_untested: int | None = None) -> str:
+        """Each cause, and what else the verdict rests on. The list of gaps may be cut short."""
         parts = [text.cause(cause, self._replay(cause.smallest)) for cause in self.causes]
+        parts += map(_offer, self._remedies)
         parts += [text.paragraph(f"Error: {error}") for error in self.errors]
         notes = list(map(text.paragraph, self._notes_and_timings()))
-        notes += [text.paragraph(f"Not tested: {what}") for what in self.untested]
-        if self.failures and self._advice:
+        shown = self.untested[:most_untested]
+        notes += [text.paragraph(f"Not tested: {what}") for what in shown]
+        if rest := len(self.untested) - len(shown):
+            notes.append(f"Not tested: {rest} more, which --verbose lists.")
+        if self.failures and self._advice and not self._remedies:
             notes.append(text.paragraph(self._advice))
-        if not self.ran:
+        if not self.ran or self._has_unjudged_kernel:
             declines = (result.note for result in self.results if result.status == "declined")
             reasons = Counter(declines).most_common(3)
             notes += [text.paragraph(f"Declined {n} times: {reason}") for reason, n in reasons]
@@ -132,7 +140,7 @@ class Report:
             "format": FORMAT,
             "ok": self.ok,
             "settings": self._settings,
-            "environment": environment() | {"devices": self._devices},
+            "environment": environment(self._packages()) | {"devices": self._devices},
             "versions": {
                 "rules": rules.VERSION,
                 "contracts": self._versions or {op: registry.contract(op).version for op in ops},
@@ -143,6 +151,7 @@ class Report:
             "notes": self.notes,
             "timings": [asdict(timing) for timing in self.timings],
             "causes": [asdict(c) | {"replay": self._replay(c.smallest)} for c in self.causes],
+            "remedies": [asdict(remedy) for remedy in self._remedies],
             "results": [asdict(result) for result in self.results],
         }
         return json.dumps(_spelled_out(document), indent=1, allow_nan=False) + "\n"
@@ -155,12 +164,38 @@ class Report:
         return files.render(
             "report.html",
             report=self,
-            notes=self._notes_and_timings(),
+            notes=[*map(_offer, self._remedies), *self._notes_and_timings()],
             settings=self._settings | self._devices,
-            environment=environment(),
+            environment=environment(self._packages()),
             data=html.page_data(self.results, self.causes, self._replay),
             printable=text.printable,
         )
+
+
+def _left_out(results: Sequence[Result]) -> Iterator[str]:
+    def cases(count: int, kind: str = "") -> str:
+        return f"{count} {kind}case{'s' * (count > 1)}"
+
+    partial = Counter((r.op, r.backend, r.kernel, r.note) for r in results if r.is_partial)
+    for (op, backend, kernel, note), count in partial.items():
+        yield f"part of {count} {op} cases of {backend}/{kernel}: {note}."
+    dtypes = defaultdict(list)
+    for result in (result for result in results if result.status == "unjudged"):
+        dtypes[result.op, result.note].append(result.dtype)
+    for (op, note), each in dtypes.items():
+        kind = f"{each[0]} " if len(set(each)) == 1 else ""
+        yield f"{cases(len(each), kind)} of {op}, left unjudged: {note}."
+    for gap, count in Counter(gap for result in results for gap in result.gaps).items():
+        yield f"in {cases(count)}, {gap}."
+
+
+def _offer(remedy: Remedy) -> str:
+    some = "all" if remedy.cures == remedy.failures else f"{remedy.cures} of the"
+    what = (
+        "The failure" if remedy.failures == 1 else f"{some.capitalize()} {remedy.failures} failures"
+    )
+    lead = f"{what} of {remedy.kernel} would go with this line, if it is true of the kernel:"
+    return f"{text.paragraph(lead)}\n  {text.printable(remedy.declaration)}"
 
 
 def _spelled_out(value: Any) -> Any:
@@ -170,19 +205,3 @@ def _spelled_out(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_spelled_out(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def environment() -> dict[str, Any]:
-    plugins = [entry.dist for entry in metadata.entry_points(group="opspec") if entry.dist]
-    requirements = [line for plugin in plugins for line in plugin.requires or ()]
-    required = [re.split(r"[^\w.-]", line)[0] for line in requirements]
-    packages = {}
-    for name in sorted({"opspec", "numpy", *(plugin.name for plugin in plugins), *required}):
-        with suppress(metadata.PackageNotFoundError):
-            packages[name] = metadata.version(name)
-    return {
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "machine": platform.machine(),
-        "packages": packages,
-    }

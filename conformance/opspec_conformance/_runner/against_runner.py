@@ -18,13 +18,13 @@ from opspec_conformance._against.variations import Variation
 from opspec_conformance._diagnosis.causes import Cause
 from opspec_conformance._report.report import Report
 from opspec_conformance._results import LOST, Finding, Result, Rule, Timing
-from opspec_conformance._runner import problem_loading
+from opspec_conformance._runner import modules, problem_loading
 from opspec_conformance._runner.against_worker import Recipe, warm_up
 from opspec_conformance._runner.expectations import Expectations
 from opspec_conformance._runner.problem_file import Source, constants_in
 from opspec_conformance._runner.processes import WorkerProcess
 from opspec_conformance._runner.remote_kernel import KernelLost, RemoteKernel
-from opspec_conformance._runner.runner import Progress
+from opspec_conformance._runner.runner import Progress, interrupted
 
 _ROUNDS = 5
 _ROUND_SECONDS = 0.04
@@ -45,11 +45,16 @@ class AgainstRunner:
         framework: str | None,
         timeout: float,
         expect: Path | None,
+        interpret: bool,
         flags: Sequence[str],
     ) -> None:
         self._options, self._constants, self._shrinks = options, constants, shrinks
         self._framework, self._timeout, self._flags = framework, timeout, flags
         self._expectations = Expectations(expect) if expect else None
+        self._interpret = interpret
+        self.interruption: BaseException | None = None
+        self.errors: list[str] = []
+        self.packages: dict[str, str] = {}
         self.results: list[Result] = []
         self.causes: list[Cause] = []
         self.timings: list[Timing] = []
@@ -85,16 +90,25 @@ class AgainstRunner:
     def run(self, progress: Progress) -> Report:
         for done, (kernel, problem) in enumerate(self._pairs):
             progress(problem.path.stem, done, len(self._pairs))
-            with closing(WorkerProcess()) as worker:  # No kernel inherits another's process.
-                worker.begin(warm_up, kernel)
-                try:
-                    self._judge(worker, kernel, problem)
-                except ValueError as error:
-                    why = f"{error}{_remedy(error)}"
-                    if not self._against.path.is_dir():
-                        raise ValueError(why) from None
-                    self._add(kernel, problem, status="unjudged", note=why.rstrip("."))
+            try:
+                self._run_pair(kernel, problem)
+            except (KeyboardInterrupt, SystemExit) as interruption:
+                self.interruption = interruption
+                self.errors.append(interrupted(done, len(self._pairs), "problems"))
+                break
         return self._report()
+
+    def _run_pair(self, kernel: Source, problem: Source) -> None:
+        # No kernel inherits another's process, and no reference another's neighbours.
+        with closing(WorkerProcess()) as worker, modules.forgotten_after():
+            worker.begin(warm_up, kernel)
+            try:
+                self._judge(worker, kernel, problem)
+            except ValueError as error:
+                why = f"{error}{_remedy(error)}"
+                if not self._against.path.is_dir():
+                    raise ValueError(why) from None
+                self._add(kernel, problem, status="unjudged", note=why.rstrip("."))
 
     def _report(self) -> Report:
         results, options = self.results, self._options
@@ -113,6 +127,8 @@ class AgainstRunner:
             replay=lambda r: shlex.join([*self._commands[r.op, r.backend], "--case", r.case]),
             settings={"level": options.level, "seed": options.seed, "precision": options.precision},
             untested=self.untested,
+            errors=self.errors,
+            packages=lambda: self.packages,
             notes=self.notes,
             timings=self.timings,
         )
@@ -153,8 +169,8 @@ class AgainstRunner:
             in_eval_mode,
             self._framework,
             (options.device, given.reference.callee.device),
-            options.is_strict,
-            options.seed,
+            options,
+            self._interpret,
         )
         try:
             kernel = RemoteKernel(worker, recipe, self._timeout)
@@ -169,14 +185,19 @@ class AgainstRunner:
         except UnmatchedParameter as error:
             self._add(source, problem, status="failed", findings=(Finding(Rule.SHAPE, str(error)),))
             return
-        run.judge_all()
+        try:
+            run.judge_all()
+        except (KeyboardInterrupt, SystemExit):
+            self.results += run.results
+            raise
+        self.packages |= kernel.packages()
         self.results += run.results
         self.causes += run.causes()
         self.notes += run.notes
         self.untested += [
             f"{op}: {what}" if len(self._pairs) > 1 else what for what in run.untested
         ]
-        if not any(result.is_failure for result in run.results):
+        if not (self._interpret or any(result.is_failure for result in run.results)):
             try:
                 self.timings += _timings(run, given, kernel)
             except KernelLost as lost:

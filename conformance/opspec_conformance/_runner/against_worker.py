@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opspec._dispatch import registry
+from opspec_conformance import _interpreter
 from opspec_conformance._against.call import Call, Matches, strides_of, with_strides
 from opspec_conformance._against.callee import Callee, Interface, Response
 from opspec_conformance._against.check import kernel_device
+from opspec_conformance._against.options import Options
+from opspec_conformance._declaration import declaration_of
 from opspec_conformance._judge.errors import KernelError, blamed_on_kernel
 from opspec_conformance._results import Finding
 from opspec_conformance._runner import user_file
@@ -29,8 +32,8 @@ class Recipe:
     framework: str | None
     devices: tuple[str | None, str]
     """The one that was asked for, and the reference's."""
-    is_strict: bool
-    seed: int
+    options: Options
+    interpret: bool
 
 
 class Portable(NamedTuple):
@@ -59,14 +62,17 @@ def load(recipe: Recipe) -> Interface | Finding:
     global _kernel
     try:
         with blamed_on_kernel("loading it "):
+            if recipe.interpret:
+                _interpreter.enable()
             module = recipe.source.load(recipe.constants)
             framework = registry.framework(
                 recipe.framework or user_file.framework_of(module, "torch")
             )
-            with framework.seeded(recipe.seed):  # As the reference's was.
+            with framework.seeded(recipe.options.seed):  # As the reference's was.
                 function = recipe.source.instance(module, recipe.init_inputs, recipe.in_eval_mode)
             device = kernel_device(framework, *recipe.devices)
-            _kernel = Callee(function, framework, device, recipe.is_strict)
+            is_strict = recipe.options.under(declaration_of(function)).is_strict
+            _kernel = Callee(function, framework, device, is_strict)
             return _kernel.interface
     except KernelError as error:
         return error.finding

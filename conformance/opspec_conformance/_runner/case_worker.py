@@ -1,21 +1,27 @@
 """What runs in a worker process for cases. Only workers load kernels."""
 
+import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from opspec import Contract, Framework, Kernel
 from opspec._dispatch import registry
 from opspec._kernels.bound import BoundKernel
+from opspec_conformance import _declared, _interpreter
 from opspec_conformance._cases.case import Case
-from opspec_conformance._cases.constraints import constraints_for, left_out
+from opspec_conformance._cases.constraints import constraints_for
 from opspec_conformance._diagnosis.causes import Cause, diagnose
+from opspec_conformance._diagnosis.remedies import Remedy, with_remedy
 from opspec_conformance._judge.errors import late_error
-from opspec_conformance._judge.execution import has_gradients
 from opspec_conformance._judge.graphs import graph_kinds
 from opspec_conformance._judge.judge import judge
 from opspec_conformance._results import Result
 from opspec_conformance._runner.selection import Capabilities, Subject
 from opspec_conformance._runner.user_file import FileOptions, kernels_in, names_a_file
+
+Parcel = tuple[Kernel, Contract | None, Framework | None]
+"""A kernel, with its contract and its adapter if they are not installed."""
 
 
 class Survey(NamedTuple):
@@ -28,21 +34,37 @@ class Survey(NamedTuple):
     """The kinds of device that the kernels' frameworks find on this machine."""
     kernels: Sequence[tuple[str, str, str]] = ()
     """The framework, name and operator of each kernel, even if this machine lacks its device."""
-    untested: Sequence[str] = ()
     unproven: Sequence[Subject] = ()
     """The subjects whose kernel has never run on such hardware."""
+    remarks: Mapping[Subject, "Remarks"] = {}
+
+
+class Remarks(NamedTuple):
+    """What a report says of a kernel, whatever its results."""
+
+    notes: Sequence[str]
+    untested: Sequence[str]
 
 
 _options = FileOptions()
+_parcels: dict[str, Callable[[], Parcel]] = {}
+_is_interpreting = False
 
 
-def configure(options: FileOptions) -> None:
-    global _options
-    _options = options
+def configure(options: FileOptions, interpret: bool) -> None:
+    global _options, _is_interpreting
+    _options, _is_interpreting = options, interpret
+
+
+def adopt(backend: str, parcel: Callable[[], Parcel]) -> None:
+    """Take one kernel as a backend. The parcel is opened when the backend loads."""
+    _parcels[backend] = parcel
 
 
 def survey(backend: str) -> Survey:
-    is_known = names_a_file(backend) or backend in registry.backends()
+    if _is_interpreting:
+        _interpreter.enable()
+    is_known = names_a_file(backend) or backend in (*registry.backends(), *_parcels)
     kernels = _kernels(backend) if is_known else ()
     if not kernels and backend in registry.failures():
         is_broken = not isinstance(registry.failures()[backend], registry.Unavailable)
@@ -56,41 +78,87 @@ def survey(backend: str) -> Survey:
         {subject: _capabilities(bound, subject.device) for subject, bound in subjects.items()},
         devices=sorted({device for bound in kernels for device in bound.framework.devices()}),
         kernels=[(b.kernel.framework, b.kernel.name, b.kernel.op) for b in kernels],
-        untested=[what for bound in kernels if names_a_file(backend) for what in _untested(bound)],
+        remarks={s: _remarks(bound) for s, bound in subjects.items() if _is_narrowed(bound)},
         unproven=[s for s, bound in subjects.items() if bound.is_unproven(s.device)],
     )
 
 
+def _is_narrowed(bound: BoundKernel) -> bool:
+    """Whether it gets only the cases that its parameters and its declaration allow."""
+    is_installed = bound.backend in registry.backends()
+    return not is_installed or _declared.declared_by(bound.kernel).is_written
+
+
 def _capabilities(bound: BoundKernel, device: str) -> Capabilities:
-    framework, is_file = bound.framework, names_a_file(bound.backend)
+    framework = bound.framework
     return Capabilities(
         bound.kernel.dtypes,
-        () if is_file else graph_kinds(framework),  # Only dispatch puts a kernel in a graph.
+        _declared.default_dtypes(bound.kernel),
+        # Only dispatch puts a kernel in a graph.
+        graph_kinds(framework) if bound.backend in registry.backends() else (),
         framework.compiles_quickly,
         None if device == "cpu" else framework.device_processes(device),
-        constraints_for(bound, {}, {}, gradients=True) if is_file else None,
+        constraints_for(bound) if _is_narrowed(bound) else None,
     )
 
 
-def _untested(bound: BoundKernel) -> Iterator[str]:
-    yield from left_out(bound)
-    if bound.contract.gradient and not has_gradients(bound):
-        yield "gradients: there is no autograd, and no `backward`."
+def _remarks(bound: BoundKernel) -> Remarks:
+    untested = list(_declared.untested(bound))
+    if bound.backend in registry.backends():
+        untested.append(
+            f"calls of {bound.label} outside its declaration. Dispatch does not read that, and "
+            "sends the kernel whatever it does not decline."
+        )
+    return Remarks(list(_declared.notes(bound)), untested)
 
 
 def _kernels(backend: str) -> Sequence[BoundKernel]:
-    return kernels_in(backend, _options) if names_a_file(backend) else registry.kernels(backend)
+    if backend in _parcels:
+        return [_unpacked(backend)]
+    if names_a_file(backend):
+        return kernels_in(backend, _options)
+    return [_as_declared(bound) for bound in registry.kernels(backend)]
 
 
-def run(subject: Subject, case_id: str) -> Result:
+@functools.cache
+def _unpacked(backend: str) -> BoundKernel:
+    kernel, contract, adapter = _parcels[backend]()
+    contract = contract or registry.contract(kernel.op)
+    adapter = adapter or registry.framework(kernel.framework)
+    return _declared.bind(kernel, contract, adapter, backend)
+
+
+@functools.cache
+def _as_declared(bound: BoundKernel) -> BoundKernel:
+    declaration = _declared.declared_by(bound.kernel)
+    if not declaration.is_written:
+        return bound
+    kernel = _declared.as_kernel(bound.kernel, declaration)
+    return _declared.bind(kernel, bound.contract, bound.framework, bound.backend)
+
+
+def run(subject: Subject, case_id: str, is_replay: bool) -> Result:
+    kernel = _kernel(subject)
     try:
-        return judge(_kernel(subject), Case.parse(case_id).prepared(), subject.device).result
+        case = Case.parse(case_id, kernel.contract).prepared()
+        return judge(kernel, case, subject.device, is_replay=is_replay).result
     finally:
         sys.stdout.flush()
 
 
 def causes(subject: Subject, results: Sequence[Result]) -> list[Cause]:
-    return diagnose(_kernel(subject), subject.device, {Case.parse(r.case): r for r in results})
+    return diagnose(_kernel(subject), subject.device, _by_case(subject, results))
+
+
+def remedy(
+    subject: Subject, results: Sequence[Result], causes: Sequence[Cause]
+) -> tuple[list[Cause], Remedy | None]:
+    return with_remedy(_kernel(subject), subject.device, _by_case(subject, results), causes)
+
+
+def _by_case(subject: Subject, results: Sequence[Result]) -> dict[Case, Result]:
+    contract = _kernel(subject).contract
+    return {Case.parse(result.case, contract): result for result in results}
 
 
 def device_name(subject: Subject) -> str:
@@ -101,6 +169,7 @@ def device_works(subject: Subject) -> bool:
     return late_error(_kernel(subject).framework, subject.device) is None
 
 
+@functools.cache
 def _kernel(subject: Subject) -> BoundKernel:
     kernels = _kernels(subject.backend)
     return next(b for b in kernels if (b.kernel.op, b.kernel.name) == (subject.op, subject.kernel))

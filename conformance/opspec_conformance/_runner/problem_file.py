@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 from opspec._base.suggestions import nearest
-from opspec_conformance._runner import user_file
+from opspec_conformance._runner import modules, user_file
 
 
 class Source(NamedTuple):
@@ -37,14 +37,14 @@ class Source(NamedTuple):
 
     def load(self, constants: Mapping[str, Any]) -> ModuleType:
         """Run the file. Those of `constants` that it sets get their new values at once."""
-        tree, body = user_file.parsed(self.path), []
+        tree, body = modules.parsed(self.path), []
         for statement in tree.body:
             body.append(statement)
             for name in _assigned(statement) & constants.keys():
                 override = ast.parse(f"{name} = {constants[name]!r}").body[0]
                 body.append(ast.increment_lineno(override, statement.lineno - 1))
         tree.body = body
-        return user_file.executed(self.path.resolve(), tree)
+        return modules.executed(self.path.resolve(), tree)
 
     def instance(self, module: ModuleType, arguments: Sequence[Any], in_eval_mode: bool) -> Any:
         """The function or module that it names. A class is built from `arguments`."""
@@ -60,7 +60,7 @@ class Source(NamedTuple):
 def constants_in(path: Path) -> dict[str, Any]:
     """The names that the file sets at its top level, with the value of each that is a literal."""
     found: dict[str, Any] = {}
-    for statement in user_file.parsed(path).body:
+    for statement in modules.parsed(path).body:
         found |= dict.fromkeys(_assigned(statement))
         for target in _targets(statement):
             value = getattr(statement, "value", None)

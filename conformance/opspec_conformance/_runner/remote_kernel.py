@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from opspec_conformance._against.call import Call, Matches
 from opspec_conformance._against.callee import Interface, Response
+from opspec_conformance._report.environment import imported_packages
 from opspec_conformance._results import DEVICE_FAILURES, Finding, Rule
 from opspec_conformance._runner import against_worker
 from opspec_conformance._runner.against_worker import Portable, Recipe
@@ -45,6 +47,12 @@ class RemoteKernel:
     def repeater(self, call: Call, names: Matches) -> Callable[[int], None]:
         self._call(against_worker.prepare_timing, call.with_each(Portable.of), names)
         return lambda count: self._call(against_worker.repeat, count)
+
+    def packages(self) -> dict[str, str]:
+        """What its process has imported, unless that is lost."""
+        with suppress(KernelLost):
+            return self._call(imported_packages) if self._is_loaded else {}
+        return {}
 
     def _load(self) -> Interface:
         loaded = self._call(against_worker.load, self._recipe, timeout=LOAD_TIMEOUT)

@@ -2,17 +2,19 @@
 
 import asyncio
 import os
-import shlex
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from opspec_conformance._cases.case import Case
 from opspec_conformance._diagnosis.causes import Cause
+from opspec_conformance._diagnosis.remedies import Remedy
 from opspec_conformance._report.report import Report
-from opspec_conformance._results import Finding, Result, Rule, Status
+from opspec_conformance._results import Finding, Result, Rule, Status, by_subject
+from opspec_conformance._runner.expectations import Expectations
 from opspec_conformance._runner.processes import WorkerError
 from opspec_conformance._runner.selection import Selection, Subject
 from opspec_conformance.scenarios._scenario import Variant
@@ -36,24 +38,28 @@ _WORKER_ENVIRONMENT = {
 class Runner(ABC, Generic[Job]):
     """One run of one kind of job. Jobs that run at the same time have different `slot` numbers."""
 
-    subjects: Collection[Subject]
-    """In the order of the report."""
     should_report = True
 
-    def __init__(self, selection: Selection, timeout: float, progress: Progress) -> None:
-        self.selection, self.timeout, self.progress = selection, timeout, progress
+    def __init__(self, timeout: float, progress: Progress, expected: Expectations | None) -> None:
+        self.timeout, self.progress, self.expectations = timeout, progress, expected
         self.cleanup = ExitStack()
-        self.results: dict[Subject, dict[str, Result]] = defaultdict(dict)
+        self.results: dict[Subject, dict[str, Result | None]] = {}
+        """In the order of the report, with `None` for a job that has not run."""
         self.crashes: dict[Subject, list[Status]] = defaultdict(list)
         """Each subject's crashes and timeouts since it last gave an answer."""
-        self.errors = list(selection.errors)
+        self.diagnosed: dict[Subject, list[Cause]] = {}
+        self.remedies: list[Remedy] = []
+        self.errors: list[str] = []
         self.untested: list[str] = []
+        self.notes: list[str] = []
         self.device_names: dict[str, str] = {}
+        self.packages: dict[str, str] = {}
         self.done = self.total = 0
+        self.interruption: BaseException | None = None
 
     @abstractmethod
-    async def plan(self) -> Plan[Job]:
-        """Start the workers, load the backends and fill in `subjects`."""
+    async def work(self) -> None:
+        """Start the workers, load the backends, and `carry_out` a plan."""
 
     @abstractmethod
     async def judge(self, slot: int, job: Job, subject: Subject) -> Result:
@@ -64,36 +70,59 @@ class Runner(ABC, Generic[Job]):
         """The job's failure, if the subject has crashed too often to be tried again."""
 
     @abstractmethod
-    async def causes(self, results: Sequence[Result]) -> list[Cause]:
-        """The failures among `results`, grouped."""
+    def grouped(self, results: Sequence[Result]) -> list[Cause]:
+        """The failures among one subject's results, grouped without running anything."""
 
-    def run(self) -> Report:
+    def finish(self) -> None:
+        """Do the work, or as much of it as comes before an interruption."""
         with self.cleanup:
             for name in _WORKER_ENVIRONMENT.keys() - os.environ.keys():
                 os.environ[name] = _WORKER_ENVIRONMENT[name]
                 self.cleanup.callback(os.environ.pop, name)  # A benchmark may follow.
-            return asyncio.run(self._report())
+            self.interruption = _interruptibly(self.work())
+        if self.interruption:
+            self.errors.append(interrupted(self.done, self.total))
 
-    async def _report(self) -> Report:
-        selection = self.selection
-        self.progress("Loading backends", 0, None)
-        plan = await self.plan()
-        self.total = sum(len(subjects) for _, subjects in plan)
-        await self.schedule(plan)
-        results = [self.results[s][job.id] for s in self.subjects for job, on in plan if s in on]
-        if selection.expectations:
-            results = selection.expectations.applied(results)
-        causes = await self.causes(results)
+    def results_of(self, subject: Subject) -> list[Result]:
+        return list(filter(None, self.results[subject].values()))
+
+    def report(self, **details: Any) -> Report:
+        results = [result for subject in self.results for result in self.results_of(subject)]
+        if self.expectations:
+            results = self.expectations.applied(results)
+        causes = []
+        for subject, own in by_subject(results).items():
+            diagnosed = self.diagnosed.get(Subject(*subject), [])
+            explained = {case for cause in diagnosed for case in cause.cases}
+            causes += diagnosed + self.grouped([r for r in own if r.case not in explained])
         return Report(
             results,
             causes=lambda: causes,
-            replay=lambda result: replay_command(result, selection.file_options.framework),
-            settings={"level": selection.level, "seed": selection.seed},
+            remedies=lambda: self.remedies,
+            packages=lambda: self.packages,
             untested=self.untested,
+            notes=self.notes,
             errors=self.errors,
             devices=self.device_names,
+            **details,
+        )
+
+    def report_on(self, selection: Selection) -> Report:
+        self.errors += selection.errors
+        self.finish()
+        return self.report(
+            replay=selection.replay,
+            settings={"level": selection.level, "seed": selection.seed},
             scenarios={v.scenario.name: v.scenario.version for v in selection.variants or ()},
         )
+
+    async def carry_out(self, plan: Plan[Job], subjects: Iterable[Subject]) -> None:
+        self.results |= {subject: {} for subject in subjects}
+        for job, on in plan:
+            self.total += len(on)
+            for subject in on:
+                self.results[subject][job.id] = None
+        await self.schedule(plan)
 
     async def schedule(self, plan: Plan[Job]) -> None:
         await spread(self.run_job, plan, slots=1)
@@ -141,7 +170,21 @@ def result_of(job: Job, subject: Subject, status: Status, *found: Finding, **res
     return Result(**names, case=job.id, dtype=job.dtype, status=status, findings=found, **rest)
 
 
-def replay_command(result: Result, framework: str | None = None) -> str:
-    device = [] if result.device == "cpu" else ["--device", result.device]
-    flags = device + (["--framework", framework] if framework else [])
-    return shlex.join(["opspec", "conform", result.backend, *flags, "--case", result.case])
+def interrupted(done: int, total: int, things: str = "cases") -> str:
+    return f"The run was interrupted after {done} of {total} {things}."
+
+
+def _interruptibly(work: Coroutine[Any, Any, None]) -> BaseException | None:
+    """Run `work`, and cancel it on Ctrl-C or an exit from a signal's handler, which is returned.
+
+    It has a thread of its own, so that it stops between two steps, and beside a notebook's loop.
+    """
+    with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+        task = loop.create_task(work)
+        finished = thread.submit(loop.run_until_complete, task)
+        try:
+            finished.result()
+        except (KeyboardInterrupt, SystemExit) as interruption:
+            loop.call_soon_threadsafe(task.cancel)
+            return interruption
+    return None

@@ -9,11 +9,12 @@ from opspec._dispatch import registry
 from opspec._dispatch.registry import Unavailable
 from opspec._training.engine import Training
 from opspec_conformance._diagnosis.causes import Cause
+from opspec_conformance._report.report import Report
 from opspec_conformance._results import Finding, Result, Rule
 from opspec_conformance._runner.cluster import Cluster
 from opspec_conformance._runner.processes import WorkerError
-from opspec_conformance._runner.runner import Plan, Runner, result_of
-from opspec_conformance._runner.selection import Subject
+from opspec_conformance._runner.runner import Progress, Runner, result_of
+from opspec_conformance._runner.selection import Selection, Subject
 from opspec_conformance._runs.record import Run
 from opspec_conformance.scenarios._scenario import Scenario, Variant
 from opspec_conformance.scenarios._script import Script
@@ -52,7 +53,15 @@ class ScenarioRunner(Runner[Variant]):
     subjects: dict[Subject, _RunConfig]
     clusters: dict[str, Cluster]
 
-    async def plan(self) -> Plan[Variant]:
+    def __init__(self, selection: Selection, timeout: float, progress: Progress) -> None:
+        super().__init__(timeout, progress, selection.expectations)
+        self.selection = selection
+
+    def run(self) -> Report:
+        return self.report_on(self.selection)
+
+    async def work(self) -> None:
+        self.progress("Loading backends", 0, None)
         variants, named = self.selection.variants or [], self.selection.backends
         has_replicas = any(variant.scenario.across == "strategies" for variant in variants)
         self.clusters = {}
@@ -66,7 +75,8 @@ class ScenarioRunner(Runner[Variant]):
             for cluster in working
             for config in await self._configs(scenario, cluster)
         }
-        return [(v, [s]) for s in self.subjects for v in variants if v.scenario.name == s.op]
+        plan = [(v, [s]) for s in self.subjects for v in variants if v.scenario.name == s.op]
+        await self.carry_out(plan, self.subjects)
 
     async def _has_engine(self, backend: str) -> bool:
         try:
@@ -111,7 +121,7 @@ class ScenarioRunner(Runner[Variant]):
         share = max(check.error_ratio for check in checks)
         return result_of(job, subject, "failed" if findings else "passed", *findings, share=share)
 
-    async def causes(self, results: Sequence[Result]) -> list[Cause]:
+    def grouped(self, results: Sequence[Result]) -> list[Cause]:
         """A subject's failures have one cause if their first findings break the same rule."""
         groups = defaultdict(list)
         for result in results:

@@ -1,5 +1,6 @@
 """What `opspec conform` has been asked to run."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,14 +8,19 @@ from typing import NamedTuple
 
 from opspec._base.suggestions import nearest
 from opspec._dispatch import registry
+from opspec._kernels.kernel import check_precision
 from opspec_conformance import scenarios
 from opspec_conformance._cases.case import Case, check_dtype
 from opspec_conformance._cases.generation import LEVELS, Constraints, generate, in_graphs
 from opspec_conformance._cases.suite import NoCases
 from opspec_conformance._oracles.inputs import GRAPH_CALLS
+from opspec_conformance._results import Result
 from opspec_conformance._runner.expectations import Expectations
-from opspec_conformance._runner.user_file import FileOptions, check_source, names_a_file
+from opspec_conformance._runner.user_file import FileOptions, check_source, file_of, names_a_file
 from opspec_conformance._tolerances.formats import TESTED_DTYPES
+
+_INTERPRETED = 2**17
+"""The cost of the largest case under Triton's interpreter."""
 
 
 class Subject(NamedTuple):
@@ -30,13 +36,14 @@ class Capabilities(NamedTuple):
     """What decides which cases a kernel gets."""
 
     dtypes: Sequence[str]
+    default_dtypes: Sequence[str]
     graphs: Sequence[str]
     """The kinds of graph that the kernel's framework has."""
     compiles_quickly: bool
     processes: int | None
     """For an accelerator: how many workers can use it at once."""
     constraints: Constraints | None
-    """For a function in a file: the cases that its parameters can express."""
+    """For a function in a file, or a declared one: the cases that it is meant for."""
 
 
 def check_backend(name: str) -> None:
@@ -59,16 +66,20 @@ class Selection:
         level: str = "standard",
         seed: int = 0,
         expect: Path | None = None,
-        framework: str | None = None,
+        file_options: FileOptions | None = None,
+        interpret: bool = False,
     ) -> None:
         known, broken = registry.backends(), registry.failures()
         files = [name for name in backends if names_a_file(name)]
         for name in backends:
             (check_source if name in files else check_backend)(name)
-        if framework is not None and not files:
-            raise ValueError(f"--framework {framework} is for FILE.py:NAME. Leave it out.")
-        if framework is not None and framework not in registry.loaders():
-            raise ValueError(nearest("framework", framework, registry.loaders()))
+        options = file_options or FileOptions()
+        if options.flags() and not files:
+            raise ValueError(f"{options.flags()[0]} is for FILE.py:NAME. Leave it out.")
+        if options.framework is not None and options.framework not in registry.loaders():
+            raise ValueError(nearest("framework", options.framework, registry.loaders()))
+        if options.precision is not None:
+            check_precision(options.precision)
         if files and scenario_names:
             raise ValueError(f"Scenarios run a backend, and {files[0]} is one kernel.")
         for op in ops:
@@ -82,7 +93,7 @@ class Selection:
         wanted = dict.fromkeys(backends or [*(n for n in known if not known[n].audit), *broken])
         self.backends = [name for name in wanted if name in (*known, *files)]
         self.errors = [registry.explain_failure(n) for n in wanted if n not in self.backends]
-        self.level, self.seed = level, seed
+        self.level, self.seed, self.interpret = level, seed, interpret
         self.expectations = Expectations(expect) if expect else None
         self._ops, self._dtypes, self.device = ops, list(dict.fromkeys(dtypes)), device
         self.variants = None
@@ -98,7 +109,23 @@ class Selection:
         for case in self._named:
             case.build()  # The contract may refuse an option that the id spells out.
         named_ops = ops or [case.contract.name for case in self._named]
-        self.file_options = FileOptions(tuple(dict.fromkeys(named_ops)), framework)
+        self.file_options = options._replace(
+            ops=tuple(dict.fromkeys(named_ops)), dtypes=tuple(self._dtypes)
+        )
+        self.is_replay = bool(self._named)
+
+    def by_process(self) -> list[list[str]]:
+        """The backends that may share a process. A file may not: its neighbours have any names."""
+        groups = defaultdict(list)
+        for backend in self.backends:
+            groups[file_of(backend)].append(backend)
+        return list(groups.values())
+
+    def replay(self, result: Result) -> str:
+        flags = [] if result.device == "cpu" else ["--device", result.device]
+        flags += self.file_options.flags() if names_a_file(result.backend) else []
+        flags += ["--interpret"] * self.interpret
+        return shlex.join(["opspec", "conform", result.backend, *flags, "--case", result.case])
 
     def among(self, subjects: Mapping[Subject, Capabilities]) -> dict[Subject, Capabilities]:
         """The subjects that are selected."""
@@ -120,29 +147,38 @@ class Selection:
             for subject in (s for s in subjects if s.op == op):
                 groups[repr(subjects[subject].constraints)].append(subject)
             for group in groups.values():
-                for case in self._cases(op, subjects[group[0]].constraints, untested):
+                usual = [d for subject in group for d in subjects[subject].default_dtypes]
+                dtypes = self._dtypes or [d for d in (*TESTED_DTYPES, "float64") if d in usual]
+                for case in self._cases(op, dtypes, subjects[group[0]].constraints, untested):
                     suited = [s for s in group if self._suits(case, subjects[s])]
                     plan.setdefault(case.id, (case, []))[1].extend(suited)
         return list(plan.values())
 
     def _suits(self, case: Case, capabilities: Capabilities) -> bool:
         calls = case.choice["calls"]
-        if case.dtype not in capabilities.dtypes or calls not in GRAPH_CALLS:
-            return case.dtype in capabilities.dtypes
+        dtypes = capabilities.dtypes if self._dtypes or self._named else capabilities.default_dtypes
+        if case.dtype not in dtypes or calls not in GRAPH_CALLS:
+            return case.dtype in dtypes
         if capabilities.compiles_quickly or LEVELS[self.level].is_full or self._named:
             return calls in capabilities.graphs
         # Where compiling is slow, the shorter levels only trace, and in one dtype.
         is_first = case.dtype == (self._dtypes or TESTED_DTYPES)[0]
         return is_first and calls == "traced" and calls in capabilities.graphs
 
-    def _cases(self, op: str, constraints: Constraints | None, untested: list[str]) -> list[Case]:
+    def _cases(
+        self, op: str, dtypes: Sequence[str], constraints: Constraints | None, untested: list[str]
+    ) -> list[Case]:
         if self._named:
             named = [case for case in self._named if case.contract.name == op]
             return [case for case in named if case.dtype in (self._dtypes or [case.dtype])]
-        contract, dtypes = registry.contract(op), self._dtypes or TESTED_DTYPES
+        contract = registry.contract(op)
         try:
             eager = [generate(contract, d, self.level, self.seed, constraints) for d in dtypes]
         except NoCases as missing:
             untested.append(str(missing))
             return []
-        return [case for cases in eager for case in (*cases, *in_graphs(cases, self.level))]
+        found = [case for cases in eager for case in (*cases, *in_graphs(cases, self.level))]
+        affordable = [case for case in found if not self.interpret or case.cost <= _INTERPRETED]
+        if dropped := len(found) - len(affordable):
+            untested.append(f"{dropped} cases of {op} that are too large to interpret.")
+        return affordable

@@ -1,29 +1,44 @@
 """`FILE.py:NAME`: a function in a file, as a backend of its own."""
 
-import ast
 import functools
-import importlib.util
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from opspec import Kernel
+from opspec import Framework, Kernel
 from opspec._base.suggestions import nearest
 from opspec._dispatch import registry
 from opspec._kernels.bound import BoundKernel
-from opspec_conformance._tolerances.formats import FORMATS
+from opspec_conformance import _declared
+from opspec_conformance._judge.errors import cut, outside_frames
+from opspec_conformance._runner import modules
 
 
 class FileOptions(NamedTuple):
-    """--op and --framework, which a plain function cannot declare as a `Kernel` does."""
+    """The flags that say more of a function in a file, and win over its declaration."""
 
     ops: tuple[str, ...] = ()
     framework: str | None = None
+    dtypes: tuple[str, ...] = ()
+    precision: str | None = None
+    no_gradients: bool = False
+    overwrites: tuple[str, ...] = ()
+
+    def flags(self) -> list[str]:
+        """What a replay must repeat. Its case says the rest."""
+        given = [("--framework", self.framework), ("--precision", self.precision)]
+        given += [("--overwrites", name) for name in self.overwrites]
+        words = [word for flag, value in given if value for word in (flag, value)]
+        return words + ["--no-gradients"] * self.no_gradients
 
 
 def names_a_file(backend: str) -> bool:
     return backend.endswith(".py") or ".py:" in backend
+
+
+def file_of(backend: str) -> Path | None:
+    return Path(backend.rpartition(":")[0]).resolve() if names_a_file(backend) else None
 
 
 def check_source(source: str) -> None:
@@ -45,45 +60,69 @@ def kernels_in(source: str, options: FileOptions) -> tuple[BoundKernel, ...]:
         raise ValueError(nearest("function", name, own))
     found = getattr(module, name)
     kernels = found if isinstance(found, list | tuple) else [found]
-    if not all(isinstance(kernel, Kernel) for kernel in kernels):
-        op, framework = _operator(name, options), options.framework or framework_of(module, "numpy")
-        kernel = Kernel(op, found, framework=framework, devices=None, dtypes=[*FORMATS], name=name)
-        kernels = [kernel]
-    return tuple(registry.bind(kernel, source) for kernel in kernels)
+    bound = tuple(_bound(kernel, source, module, options, kernel is found) for kernel in kernels)
+    _check_distinct(bound)
+    return bound
+
+
+def _bound(
+    target: Any, source: str, module: ModuleType, options: FileOptions, is_alone: bool
+) -> BoundKernel:
+    declaration = _declared.declared_by(target).updated(
+        dtypes=options.dtypes or None,
+        precision=options.precision,
+        gradients=False if options.no_gradients else None,
+        overwrites=options.overwrites or None,
+    )
+    name = source.rpartition(":")[2] if is_alone else getattr(target, "__name__", "")
+    if isinstance(target, Kernel):
+        adapter = registry.framework(target.framework)
+    else:
+        # In a list, --op selects. For one function it says what that computes.
+        op = _operator(name, options.ops if is_alone else (), declaration.op)
+        framework = options.framework or declaration.framework or framework_of(module, "numpy")
+        adapter = framework if isinstance(framework, Framework) else registry.framework(framework)
+        declaration = declaration.updated(op=op, framework=framework)
+    kernel = _declared.as_kernel(target, declaration, name)
+    return _declared.bind(kernel, registry.contract(kernel.op), adapter, source)
+
+
+def _check_distinct(kernels: Sequence[BoundKernel]) -> None:
+    names = [(bound.kernel.op, bound.kernel.name) for bound in kernels]
+    for op, name in names:
+        if names.count((op, name)) > 1:
+            raise ValueError(f"it has two kernels of {op} called {name}. Give each its own name.")
 
 
 @functools.cache
 def _imported(path: Path) -> ModuleType:
-    return executed(path, parsed(path))
-
-
-def parsed(path: Path) -> ast.Module:
-    return ast.parse(path.read_bytes(), str(path))
-
-
-def executed(path: Path, tree: ast.Module) -> ModuleType:
-    """The module that `tree` makes, as if it had been imported from `path`."""
-    if str(path.parent) not in sys.path:  # As for a script, so that it finds its neighbours.
-        sys.path.insert(0, str(path.parent))
-    name = f"{path.stem}_under_test" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    exec(compile(tree, path, "exec"), vars(module))
-    return module
+    try:
+        return modules.imported(path)
+    except SyntaxError as error:
+        place = f'"{error.filename}", line {error.lineno}'
+        raise ValueError(f"SyntaxError in {place}: {error.msg}") from None
+    except (Exception, SystemExit) as error:
+        frames = outside_frames(error)
+        own = [frame for frame in frames if frame.filename == str(path)]
+        places = (f'"{f.filename}", line {f.lineno}' for f in (*own[-1:], *frames[-1:]))
+        where = ", and then ".join(dict.fromkeys(places)) or f'"{path}"'
+        said = f"{type(error).__name__} in {where}: {cut(str(error))}".removesuffix(": ")
+        raise ValueError(said) from None
 
 
 def is_own(value: object, module: ModuleType) -> bool:
     return isinstance(value, Kernel) or getattr(value, "__module__", None) == module.__name__
 
 
-def _operator(name: str, options: FileOptions) -> str:
-    if len(options.ops) > 1:
-        raise ValueError(f"one function computes one operator, got {', '.join(options.ops)}.")
+def _operator(name: str, flags: Sequence[str], declared: str | None) -> str:
+    if declared and (not flags or declared in flags):
+        return declared
+    if len(flags) > 1:
+        raise ValueError(f"one function computes one operator, got {', '.join(flags)}.")
     mentioned = [op for op in registry.contracts() if op in name.lower()]
-    if not (options.ops or mentioned):
+    if not (flags or mentioned):
         raise ValueError(f"the name {name} does not say which operator it is. Add --op NAME.")
-    return options.ops[0] if options.ops else max(mentioned, key=len)
+    return flags[0] if flags else max(mentioned, key=len)
 
 
 def framework_of(module: ModuleType, default: str) -> str:

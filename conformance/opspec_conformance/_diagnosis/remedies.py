@@ -1,0 +1,173 @@
+"""Finding the declaration under which a kernel's failures would be none, by trying it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from opspec._kernels.bound import BoundKernel
+from opspec_conformance._cases.case import Case
+from opspec_conformance._declaration import Declaration, declaration_of
+from opspec_conformance._diagnosis.causes import Cause
+from opspec_conformance._judge.judge import judge
+from opspec_conformance._judge.open_inputs import OpenInputs
+from opspec_conformance._results import UNJUDGED_RULES, VALUE_RULES, Result, Rule
+
+_HABITS = (Rule.DTYPE, Rule.INPUT_CHANGED, Rule.NO_GRADIENT)
+"""Findings that say themselves what to declare. A wrong dtype hides all others."""
+
+
+@dataclass(frozen=True)
+class Remedy:
+    op: str
+    backend: str
+    kernel: str
+    declaration: str
+    """The decorator, to paste."""
+    cures: int
+    failures: int
+
+
+class _Trial(NamedTuple):
+    """Of one case under one declaration."""
+
+    rules: set[Rule]
+    overwritten: Sequence[str] = ()
+    wrong_dtypes: Mapping[str, str] = {}
+
+
+def with_remedy(
+    kernel: BoundKernel, device: str, results: Mapping[Case, Result], causes: Sequence[Cause]
+) -> tuple[list[Cause], Remedy | None]:
+    """The causes, with a remark on each that can be declared away, and the whole declaration."""
+    search, cases = _Search(kernel, device, results), {case.id: case for case in results}
+    declared = current = replace(declaration_of(kernel.kernel.function), is_written=True)
+    remarked, retyped = list(causes), []
+    for index, cause in sorted(enumerate(causes), key=lambda item: _rank(item[1])):
+        own = [cases[case] for case in cause.cases]
+        if (cured := search.cure(own, _rule(cause), current)) is not None:
+            retyped += own if _rule(cause) == Rule.DTYPE else []
+            added = cured.beyond(current) or "it as below"
+            remarks = (*cause.remarks, f"If that is meant, declare {added}.")
+            current, remarked[index] = cured, replace(cause, remarks=remarks)
+    for rule in (*_HABITS, Rule.RAISED, Rule.SPECIAL, Rule.ELEMENT):  # What a wrong dtype hid.
+        showing = [case for case in retyped if rule in search.trial(case, current).rules]
+        current = search.cure(showing, rule, current) or current
+    failures = [case for case, result in results.items() if result.is_failure]
+    if current == declared:
+        return list(causes), None
+    cures = sum(not search.trial(case, current).rules for case in failures)
+    line = str(current.updated(op=kernel.kernel.op, framework=kernel.framework.name))
+    names = kernel.kernel.op, kernel.backend, kernel.kernel.name
+    return remarked, Remedy(*names, line, cures, len(failures)) if cures else None
+
+
+def _rule(cause: Cause) -> Rule:
+    return cause.smallest.findings[0].rule
+
+
+def _rank(cause: Cause) -> int:
+    return (*_HABITS, _rule(cause)).index(_rule(cause))
+
+
+class _Search:
+    def __init__(self, kernel: BoundKernel, device: str, results: Mapping[Case, Result]) -> None:
+        self._kernel, self._device, self._results = kernel, device, results
+        self._trials: dict[tuple[Case, str], _Trial] = {}
+
+    def cure(self, cases: list[Case], rule: Rule, current: Declaration) -> Declaration | None:
+        """What more to declare so that none of `cases` shows the cause, if anything will do."""
+
+        def shows(case: Case, declaration: Declaration) -> bool:
+            rules = self.trial(case, declaration).rules
+            return rule in rules if rule in _HABITS else bool(rules - {Rule.INPUT_CHANGED})
+
+        if rule in UNJUDGED_RULES:
+            return None
+        # The simplest case first: it has the fewest traits that could cure it by chance.
+        for case in sorted(cases, key=lambda case: (len(case.non_defaults), case.cost)):
+            if shows(case, current):
+                candidates = self._candidates(case, rule, current)
+                found = next((each for each in candidates if not shows(case, each)), None)
+                if found is None:
+                    return None
+                current = found
+        return current
+
+    def trial(self, case: Case, declaration: Declaration) -> _Trial:
+        key = case, str(declaration)
+        if key not in self._trials:
+            self._trials[key] = self._tried(case, declaration)
+        return self._trials[key]
+
+    def _tried(self, case: Case, declaration: Declaration) -> _Trial:
+        result = self._results[case]
+        if declaration.dtypes is not None and case.dtype not in declaration.dtypes:
+            return _Trial(set())
+        if result.status != "failed" or case.is_huge:  # It must not end this process too.
+            is_open = OpenInputs(case.prepared(), declaration.leaves_open).whole_call
+            return _Trial(set() if is_open else {finding.rule for finding in result.findings})
+        verdict = judge(
+            self._kernel,
+            case.prepared(),
+            self._device,
+            declaration.precision,
+            declaration=declaration,
+        )
+        rules = {finding.rule for finding in verdict.findings}
+        if verdict.unjudged and not verdict.is_left_open:  # To lose sight of it is no cure.
+            rules |= {finding.rule for finding in result.findings} - set(_HABITS)
+        return _Trial(rules, verdict.overwritten, verdict.wrong_dtypes)
+
+    def _candidates(self, case: Case, rule: Rule, current: Declaration) -> Iterator[Declaration]:
+        """From those that excuse the least."""
+        if rule == Rule.INPUT_CHANGED:
+            overwritten = self.trial(case, current).overwritten
+            yield current.updated(overwrites=[*current.overwrites, *overwritten])
+        elif rule == Rule.DTYPE:
+            yield from self._with_its_dtypes(case, current)
+        elif rule == Rule.NO_GRADIENT:
+            yield current.updated(gradients=False)
+        else:
+            if rule == Rule.RAISED:
+                yield from self._without_dtype(case, current)
+            yield from self._leaving_open(case, current, whole_call=False)
+            if (
+                rule in VALUE_RULES
+                and (current.precision or self._kernel.kernel.precision) == "strict"
+            ):
+                yield (relaxed := current.updated(precision="relaxed"))
+                yield from self._leaving_open(case, relaxed, whole_call=False)
+            yield from self._leaving_open(case, current, whole_call=True)
+            if rule == Rule.RAISED and not any(
+                r.gradients and not r.is_failure for r in self._results.values()
+            ):
+                yield current.updated(gradients=False)
+
+    def _with_its_dtypes(self, case: Case, current: Declaration) -> Iterator[Declaration]:
+        arrays = case.prepared().inputs.call.arrays
+        data = next((path for path, info in arrays.items() if info.dtype == case.dtype), case.dtype)
+        while wrong := self.trial(case, current).wrong_dtypes:
+            if wrong.keys() & current.result_dtypes.keys():
+                return
+            dtypes = {name: data if to == case.dtype else to for name, to in wrong.items()}
+            current = current.updated(result_dtypes=dtypes)
+        yield current
+
+    def _without_dtype(self, case: Case, current: Declaration) -> Iterator[Declaration]:
+        """If it raises on all of one dtype's cases that are not empty."""
+        working = [
+            other.dtype
+            for other, result in self._results.items()
+            if other.cost and result.status != "declined" and Rule.RAISED not in result.rules
+        ]
+        if working and case.dtype not in working:
+            yield current.updated(dtypes=working)
+
+    def _leaving_open(
+        self, case: Case, current: Declaration, whole_call: bool
+    ) -> Iterator[Declaration]:
+        prepared = case.prepared()
+        for name, kind in prepared.input_kinds.items():
+            is_new = name not in current.leaves_open and (kind.decides is None) == whole_call
+            if is_new and OpenInputs(prepared, [name]).names:
+                yield current.updated(leaves_open=[*current.leaves_open, name])
