@@ -47,7 +47,7 @@ def test_a_loaded_case_is_what_the_kernel_is_given_and_must_give():
         "mha/bfloat16/dropout=0.3,seed=7",
         "adamw/float16/plain",
         "quantize_fp8/float32/plain",
-        "attention/float32/segments=packed,window=3..0",
+        "attention/float32/window=3..0,segments=packed",
     ],
 )
 def test_a_saved_case_opens_with_numpy_alone(tmp_path, case):

@@ -230,7 +230,9 @@ class _Judge:
                 if outcome.finding:
                     yield _moved(outcome.finding, corner)
                     break
-        if invariants and not self.inputs.repeats:
+        if invariants and self.inputs.result_dtypes:
+            verdict.gaps.append("the operator's invariants, which assume the contract's dtypes")
+        elif invariants and not self.inputs.repeats:
             values = {name: got.astype(np.float64) for name, got in outputs.items()}
             expected = {name: _right_values(oracle, name) for name in outputs}
             with np.errstate(all="ignore"), blamed_on_contract(self.inputs.contract, invariants):

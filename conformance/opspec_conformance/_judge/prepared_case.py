@@ -79,6 +79,7 @@ class PreparedCase:
         dtypes = {
             name: to for name, to in named.items() if name in inputs.outputs and to in FORMATS
         }
+        dtypes = {name: to for name, to in dtypes.items() if to != inputs.outputs[name].dtype}
         if not dtypes:
             return self
         cotangents = {
