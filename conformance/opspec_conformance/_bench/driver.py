@@ -16,7 +16,7 @@ from opspec_conformance._bench.summary import Summary
 from opspec_conformance._bench.timing import Request, Timing, time_kernel
 from opspec_conformance._bench.workloads import WORKLOADS, Workload
 from opspec_conformance._cases.case import check_dtype
-from opspec_conformance._runner.case_runner import survey
+from opspec_conformance._runner.kernel_runner import survey
 from opspec_conformance._runner.processes import WorkerProcess, cores
 from opspec_conformance._runner.runner import Progress
 from opspec_conformance._runner.selection import check_backend

@@ -45,7 +45,7 @@ class CaseRunner(KernelRunner):
             return {backend: await survey(worker, backend) for backend in backends}
 
         surveys, *_ = await asyncio.gather(*map(load_all, self.workers))
-        subjects = {}
+        subjects: dict[Subject, Capabilities] = {}
         for backend, found in surveys.items():
             subjects |= (chosen := self.selection.among(found.subjects))
             self._devices |= set(found.devices)

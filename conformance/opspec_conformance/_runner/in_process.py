@@ -69,6 +69,8 @@ class InProcessRun:
             return with_remedy(kernel, device, judged, diagnose(kernel, device, judged))
 
         blames_contract = any(Rule.CONTRACT in result.rules for result in results)
+        if blames_contract:
+            self.details["advice"] = ""
         return Report(
             results,
             causes=lambda: diagnosis()[0],
@@ -77,7 +79,7 @@ class InProcessRun:
             untested=[*self.untested, *_untested(kernel, results)],
             notes=list(_declared.notes(kernel)),
             devices={} if device == "cpu" else {device: kernel.framework.device_name(device)},
-            **self.details | ({"advice": ""} if blames_contract else {}),
+            **self.details,
         )
 
 
