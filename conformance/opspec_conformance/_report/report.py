@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from opspec._dispatch import registry
-from opspec_conformance._diagnosis.causes import Cause
+from opspec_conformance._diagnosis.causes import Cause, harm
 from opspec_conformance._diagnosis.remedies import Remedy
 from opspec_conformance._report import files, html, junit, text
 from opspec_conformance._report.environment import environment, imported_packages
@@ -90,8 +90,8 @@ class Report:
 
     @cached_property
     def causes(self) -> tuple[Cause, ...]:
-        """The failures, grouped, with the likely mistakes. Finding those runs the kernel again."""
-        return tuple(self._find_causes()) if self.failures else ()
+        """The failures, grouped, the most harmful first. Naming mistakes runs the kernel again."""
+        return tuple(sorted(self._find_causes(), key=harm)) if self.failures else ()
 
     @cached_property
     def _remedies(self) -> tuple[Remedy, ...]:
