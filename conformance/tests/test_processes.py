@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import importlib.util
 import os
 import signal
 import subprocess
@@ -71,6 +72,15 @@ def test_a_call_may_fork_or_close_its_streams(worker):
     assert call(worker, unruly) is True
     assert call(worker, lambda word: print(word) or word, "next") == "next"
     assert worker.printed() == "next"
+
+
+def test_a_file_that_is_not_on_the_path_is_shipped(worker, tmp_path, monkeypatch):
+    (tmp_path / "k.py").write_text("def twice(x): return 2 * x\ndef kernel(x): return twice(x)")
+    spec = importlib.util.spec_from_file_location("off_the_path", tmp_path / "k.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, module)
+    spec.loader.exec_module(module)
+    assert call(worker, module.kernel, 4) == 8
 
 
 def test_what_cannot_be_pickled_costs_only_its_call(worker):

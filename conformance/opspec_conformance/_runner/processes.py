@@ -19,12 +19,12 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import IO, Any, TypeAlias, TypeVar
 
-import cloudpickle
 import psutil
 
 from opspec_conformance._results import Status
 from opspec_conformance._runner import guardian, worker_loop
 from opspec_conformance._runner.printed import Printed
+from opspec_conformance._runner.shipping import shipped
 
 _T = TypeVar("_T")
 _Reply: TypeAlias = tuple[bytes, str | None, str]
@@ -72,7 +72,7 @@ class WorkerProcess:
 
     def begin(self, function: Callable[..., None], *args: Any) -> None:
         """Give it work that nobody waits for. Calls come after it."""
-        reply = self._started().send(cloudpickle.dumps((_attempt, (function, *args))))
+        reply = self._started().send(shipped(_attempt, function, *args))
         self._preparations.append(reply)
 
     async def call(self, timeout: float, function: Callable[..., _T], *args: Any) -> _T:
@@ -80,7 +80,7 @@ class WorkerProcess:
 
         To cancel it ends the process.
         """
-        request = cloudpickle.dumps((function, args))
+        request = shipped(function, *args)
         self._printed.clear()
         process = self._started()
         try:
@@ -105,7 +105,7 @@ class WorkerProcess:
 
     def _started(self) -> "_Process":
         if self._process is None:
-            request = cloudpickle.dumps((_start, (self._setup,)))
+            request = shipped(_start, self._setup)
             self._process = _Process(self._printed.file)
             self._preparations = [self._process.send(request)]
         return self._process
