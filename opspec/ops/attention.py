@@ -67,7 +67,8 @@ def attention(
     generator.
 
     Gradients: `q`, `k`, `v` and `bias`, from both results. A kernel may round the weights, the
-    output and the scores' gradient to the storage dtype. It may rebuild the weights from a
+    output and the scores' gradient to the storage dtype: the weights before or after they are
+    normalised or dropped, but not on their way into `lse`. It may rebuild the weights from a
     float32 `lse` while that is below 1e4 in magnitude.
 
     Left open: a NaN or infinity in a hidden key or value; a score of +inf, or one that
@@ -112,7 +113,7 @@ def _forward(
         scores = xp.where(allowed, scores, -math.inf)
     weights, lse = normalise(xp, scores, -1)
     kept = xp.kept(weights, dropout, seed) if dropout > 0 else None
-    output = _per_key_head(xp, xp.stored(_drop(xp, weights, kept, dropout)), v)
+    output = _per_key_head(xp, xp.stored(_drop(xp, xp.stored(weights), kept, dropout)), v)
     return _Forward(scale, capped, weights, kept, lse, output)
 
 
@@ -170,7 +171,7 @@ def gradient(
         return xp.matmul(xp.matrix_transpose(_grouped(xp, x, kv_heads)), _grouped(xp, y, kv_heads))
 
     # Both as flash kernels compute them, so that the tolerance covers their roundings.
-    weights = xp.slack(forward.weights, lse_roundings(xp, forward.lse))
+    weights = xp.stored(xp.slack(forward.weights, lse_roundings(xp, forward.lse)))
     row_term = xp.sum(do * xp.stored(forward.output), axis=-1, keepdims=True)
     if dlse is not None:
         row_term = row_term - dlse[..., None]

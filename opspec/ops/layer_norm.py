@@ -36,11 +36,11 @@ def gradient(
 ) -> dict[str, Array]:
     centred = _centred(xp, x)
     spread = deviation(xp, centred, eps)
-    normal = centred / spread
+    normal = xp.stored(centred / spread)
     dnormal = dy if weight is None else xp.stored(dy * xp.stored(weight))
     gradients = {"x": (_centred(xp, dnormal) - normal * mean(xp, dnormal * normal)) / spread}
     if weight is not None:
-        gradients["weight"] = sum_of_rows(xp, dy * xp.stored(normal))
+        gradients["weight"] = sum_of_rows(xp, dy * normal)
     if bias is not None:
         gradients["bias"] = sum_of_rows(xp, dy)
     return gradients

@@ -31,11 +31,11 @@ def gradient(
     xp: Namespace, dy: Array, x: Array, weight: Array | None, *, eps: float, offset: float
 ) -> dict[str, Array]:
     spread = deviation(xp, x, eps)
-    normal = x / spread
+    normal = xp.stored(x / spread)
     dnormal = dy if weight is None else xp.stored(dy * _gain(xp, weight, offset))
     gradients = {"x": (dnormal - normal * mean(xp, dnormal * normal)) / spread}
     if weight is not None:
-        gradients["weight"] = sum_of_rows(xp, dy * xp.stored(normal))
+        gradients["weight"] = sum_of_rows(xp, dy * normal)
     return gradients
 
 
