@@ -22,7 +22,7 @@ def expected(case, name, precision="strict"):
 
 
 def rule_broken(got, wanted):
-    _, finding = compare(got, wanted)
+    finding = compare(got, wanted).finding
     return finding and finding.rule
 
 
@@ -32,7 +32,7 @@ def test_one_element_past_its_tolerance_fails():
     got[1, 2, 3] += 3.9 * y.bound[1, 2, 3]
     assert rule_broken(got, y) is None
     got[1, 2, 3] += 0.2 * y.bound[1, 2, 3]
-    _, finding = compare(got, y)
+    finding = compare(got, y).finding
     assert (finding.rule, finding.worst.index) == ("element", (1, 2, 3))
     assert finding.ratio == pytest.approx(4.1 / 4)
 

@@ -80,7 +80,7 @@ def test_every_output_has_a_case_that_rejects_zeros(contract):
             for name, info in prepared.inputs.outputs.items():
                 zeros, exact = np.zeros(info.shape, info.dtype), oracle.exact(name)
                 if exact is None:
-                    _, finding = compare(zeros, oracle.expected(name))
+                    finding = compare(zeros, oracle.expected(name)).finding
                 else:
                     finding = compare_bits(zeros, exact, name)
                 kind = name.rstrip(".0123456789")

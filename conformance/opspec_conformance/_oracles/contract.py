@@ -1,6 +1,6 @@
 """The `Oracle` of a contract: its reference, run on the error model."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,15 @@ from opspec._contracts.reference import Reference
 from opspec_conformance._oracles.evaluation import ContractError, blamed_on_contract, evaluate
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._tolerances import rules
-from opspec_conformance._tolerances.bounds import Bounds, Simulation
+from opspec_conformance._tolerances.bounds import Bounds, Overflows, Simulation
 from opspec_conformance._tolerances.formats import FORMATS, PRECISIONS, Values
 from opspec_conformance._tolerances.namespace import TrackingNamespace
 from opspec_conformance._tolerances.rules import Expected, Outcome
 from opspec_conformance._tolerances.tracked import CannotFollow, Tracked, Undecided, value_of
+
+_OVERFLOWS = "an intermediate that a relaxed kernel may store overflows"
+_UNBOUNDED = "a rounding chooses between a number and an infinity"
+_LOST = "the roundings that the kernel may make are as large as the answer"
 
 
 def _exact_results(inputs: Inputs) -> dict[str, Any]:
@@ -44,29 +48,66 @@ class ContractOracle:
             ) | self._exact
         except CannotFollow:
             self.why_unjudged = "a rounding decides an index, a Python branch or integer arithmetic"
-        if bounds.overflowed:
-            self.why_unjudged = "an intermediate that it may store overflows"
 
     def compare(self, name: str, got: Values, left_open: Values | None = None) -> Outcome:
-        got = self._settled(name, got)
+        skipped = np.asarray(False if left_open is None else left_open)
+        why = None
+        if self._bounds.is_unbounded and isinstance(found := self._bounded[name], Tracked):
+            unbounded = (found.error == np.inf) & ~skipped
+            why = _UNBOUNDED if np.any(unbounded & rules.wrong_bits(got, found.value)) else None
+            skipped = skipped | unbounded
+        outcome = self._compare(name, got, skipped)
+        # A kernel that is right in spite of an overflow has been judged in full.
+        if outcome.finding and np.any((reached := self._reached_by_overflow(name)) & ~skipped):
+            outcome, why = self._compare(name, got, skipped | reached), _OVERFLOWS
+        return outcome._replace(why_unjudged=why or outcome.why_unjudged)
+
+    def _compare(self, name: str, got: Values, skipped: Values) -> Outcome:
+        got, left_open = self._settled(name, got), skipped if skipped.any() else None
         if (exact := self.exact(name)) is not None:
             return Outcome(0.0, rules.compare_bits(got, exact, name, left_open))
-        return Outcome(*rules.compare(got, self.expected(name), left_open))
+        expected, bounds = self.expected(name), self._bounds
+        outcome = rules.compare(got, expected, left_open)
+        # Otherwise an answer can be lost only by cancelling, and its tolerance is still tight.
+        may_be_blind = bounds.is_swamped or bounds.precision.stores_anywhere
+        if may_be_blind and not outcome.finding and rules.is_lost(got, expected, skipped):
+            return outcome._replace(why_unjudged=_LOST)
+        return outcome
 
     def error_ratios(self, name: str, got: Values) -> Values:
         got = self._settled(name, got)
         if (exact := self.exact(name)) is not None:
-            return np.where(rules.wrong_bits(got, exact), np.inf, 0.0)
-        return rules.error_ratios(got.astype(np.float64), self.expected(name))
+            ratios = np.where(rules.wrong_bits(got, exact), np.inf, 0.0)
+        else:
+            expected = self.expected(name)
+            ratios = rules.error_ratios(got.astype(np.float64), expected)
+            ratios = np.where(expected.bound == np.inf, 0.0, ratios)
+        return np.where(self._reached_by_overflow(name), 0.0, ratios)
 
     def _settled(self, name: str, got: Values) -> Values:
         """`got`, with the right value wherever it has another that an undecided step allows."""
         found = self._bounded[name]
         if isinstance(found, Undecided):
             return np.where((found.low <= got) & (got <= found.high), found.value, got)
-        if isinstance(found, Tracked) and self._bounds.is_unbounded:
-            return np.where(found.error == np.inf, found.value, got.astype(np.float64))
         return got
+
+    def _reached_by_overflow(self, name: str) -> Values:
+        if not self._bounds.overflowed or name in self._exact:
+            return np.asarray(False)
+        if self._with_overflows is None:
+            return np.asarray(True)
+        found, right = self._with_overflows[name], value_of(self._bounded[name])
+        changed = rules.wrong_bits(np.asarray(value_of(found)), np.asarray(right))
+        if isinstance(found, Undecided):
+            return changed | (found.low != found.high)
+        return changed | ~np.isfinite(found.error) if isinstance(found, Tracked) else changed
+
+    @cached_property
+    def _with_overflows(self) -> dict[str, Any] | None:
+        try:
+            return self._run(Overflows(*self._setting))
+        except CannotFollow:
+            return None
 
     def exact(self, name: str) -> Values | None:
         found = self._bounded[name]

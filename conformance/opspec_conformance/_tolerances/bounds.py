@@ -1,4 +1,4 @@
-"""The two ways to run the error model: adding up every allowed rounding, or making it."""
+"""The ways to run the error model: adding up every allowed rounding, or making it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,6 +28,8 @@ class Bounds(TrackingNamespace):
         self.is_unbounded = False
         """Whether rounding has chosen between a number and an infinity or a NaN. An infinite
         bound then stands for any value at all."""
+        self.overflowed = False
+        """Whether an intermediate that a relaxed kernel may store is too large for that."""
 
     def with_error(
         self, value: Values, own: Any, inherited: Inherited, *operands: Tracked
@@ -40,11 +42,22 @@ class Bounds(TrackingNamespace):
             error = np.where(np.isfinite(source), error, np.inf)
         return Tracked(self, value, error)
 
+    def _result(self, value: Values, own: Any, inherited: Inherited, *operands: Tracked) -> Tracked:
+        if self.precision.stores_anywhere:
+            self.overflowed |= bool(self._overflows(value).any())
+        return super()._result(value, own, inherited, *operands)
+
+    def _overflows(self, value: Values) -> Values:
+        size = np.abs(value)
+        return (size > self.storage.largest) & (size < np.inf)
+
     def _round(self, x: Tracked, to: Format) -> Tracked:
         size = np.abs(x.value) + x.error
-        return self.with_error(
-            x.value, np.minimum(to.roundoff * size + to.tiny, size), lambda: x.error
-        )
+        own = to.roundoff * size + to.tiny
+        if self.precision.stores_anywhere:
+            # However small y * (a - b) is, y * a and y * b may round to different subnormals.
+            return self.with_error(x.value, np.where(size > 0, own, 0.0), lambda: x.error)
+        return self.with_error(x.value, np.minimum(own, size), lambda: x.error)
 
     def _decide(self, value: Values, low: Values, high: Values) -> tuple[Values, Values, Values]:
         doubt = None
@@ -62,6 +75,44 @@ class Bounds(TrackingNamespace):
         return Tracked(self, a, np.where(doubt, reach, chosen.error))
 
 
+class Overflows(Bounds):
+    """Finds what an intermediate can reach if it is stored and overflows.
+
+    There the bound is infinite, or the value is not the right one.
+    """
+
+    # Stands for a sum that overflows to -inf. That is how masks hide, and exp makes it harmless.
+    _SUNK = -1e100
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.is_unbounded = True
+
+    def _result(self, value: Values, own: Any, inherited: Inherited, *operands: Tracked) -> Tracked:
+        result = super()._result(value, own, inherited, *operands)
+        error = np.where(self._overflows(value), np.inf, result.error)
+        return Tracked(self, value, error, is_stored=True)
+
+    def _add(self, a: Tracked, b: Tracked) -> Tracked:
+        total = super()._add(a, b)
+        sunk = self._overflows(total.value) & (total.value < 0) & (a.error + b.error < np.inf)
+        value, error = np.where(sunk, self._SUNK, total.value), np.where(sunk, 0.0, total.error)
+        return Tracked(self, value, error, is_stored=True)
+
+    def shift(self, x: Any, axis: int) -> Tracked:
+        peak = super().shift(x, axis).value
+        return Tracked(self, peak, np.where(peak == self._SUNK, np.inf, 0.0))
+
+    def _chosen(self, condition: Values, a: Tracked, b: Tracked) -> Tracked:
+        chosen = super()._chosen(condition, a, b)
+        for filler, other in ((a, b), (b, a)):
+            # A kernel may hide by adding -inf or by multiplying by 0, and so get NaN.
+            if filler.ndim == 0 and filler.is_exact and filler.value in (0, -np.inf):
+                error = np.where(other.error == np.inf, np.inf, chosen.error)
+                return Tracked(self, chosen.value, np.broadcast_to(error, chosen.shape))
+        return chosen
+
+
 class Simulation(TrackingNamespace):
     """Makes every allowed rounding. Each is a function of the value, so equal inputs err alike.
 
@@ -76,6 +127,8 @@ class Simulation(TrackingNamespace):
         self._share_swayed = 0.5 if number % 2 else 1.0
 
     def _add(self, a: Tracked, b: Tracked) -> Tracked:
+        if self.precision.stores_anywhere and self.storage.roundoff > self.roundoff:
+            return super()._add(a, b)  # The sum is stored, even where it is one of its terms.
         # A term far below the other, as a score beside a mask of -1e9, is always lost whole.
         total = super()._add(a, b).value
         for large, small in ((a.value, b.value), (b.value, a.value)):

@@ -15,6 +15,7 @@ from opspec._adapters.numpy import NUMPY
 from opspec._contracts.primitives import ReferenceNamespace, Vocabulary
 from opspec_conformance._tolerances.formats import FORMATS, Format, PrecisionClass, Values
 from opspec_conformance._tolerances.repeats import Repeats
+from opspec_conformance._tolerances.rules import MARGIN
 from opspec_conformance._tolerances.tracked import Tracked, Undecided, value_of
 
 Inherited = Callable[[], Any]
@@ -41,8 +42,9 @@ class ErrorModel(Vocabulary, ABC):
         self.precision = precision
         self.roundoff = min(2.0**-precision.accumulator_bits, self.storage.roundoff)
         self.tiny = min(FORMATS["float32"].tiny, self.storage.tiny)
-        self.overflowed = False
-        """Whether an intermediate that only a relaxed kernel may store is too large for that."""
+        self.is_swamped = False
+        """Whether some error is too large for what it enters, as in the softmax of huge scores.
+        The bounds that follow from it may be as large as the values."""
         self._kept = kept
         self._repeats = repeats
 
@@ -64,11 +66,7 @@ class ErrorModel(Vocabulary, ABC):
 
     def _result(self, value: Values, own: Any, inherited: Inherited, *operands: Tracked) -> Tracked:
         result = self.with_error(value, own, inherited, *operands)
-        if not self.precision.stores_anywhere:
-            return result
-        size = np.abs(value)
-        self.overflowed |= bool(np.any((size > self.storage.largest) & (size < np.inf)))
-        return self.stored(result)
+        return self.stored(result) if self.precision.stores_anywhere else result
 
     def lift(self, x: Any) -> Tracked:
         """An operand as a `Tracked`. A constant that float32 cannot hold is rounded."""
@@ -146,7 +144,7 @@ class ErrorModel(Vocabulary, ABC):
         # Two roundings, since kernels multiply by a reciprocal.
         own = self._rounding(value, 2)
         return self._result(
-            value, own, lambda: (a.error + b.error * np.abs(value)) / _smallest(b), a, b
+            value, own, lambda: (a.error + b.error * np.abs(value)) / self._smallest(b), a, b
         )
 
     def quotient(self, number: float, x: Any) -> Tracked:
@@ -187,14 +185,14 @@ class ErrorModel(Vocabulary, ABC):
         x = self.lift(x)
         value = np.log(x.value)
         return self._result(
-            value, self._rounding(value, 2) + self.roundoff, lambda: x.error / _smallest(x), x
+            value, self._rounding(value, 2) + self.roundoff, lambda: x.error / self._smallest(x), x
         )
 
     def log1p(self, x: Any, /) -> Tracked:
         x = self.lift(x)
         value, argument = np.log1p(x.value), Tracked(self, 1 + x.value, x.error)
         return self._result(
-            value, self._rounding(value, 2), lambda: x.error / _smallest(argument), x
+            value, self._rounding(value, 2), lambda: x.error / self._smallest(argument), x
         )
 
     def sin(self, x: Any, /) -> Tracked:
@@ -218,6 +216,7 @@ class ErrorModel(Vocabulary, ABC):
         own = self._rounding(value, 2) + self.roundoff
 
         def inherited() -> Values:
+            self.is_swamped |= bool(np.any(MARGIN * x.error > 1))
             steepest = 1 - np.tanh(np.maximum(np.abs(x.value) - x.error, 0)) ** 2
             return np.minimum(steepest * x.error, 2)
 
@@ -309,8 +308,8 @@ class ErrorModel(Vocabulary, ABC):
     def _terms(self, size: int) -> int:
         return size if self._repeats is None else self._repeats.full_size(size)
 
-
-def _smallest(x: Tracked) -> Values:
-    """The smallest magnitude that a kernel may have for `x`, kept above zero."""
-    size = np.abs(x.value)
-    return np.maximum(size - x.error, size * 2.0**-40)
+    def _smallest(self, x: Tracked) -> Values:
+        """The smallest magnitude that a kernel may have for `x`, kept above zero."""
+        size = np.abs(x.value)
+        self.is_swamped |= bool(np.any(MARGIN * x.error > size))
+        return np.maximum(size - x.error, size * 2.0**-40)

@@ -10,13 +10,15 @@ import numpy as np
 from opspec_conformance._results import Element, Finding, Rule
 from opspec_conformance._tolerances.formats import Format, Values
 
-VERSION = 1
+VERSION = 2
 MARGIN = 4.0
 SIMULATIONS = 8
 # A bias is one draw, judged against a spread estimated from eight. Their ratio follows Student's
 # t, which passes 4 once in 250 outputs, and 12 once in 500,000.
 BIAS_MARGIN = 12.0
 _NOISE_OVER_SIGNAL = 1e3
+_NO_WIDER_FORMAT = "the RMS error of float64 outputs, since the simulations are in float64 too"
+_NO_SIMULATION = "the RMS error and the bias where an allowed rounding gives NaN or infinity"
 
 
 class Outcome(NamedTuple):
@@ -45,38 +47,94 @@ class Expected:
     """The output as the rounding simulation with this number computes it. It may be slow."""
 
 
+class _NotFinite(Exception):
+    """A simulation has a NaN or an infinity where the right value has none."""
+
+
 @np.errstate(all="ignore")
-def compare(
-    got: Values, expected: Expected, left_open: Values | None = None
-) -> tuple[float, Finding | None]:
+def compare(got: Values, expected: Expected, left_open: Values | None = None) -> Outcome:
     """The worst element's error over its tolerance, and the first rule that `got` breaks."""
     if got.size == 0:
-        return 0.0, None
+        return Outcome(0.0, None)
     got = got.astype(np.float64)
-    judged = np.True_ if left_open is None else ~left_open
-    ratios = np.where(judged, error_ratios(got, expected), 0.0)
-    at = np.unravel_index(np.argmax(ratios), ratios.shape)
-    worst = float(ratios[at])
-
-    def failure(rule: Rule, ratio: float, message: str) -> tuple[float, Finding]:
-        value, tolerance = float(expected.value[at]) + 0.0, MARGIN * float(expected.bound[at])
-        element = Element(tuple(map(int, at)), float(got[at]), value, tolerance)
-        return worst, Finding(rule, message, expected.name, ratio, element)
-
+    ratios, judged = error_ratios(got, expected), np.isfinite(expected.value)
+    if left_open is not None:
+        ratios, judged = np.where(left_open, 0.0, ratios), judged & ~left_open
+    worst = float(ratios.max())
     if worst > 1:
-        wrong = f"{np.count_nonzero(ratios > 1)} of {got.size} elements"
-        if np.isfinite(got[at]) and np.isfinite(expected.value[at]):
-            return failure(Rule.ELEMENT, worst, f"{wrong} exceed their tolerance")
-        return failure(Rule.SPECIAL, worst, f"{wrong} are wrong, and NaN or infinity is misplaced")
-    finite = judged & np.isfinite(got) & np.isfinite(expected.value)
-    if finite.any() and expected.format.bits <= 24:  # Simulations are in float64 themselves.
-        if (ratio := _rms_ratio(got, expected, finite)) > 1:
-            return failure(Rule.RMS, ratio, f"the RMS error is {ratio:.3g} times its tolerance")
-        if expected.format.bits < 24 and (ratio := _bias_ratio(got, expected, finite)) > 1:
-            bias = _bias(got[finite], expected.value[finite])
-            lean = f"it is {abs(bias):.2%} too {'large' if bias > 0 else 'small'} on average"
-            return failure(Rule.BIAS, ratio, f"{lean}, {ratio:.3g} times its tolerance")
-    return worst, None
+        return Outcome(worst, _wrong_elements(got, expected, ratios))
+    if expected.format.bits > 24:
+        return Outcome(worst, None, gaps=(_NO_WIDER_FORMAT,))
+    got = _without_infinities(got, expected)
+    try:
+        return Outcome(worst, _wrong_on_average(got, expected, judged))
+    except _NotFinite:  # As when an allowed store flushes a divisor to zero.
+        for number in range(SIMULATIONS):
+            judged = judged & np.isfinite(expected.simulate(number))
+        return Outcome(worst, _wrong_on_average(got, expected, judged), gaps=(_NO_SIMULATION,))
+
+
+def _wrong_elements(got: Values, expected: Expected, ratios: Values) -> Finding:
+    at = np.unravel_index(np.argmax(ratios), ratios.shape)
+    value, tolerance = float(expected.value[at]) + 0.0, MARGIN * float(expected.bound[at])
+    worst = Element(tuple(map(int, at)), float(got[at]), value, tolerance)
+    rule, problem = Rule.ELEMENT, "exceed their tolerance"
+    if not (math.isfinite(worst.got) and math.isfinite(value)):
+        rule, problem = Rule.SPECIAL, "are wrong, and NaN or infinity is misplaced"
+    message = f"{np.count_nonzero(ratios > 1)} of {got.size} elements {problem}"
+    return Finding(rule, message, expected.name, float(ratios[at]), worst)
+
+
+def _wrong_on_average(got: Values, expected: Expected, judged: Values) -> Finding | None:
+    """Such a finding names no element, since each one is within its tolerance."""
+    if not judged.any():
+        return None
+    got, value, format = got[judged], expected.value[judged], expected.format
+
+    def simulations() -> Iterator[Values]:
+        for number in range(SIMULATIONS):
+            if not np.isfinite(simulated := expected.simulate(number)[judged]).all():
+                raise _NotFinite
+            yield simulated
+
+    error, size = _rms(got - value), _rms(value)
+    if error > (limit := _rms_limit(error, value, format, simulations())):
+        message = (
+            f"the RMS error is {error:.3g}, and {limit:.3g} is allowed "
+            f"(the right values' RMS is {size:.3g})"
+        )
+        return Finding(Rule.RMS, message, expected.name, error / limit)
+    # A gradient that cancels to zero is only float64's noise, which has no direction to lean in.
+    if format.bits == 24 or size == 0 or error > _NOISE_OVER_SIGNAL * size:
+        return None
+    bias = _bias(got, value)
+    if abs(bias) > (limit := _bias_limit(abs(bias), value, format, simulations())):
+        lean = f"it is {abs(bias):.2%} too {'large' if bias > 0 else 'small'} on average"
+        message = f"{lean}, and {limit:.2%} is allowed"
+        return Finding(Rule.BIAS, message, expected.name, abs(bias) / limit)
+    return None
+
+
+def _without_infinities(got: Values, expected: Expected) -> Values:
+    """Each infinity as the number nearest to the right one that would have overflowed."""
+    if not (infinite := np.isinf(got)).any():
+        return got
+    sign = np.sign(got)
+    return np.where(infinite, sign * np.fmax(sign * expected.value, expected.format.largest), got)
+
+
+@np.errstate(all="ignore")
+def is_lost(got: Values, expected: Expected, left_open: Values) -> bool:
+    """Whether `got` is hardly nearer to the right answer than zeros, which are not that answer."""
+    judged = np.isfinite(expected.value) & ~left_open
+    if not judged.any():
+        return False
+    got, value = _without_infinities(got.astype(np.float64), expected), expected.value[judged]
+    size = _rms(value)
+    if _rms(got[judged] - value) < 0.9 * size or size <= expected.format.tiny:
+        return False
+    noise = np.abs(expected.simulate(0)[judged] - value)
+    return bool(np.any(_NOISE_OVER_SIGNAL * np.abs(value) > _rms(noise[np.isfinite(noise)])))
 
 
 def wrong_bits(got: Values, expected: Values) -> Values:
@@ -113,42 +171,33 @@ def over_tolerance(got: Values, value: Values, tolerance: Values, format: Format
     return np.where(matches, 0.0, np.where(np.isnan(ratios), np.inf, ratios))
 
 
-def _rms_ratio(got: Values, expected: Expected, finite: Values) -> float:
-    """The RMS error over its tolerance, which is `MARGIN` times that of the simulations."""
-    value = expected.value[finite]
-    floor = expected.format.roundoff * _rms(value) / 3 + expected.format.tiny
+def _rms_limit(error: float, value: Values, format: Format, runs: Iterator[Values]) -> float:
+    """The tolerance of the RMS error, which is `MARGIN` times that of the simulations."""
+    floor = format.roundoff * _rms(value) / 3 + format.tiny
 
     def limit(errors: list[float]) -> float:
         # Where a few roundings decide the error, eight samples say little: allow for their spread.
         spread = 3 * float(np.std(errors)) if len(errors) == SIMULATIONS else 0.0
         return MARGIN * (_pooled_rms(errors) + spread + floor)
 
-    errors = (_rms(expected.simulate(n)[finite] - value) for n in range(SIMULATIONS))
-    return _over_limit(_rms(got[finite] - value), errors, limit)
+    return _enough(error, (_rms(run - value) for run in runs), limit)
 
 
-def _bias_ratio(got: Values, expected: Expected, finite: Values) -> float:
-    """The bias over its tolerance. A bias is an error that leans one way, as truncation's does."""
-    value = expected.value[finite]
-    # A gradient that cancels to zero is only float64's noise, which has no direction to lean in.
-    if _rms(value) == 0 or _rms(got[finite] - value) > _NOISE_OVER_SIGNAL * _rms(value):
-        return 0.0
-    floor = expected.format.roundoff / 4 + expected.format.tiny / _rms(value)
-    biases = (_bias(expected.simulate(n)[finite], value) for n in range(SIMULATIONS))
-    return _over_limit(
-        abs(_bias(got[finite], value)), biases, lambda seen: BIAS_MARGIN * _pooled_rms(seen) + floor
-    )
+def _bias_limit(bias: float, value: Values, format: Format, runs: Iterator[Values]) -> float:
+    """The tolerance of a bias: an error that leans one way, as truncation's does."""
+    floor = format.roundoff / 4 + format.tiny / _rms(value)
+    biases = (_bias(run, value) for run in runs)
+    return _enough(bias, biases, lambda seen: BIAS_MARGIN * _pooled_rms(seen) + floor)
 
 
-def _over_limit(
+def _enough(
     measured: float, samples: Iterator[float], limit: Callable[[list[float]], float]
 ) -> float:
-    """`measured` over its limit. Each simulation can only raise that, so stop once it is met."""
+    """The limit on `measured`. Each simulation can only raise that, so stop once it is met."""
     seen: list[float] = []
     while measured > limit(seen) and len(seen) < SIMULATIONS:
         seen.append(next(samples))
-    # A simulation is not finite if a permitted store flushes a divisor: then anything goes.
-    return measured / limit(seen) if all(map(math.isfinite, seen)) else 0.0
+    return limit(seen)
 
 
 def _pooled_rms(seen: list[float]) -> float:
@@ -157,7 +206,7 @@ def _pooled_rms(seen: list[float]) -> float:
 
 
 def _rms(x: Values) -> float:
-    return math.sqrt(np.vdot(x, x) / x.size)
+    return math.sqrt(np.vdot(x, x) / max(x.size, 1))
 
 
 def _bias(x: Values, value: Values) -> float:
