@@ -18,7 +18,6 @@ from opspec_conformance._cases.case import Case
 from opspec_conformance._cases.cases import Cases
 from opspec_conformance._cases.constraints import constraints_for
 from opspec_conformance._cases.suite import NoCases, suite_for, suite_of
-from opspec_conformance._declaration import Declaration
 from opspec_conformance._judge.judge import judge
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._report import text
@@ -29,7 +28,7 @@ from opspec_conformance._runner.in_process import InProcessRun
 from opspec_conformance._runner.isolated_runner import IsolatedRunner
 from opspec_conformance._runner.selection import Subject
 from opspec_conformance._self_check import contract_mistakes, reference_kernel, uncaught_faults
-from opspec_conformance._tolerances.formats import FORMATS, TESTED_DTYPES
+from opspec_conformance._tolerances.formats import FORMATS
 
 LARGEST_INPUT = 2**26
 BACKEND = "check"
@@ -87,7 +86,6 @@ def check(
     declaration = _declared.declared_by(target).updated(
         op=name,
         framework=framework,
-        dtypes=dtypes,
         precision=precision,
         backward=backward,
         gradients=gradients,
@@ -97,7 +95,8 @@ def check(
         result_dtypes=result_dtypes,
         leaves_open=leaves_open,
     )
-    kernel = _declared.as_kernel(target, declaration)
+    dtypes = declaration.updated(dtypes=dtypes).dtypes
+    kernel = _declared.as_kernel(target, declaration.also_in(dtypes or ()))
     own_adapter = declaration.framework if isinstance(declaration.framework, Framework) else None
     contract, adapter = (
         own or registry.contract(kernel.op),
@@ -105,7 +104,7 @@ def check(
     )
     bound = _declared.bind(kernel, contract, adapter, BACKEND)
     device = _device(device, kernel, adapter)
-    chosen = _chosen(bound, declaration, level, seed, cases)
+    chosen = _chosen(bound, dtypes, level, seed, cases)
     expected = None if expect is None else Expectations(Path(expect), own=own, name="expect=")
     errors = list(contract_mistakes(contract, chosen)) if own else []
     details: dict[str, Any] = {
@@ -210,15 +209,18 @@ def _device(device: str | None, kernel: Kernel, adapter: Framework) -> str:
 
 
 def _chosen(
-    kernel: BoundKernel, declaration: Declaration, level: str, seed: int, ids: Sequence[str] | None
+    kernel: BoundKernel,
+    dtypes: Sequence[str] | None,
+    level: str,
+    seed: int,
+    ids: Sequence[str] | None,
 ) -> list[Case]:
     if isinstance(ids, Cases):
         raise TypeError("cases takes the ids of cases. Pass a Cases as Contract(cases=...).")
     if type(seed) is not int or seed < 0:
         raise ValueError(f"seed must be an integer from 0 up, got {seed!r}.")
     if ids is None:
-        usual = [dtype for dtype in TESTED_DTYPES if dtype in kernel.kernel.dtypes]
-        dtypes = usual if declaration.dtypes is None else declaration.dtypes
+        dtypes = _declared.default_dtypes(kernel.kernel) if dtypes is None else dtypes
         return _declared.cases_for(kernel, dtypes, level, seed)
     constraints_for(kernel)  # Its mistakes are mistakes here too.
     ids = [ids] if isinstance(ids, str) else ids

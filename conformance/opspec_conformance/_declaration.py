@@ -53,6 +53,10 @@ class Declaration:
                 changes[name] = {**getattr(self, name), **value} if is_merged else value
         return replace(self, **changes)
 
+    def also_in(self, dtypes: Sequence[str]) -> Self:
+        """For a run that selects `dtypes`, which narrows no promise but may go beyond one."""
+        return self.updated(dtypes=self.dtypes and [*self.dtypes, *dtypes])
+
     def beyond(self, other: "Declaration") -> str:
         """The keywords in which it differs from `other`, as they are written."""
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}

@@ -79,6 +79,16 @@ def test_a_declaration_is_the_whole_configuration_and_an_argument_wins():
     assert (result.status, result.note) == ("declined", "it is declared for causal=True")
 
 
+def test_declared_sizes_are_not_refused_for_the_suites_own_long_axes():
+    def shy(q, k, v):
+        raise NotImplementedError
+
+    report = check("attention", shy, dtypes=["float32"], sizes={"keys": ["same"]})
+    assert any("length=300" in case for case in statuses(report))
+    with pytest.raises(ValueError, match="length=100000"):
+        check("attention", shy, sizes={"length": [5, 100_000]})
+
+
 def test_declaring_leaves_the_function_as_it_was():
     lenient = declare(op="attention", framework="torch", leaves_open=["hidden-rows"])(masked)
     assert check(lenient, cases=[HIDDEN_ROW]).ok
@@ -213,6 +223,7 @@ def test_the_offered_line_turns_the_run_green():
     report = check("attention", kernel, framework="torch", **QUICK)
     cured = check(pasted(report, kernel), level="quick")
     assert f"All {len(report.failures)} failures" in str(report)
+    assert {result.dtype for result in cured.results} > {"float32"}  # A selection is no promise.
     assert cured.ok, cured
 
 

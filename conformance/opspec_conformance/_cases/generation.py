@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from opspec import Contract
 from opspec._base.suggestions import nearest
-from opspec_conformance._cases.case import Case, check_cost
+from opspec_conformance._cases.case import LARGEST_COST, Case, check_cost
 from opspec_conformance._cases.factors import Choice, Space, same_value
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._oracles.inputs import GRAPH_CALLS
@@ -43,6 +43,7 @@ LEVELS = {
 }
 _QUICK_MIXES = 6
 _FEWEST_CASES = 12
+_AFFORDABLE = 2**23
 
 
 def generate(
@@ -68,10 +69,23 @@ def generate(
         choices = [choice for choice in choices if choice["calls"] not in GRAPH_CALLS]
     cases = [Case(contract, dtype, space.non_defaults(choice), seed) for choice in choices]
     cases = list(dict.fromkeys(cases))
+    sizes = {n: values for n, values in (constraints or {}).items() if space.factors[n].is_size}
+    cases = _affordable(cases, sizes) if sizes else cases
     for case in cases:
         check_cost(case)
-    sets_sizes = any(space.factors[name].is_size for name in constraints or {})
-    return _thinned(cases, LEVELS[level].total_cost) if sets_sizes else cases
+    return _thinned(cases, LEVELS[level].total_cost) if sizes else cases
+
+
+def _affordable(cases: list[Case], sizes: Constraints) -> list[Case]:
+    """Without the cases in which the user's sizes meet a long axis of the suite's own."""
+    cheapest = (
+        min((case.cost for case in cases if same_value(case.choice[name], value)), default=0)
+        for name, values in sizes.items()
+        for value in values
+    )
+    needed = max(cheapest)
+    limit = max(_AFFORDABLE, needed, min(16 * needed, LARGEST_COST))
+    return [case for case in cases if case.cost <= limit]
 
 
 def in_graphs(cases: Sequence[Case], level: str) -> list[Case]:

@@ -24,7 +24,8 @@ Names: TypeAlias = list[str] | None
 File: TypeAlias = Path | None
 
 FAILED, WRONG_USAGE = 1, 2
-_MOST_UNTESTED = 3
+_MOST_UNTESTED = 4
+"""With more kernels than this, no more gaps than this are listed."""
 _WRITERS: dict[str, Callable[[Any], str]] = {
     "--json": lambda outcome: outcome.to_json(),
     "--junit": Report.to_junit,
@@ -102,8 +103,9 @@ def _print(outcome: Report | Summary, verbose: bool) -> None:
         for part in outcome.parts():
             console.print(part)
         return
-    is_brief = not verbose and len(by_subject(outcome.results)) > outcomes.MOST_ROWS
-    if details := outcome.details(_MOST_UNTESTED if is_brief else None):
+    kernels = 1 if verbose else len(by_subject(outcome.results))
+    is_brief = kernels > outcomes.MOST_ROWS
+    if details := outcome.details(_MOST_UNTESTED if kernels > _MOST_UNTESTED else None):
         typer.echo(details + "\n")
     if outcome.results:
         table = outcomes.by_backend if is_brief else outcomes.by_kernel

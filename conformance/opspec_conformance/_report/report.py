@@ -90,8 +90,11 @@ class Report:
 
     @cached_property
     def causes(self) -> tuple[Cause, ...]:
-        """The failures, grouped, the most harmful first. Naming mistakes runs the kernel again."""
-        return tuple(sorted(self._find_causes(), key=harm)) if self.failures else ()
+        """The failures, grouped, by kernel and then by harm. Naming mistakes runs the kernel again."""
+        by_kernel = defaultdict(list)
+        for cause in sorted(self._find_causes() if self.failures else (), key=harm):
+            by_kernel[cause.smallest.subject].append(cause)
+        return tuple(cause for own in by_kernel.values() for cause in own)
 
     @cached_property
     def _remedies(self) -> tuple[Remedy, ...]:

@@ -1,6 +1,5 @@
 """The process of a kernel that is judged `--against` a reference. It is sent only inputs."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -79,10 +78,7 @@ def load(recipe: Recipe) -> Interface | Finding:
 
 
 def respond(call: Call, names: Matches) -> Response:
-    try:
-        return _kernel.respond(_unpacked(call), names)
-    finally:
-        sys.stdout.flush()
+    return _kernel.respond(_unpacked(call), names)
 
 
 def prepare_timing(call: Call, names: Matches) -> None:

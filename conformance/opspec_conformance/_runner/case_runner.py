@@ -1,6 +1,7 @@
 """Loading the backends and files that `opspec conform` names, and running their cases."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,8 @@ class CaseRunner(KernelRunner):
         super().__init__(timeout, progress, expected, setup, workers, is_replay)
         self.selection = selection
         self._devices: set[str] = set()
+        self._lacking: dict[str, list[str]] = defaultdict(list)
+        """The kernels of which each thing goes untested."""
 
     def run(self) -> Report:
         return self.report_on(self.selection)
@@ -38,6 +41,9 @@ class CaseRunner(KernelRunner):
                 self.errors.append(f"{', '.join(backends)}: {error}")
             else:
                 await self.examine(plan, subjects)
+        for what, kernels in self._lacking.items():
+            names = ", ".join(dict.fromkeys(kernels))
+            self.untested.append(what if len(self.results) == 1 else f"in {names}, {what}")
         self._check_device()
 
     async def _load(self, backends: Sequence[str]) -> dict[Subject, Capabilities]:
@@ -51,10 +57,9 @@ class CaseRunner(KernelRunner):
             self._devices |= set(found.devices)
             for subject in (s for s in chosen if s in found.remarks):
                 notes, untested = found.remarks[subject]
-                is_alone = len(self.selection.backends) == len(chosen) == 1
-                prefix = "" if is_alone else f"{subject.kernel}: "
                 self.notes += notes
-                self.untested += [prefix + what for what in untested]
+                for what in untested:
+                    self._lacking[what].append(subject.kernel)
             if found.problem and (found.is_broken or self.selection.names_backends):
                 self.errors.append(found.problem)
             elif not chosen:

@@ -1,7 +1,6 @@
 """What runs in a worker process for cases. Only workers load kernels."""
 
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -139,11 +138,8 @@ def _as_declared(bound: BoundKernel) -> BoundKernel:
 
 def run(subject: Subject, case_id: str, is_replay: bool) -> Result:
     kernel = _kernel(subject)
-    try:
-        case = Case.parse(case_id, kernel.contract).prepared()
-        return judge(kernel, case, subject.device, is_replay=is_replay).result
-    finally:
-        sys.stdout.flush()
+    case = Case.parse(case_id, kernel.contract).prepared()
+    return judge(kernel, case, subject.device, is_replay=is_replay).result
 
 
 def causes(subject: Subject, results: Sequence[Result]) -> list[Cause]:

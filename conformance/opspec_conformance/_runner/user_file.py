@@ -69,11 +69,11 @@ def _bound(
     target: Any, source: str, module: ModuleType, options: FileOptions, is_alone: bool
 ) -> BoundKernel:
     declaration = _declared.declared_by(target).updated(
-        dtypes=options.dtypes or None,
         precision=options.precision,
         gradients=False if options.no_gradients else None,
         overwrites=options.overwrites or None,
     )
+    declaration = declaration.also_in(options.dtypes)
     name = source.rpartition(":")[2] if is_alone else getattr(target, "__name__", "")
     if isinstance(target, Kernel):
         adapter = registry.framework(target.framework)
