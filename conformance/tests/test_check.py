@@ -220,7 +220,7 @@ def test_fixed_takes_a_list_of_values():
 def test_what_was_not_judged_is_said_and_is_no_pass_on_the_callers_inputs():
     options = {"framework": "torch", "devices": None, "dtypes": ["float16"]}
     nans = opspec.Kernel("rms_norm", lambda x: x * torch.nan, precision="relaxed", **options)
-    with pytest.raises(AssertionError, match="values not judged"):
+    with pytest.raises(AssertionError, match="could not be judged"):
         assert_conforms("rms_norm", nans, torch.tensor([[300.0, 1, 2]]).half())
 
     def declines(call):

@@ -86,7 +86,8 @@ def test_a_file_that_does_not_load_fails_the_run_with_its_line(installation):
     assert "SystemExit" in exits
     assert 'exits.py", line 2' in exits
     assert 'raises.py", line 5' in raises
-    assert "tiles.py\", line 2: 'tile'" in raises
+    assert 'tiles.py", line 2' in raises
+    assert "KeyError('tile')" in raises
     assert 'syntax.py", line 5' in syntax
 
 

@@ -45,7 +45,7 @@ class Report:
         notes: Sequence[str] = (),
         timings: Sequence[Timing] = (),
         versions: Mapping[str, int] | None = None,
-        remedies: Callable[[], Sequence[Remedy]] = tuple,
+        remedies: Callable[[], Sequence[Remedy]] = lambda: (),
         packages: Callable[[], Mapping[str, str]] = imported_packages,
     ) -> None:
         self.notes, self.timings = (*notes, *text.resolutions(results)), tuple(timings)
@@ -90,7 +90,7 @@ class Report:
 
     @cached_property
     def causes(self) -> tuple[Cause, ...]:
-        """The failures, grouped, by kernel and then by harm. Naming mistakes runs the kernel again."""
+        """The failures, grouped, by kernel and by harm. Naming mistakes runs the kernel again."""
         by_kernel = defaultdict(list)
         for cause in sorted(self._find_causes() if self.failures else (), key=harm):
             by_kernel[cause.smallest.subject].append(cause)

@@ -98,16 +98,15 @@ def _check_distinct(kernels: Sequence[BoundKernel]) -> None:
 def _imported(path: Path) -> ModuleType:
     try:
         return modules.imported(path)
-    except SyntaxError as error:
-        place = f'"{error.filename}", line {error.lineno}'
-        raise ValueError(f"SyntaxError in {place}: {error.msg}") from None
     except (Exception, SystemExit) as error:
         frames = outside_frames(error)
         own = [frame for frame in frames if frame.filename == str(path)]
-        places = (f'"{f.filename}", line {f.lineno}' for f in (*own[-1:], *frames[-1:]))
-        where = ", and then ".join(dict.fromkeys(places)) or f'"{path}"'
-        said = f"{type(error).__name__} in {where}: {cut(str(error))}".removesuffix(": ")
-        raise ValueError(said) from None
+        places = [(frame.filename, frame.lineno) for frame in (*own[-1:], *frames[-1:])]
+        said = cut(repr(error))
+        if isinstance(error, SyntaxError) and error.filename:
+            places[1:], said = [(error.filename, error.lineno)], f"SyntaxError({error.msg!r})"
+        where = ", and then ".join(f'"{file}", line {n}' for file, n in dict.fromkeys(places))
+        raise ValueError(f"it raised {said} in {where or path}") from None
 
 
 def is_own(value: object, module: ModuleType) -> bool:
