@@ -231,7 +231,8 @@ def test_an_index_that_a_rounding_decides_is_left_unjudged():
         return xp.take_along_axis(x, xp.astype(x * 0.1 > 0.3, xp.int64), axis=0)
 
     report = check(contract(pick, ramp), cases=["pick/float32/plain"])
-    assert "values not judged: a rounding decides an index" in words(report)
+    assert (report.ok, report.results[0].status) == (False, "unjudged")
+    assert "left unjudged: a rounding decides an index" in words(report)
 
 
 # Gradients

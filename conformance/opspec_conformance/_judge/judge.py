@@ -184,10 +184,10 @@ class _Judge:
     def _contracts_mistake(self, finding: Finding) -> Finding | None:
         """Before a kernel is blamed for a gradient, the contract's is tested at that element."""
         paths = {gradient_name(path): path for path in self.verdict.needs}
-        if finding.output not in paths or finding.worst is None:
+        if finding.output not in paths:
             return None
-        path = paths[finding.output]
-        return self.case.gradient_mistake(path, self.verdict.kept, finding.worst.index)
+        suspect = finding.worst.index if finding.worst else None
+        return self.case.gradient_mistake(paths[finding.output], self.verdict.kept, suspect)
 
     def _execution(self, inputs: Inputs) -> Execution:
         overwrites = self.declaration.overwrites
@@ -230,6 +230,8 @@ class _Judge:
                 if outcome.finding:
                     yield _moved(outcome.finding, corner)
                     break
+        if verdict.unjudged and self.precision == "relaxed":
+            return  # An overflow that the class allows may break the invariants too.
         if invariants and self.inputs.result_dtypes:
             verdict.gaps.append("the operator's invariants, which assume the contract's dtypes")
         elif invariants and not self.inputs.repeats:
