@@ -234,7 +234,7 @@ def test_no_line_is_offered_for_wrong_values():
 
     options = QUICK | {"sizes": {"width": [5, 17]}}
     report = check("softmax", kernel, **options)
-    left = check(pasted(report, kernel), level="quick").failures
+    left = check(pasted(report, kernel), **QUICK).failures
     assert left
     assert all("width=17" in result.case for result in left)
     assert f"{len(report.failures) - len(left)} of the {len(report.failures)} " in str(report)
