@@ -125,14 +125,14 @@ def first_suggestion(contract: Contract, fault: Fault) -> str | None:
     return next((cause.suggestion.mistake for cause in report.causes if cause.suggestion), None)
 
 
-def measure_diagnosis(contracts: Sequence[Contract]) -> bool:
+def measure_diagnosis(contracts: Sequence[Contract], every: int) -> bool:
     outcomes: Counter[str] = Counter()
-    for contract in contracts:
-        for fault in suite_for(contract).faults:
-            said = first_suggestion(contract, fault)
-            outcomes["right" if said == fault.mistake else "wrong" if said else "silent"] += 1
-            if said != fault.mistake:
-                print(f"{contract.name} {fault.name}: {said}", flush=True)
+    faults = [(contract, fault) for contract in contracts for fault in suite_for(contract).faults]
+    for contract, fault in faults[every - 1 :: every]:
+        said = first_suggestion(contract, fault)
+        outcomes["right" if said == fault.mistake else "wrong" if said else "silent"] += 1
+        if said != fault.mistake:
+            print(f"{contract.name} {fault.name}: {said}", flush=True)
     fraction = outcomes["right"] / outcomes.total()
     print(f"{dict(outcomes)} of {outcomes.total()} faulty kernels: {fraction:.1%} right")
     return fraction >= 0.9
@@ -146,13 +146,14 @@ def main() -> bool:
     parser.add_argument("--op", action="append", choices=list(registry.contracts()), metavar="NAME")
     parser.add_argument("--level", default="standard", help="for rules and seeds")
     parser.add_argument("--seeds", type=int, nargs=2, default=[0, 20], metavar=("FROM", "BELOW"))
+    parser.add_argument("--every", type=int, default=1, help="diagnose only each Nth faulty kernel")
     given = parser.parse_args()
     contracts = [registry.contract(op) for op in given.op or registry.contracts()]
     if given.measure == "rules":
         return compare_rules(contracts, given.level)
     if given.measure == "seeds":
         return count_false_alarms(contracts, given.level, range(*given.seeds))
-    return measure_diagnosis(contracts)
+    return measure_diagnosis(contracts, given.every)
 
 
 if __name__ == "__main__":

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 from opspec._kernels.bound import BoundKernel
 from opspec_conformance._cases.case import Case
+from opspec_conformance._cases.generation import spread
 from opspec_conformance._diagnosis.fault_search import FaultSearch
 from opspec_conformance._diagnosis.grouping import Group, Grouper
 from opspec_conformance._diagnosis.heat_map import HeatMap
-from opspec_conformance._diagnosis.similarity import Rerun
-from opspec_conformance._diagnosis.symptoms import Grade, Symptom, grade, symptoms_of
+from opspec_conformance._diagnosis.rerun import Rerun
+from opspec_conformance._diagnosis.symptoms import Grade, Symptom, cheapest, grade, symptoms_of
 from opspec_conformance._diagnosis.traits import is_ordinary
 from opspec_conformance._results import LOST, UNJUDGED_RULES, VALUE_RULES, Result, Rule
 
@@ -119,13 +120,13 @@ def diagnose(kernel: BoundKernel, device: str, results: Mapping[Case, Result]) -
         causes.append(cause)
     for group in grouper.split(rerun.regraded(unnamed)):
         cause, smallest = _cause(group, grouper), _smallest(group.symptoms)
-        shown = {"smallest": smallest, "worst": _worst(group.symptoms, smallest)}
-        where = (rerun.whereabouts(each, f"In the {n} case") for n, each in shown.items())
+        alike = [s for s in group.symptoms if s.grade == smallest.grade and s is not smallest]
+        sample = [smallest, *spread(cheapest(alike), _MOST_LISTED)] if smallest.is_gross else []
         cause = replace(
             cause,
             within_relaxed=all(symptom.grade == Grade.RELAXED for symptom in group.symptoms),
             heat=rerun.heat_map(smallest),
-            remarks=(*filter(None, [next(filter(None, where), None)]), *cause.remarks),
+            remarks=(*rerun.whereabouts(sample), *cause.remarks),
         )
         causes.append(cause)
     return sorted(causes, key=harm)
@@ -149,12 +150,12 @@ def _cause(group: Group, grouper: Grouper, is_named: bool = False) -> Cause:
     smallest = _smallest(group.symptoms, is_named)
     worst = _worst(group.symptoms, smallest)
     gravest = [symptom for symptom in group.symptoms if symptom.is_gross] or group.symptoms
-    own = set(group.cases)
+    own, is_explained = set(group.cases), is_named and smallest.grade is not None
     return Cause(
         _result(smallest, grouper),
         tuple(case.id for case in grouper.results if case in own),
         grouper.description(group),
-        remarks=tuple(_not_shown(group.symptoms, smallest, worst)),
+        remarks=() if is_explained else tuple(_not_shown(group.symptoms, smallest, worst)),
         worst=None if worst.case == smallest.case else _result(worst, grouper),
         on_ordinary_input=any(is_ordinary(symptom.case) for symptom in gravest),
     )
@@ -190,10 +191,10 @@ def _worst(symptoms: Sequence[Symptom], smallest: Symptom) -> Symptom:
 def _not_shown(symptoms: Sequence[Symptom], smallest: Symptom, worst: Symptom) -> Iterator[str]:
     """What the group holds that its two examples do not reveal."""
     if smallest.grade is not None:
-        shown = {_without_numbers(f.output or "") for f in (*smallest.findings, worst.lead)}
+        shown = {_without_numbers(each.lead.output or "") for each in (smallest, worst)}
         outputs = Counter(_without_numbers(symptom.lead.output or "") for symptom in symptoms)
         if others := [f"{name} ({n})" for name, n in outputs.most_common() if name not in shown]:
-            yield f"Other cases are wrong in {', '.join(others[:_MOST_LISTED])}."
+            yield f"In other cases the error starts in {', '.join(others[:_MOST_LISTED])}."
         return
     messages: dict[str, str] = {}
     for finding in (f for symptom in (smallest, *symptoms) for f in symptom.findings):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from itertools import combinations
 from typing import NamedTuple
 
 from opspec._base.trees import arrays_of
@@ -12,13 +11,15 @@ from opspec_conformance._cases.generation import spread
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._diagnosis.fitting import conforming_call, fitted_faults
 from opspec_conformance._diagnosis.grouping import Grouper
-from opspec_conformance._diagnosis.similarity import Match, Rerun, at_worst, is_lost
-from opspec_conformance._diagnosis.symptoms import Grade, Symptom, value_symptoms
+from opspec_conformance._diagnosis.rerun import Rerun
+from opspec_conformance._diagnosis.similarity import Comparer, Match, at_worst, is_lost
+from opspec_conformance._diagnosis.symptoms import CHEAP, Grade, Symptom, cheapest, value_symptoms
 from opspec_conformance._diagnosis.traits import is_ordinary
+from opspec_conformance._oracles.inputs import is_gradient
 from opspec_conformance._results import DROPOUT_RULES, Rule
+from opspec_conformance._test_kernels.faults import STRIDE_IGNORED
 from opspec_conformance._test_kernels.kernel import Fault
 
-_CHEAP = 40_000
 _SAMPLE = 24
 _CLOSE_SAMPLE = 4
 _PASSING_SAMPLE = 32
@@ -33,10 +34,12 @@ class Explanation(NamedTuple):
 
 class FaultSearch:
     def __init__(self, rerun: Rerun, grouper: Grouper) -> None:
-        self.rerun, self.grouper = rerun, grouper
+        self.comparer, self.grouper = Comparer(rerun), grouper
         self.suite = suite_for(rerun.kernel.contract)
-        self.faults = [each for fault in self.suite.faults for each in (fault, *fault.siblings)]
-        self.glance: Callable[[Fault, Symptom], Match] = cache(rerun.glance)
+        # Dense arguments come with dense cotangents, so the narrower cure is tried first.
+        faults = sorted(self.suite.faults, key=lambda fault: fault is STRIDE_IGNORED)
+        self.faults = [each for fault in faults for each in (fault, *fault.siblings)]
+        self.glance: Callable[[Fault, Symptom], Match] = cache(self.comparer.glance)
 
     def explain(self, symptoms: Sequence[Symptom]) -> tuple[list[Explanation], list[Symptom]]:
         """The mistakes that were found, and the symptoms that none of them explains."""
@@ -61,7 +64,7 @@ class FaultSearch:
             return by_name.get("input-overwritten" + ":upstream" * is_upstream)
         if rule == Rule.RAISED and all(_has_empty_array(symptom.case) for symptom in symptoms):
             return by_name.get("empty-input-fails")
-        sample = spread(_cheap(symptoms), _SAMPLE // 2)
+        sample = spread(cheapest(symptoms), _SAMPLE // 2)
 
         def fits(fault: Fault) -> bool:
             found = (self.glance(fault, symptom) == Match.SAME for symptom in sample)
@@ -72,30 +75,52 @@ class FaultSearch:
         return next(filter(fits, self.faults), None) if sample else None
 
     def _by_values(self, left: list[Symptom]) -> tuple[list[Explanation], list[Symptom]]:
-        named: dict[str, Explanation] = {}
+        named: list[Explanation] = []
         probed: list[Symptom] = []
         while len(probed) < _FRUITLESS_PROBES and (probe := _next_probe(left, probed)):
             if (found := self._explanation(probe, left)) is None:
                 probed.append(probe)
                 continue
-            named.setdefault(found.fault.mistake, found._replace(symptoms=[]))
-            named[found.fault.mistake].symptoms.extend(found.symptoms)
             left = [symptom for symptom in left if symptom not in found.symptoms]
             left += [rest for s in found.symptoms for rest in self._unexplained(found.fault, s)]
-            # Where two known mistakes meet, neither alone gives the kernel's values.
-            for first, second in combinations(named.values(), 2):
-                if found.fault.mistake in (first.fault.mistake, second.fault.mistake):
-                    both = self._explained(first.fault.beside(second.fault), left)
-                    first.symptoms.extend(both)
-                    second.symptoms.extend(both)
-                    left = [symptom for symptom in left if symptom not in both]
-        return list(named.values()), left
+            for earlier in list(named):
+                if self._replaces(found.fault, earlier):
+                    named.remove(earlier)
+                    found.symptoms.extend(earlier.symptoms)
+                    continue
+                # Where two known mistakes meet, neither alone gives the kernel's values.
+                both = self._explained(earlier.fault.beside(found.fault), left)
+                earlier.symptoms.extend(both)
+                found.symptoms.extend(both)
+                left = [symptom for symptom in left if symptom not in both]
+            named.append(found)
+        doubtful = [each for each in named if self._may_follow_from(left, each)]
+        left += dict.fromkeys(symptom for each in doubtful for symptom in each.symptoms)
+        return [each for each in named if each not in doubtful], left
+
+    def _replaces(self, fault: Fault, earlier: Explanation) -> bool:
+        """Whether it is the same mistake, or one that explains all of that one's cases as well."""
+        found = (self.glance(fault, symptom) >= Match.NEAR for symptom in earlier.symptoms)
+        is_by_values = fault.similarity == "values" and not fault.workaround
+        return fault.mistake == earlier.fault.mistake or (is_by_values and all(found))
+
+    def _may_follow_from(self, unexplained: list[Symptom], named: Explanation) -> bool:
+        """A few NaNs or zeros say nothing, among far more failures of like cases."""
+        wrong = [s for s in unexplained if s.grade == Grade.WRONG and not s.is_of_gradient]
+        if len(wrong) < 4 * len(named.symptoms) or not self._is_weak(named.fault, named.symptoms):
+            return False
+        group = self.grouper.whole(wrong)
+        cases = [symptom.case for symptom in named.symptoms]
+        return len(group.passing) < len(wrong) and self.grouper.having(group.traits, cases) == cases
+
+    def _is_weak(self, fault: Fault, explained: list[Symptom]) -> bool:
+        return all(self.glance(fault, symptom) <= Match.WEAK for symptom in explained)
 
     def _explanation(self, probe: Symptom, left: list[Symptom]) -> Explanation | None:
-        sample = [probe, *(s for s in spread(_cheap(left), _SAMPLE) if s is not probe)]
+        sample = [probe, *(s for s in spread(cheapest(left), _SAMPLE) if s is not probe)]
         counts = self._counts(self.faults, probe, sample)
         if max(counts.values(), default=(0, 0)) < (len(sample), len(sample)):
-            fitted = sorted(fitted_faults(self.rerun, probe), key=lambda fault: not fault.fixed)
+            fitted = sorted(fitted_faults(self.comparer, probe), key=lambda fault: not fault.fixed)
             counts |= self._counts(fitted, probe, sample)
         for count in sorted(set(counts.values()), reverse=True)[:3]:
             tied = [fault for fault in counts if counts[fault] == count]
@@ -112,7 +137,7 @@ class FaultSearch:
         for fault in faults:
             if self.glance(fault, probe) < Match.NEAR:
                 continue
-            if self.rerun.compare(fault, probe) == Match.DIFFERENT and not fault.workaround:
+            if self.comparer.compare(fault, probe) == Match.DIFFERENT and not fault.workaround:
                 continue
             found = [self.glance(fault, symptom) for symptom in sample]
             close, near = (sum(m >= least for m in found) for least in (Match.WEAK, Match.NEAR))
@@ -128,7 +153,7 @@ class FaultSearch:
             explained = self._explained(fault, left)
             if not self._is_reproduced(fault, explained, left):
                 continue
-            is_weak = all(self.glance(fault, symptom) <= Match.WEAK for symptom in explained)
+            is_weak = self._is_weak(fault, explained)
             spoiled = self._spoiled(fault, explained)
             # A mistake may lie on one path only, but NaN or zeros are too little to show that.
             on_path = self.grouper.whole(explained).passing if spoiled else ()
@@ -146,16 +171,17 @@ class FaultSearch:
         return None if is_weak and len(kinds) > 1 else best
 
     def _explained(self, fault: Fault, symptoms: list[Symptom]) -> list[Symptom]:
-        return [symptom for symptom in symptoms if self.glance(fault, symptom) >= Match.NEAR]
+        ways = self.glance, self.comparer.by_differences
+        return [s for s in symptoms if any(way(fault, s) >= Match.NEAR for way in ways)]
 
     def _is_reproduced(self, fault: Fault, explained: list[Symptom], left: list[Symptom]) -> bool:
         """Whether whole outputs agree, and not only their worst elements."""
-        cheap = _cheap(explained)
+        cheap = cheapest(explained)
         cheap = [symptom for symptom in cheap if not symptom.is_of_gradient] or cheap
         clearest = [symptom for symptom in cheap if symptom.is_gross] or cheap
-        found = [self.rerun.compare(fault, s) for s in spread(clearest, _CLOSE_SAMPLE)]
+        found = [self.comparer.compare(fault, s) for s in spread(clearest, _CLOSE_SAMPLE)]
         if fault.similarity == "places" and max(found, default=0) < Match.WEAK:
-            found = [self.rerun.compare(fault, s) for s in spread(clearest, _SAMPLE)]
+            found = [self.comparer.compare(fault, s) for s in spread(clearest, _SAMPLE)]
         agreeing = sum(match >= Match.WEAK for match in found)
         if agreeing <= found.count(Match.DIFFERENT):
             return False
@@ -175,20 +201,23 @@ class FaultSearch:
             return []
         dtypes = {symptom.case.dtype for symptom in explained}
         spared = self.grouper.spared(explained)
-        cheap = [c for c in spared if c.cost <= _CHEAP and c.dtype in dtypes and not c.is_huge]
-        return [
-            case
-            for case in _varied(cheap, explained)
-            if self.rerun.would_fail(fault, case, explained)
-        ]
+        cheap = [c for c in spared if c.cost <= CHEAP and c.dtype in dtypes and not c.is_huge]
+        # The fault's gradients are always judged, but the kernel's may not have been.
+        judged = {symptom.lead.output for symptom in explained}
+
+        def is_spoiled(case: Case) -> bool:
+            wrong = self.comparer.clearly_wrong(fault, case)
+            return any(name in judged or not is_gradient(name) for name in wrong)
+
+        return list(filter(is_spoiled, _varied(cheap, explained)))
 
     def _unexplained(self, fault: Fault, symptom: Symptom) -> list[Symptom]:
         """Gradients that are grossly wrong in another way than the fault would make them."""
-        others = [f for f in symptom.findings[1:] if f.worst and (f.output or "").startswith("d(")]
+        others = [f for f in symptom.findings[1:] if f.worst and is_gradient(f.output or "")]
         if not others or fault.workaround or not (fault.is_complete or symptom.is_of_gradient):
             return []
         dtype = symptom.case.dtype
-        outputs = self.rerun.faulty_outputs(fault, symptom.case, others[0].output or "")
+        outputs = self.comparer.faulty_outputs(fault, symptom.case, others[0].output or "")
         rest = [found for found in others if at_worst(fault, found, outputs, dtype) < Match.NEAR]
         return [s for s in value_symptoms(symptom.case, rest) if s.grade == Grade.WRONG]
 
@@ -204,14 +233,6 @@ class FaultSearch:
 
 def _has_empty_array(case: Case) -> bool:
     return any(x.size == 0 for x in arrays_of(case.prepared().inputs.arguments).values())
-
-
-def _cheap(symptoms: Sequence[Symptom]) -> list[Symptom]:
-    """Those of cheap cases, smallest first, or the three smallest if none is cheap."""
-    ordered = sorted(
-        (s for s in symptoms if not s.case.is_huge), key=lambda s: (s.case.cost, s.case.id)
-    )
-    return [symptom for symptom in ordered if symptom.case.cost <= _CHEAP] or ordered[:3]
 
 
 def _next_probe(left: list[Symptom], probed: list[Symptom]) -> Symptom | None:
@@ -233,7 +254,10 @@ def _next_probe(left: list[Symptom], probed: list[Symptom]) -> Symptom | None:
             ratio if ratio < math.inf else 0,
         )
 
-    return max((s for s in _cheap(left) if s not in probed), key=promise, default=None)
+    # Only the first sort gets a second try.
+    spent = [sort(symptom) for symptom in probed[1:]]
+    fresh = (s for s in cheapest(left) if s not in probed and sort(s) not in spent)
+    return max(fresh, key=promise, default=None)
 
 
 def _varied(cases: list[Case], near: list[Symptom]) -> list[Case]:

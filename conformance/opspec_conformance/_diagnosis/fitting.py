@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, get_args
+from types import UnionType
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 import numpy as np
 
 from opspec._base.trees import Arguments, map_arrays
 from opspec_conformance._cases.suite import suite_for
-from opspec_conformance._diagnosis.similarity import Rerun
+from opspec_conformance._diagnosis.similarity import Comparer
 from opspec_conformance._diagnosis.symptoms import Symptom
 from opspec_conformance._oracles.inputs import gradient_name
 from opspec_conformance._test_kernels.kernel import Arrays, Fault
@@ -57,7 +58,7 @@ class _Slot(NamedTuple):
         return Fault(f"option-misread:{self.name}", mistake, arguments=changed, is_complete=True)
 
     def constant(self, value: Any) -> Fault:
-        fault = self.as_if(repr(value), lambda given: value)
+        fault = self.as_if(_source(value), lambda given: value)
         if self.places:
             return fault
         fixed = {self.name: value}
@@ -77,18 +78,18 @@ class _Slot(NamedTuple):
         return self.as_if(f"{by:.7g} times what it is", lambda given: given * by)
 
 
-def fitted_faults(rerun: Rerun, symptom: Symptom) -> Iterator[Fault]:
+def fitted_faults(comparer: Comparer, symptom: Symptom) -> Iterator[Fault]:
     """Faults that may give this one wrong output, simplest first. Other cases must confirm them."""
-    if (got := rerun.output(symptom)) is None:
+    if (got := comparer.rerun.output(symptom)) is None:
         return
-    contract, fit = symptom.case.contract, _Fit(rerun, symptom, got)
+    contract, fit = symptom.case.contract, _Fit(comparer, symptom, got)
     suite, arguments = suite_for(contract), symptom.case.prepared().inputs.arguments
     for name, given in arguments.items():
         if name not in (contract.seed, contract.dropout_rate):
             factor = suite.space.factors.get(name)
             annotation = contract.signature.parameters[name].annotation
-            known = [*(factor.values if factor else ()), *_literals(annotation)]
-            yield from _misread(fit, name, given, known, _literals(annotation))
+            known = [*(factor.values if factor else ()), *_examples(annotation)]
+            yield from _misread(fit, name, given, known)
     families: list[Family] = [fault.family for fault in suite.faults if fault.family]
     families.append(partial(_multiple, symptom.lead.output or ""))
     for family in families:
@@ -96,30 +97,39 @@ def fitted_faults(rerun: Rerun, symptom: Symptom) -> Iterator[Fault]:
             yield from fit.rounded(family, number)
 
 
-def _literals(annotation: Any) -> list[str]:
-    inner = get_args(annotation)
-    return [word for a in inner for word in ([a] if isinstance(a, str) else _literals(a))]
+def _source(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, str) else repr(value)
 
 
-def _misread(
-    fit: "_Fit", name: str, given: Any, known: Sequence[Any], words: Sequence[str]
-) -> Iterator[Fault]:
-    """`known` holds the values that cases give the factor of this name, which may be codes."""
+def conforming_call(fault: Fault) -> str:
+    """The `fixed` under which a kernel with this fault is right."""
+    return f"fixed={{{', '.join(f'{_source(n)}: {_source(v)}' for n, v in fault.fixed.items())}}}"
+
+
+def _examples(annotation: Any) -> list[Any]:
+    """Values that an annotation allows: all of a `Literal` or a `bool`, and one of a `float`."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    if get_origin(annotation) in (Union, UnionType):
+        return [value for each in get_args(annotation) for value in _examples(each)]
+    return [False, True] if annotation is bool else [1.0] if annotation is float else []
+
+
+def _misread(fit: "_Fit", name: str, given: Any, known: Sequence[Any]) -> Iterator[Fault]:
+    """`known` holds values that the argument may have. For an array, they are only codes."""
     slot, numbers = _Slot(name), [value for value in known if type(value) in (int, float)]
     if isinstance(given, bool | str):
-        options = [*words, False, True] if isinstance(given, bool) or words else known
-        options = [
-            v for v in options if isinstance(v, str) or isinstance(given, bool) or v in known
-        ]
-        yield from map(slot.constant, dict.fromkeys(v for v in options if v != given))
+        choices = [value for value in known if isinstance(value, bool | str)]
+        choices += [not given] if isinstance(given, bool) else []
+        yield from (slot.constant(value) for value in dict.fromkeys(choices) if value != given)
         if isinstance(given, bool):
             yield slot.as_if("its opposite", lambda value: not value)
     elif given is None:
         starts = [value for value in numbers if value]
-        fits = (fit.best(slot.constant, float(start)) for start in starts[:3])
+        fits = (fit.best(slot.constant, float(start)) for start in starts[:4])
         if (number := next((n for n in fits if n is not None), None)) is not None:
             yield from fit.rounded(slot.constant, number)
-        yield from (slot.constant(value) for value in known if isinstance(value, tuple))
+        yield from (slot.constant(value) for value in known if isinstance(value, tuple | str))
     elif isinstance(given, tuple) and all(type(x) in (int, float) for x in given):
         for place, value in enumerate(given):
             yield from _misread_number(fit, _Slot(name, (place,)), value)
@@ -175,26 +185,18 @@ def _multiple(output: str, factor: float) -> Fault:
     return Fault("constant-factor", mistake, results=results, gradients=gradients)
 
 
-def conforming_call(fault: Fault) -> str:
-    """The `fixed` under which a kernel with this fault is right."""
-    pairs = (
-        f"{json.dumps(name)}: {value!r}".replace("'", '"') for name, value in fault.fixed.items()
-    )
-    return f"fixed={{{', '.join(pairs)}}}"
-
-
 class _Fit:
     """Least squares on one output of one case."""
 
-    def __init__(self, rerun: Rerun, symptom: Symptom, got: Values) -> None:
-        self._rerun, self._case, self._name = rerun, symptom.case, symptom.lead.output or ""
+    def __init__(self, comparer: Comparer, symptom: Symptom, got: Values) -> None:
+        self._comparer, self._case, self._name = comparer, symptom.case, symptom.lead.output or ""
         self._finite = np.isfinite(got)
         self._got = got[self._finite]
         self._error = self._distance(self._play(Fault("", "")))
 
     def _play(self, fault: Fault) -> Values:
         unrounded = replace(fault, rounding=lambda x, _: np.asarray(x))
-        values = self._rerun.faulty_outputs(unrounded, self._case, self._name).get(self._name)
+        values = self._comparer.faulty_outputs(unrounded, self._case, self._name).get(self._name)
         if values is None or values.shape != self._finite.shape:
             return np.full_like(self._got, np.nan)
         return values.astype(np.float64)[self._finite]
@@ -206,30 +208,40 @@ class _Fit:
     def explains(self, fault: Fault) -> bool:
         return self._distance(self._play(fault)) < _EXPLAINED * self._error
 
-    @np.errstate(all="ignore")
     def best(self, family: Family, start: float) -> float | None:
-        """By the secant method. `None` if no number explains most of the error."""
+        """`None` if no number explains most of the error."""
         if not 0 < self._error < math.inf:
             return None
-        number, values = start, self._play(family(start))
-        # The first step must be long enough to rise above rounding.
-        for step in (abs(start) / 64 or 1e-9) * 32.0 ** np.arange(7):
-            other, others = start + float(step), self._play(family(start + float(step)))
+        number, distance = self._descend(family, start)
+        if start and distance > _EXPLAINED * self._error:  # An epsilon may be orders away.
+            far = {n: self._distance(self._play(family(n))) for n in (start / 1e6, start / 1e3)}
+            if min(far.values()) < distance:
+                number, distance = self._descend(family, min(far, key=far.__getitem__))
+        return number if distance < _EXPLAINED * self._error else None
+
+    @np.errstate(all="ignore")
+    def _descend(self, family: Family, number: float) -> tuple[float, float]:
+        """The best number near this one, by the secant method, and its distance."""
+        values, idle = self._play(family(number)), 0
+        # The first step must rise above rounding. It starts towards zero, away from limits.
+        firsts = (63 / 64, 1 / 2, 32, 1e3, 1e6)
+        for other in [number * by for by in firsts] if number else (1e-9, 1e-6, 1e-3, 1.0):
+            others = self._play(family(other))
             if not np.linalg.norm(others - values) < self._error / 100:
                 break
-        idle = 0
         for _ in range(_MOST_STEPS):
             slope = (others - values) / (other - number)
             if self._distance(others) < self._distance(values):
                 (number, values), other = (other, others), number
             trial = number + float(np.vdot(slope, self._got - values) / np.vdot(slope, slope))
-            if not math.isfinite(trial) or trial in (number, other) or idle == 3:
+            if not math.isfinite(trial) or trial in (number, other) or idle == 2:
                 break
             other, others = trial, self._play(family(trial))
-            if self._distance(others) == math.inf:  # As where an epsilon has turned negative.
-                other, others = number / 16, self._play(family(number / 16))
+            if self._distance(others) > 2 * self._distance(values):  # It overshot.
+                other = number / 16 if trial * number < 0 else (number + trial) / 2
+                others = self._play(family(other))
             idle = 0 if self._distance(others) < 0.9 * self._distance(values) else idle + 1
-        return number if self._distance(values) < _EXPLAINED * self._error else None
+        return number, self._distance(values)
 
     def rounded(self, family: Family, number: float) -> Iterator[Fault]:
         """With the fewest digits that fit about as well."""

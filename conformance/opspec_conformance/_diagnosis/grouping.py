@@ -44,7 +44,7 @@ class Grouper:
         # One case shares everything with itself.
         others = [self.facts[case] for case in passing if len(failing) > 1]
         traits = shared_traits(factors, failing, others)
-        return Group(symptoms, traits, self._having(traits, passing))
+        return Group(symptoms, traits, self.having(traits, passing))
 
     def spared(self, symptoms: Sequence[Symptom]) -> list[Case]:
         """The cases that could have shown these symptoms, and did not."""
@@ -69,7 +69,7 @@ class Grouper:
     def description(self, group: Group) -> str | None:
         """Its counts are of all the cases that ran, so that a reader can check them."""
         failing = set(group.cases)
-        others = [case for case in self._having(group.traits, self.results) if case not in failing]
+        others = [case for case in self.having(group.traits, self.results) if case not in failing]
         if group.traits:
             some = f"{len(failing)} of the {len(failing) + len(others)} such cases"
             traits = ", ".join(trait.text for trait in group.traits)
@@ -112,8 +112,8 @@ class Grouper:
             is_described = group.traits or len(group.passing) <= len(group.cases)
             if first.grade in (None, Grade.SPECIAL) or not is_described:
                 continue
-            own = set(self._having(group.traits, (symptom.case for symptom in milder)))
-            joining = [s for s in milder if s.case in own and _may_follow(s, first)]
+            own = set(self.having(group.traits, (symptom.case for symptom in milder)))
+            joining = [s for s in milder if s.case in own and _may_follow(s, group, milder)]
             if 0 < len(joining) < len(group.symptoms) and 2 * len(joining) >= len(milder):
                 groups[index] = self.whole([*group.symptoms, *joining])
                 milder = [symptom for symptom in milder if symptom not in joining]
@@ -121,7 +121,8 @@ class Grouper:
 
     def _partition(self, whole: Group, most: int) -> list[Group]:
         """One group, unless several are described far better."""
-        if most == 1 or len(whole.passing) <= len(whole.symptoms):
+        # Which cases a small error fails is largely chance.
+        if most == 1 or len(whole.passing) <= len(whole.symptoms) or not whole.symptoms[0].is_gross:
             return [whole]
         part = self._clearest_part(whole)
         rest = [symptom for symptom in whole.symptoms if symptom not in part]
@@ -139,20 +140,25 @@ class Grouper:
         traits = {t.text: t for case in seeds for t in traits_of(factors, [self.facts[case]])}
 
         def lead(trait: Trait) -> int:
-            return len(self._having([trait], cases)) - len(self._having([trait], whole.passing))
+            return len(self.having([trait], cases)) - len(self.having([trait], whole.passing))
 
         best = max(traits.values(), key=lead)
         return [symptom for symptom in whole.symptoms if best.holds(self.facts[symptom.case])]
 
-    def _having(self, traits: Sequence[Trait], cases: Iterable[Case]) -> list[Case]:
+    def having(self, traits: Sequence[Trait], cases: Iterable[Case]) -> list[Case]:
         return [case for case in cases if all(t.holds(self.facts[case]) for t in traits)]
 
 
-def _may_follow(milder: Symptom, graver: Symptom) -> bool:
-    """A gradient's fault cannot spoil a result, and a wrong gradient is never hidden by one."""
-    if graver.is_of_gradient and graver.is_gross:
-        return milder.is_of_gradient
-    return not (milder.is_of_gradient and milder.is_gross)
+def _may_follow(symptom: Symptom, group: Group, alike: Sequence[Symptom]) -> bool:
+    """Whether the group's fault could be this symptom's too."""
+    first = group.symptoms[0]
+    if first.is_of_gradient and first.is_gross:  # It cannot spoil a result.
+        return symptom.is_of_gradient
+    if symptom.is_of_gradient and symptom.is_gross:
+        # Now and then, a forward pass's fault shows only in a gradient that it often spoils.
+        spoiled = (found.output for each in group.symptoms for found in each.findings)
+        return 8 * len(alike) <= len(group.symptoms) and symptom.lead.output in spoiled
+    return True
 
 
 def _trivialities(case: Case) -> set[str]:

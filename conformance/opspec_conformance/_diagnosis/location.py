@@ -28,23 +28,19 @@ def location(wrong: Values) -> str | None:
 
 
 @np.errstate(all="ignore")
-def whereabouts(name: str, got: Values, right: Values, wrong: Values) -> str | None:
-    """A clause on what the wrong elements are and where they lie, if there is anything to say."""
-    if not wrong.any() or got.size == 1:
-        return None
-    values, said = got[wrong], []
-    factor = float(np.median(values / right[wrong]))
-    if np.isnan(values).all() or (len(values) >= _FEWEST and (values == values[0]).all()):
-        said.append(f"are all {float(values[0]) + 0.0:g}")
-    elif len(values) >= _FEWEST and np.all(
-        abs(values / right[wrong] - factor) < abs(factor - 1) / 20
-    ):
-        said.append(
-            f"are about {factor:.{3 if abs(factor - 1) > 0.1 else 5}g} times the right ones"
-        )
+def patterns(got: Values, right: Values, wrong: Values) -> list[str]:
+    """What the wrong elements are, and where they lie, worded to follow "they"."""
+    values, factors, said = got[wrong], got[wrong] / right[wrong], []
+    if len(values) >= _FEWEST:
+        factor = float(np.median(factors))
+        if np.isnan(values).all() or (values == values[0]).all():
+            said.append(f"are all {float(values[0]) + 0.0:g}".replace("nan", "NaN"))
+        elif np.all(abs(factors - factor) < abs(factor - 1) / 20):
+            digits = 4 if abs(factor - 1) > 0.1 else 6
+            said.append(f"are about {factor:.{digits}g} times the right ones")
     if place := location(wrong):
         said.append(f"lie in {place}")
-    return f"the wrong elements of {name} {' and '.join(said)}" if said else None
+    return said
 
 
 def _noun(axis: int, rank: int) -> str:

@@ -1,31 +1,28 @@
-"""Running a kernel again, to see whether a faulty kernel gives the same wrong answer."""
+"""Whether a faulty kernel gives a kernel's own wrong answer."""
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from enum import IntEnum
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
 from opspec._adapters.numpy import NUMPY
 from opspec._kernels.bound import BoundKernel
 from opspec_conformance._cases.case import Case
-from opspec_conformance._cases.generation import spread
 from opspec_conformance._declaration import Declaration, declaration_of
-from opspec_conformance._diagnosis.heat_map import HeatMap
-from opspec_conformance._diagnosis.location import whereabouts
+from opspec_conformance._diagnosis.rerun import Rerun
 from opspec_conformance._diagnosis.symptoms import Grade, Symptom, kind
 from opspec_conformance._judge.judge import Verdict, judge
+from opspec_conformance._judge.open_inputs import OpenInputs
 from opspec_conformance._oracles.inputs import is_gradient
-from opspec_conformance._oracles.oracle import BoundedOracle
 from opspec_conformance._results import DROPOUT_RULES, VALUE_RULES, Element, Finding
 from opspec_conformance._test_kernels.kernel import Fault
 from opspec_conformance._tolerances.formats import FORMATS, Values
-from opspec_conformance._tolerances.rules import MARGIN
+from opspec_conformance._tolerances.rules import MARGIN, Expected
 
-_RELAXED_SAMPLE = 8
 _NEAR = 1 / 8
 _CLEARLY = 4
 """How many times its tolerance an error must be, for any kernel with that fault to fail."""
@@ -42,68 +39,14 @@ class Match(IntEnum):
     SAME = 4
 
 
-class Rerun:
-    """One kernel, and what it does when it is run again."""
-
-    def __init__(self, kernel: BoundKernel, device: str) -> None:
-        self.kernel, self.device, self.precision = kernel, device, kernel.kernel.precision
-        self.verdict: Callable[[Case], Verdict] = lru_cache(32)(
-            lambda case: judge(kernel, case.prepared(), device, only_once=True)
+class Comparer:
+    def __init__(self, rerun: Rerun) -> None:
+        self.rerun, self.contract = rerun, rerun.kernel.contract
+        own = declaration_of(rerun.kernel.kernel.function)
+        self._declaration = Declaration(overwrites=own.overwrites, leaves_open=own.leaves_open)
+        self._open: Callable[[Case], dict[str, Values]] = lru_cache(32)(
+            lambda case: OpenInputs(case.prepared(), own.leaves_open).elements
         )
-        self._is_relaxed: Callable[[Case], bool] = cache(self._passes_as_relaxed)
-
-    def oracle(self, case: Case) -> BoundedOracle:
-        verdict = self.verdict(case)
-        return verdict.case.oracle(self.precision, verdict.kept)
-
-    def output(self, symptom: Symptom) -> Values | None:
-        """The wrong output, if it is wrong again. A huge case's is not worth its cost."""
-        if symptom.grade is None or symptom.case.is_huge:
-            return None
-        verdict, name = self.verdict(symptom.case), symptom.lead.output
-        is_wrong = any(found.output == name for found in verdict.findings)
-        return (
-            verdict.outputs[name].astype(np.float64)
-            if is_wrong and name in verdict.outputs
-            else None
-        )
-
-    def heat_map(self, symptom: Symptom) -> HeatMap | None:
-        got, name = self.output(symptom), symptom.lead.output
-        if got is None or name is None or got.size == 0:
-            return None
-        return HeatMap.of(name, self.oracle(symptom.case).error_ratios(name, got))
-
-    def whereabouts(self, symptom: Symptom, opening: str) -> str | None:
-        name = symptom.lead.output
-        if not symptom.is_gross or name is None or (got := self.output(symptom)) is None:
-            return None
-        oracle = self.oracle(symptom.case)
-        said = whereabouts(
-            name, got, right_values(oracle, name), oracle.error_ratios(name, got) > 1
-        )
-        return said and f"{opening}, {said}."
-
-    def meets_relaxed(self, symptom: Symptom) -> bool:
-        may = symptom.grade in (Grade.WRONG, Grade.ROUNDING) and self.precision != "relaxed"
-        return may and self._is_relaxed(symptom.case)
-
-    def _passes_as_relaxed(self, case: Case) -> bool:
-        verdict = judge(self.kernel, case.prepared(), self.device, "relaxed", only_once=True)
-        is_judged = not verdict.unjudged and verdict.error_ratio is not None
-        return is_judged and not any(found.rule in VALUE_RULES for found in verdict.findings)
-
-    def regraded(self, symptoms: Sequence[Symptom]) -> list[Symptom]:
-        """With those that meet `relaxed` marked. A sample says whether to ask of them all."""
-        relaxed: set[Symptom] = set()
-        for grade in (Grade.WRONG, Grade.ROUNDING):
-            alike = [symptom for symptom in symptoms if symptom.grade == grade]
-            sample = spread(alike, _RELAXED_SAMPLE)
-            # A kernel that fails only now and then may simply pass this time.
-            met = [s for s in sample if self.meets_relaxed(s)]
-            if 4 * len(met) > len(sample) and self.output(met[0]) is not None:
-                relaxed.update(filter(self.meets_relaxed, alike))
-        return [replace(s, grade=Grade.RELAXED) if s in relaxed else s for s in symptoms]
 
     def faulty_outputs(self, fault: Fault, case: Case, name: str) -> dict[str, Values]:
         """Unjudged, and so cheap. Empty if the fault cannot run this case."""
@@ -113,54 +56,39 @@ class Rerun:
             return {}
 
     def faulty_verdict(self, fault: Fault, case: Case) -> Verdict:
-        contract = self.kernel.contract
-        faulty = BoundKernel(fault.kernel(contract), contract, NUMPY, "fault")
-        own = declaration_of(self.kernel.kernel.function)
-        alike = Declaration(overwrites=own.overwrites, leaves_open=own.leaves_open)
-        return judge(faulty, case.prepared(), "cpu", self.precision, True, declaration=alike)
+        faulty = BoundKernel(fault.kernel(self.contract), self.contract, NUMPY, "fault")
+        precision, declared = self.rerun.precision, self._declaration
+        return judge(faulty, case.prepared(), "cpu", precision, True, declaration=declared)
 
     def _with_same_mask(self, fault: Fault, case: Case) -> Fault:
         """Values can be compared only if both kernels drop the same elements."""
-        contract = self.kernel.contract
-        drops = contract.dropout_rate and contract.is_random(case.prepared().inputs.arguments)
-        if (
-            not drops
-            or fault.changes_mask
-            or case.is_huge
-            or (kept := self.verdict(case).kept) is None
-        ):
+        arguments = case.prepared().inputs.arguments
+        drops = self.contract.dropout_rate and self.contract.is_random(arguments)
+        kept = self.rerun.verdict(case).kept if drops and not case.is_huge else None
+        if kept is None or fault.changes_mask:
             return fault
         return replace(fault, xp={"kept": lambda xp, x, *_: kept.reshape(x.shape), **fault.xp})
 
-    def would_fail(self, fault: Fault, case: Case, like: Sequence[Symptom]) -> bool:
-        """Whether the fault clearly fails this case, in the way of those symptoms."""
-        # The fault's gradients are always judged, but the kernel's may not have been.
-        outputs = {symptom.lead.output for symptom in like}
-        return any(
-            name in outputs or not is_gradient(name)
-            for name in _clearly_wrong(self.faulty_verdict(fault, case))
-        )
+    def clearly_wrong(self, fault: Fault, case: Case) -> set[str]:
+        """The outputs that any kernel with this fault would fail."""
+        findings = self.faulty_verdict(self._with_same_mask(fault, case), case).findings
+        values = (found for found in findings if found.rule in VALUE_RULES)
+        return {found.output or "" for found in values if (found.ratio or math.inf) > _CLEARLY}
 
     def glance(self, fault: Fault, symptom: Symptom) -> Match:
         """Compare the worst element alone, where the finding has one. That needs no tolerances."""
-        if (
-            symptom.grade is None
-            or symptom.lead.worst is None
-            or fault.similarity in ("cure", "loss")
-        ):
+        if symptom.lead.worst is None or fault.similarity in ("cure", "loss"):
             return self.compare(fault, symptom, closely=False)
         outputs = self.faulty_outputs(fault, symptom.case, symptom.lead.output or "")
         found = at_worst(fault, symptom.lead, outputs, symptom.case.dtype)
-        if found < Match.NEAR and symptom.is_of_gradient and fault.leaves_gradient_behind:
-            found = max(found, self._by_differences(fault, symptom))
         if found == Match.DIFFERENT and fault.workaround:
             return self._with_workaround(fault, symptom)
         return found
 
-    def _by_differences(self, fault: Fault, symptom: Symptom) -> Match:
+    def by_differences(self, fault: Fault, symptom: Symptom) -> Match:
         """Under autograd, a mistake in the forward pass brings its own gradient."""
         at, name, case = symptom.lead.worst, symptom.lead.output or "", symptom.case
-        if at is None or case.is_huge:
+        if not (at and symptom.is_of_gradient and fault.leaves_gradient_behind) or case.is_huge:
             return Match.HIDDEN
         inputs, masked = case.prepared().inputs, self._with_same_mask(fault, case)
         try:
@@ -176,22 +104,46 @@ class Rerun:
             return self._with_workaround(fault, symptom)
         if symptom.lead.rule in DROPOUT_RULES:
             return self._by_mask(fault, symptom)
-        if name is None or (ours := self.output(symptom)) is None:
+        if name is None or (ours := self.rerun.output(symptom)) is None:
             return Match.HIDDEN
-        verdict = self.faulty_verdict(self._with_same_mask(fault, case), case)
-        if name not in verdict.outputs:
+        theirs = self.faulty_outputs(fault, case, name).get(name)
+        if theirs is None or theirs.shape != ours.shape:
             return Match.HIDDEN
-        wrong = {found.output for found in self.verdict(case).findings}
-        if any(not is_gradient(own) and own not in wrong for own in _clearly_wrong(verdict)):
-            return Match.DIFFERENT
-        theirs = verdict.outputs[name].astype(np.float64)
-        share = _room(case.dtype) if closely else _NEAR
-        found = _by_values(fault, self.oracle(case), name, ours, theirs, share)
-        if found == Match.DIFFERENT and not any(f.output == name for f in verdict.findings):
-            return Match.HIDDEN
+        theirs = np.where(self._open(case).get(name, False), ours, theirs.astype(np.float64))
+        found = self._by_values(
+            fault, symptom, ours, theirs, _room(case.dtype) if closely else _NEAR
+        )
         if found == Match.DIFFERENT and fault.workaround:
             return self._with_workaround(fault, symptom)
+        if found >= Match.WEAK and closely and symptom.is_of_gradient:
+            # The same gradient is not enough, if the fault would spoil a result that is right.
+            wrong = {each.output for each in self.rerun.verdict(case).findings}
+            if not all(map(is_gradient, self.clearly_wrong(fault, case) - wrong)):
+                return Match.DIFFERENT
         return found
+
+    @np.errstate(all="ignore")
+    def _by_values(
+        self, fault: Fault, symptom: Symptom, ours: Values, theirs: Values, share: float
+    ) -> Match:
+        oracle, name = self.rerun.oracle(symptom.case), symptom.lead.output or ""
+        we, they = (oracle.error_ratios(name, values) > 1 for values in (ours, theirs))
+        right = self.rerun.right_values(symptom)
+        if fault.similarity == "places":
+            if is_lost(theirs).mean() > 0.8 or not they.any():  # Neither is a pattern.
+                return Match.HIDDEN
+            return Match.WEAK if (we & they).sum() > 0.9 * (we | they).sum() else Match.DIFFERENT
+        if fault.similarity == "finite" and (np.isnan(right) & np.isfinite(ours)).any():
+            return (
+                Match.SAME if np.array_equal(np.isnan(ours), np.isnan(theirs)) else Match.DIFFERENT
+            )
+        if oracle.exact(name) is not None:
+            is_same = np.array_equal(ours, theirs, equal_nan=True)
+        else:
+            is_same = _are_alike(ours, theirs, oracle.expected(name), we | they, share)
+        if not is_same:
+            return Match.DIFFERENT if they.any() else Match.HIDDEN
+        return Match.WEAK if we.any() and is_lost(ours[we]).mean() >= 0.5 else Match.SAME
 
     def _with_workaround(self, fault: Fault, symptom: Symptom) -> Match:
         assert fault.workaround is not None
@@ -207,16 +159,15 @@ class Rerun:
         def shows(verdict: Verdict) -> bool:
             return any(kind(found) == kind(symptom.lead) for found in verdict.findings)
 
-        after = judge(
-            self.kernel, replace(case.prepared(), inputs=inputs), self.device, only_once=True
-        )
+        changed = replace(case.prepared(), inputs=inputs)
+        after = judge(self.rerun.kernel, changed, self.rerun.device, only_once=True)
         is_cured = after.error_ratio is not None and not (after.unjudged or shows(after))
-        return Match.SAME if is_cured and shows(self.verdict(case)) else Match.DIFFERENT
+        return Match.SAME if is_cured and shows(self.rerun.verdict(case)) else Match.DIFFERENT
 
     def _loses_values(self, symptom: Symptom) -> bool:
-        if (ours := self.output(symptom)) is None:
+        if (ours := self.rerun.output(symptom)) is None:
             return False
-        right = right_values(self.oracle(symptom.case), symptom.lead.output or "")
+        right = self.rerun.right_values(symptom)
         return bool(np.any(is_lost(ours) & ~is_lost(right)))
 
     def _by_mask(self, fault: Fault, symptom: Symptom) -> Match:
@@ -228,23 +179,16 @@ class Rerun:
         sets_rate = symptom.case.contract.dropout_rate in fault.fixed
         if symptom.case.is_huge or not (fault.changes_mask or sets_rate or "kept" in fault.xp):
             return Match.HIDDEN
-        ours, theirs = self.verdict(symptom.case).kept, self.faulty_verdict(fault, symptom.case)
+        ours, theirs = (
+            self.rerun.verdict(symptom.case).kept,
+            self.faulty_verdict(fault, symptom.case),
+        )
         alike = [found for found in theirs.findings if found.rule == symptom.lead.rule]
         if not alike or ours is None or theirs.kept is None:
             return Match.HIDDEN
         is_as_dense = abs(ours.mean() - theirs.kept.mean()) < 0.02 + 2 / math.sqrt(ours.size)
         is_same = is_as_dense and wording(symptom.lead) in map(wording, alike)
         return Match.SAME if is_same else Match.DIFFERENT
-
-
-def _clearly_wrong(verdict: Verdict) -> list[str]:
-    values = (found for found in verdict.findings if found.rule in VALUE_RULES)
-    return [found.output or "" for found in values if (found.ratio or math.inf) > _CLEARLY]
-
-
-def right_values(oracle: BoundedOracle, name: str) -> Values:
-    exact = oracle.exact(name)
-    return oracle.expected(name).value if exact is None else exact.astype(np.float64)
 
 
 def is_lost(values: Values | float) -> Values:
@@ -264,7 +208,7 @@ def at_worst(fault: Fault, finding: Finding, outputs: dict[str, Values], dtype: 
     if abs(theirs - at.expected) <= at.pass_mark or repr(theirs) == repr(at.expected):
         return Match.HIDDEN
     if fault.similarity == "finite" and math.isnan(at.expected) and math.isfinite(at.got):
-        return Match.SAME
+        return Match.NEAR
     return Match.NEAR if fault.similarity == "places" else Match.DIFFERENT
 
 
@@ -289,34 +233,19 @@ def _room(dtype: str) -> float:
     return max(16 * FORMATS[dtype].roundoff, 5e-4)
 
 
-@np.errstate(all="ignore")
-def _by_values(
-    fault: Fault, oracle: BoundedOracle, name: str, ours: Values, theirs: Values, share: float
-) -> Match:
-    we, they = (oracle.error_ratios(name, values) > 1 for values in (ours, theirs))
-    right, wrong = right_values(oracle, name), we | they
-    if fault.similarity == "places":
-        if is_lost(theirs).mean() > 0.8:  # Wrong everywhere is no pattern.
-            return Match.HIDDEN
-        return Match.WEAK if (we & they).sum() > 0.9 * wrong.sum() else Match.DIFFERENT
-    if fault.similarity == "finite" and (due := we & np.isnan(right) & np.isfinite(ours)).any():
-        return Match.SAME if np.isfinite(theirs[due]).all() else Match.DIFFERENT
-    is_telling = (we & ~is_lost(ours)).sum() > we.sum() / 2 or not we.any()
-    same = Match.SAME if is_telling else Match.WEAK
-    if oracle.exact(name) is not None:
-        return same if np.array_equal(ours, theirs, equal_nan=True) else Match.DIFFERENT
-
-    expected = oracle.expected(name)
-    error, gap = np.abs(ours - np.nan_to_num(right, posinf=0, neginf=0)), np.abs(ours - theirs)
-    alike = gap <= share * error + MARGIN * np.nan_to_num(expected.bound, posinf=0)
-    alike = np.where(np.isfinite(gap), alike, ~np.isfinite(ours) & ~np.isfinite(theirs))
-    if wrong.any() and alike[wrong].mean() < 0.9:
-        return Match.DIFFERENT
+def _are_alike(
+    ours: Values, theirs: Values, expected: Expected, wrong: Values, share: float
+) -> bool:
+    """Whether two outputs differ by at most `share` of their error, and by rounding."""
+    error = np.abs(ours - np.nan_to_num(expected.value, posinf=0, neginf=0))
+    gap, scale = np.abs(ours - theirs), np.ones(())
+    if wrong.any():
+        alike = gap <= share * error + MARGIN * np.nan_to_num(expected.bound, posinf=0)
+        alike = np.where(np.isfinite(gap), alike, ~np.isfinite(ours) & ~np.isfinite(theirs))
+        if alike[wrong].mean() < 0.9 or not np.isfinite(error + expected.value)[wrong].all():
+            return bool(alike[wrong].mean() >= 0.9)
+        scale = expected.bound + expected.format.tiny
     # Near misses are within a tolerance of anything, so they must also lean the same way.
-    scale = np.broadcast_to(expected.bound, ours.shape) + expected.format.tiny
-    finite = np.isfinite(gap / scale) & np.isfinite(right) & (wrong | ~wrong.any())
-    if np.isfinite(ours[wrong]).all() and finite.any():
-        apart, off = (np.linalg.norm((each / scale)[finite]) for each in (gap, error))
-        if apart > off / (2 if share == _NEAR else 3):
-            return Match.DIFFERENT
-    return same
+    counted = wrong if wrong.any() else np.isfinite(error + expected.value)
+    apart, off = (np.linalg.norm((each / scale)[counted]) for each in (gap, error))
+    return bool(apart < off / (2 if share == _NEAR else 3))

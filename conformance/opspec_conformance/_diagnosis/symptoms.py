@@ -1,7 +1,7 @@
 """A case's findings, parted into the separate things that are wrong, and how grave each is."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -11,6 +11,7 @@ from opspec_conformance._results import VALUE_RULES, Finding, Result, Rule
 from opspec_conformance._tolerances.formats import FORMATS
 from opspec_conformance._tolerances.rules import MARGIN
 
+CHEAP = 40_000
 _GROSS_RATIO = 1000
 _GROSS_ERROR = 0.05
 
@@ -59,6 +60,13 @@ class Symptom:
     @property
     def is_of_gradient(self) -> bool:
         return is_gradient(self.lead.output or "")
+
+
+def cheapest(symptoms: Iterable[Symptom]) -> list[Symptom]:
+    """Those of cheap cases, smallest first, or the three smallest if none is cheap."""
+    ordered = sorted(symptoms, key=lambda symptom: (symptom.case.cost, symptom.case.id))
+    ordered = [symptom for symptom in ordered if not symptom.case.is_huge]
+    return [symptom for symptom in ordered if symptom.case.cost <= CHEAP] or ordered[:3]
 
 
 def kind(finding: Finding) -> str:

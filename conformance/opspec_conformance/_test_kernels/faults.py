@@ -232,7 +232,7 @@ def _backward_faults(contract: Contract) -> Iterator[Fault]:
     )
     yield Fault(
         "stride-ignored:upstream",
-        "The upstream gradient is read as if it were dense. Use its strides, or copy it.",
+        "It fails when the upstream gradient is a view. Use its strides, or copy it first.",
         cotangents=_as_if_dense,
         similarity="cure",
         workaround=partial(_made_dense, "cotangents"),
