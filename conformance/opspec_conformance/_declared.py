@@ -18,6 +18,7 @@ from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._declaration import COTANGENT, Declaration, declaration_of, with_declaration
 from opspec_conformance._judge.execution import has_gradients
 from opspec_conformance._oracles.inputs import gradient_name
+from opspec_conformance._report import text
 from opspec_conformance._tolerances.formats import FORMATS, TESTED_DTYPES
 
 
@@ -99,7 +100,7 @@ def notes(kernel: BoundKernel) -> Iterator[str]:
     """The declaration, for a report."""
     declaration = declaration_of(kernel.kernel.function)
     if declaration.is_shown:
-        yield f"{kernel.kernel.name} was judged as {declaration}"
+        yield text.declared(kernel.kernel.name, str(declaration))
 
 
 def _check_names(declaration: Declaration, contract: Contract) -> None:

@@ -69,6 +69,7 @@ def test_a_declaration_is_the_whole_configuration_and_an_argument_wins():
     for form in (" ".join(str(report).split()), *json.loads(report.to_json())["notes"]):
         assert line in form
     assert "@declare(" in report.to_html()
+    assert "@declare(" in report.to_junit()
 
     report = check(causal, sizes={"length": [3]}, gradients=True, **QUICK)
     assert report.ok, report

@@ -149,3 +149,12 @@ def test_a_kernel_that_rounds_every_intermediate_is_told_that_it_is_relaxed():
     assert report.causes
     assert all(cause.within_relaxed for cause in report.causes)
     assert check("attention", lambda q, k, v: attend(q, k, v), precision="relaxed", **options).ok
+
+
+def test_two_errors_from_one_line_are_two_groups_and_other_numbers_are_not():
+    def binding(x):
+        problem = f"width {x.shape[-1]} is odd" if x.shape[-1] % 2 else f"{len(x)} rows are too few"
+        raise RuntimeError(problem)
+
+    report = check("softmax", binding, cases=[f"softmax/float32/width={n}" for n in range(3, 9)])
+    assert [len(cause.cases) for cause in report.causes] == [3, 3]

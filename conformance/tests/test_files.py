@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import textwrap
+from importlib import metadata
 
 import pytest
 
@@ -157,7 +158,9 @@ def test_only_a_replay_prints_the_traceback_and_the_report_has_the_kernels_packa
     quick = ("--level", "quick", "--dtype", "float32", "--jobs", "1")
     _, output, report = run(installation, "k.py:softmax", *quick)
     assert "Traceback" not in output
-    assert "hypothesis" in report["environment"]["packages"]
+    packages, imported = (report["environment"][key] for key in ("packages", "imported"))
+    assert packages["hypothesis"] == metadata.version("hypothesis")
+    assert ("hypothesis" in imported, "torch" in imported) == (True, False)
     _, output = installation.run(*shlex.split(report["causes"][0]["replay"])[1:])
     assert "line 7, in softmax" in output
     assert "return x.no_such_method()" in output

@@ -21,6 +21,7 @@ from opspec_conformance._against.variations import Scope, Variation
 from opspec_conformance._against.verdict import Verdict
 from opspec_conformance._declaration import Declaration
 from opspec_conformance._diagnosis.causes import Cause, harm
+from opspec_conformance._report import text
 from opspec_conformance._results import VALUE_RULES, Result, Rule
 
 _REMEDIES = {
@@ -87,8 +88,13 @@ class Run:
         self.results: list[Result] = []
         self.untested: list[str] = []
         self.notes: list[str] = list(self._matching.notes())
-        if declared := declaration.beyond(Declaration()):
-            self.notes.append(f"{kernel.interface.name} declares {declared}.")
+        if declaration != Declaration():
+            used = {
+                name: getattr(options, name) for name in ("gradients", "precision", "overwrites")
+            }
+            self.notes.append(
+                text.declared(kernel.interface.name, str(replace(declaration, **used)))
+            )
         self._failures: dict[tuple[Scope, Rule], list[Variation]] = defaultdict(list)
         self._causes: dict[tuple[Scope, Rule], Cause] = {}
         self._control_ratios: dict[str, tuple[float, str]] = {}

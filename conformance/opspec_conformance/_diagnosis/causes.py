@@ -1,7 +1,6 @@
 """A kernel's failures, one entry for each cause."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +12,16 @@ from opspec_conformance._diagnosis.fault_search import FaultSearch
 from opspec_conformance._diagnosis.grouping import Group, Grouper
 from opspec_conformance._diagnosis.heat_map import HeatMap
 from opspec_conformance._diagnosis.rerun import Rerun
-from opspec_conformance._diagnosis.symptoms import Grade, Symptom, cheapest, grade, symptoms_of
+from opspec_conformance._diagnosis.symptoms import (
+    Grade,
+    Symptom,
+    cheapest,
+    grade,
+    symptoms_of,
+    without_numbers,
+)
 from opspec_conformance._diagnosis.traits import is_ordinary
+from opspec_conformance._judge.errors import cut
 from opspec_conformance._results import LOST, UNJUDGED_RULES, VALUE_RULES, Result, Rule
 
 _MOST_LISTED = 4
@@ -191,8 +198,8 @@ def _worst(symptoms: Sequence[Symptom], smallest: Symptom) -> Symptom:
 def _not_shown(symptoms: Sequence[Symptom], smallest: Symptom, worst: Symptom) -> Iterator[str]:
     """What the group holds that its two examples do not reveal."""
     if smallest.grade is not None:
-        shown = {_without_numbers(each.lead.output or "") for each in (smallest, worst)}
-        outputs = Counter(_without_numbers(symptom.lead.output or "") for symptom in symptoms)
+        shown = {without_numbers(each.lead.output or "") for each in (smallest, worst)}
+        outputs = Counter(without_numbers(symptom.lead.output or "") for symptom in symptoms)
         if others := [f"{name} ({n})" for name, n in outputs.most_common() if name not in shown]:
             yield f"In other cases the error starts in {', '.join(others[:_MOST_LISTED])}."
         return
@@ -200,10 +207,6 @@ def _not_shown(symptoms: Sequence[Symptom], smallest: Symptom, worst: Symptom) -
     for finding in (f for symptom in (smallest, *symptoms) for f in symptom.findings):
         said = finding.message.partition("\n")[0]
         said = said.partition(": ")[2] if finding.rule == Rule.RAISED else said
-        messages.setdefault(_without_numbers(said), said)
+        messages.setdefault(without_numbers(said), said)
     for said in list(messages.values())[len(smallest.findings) : _MOST_LISTED]:
-        yield f"In other cases: {said[:200]}"
-
-
-def _without_numbers(text: str) -> str:
-    return re.sub(r"\.?-?\d[\d.,e+x -]*|b?float|half", "", text, flags=re.IGNORECASE)
+        yield f"In other cases: {cut(said, 300)}"

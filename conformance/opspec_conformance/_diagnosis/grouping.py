@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opspec._base.trees import root
 from opspec_conformance._cases.case import Case
-from opspec_conformance._diagnosis.symptoms import Grade, Symptom, kind
+from opspec_conformance._diagnosis.symptoms import Grade, Symptom, by_wording, kind
 from opspec_conformance._diagnosis.traits import Trait, facts, is_empty, shared_traits, traits_of
 from opspec_conformance._results import Result, Rule
 
@@ -91,7 +91,7 @@ class Grouper:
         groups: list[Group] = []
         for key in sorted(alike, key=lambda key: (key[1] or 0, key[2])):
             if key[1] is None:
-                groups.append(self.whole(alike[key]))
+                groups += map(self.whole, by_wording(alike[key]))
             elif rest := self._absorb(groups, alike[key]):
                 groups += self._partition(self.whole(rest), _MOST_PARTS)
         # Beside a gross error, a case that only rounds badly is as good as one that passes.

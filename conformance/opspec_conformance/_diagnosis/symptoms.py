@@ -1,5 +1,6 @@
 """A case's findings, parted into the separate things that are wrong, and how grave each is."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from opspec_conformance._tolerances.rules import MARGIN
 CHEAP = 40_000
 _GROSS_RATIO = 1000
 _GROSS_ERROR = 0.05
+_MOST_WORDINGS = 4
 
 
 class Grade(IntEnum):
@@ -74,6 +76,19 @@ def kind(finding: Finding) -> str:
     if finding.rule == Rule.RAISED:
         return finding.message.partition(": ")[0]
     return "values" if finding.rule in VALUE_RULES else finding.rule
+
+
+def without_numbers(text: str) -> str:
+    return re.sub(r"\.?-?\d[\d.,e+x -]*|b?float|half", "", text, flags=re.IGNORECASE)
+
+
+def by_wording(alike: list[Symptom]) -> list[list[Symptom]]:
+    """A binding raises all of a library's errors from one line, so only their words part them."""
+    worded = defaultdict(list)
+    for symptom in alike:
+        worded[without_numbers(symptom.lead.message.partition("\n")[0])].append(symptom)
+    is_parted = alike[0].lead.rule == Rule.RAISED and len(worded) <= _MOST_WORDINGS
+    return list(worded.values()) if is_parted else [alike]
 
 
 def symptoms_of(case: Case, result: Result) -> Iterator[Symptom]:

@@ -26,6 +26,7 @@ def environment(imported: Mapping[str, str] | None = None) -> dict[str, Any]:
         "platform": platform.platform(),
         "machine": platform.machine(),
         "packages": dict(sorted({**own, **(imported or {})}.items())),
+        **({} if imported is None else {"imported": sorted(imported)}),
     }
 
 

@@ -16,6 +16,7 @@ def to_junit(
     results: Sequence[Result],
     causes: Sequence[Cause],
     errors: Sequence[str],
+    notes: Sequence[str],
     replay: Callable[[Result], str],
 ) -> str:
     """A suite for each kernel, and a test for each case."""
@@ -23,6 +24,10 @@ def to_junit(
     for (op, backend, kernel, device), found in by_subject(results).items():
         name = f"{backend}.{kernel}.{op}" + ("" if device == "cpu" else f".{device}")
         suite = _add(root, "testsuite", name=name)
+        if declared := [note for note in notes if note.startswith(text.declared(kernel))]:
+            properties = _add(suite, "properties")
+            for note in dict.fromkeys(declared):
+                _add(properties, "property", name="declaration", value=note)
         for result in found:
             test = _add(suite, "testcase", classname=name, name=result.case)
             if result.is_failure:

@@ -160,7 +160,7 @@ class Report:
         return json.dumps(_spelled_out(document), indent=1, allow_nan=False) + "\n"
 
     def to_junit(self) -> str:
-        return junit.to_junit(self.results, self.causes, self.errors, self._replay)
+        return junit.to_junit(self.results, self.causes, self.errors, self.notes, self._replay)
 
     def to_html(self) -> str:
         """One self-contained page."""

@@ -46,6 +46,10 @@ def cause(found: Cause, replay: str) -> str:
     return "\n".join([*lines, f"  Replay: {printable(replay)}"])
 
 
+def declared(kernel: str, declaration: str = "") -> str:
+    return f"{kernel} was judged as {declaration}"
+
+
 def title(found: Cause) -> str:
     result, count = found.smallest, len(found.cases)
     where = "" if result.device == "cpu" else f" on {result.device}"
@@ -64,7 +68,7 @@ def mistake(found: Cause) -> Iterator[str]:
         what = "Differing convention" if suggestion.is_convention else "Likely mistake"
         yield f"{what} ({suggestion.fault}): {suggestion.mistake}"
     if found.within_relaxed:
-        yield 'These cases miss strict but meet relaxed. If that is meant, say precision="relaxed".'
+        yield "These cases miss strict but meet relaxed."
 
 
 def evidence(result: Result) -> Iterator[str]:
