@@ -1,6 +1,7 @@
 """Finding the declaration under which a kernel's failures would be none, by trying it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,8 +13,12 @@ from opspec_conformance._judge.judge import judge
 from opspec_conformance._judge.open_inputs import OpenInputs
 from opspec_conformance._results import UNJUDGED_RULES, VALUE_RULES, Result, Rule
 
+_Merit = Callable[[str], tuple[int, bool]]
+"""Of a kind of input: how many of a cause's cases it takes out, and if it is preferred."""
 _HABITS = (Rule.DTYPE, Rule.INPUT_CHANGED, Rule.NO_GRADIENT)
 """Findings that say themselves what to declare. A wrong dtype hides all others."""
+_OF_LAYOUTS = {"strided", "strided-cotangents"}
+"""Kinds that a caller cannot be expected to notice."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +49,13 @@ def with_remedy(
     remarked, retyped = list(causes), []
     for index, cause in sorted(enumerate(causes), key=lambda item: _rank(item[1])):
         own = [cases[case] for case in cause.cases]
-        if (cured := search.cure(own, _rule(cause), current)) is not None:
-            retyped += own if _rule(cause) == Rule.DTYPE else []
-            added = cured.beyond(current) or "it as below"
-            remarks = (*cause.remarks, f"If that is meant, declare {added}.")
-            current, remarked[index] = cured, replace(cause, remarks=remarks)
+        # Each from the author's own declaration, so that its remark holds only what it needs.
+        if (cured := search.cure(own, _rule(cause), declared, current.leaves_open)) is None:
+            continue
+        retyped += own if _rule(cause) == Rule.DTYPE else []
+        if cured != declared:
+            remarks = (*cause.remarks, _remark(_rule(cause), cured, declared))
+            current, remarked[index] = _joined(current, cured), replace(cause, remarks=remarks)
     for rule in (*_HABITS, Rule.RAISED, Rule.SPECIAL, Rule.ELEMENT):  # What a wrong dtype hid.
         showing = [case for case in retyped if rule in search.trial(case, current).rules]
         current = search.cure(showing, rule, current) or current
@@ -59,6 +66,26 @@ def with_remedy(
     line = str(current.updated(op=kernel.kernel.op, framework=kernel.framework.name))
     names = kernel.kernel.op, kernel.backend, kernel.kernel.name
     return remarked, Remedy(*names, line, cures, len(failures)) if cures else None
+
+
+def _remark(rule: Rule, cured: Declaration, declared: Declaration) -> str:
+    remark = f"If that is meant, declare {cured.beyond(declared)}."
+    if rule in VALUE_RULES and _OF_LAYOUTS & {*cured.leaves_open} - {*declared.leaves_open}:
+        return f"{remark} A caller would still get the wrong answer, so better raise an error."
+    return remark
+
+
+def _joined(one: Declaration, other: Declaration) -> Declaration:
+    """What excuses all that either does."""
+    lists = [each.dtypes for each in (one, other) if each.dtypes is not None]
+    return one.updated(
+        dtypes=[dtype for dtype in lists[0] if dtype in lists[-1]] if lists else None,
+        gradients=one.gradients and other.gradients,
+        precision="relaxed" if other.precision == "relaxed" else None,
+        overwrites=[*one.overwrites, *other.overwrites],
+        result_dtypes={**other.result_dtypes, **one.result_dtypes},
+        leaves_open=[*one.leaves_open, *other.leaves_open],
+    )
 
 
 def _rule(cause: Cause) -> Rule:
@@ -74,8 +101,19 @@ class _Search:
         self._kernel, self._device, self._results = kernel, device, results
         self._trials: dict[tuple[Case, str], _Trial] = {}
 
-    def cure(self, cases: list[Case], rule: Rule, current: Declaration) -> Declaration | None:
-        """What more to declare so that none of `cases` shows the cause, if anything will do."""
+    def cure(
+        self, cases: list[Case], rule: Rule, current: Declaration, preferred: Sequence[str] = ()
+    ) -> Declaration | None:
+        """What more to declare so that none of `cases` shows the cause, if anything will do.
+
+        The kinds of input in `preferred` are tried first, since other causes need them anyway.
+        """
+
+        @functools.cache
+        def merit(kind: str) -> tuple[int, bool]:
+            is_whole = cases[0].prepared().input_kinds[kind].decides is None
+            covered = (OpenInputs(case.prepared(), [kind]).whole_call for case in cases)
+            return sum(covered) if is_whole else 0, kind in preferred
 
         def shows(case: Case, declaration: Declaration) -> bool:
             rules = self.trial(case, declaration).rules
@@ -86,7 +124,7 @@ class _Search:
         # The simplest case first: it has the fewest traits that could cure it by chance.
         for case in sorted(cases, key=lambda case: (len(case.non_defaults), case.cost)):
             if shows(case, current):
-                candidates = self._candidates(case, rule, current)
+                candidates = self._candidates(case, rule, current, merit)
                 found = next((each for each in candidates if not shows(case, each)), None)
                 if found is None:
                     return None
@@ -118,7 +156,9 @@ class _Search:
             rules |= {finding.rule for finding in result.findings} - set(_HABITS)
         return _Trial(rules, verdict.overwritten, verdict.wrong_dtypes)
 
-    def _candidates(self, case: Case, rule: Rule, current: Declaration) -> Iterator[Declaration]:
+    def _candidates(
+        self, case: Case, rule: Rule, current: Declaration, merit: _Merit
+    ) -> Iterator[Declaration]:
         """From those that excuse the least."""
         if rule == Rule.INPUT_CHANGED:
             overwritten = self.trial(case, current).overwritten
@@ -126,18 +166,20 @@ class _Search:
         elif rule == Rule.DTYPE:
             yield from self._with_its_dtypes(case, current)
         elif rule == Rule.NO_GRADIENT:
-            yield current.updated(gradients=False)
+            # If it has gradients elsewhere, then one that is missing is a defect.
+            if not any(r.gradients and rule not in r.rules for r in self._results.values()):
+                yield current.updated(gradients=False)
         else:
             if rule == Rule.RAISED:
                 yield from self._without_dtype(case, current)
-            yield from self._leaving_open(case, current, whole_call=False)
+            yield from self._leaving_open(case, current, merit, whole_call=False)
             if (
                 rule in VALUE_RULES
                 and (current.precision or self._kernel.kernel.precision) == "strict"
             ):
                 yield (relaxed := current.updated(precision="relaxed"))
-                yield from self._leaving_open(case, relaxed, whole_call=False)
-            yield from self._leaving_open(case, current, whole_call=True)
+                yield from self._leaving_open(case, relaxed, merit, whole_call=False)
+            yield from self._leaving_open(case, current, merit, whole_call=True)
             if rule == Rule.RAISED and not any(
                 r.gradients and not r.is_failure for r in self._results.values()
             ):
@@ -164,10 +206,15 @@ class _Search:
             yield current.updated(dtypes=working)
 
     def _leaving_open(
-        self, case: Case, current: Declaration, whole_call: bool
+        self, case: Case, current: Declaration, merit: _Merit, whole_call: bool
     ) -> Iterator[Declaration]:
         prepared = case.prepared()
-        for name, kind in prepared.input_kinds.items():
-            is_new = name not in current.leaves_open and (kind.decides is None) == whole_call
-            if is_new and OpenInputs(prepared, [name]).names:
-                yield current.updated(leaves_open=[*current.leaves_open, name])
+        names = [
+            name
+            for name, kind in prepared.input_kinds.items()
+            if name not in current.leaves_open
+            and (kind.decides is None) == whole_call
+            and OpenInputs(prepared, [name]).names
+        ]
+        for name in sorted(names, key=merit, reverse=True) if len(names) > 1 else names:
+            yield current.updated(leaves_open=[*current.leaves_open, name])

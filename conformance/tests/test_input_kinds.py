@@ -1,0 +1,58 @@
+"""What a report offers to declare, for habits that real libraries have."""
+
+import json
+
+import torch
+from torch.nn import functional as F
+
+from opspec_conformance import check
+
+
+def offers(op, function, cases):
+    """The remarks on each cause, by its smallest case's factors, and the lines to paste."""
+    cases = [f"{op}/float32/{case}" for case in cases]
+    report = json.loads(check(op, function, framework="torch", cases=cases).to_json())
+    remarks = {
+        case.rpartition("/")[2]: " ".join(cause["remarks"])
+        for cause in report["causes"]
+        for case in cause["cases"]
+    }
+    return remarks, [remedy["declaration"] for remedy in report["remedies"]]
+
+
+def test_a_remark_names_only_what_its_own_cause_needs():
+    def gelu(x):
+        assert x.numel()
+        return F.gelu(x).nan_to_num()
+
+    remarks, (line,) = offers("gelu", gelu, ["plain", "values=nan,gradients=off", "rows=0"])
+    assert 'leaves_open=["nan"].' in remarks["values=nan,gradients=off"]
+    assert 'leaves_open=["empty"].' in remarks["rows=0"]
+    assert 'leaves_open=["nan", "empty"]' in line
+
+
+def test_one_kind_is_offered_where_one_covers_the_cause():
+    def loss(logits, labels, reduction="mean"):
+        assert labels.max() < logits.shape[1]
+        return F.cross_entropy(logits, labels, reduction=reduction)
+
+    _, (line,) = offers("cross_entropy", loss, ["plain", "rows=0", "rows=0,reduction=sum"])
+    assert 'leaves_open=["empty"]' in line
+
+
+def test_a_gradient_that_is_only_sometimes_missing_is_not_declared_away():
+    def norm(x, weight):
+        return F.rms_norm(x, x.shape[-1:], weight if x.requires_grad else weight.detach(), 1e-6)
+
+    remarks, lines = offers("rms_norm", norm, ["weight=normal", "weight=normal,gradients=weight"])
+    assert "declare" not in remarks["weight=normal,gradients=weight"]
+    assert not lines
+
+
+def test_leaving_a_wrong_answer_on_a_view_open_comes_with_a_warning():
+    def gelu(x):
+        return F.gelu(torch.as_strided(x, x.shape, (x.shape[1], 1)))
+
+    case = "layout=transposed,gradients=off"
+    remarks, _ = offers("gelu", gelu, ["gradients=off", case])
+    assert 'leaves_open=["strided"]. A caller would still get the wrong answer' in remarks[case]
