@@ -56,3 +56,19 @@ def test_leaving_a_wrong_answer_on_a_view_open_comes_with_a_warning():
     case = "layout=transposed,gradients=off"
     remarks, _ = offers("gelu", gelu, ["gradients=off", case])
     assert 'leaves_open=["strided"]. A caller would still get the wrong answer' in remarks[case]
+
+
+def one_pass(x, eps=1e-5):
+    mean = x.mean(-1, keepdim=True)
+    return (x - mean) * ((x * x).mean(-1, keepdim=True) - mean * mean).clamp(0).add(eps).rsqrt()
+
+
+def test_a_one_pass_variance_may_leave_large_means_open():
+    _, (line,) = offers("layer_norm", one_pass, ["plain", "values=far", "values=constant"])
+    assert 'leaves_open=["large-mean"]' in line
+    options = {"framework": "torch", "dtypes": ["float32"], "leaves_open": ["large-mean"]}
+    report = check("layer_norm", one_pass, **options)
+    assert report.ok, report
+    # The other rows are judged as ever.
+    report = check("layer_norm", lambda x: one_pass(x, 1e-3), level="quick", **options)
+    assert not report.ok

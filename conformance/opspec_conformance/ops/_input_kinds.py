@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from opspec._base.trees import Arguments
 from opspec_conformance._cases.input_kinds import HUGE, reached_by
 from opspec_conformance._judge.prepared_case import InputKind
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops._losses import has_stray_label
+
+_LARGE_MEAN = 4  # Up to this, mean(x * x) - mean(x)**2 loses at most four bits.
 
 
 def _of_rows(name: str, meaning: str, test: Callable[[Values], Values]) -> InputKind:
@@ -25,6 +28,19 @@ def _of_rows(name: str, meaning: str, test: Callable[[Values], Values]) -> Input
 def _is_mean_of_nothing(inputs: Inputs) -> bool:
     a = inputs.arguments
     return a["reduction"] == "mean" and bool(np.all(a["labels"] == a["ignore_index"]))
+
+
+def _has_large_mean(x: Values) -> Values:
+    if not x.size:
+        return np.asarray(False)
+    wide = x.astype(np.float64)
+    with np.errstate(all="ignore"):
+        return np.abs(wide.mean(-1, keepdims=True)) > _LARGE_MEAN * wide.std(-1, keepdims=True)
+
+
+def _without_large_means(arguments: Arguments) -> Arguments:
+    x = arguments["x"]
+    return {**arguments, "x": np.where(_has_large_mean(x), x.dtype.type(np.nan), x)}
 
 
 HUGE_SCORES = _of_rows(
@@ -48,4 +64,10 @@ OF_LOSSES = (
         occurs=lambda inputs: has_stray_label(inputs.arguments),
     ),
     HUGE_SCORES,
+)
+LARGE_MEAN = InputKind(
+    "large-mean",
+    f"A row whose mean is over {_LARGE_MEAN} standard deviations from 0, and what it reaches.",
+    occurs=lambda inputs: bool(_has_large_mean(inputs.arguments["x"]).any()),
+    decides=reached_by(arguments=_without_large_means),
 )

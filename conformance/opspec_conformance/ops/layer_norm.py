@@ -12,7 +12,7 @@ from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
-from opspec_conformance.ops import _norms
+from opspec_conformance.ops import _input_kinds, _norms
 
 Moments = tuple[Values, Values]
 
@@ -135,3 +135,5 @@ CASES = _norms.cases(
         ),
     ],
 )
+
+INPUT_KINDS = (_input_kinds.LARGE_MEAN,)
