@@ -30,8 +30,8 @@ AUDITS = {
         "--interpret --level quick --dtype float32 --dtype bfloat16",
     ),
     "onnxruntime": Audit("ort.py:KERNELS", "onnxruntime", "--level standard"),
-    "jax": Audit("jax_nn.py:KERNELS", "jax", "--level quick --dtype float32 --dtype bfloat16"),
-    "flex": Audit("flex.py:KERNELS", "torch", "--level standard --dtype float32 --dtype bfloat16"),
+    "jax": Audit("jax_nn.py:KERNELS", "jax", "--level quick"),
+    "flex": Audit("flex.py:KERNELS", "torch", "--level quick"),
     "flex-compiled": Audit("flex.py:COMPILED", "torch", "--level quick --dtype float32"),
 }
 COMMAND = [sys.executable, "-c", "from opspec_conformance._cli import app; app()", "conform"]

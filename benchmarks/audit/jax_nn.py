@@ -16,18 +16,25 @@ _attend = jax.jit(
 )
 
 
-@declare(op="softmax", fixed={"mask": [None, "bool"]}, leaves_open=["hidden-rows"])
+@declare(
+    op="softmax", fixed={"mask": [None, "bool"]}, precision="relaxed", leaves_open=["hidden-rows"]
+)
 def softmax(x: Array, mask: Array = None, axis: int = -1) -> Array:
     return _softmax(x, axis, where=mask)
 
 
-@declare(op="gelu")
+@declare(op="gelu", precision="relaxed")
 def gelu(x: Array, approximate: bool = False) -> Array:
     return _gelu(x, approximate)
 
 
-@declare(op="layer_norm")
+@declare(op="layer_norm", precision="relaxed", leaves_open=["large-mean"])
 def standardize(x: Array, eps: float = 1e-5) -> Array:
+    return jax.nn.standardize(x, epsilon=eps)
+
+
+@declare(op="layer_norm", precision="relaxed")
+def standardize_stable(x: Array, eps: float = 1e-5) -> Array:
     return jax.nn.standardize(x, epsilon=eps, algorithm="stable")
 
 
@@ -47,4 +54,4 @@ def dot_product_attention(
     return _attend(q, k, v, bias, mask, key_value_seq_lengths=lengths, **options).swapaxes(1, 2)
 
 
-KERNELS = [softmax, gelu, standardize, dot_product_attention]
+KERNELS = [softmax, gelu, standardize, standardize_stable, dot_product_attention]

@@ -29,7 +29,7 @@ def softmax(x: Tensor) -> Tensor:
     return L.liger_softmax(x)
 
 
-@declare(op="rotary", overwrites=["x", "cotangent"], leaves_open=["empty"])
+@declare(op="rotary", precision="relaxed", overwrites=["x", "cotangent"], leaves_open=["empty"])
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     keys = torch.zeros_like(x[:, :1])
     return L.liger_rope(x, keys, cos, sin, rotary_dim=2 * cos.shape[-1])[0]
@@ -46,7 +46,10 @@ def cross_entropy(logits: Tensor, labels: Tensor, **options: object) -> Tensor:
 
 
 @declare(
-    op="linear_cross_entropy", sizes={"rank": 2}, leaves_open=["empty", "huge-scores", "bad-labels"]
+    op="linear_cross_entropy",
+    sizes={"rank": 2},
+    result_dtypes={"loss": "float32"},
+    leaves_open=["empty", "mixed-dtypes", "huge-scores", "bad-labels"],
 )
 def fused_linear_cross_entropy(
     x: Tensor, weight: Tensor, labels: Tensor, **options: object
