@@ -77,7 +77,8 @@ def rotary_embedding(x: Array, cos: Array, sin: Array, interleaved: bool = False
 @declare(
     op="attention",
     dtypes=DTYPES,
-    fixed={"causal": [False, True, "top_left"], "scale": [None, 0.3, 1]},
+    # ONNX defines it by the root of `scale`, and by a `softcap` in the data's dtype.
+    fixed={"causal": [False, True, "top_left"], "scale": [None, 0.3], "softcap": [None, 1.5, 30]},
     precision="relaxed",
     leaves_open=["empty", "mixed-dtypes"],
 )
