@@ -29,13 +29,14 @@ def score_mod(
 
 @declare(op="attention", fixed=MASKS, leaves_open=["empty"])
 def block_mask(
-    q: Any, k: Any, v: Any, mask: Any = None, causal: Any = 0, window: Any = None, scale: Any = None
-) -> Any:
-    shape, (left, right) = (*q.shape[:3], k.shape[2]), window or (FAR, FAR)
-    keep, right = torch.as_tensor(mask is None or mask).expand(shape), 0 if causal else right
-    blocks = create_block_mask(
-        lambda b, h, i, j: keep[b, h, i, j] & (i - j <= left) & (j - i <= right), *shape, q.device
-    )
+    q: Any, k: Any, v: Any, mask: Any = None, causal: Any = False, window: Any = None,
+    scale: Any = None,
+) -> Any:  # fmt: skip
+    keep = torch.as_tensor(mask is None or mask, device=q.device).expand(*q.shape[:3], k.shape[2])
+    left, right = window or (FAR, FAR)
+    i, j = (torch.arange(length, device=q.device) for length in keep.shape[2:])
+    keep = keep & (i[:, None] - j <= left) & (j - i[:, None] <= (0 if causal else right))
+    blocks = create_block_mask(lambda b, h, i, j: keep[b, h, i, j], *keep.shape, device=q.device)
     return flex_attention(q, k, v, None, blocks, scale, enable_gqa=True)
 
 
@@ -43,21 +44,13 @@ def block_mask(
 @declare(
     op="attention",
     fixed=MASKS,
-    sizes={
-        "batch": 2,
-        "heads": 4,
-        "kv_heads": 2,
-        "length": 130,
-        "keys": 130,
-        "depth": 16,
-        "value_depth": 16,
-    },
+    sizes={"batch": 2, "heads": 4, "kv_heads": 2, "length": 130, "depth": 16},
     gradients=False,
 )
 def compiled(q: Any, k: Any, v: Any, mask: Any = None, causal: Any = False) -> Any:
-    keep = torch.ones(*q.shape[:3], k.shape[2], dtype=torch.bool) & (mask is None or mask)
+    keep = q.new_ones(*q.shape[:3], k.shape[2], dtype=torch.bool) & (mask is None or mask)
     keep = (keep.tril() if causal else keep).contiguous()
-    blocks = create_block_mask(lambda b, h, i, j: keep[b, h, i, j], *keep.shape, q.device)
+    blocks = create_block_mask(lambda b, h, i, j: keep[b, h, i, j], *keep.shape, device=q.device)
     return fused(q, k, v, block_mask=blocks, enable_gqa=True)
 
 
