@@ -32,11 +32,11 @@ def block_mask(
     q: Any, k: Any, v: Any, mask: Any = None, causal: Any = False, window: Any = None,
     scale: Any = None,
 ) -> Any:  # fmt: skip
-    keep = torch.as_tensor(mask is None or mask, device=q.device).expand(*q.shape[:3], k.shape[2])
+    keep = torch.as_tensor(mask is None or mask).expand(*q.shape[:3], k.shape[2])
     left, right = window or (FAR, FAR)
-    i, j = (torch.arange(length, device=q.device) for length in keep.shape[2:])
+    i, j = (torch.arange(length) for length in keep.shape[2:])
     keep = keep & (i[:, None] - j <= left) & (j - i[:, None] <= (0 if causal else right))
-    blocks = create_block_mask(lambda b, h, i, j: keep[b, h, i, j], *keep.shape, device=q.device)
+    blocks = create_block_mask(lambda b, h, i, j: keep[b, h, i, j], *keep.shape)
     return flex_attention(q, k, v, None, blocks, scale, enable_gqa=True)
 
 
@@ -48,9 +48,9 @@ def block_mask(
     gradients=False,
 )
 def compiled(q: Any, k: Any, v: Any, mask: Any = None, causal: Any = False) -> Any:
-    keep = q.new_ones(*q.shape[:3], k.shape[2], dtype=torch.bool) & (mask is None or mask)
+    keep = torch.ones(*q.shape[:3], k.shape[2], dtype=torch.bool) & (mask is None or mask)
     keep = (keep.tril() if causal else keep).contiguous()
-    blocks = create_block_mask(lambda b, h, i, j: keep[b, h, i, j], *keep.shape, device=q.device)
+    blocks = create_block_mask(lambda b, h, i, j: keep[b, h, i, j], *keep.shape)
     return fused(q, k, v, block_mask=blocks, enable_gqa=True)
 
 
