@@ -58,6 +58,16 @@ def test_leaving_a_wrong_answer_on_a_view_open_comes_with_a_warning():
     assert 'leaves_open=["strided"]. A caller would still get the wrong answer' in remarks[case]
 
 
+def test_a_view_is_not_blamed_for_what_its_dense_twin_gets_wrong_too():
+    def gelu(x):
+        return F.gelu(x) * (1.1 if x.shape[-1] == 64 else 1)
+
+    case = "width=64,layout=transposed,gradients=off"
+    remarks, lines = offers("gelu", gelu, ["gradients=off", case])
+    assert "declare" not in remarks[case]
+    assert not lines
+
+
 def one_pass(x, eps=1e-5):
     mean = x.mean(-1, keepdim=True)
     return (x - mean) * ((x * x).mean(-1, keepdim=True) - mean * mean).clamp(0).add(eps).rsqrt()

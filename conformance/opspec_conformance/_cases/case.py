@@ -73,6 +73,13 @@ class Case:
     def is_huge(self) -> bool:
         return "repeats" in self.non_defaults
 
+    def changed(self, **factors: Any) -> "Case | None":
+        """The case with these values instead, if there is one."""
+        choice = self.choice | factors
+        if not self.space.allows(choice):
+            return None
+        return Case(self.contract, self.dtype, self.space.non_defaults(choice), self.seed)
+
     @classmethod
     @lru_cache(4096)
     def parse(cls, text: str, own: Contract | None = None) -> "Case":

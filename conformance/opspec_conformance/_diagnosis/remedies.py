@@ -9,7 +9,7 @@ from opspec._kernels.bound import BoundKernel
 from opspec_conformance._cases.case import Case
 from opspec_conformance._declaration import Declaration, declaration_of
 from opspec_conformance._diagnosis.causes import Cause
-from opspec_conformance._judge.judge import judge
+from opspec_conformance._judge.judge import Verdict, judge
 from opspec_conformance._judge.open_inputs import OpenInputs
 from opspec_conformance._results import UNJUDGED_RULES, VALUE_RULES, Result, Rule
 
@@ -144,17 +144,17 @@ class _Search:
         if result.status != "failed" or case.is_huge:  # It must not end this process too.
             is_open = OpenInputs(case.prepared(), declaration.leaves_open).whole_call
             return _Trial(set() if is_open else {finding.rule for finding in result.findings})
-        verdict = judge(
-            self._kernel,
-            case.prepared(),
-            self._device,
-            declaration.precision,
-            declaration=declaration,
-        )
+        verdict = self._judged(case, declaration)
         rules = {finding.rule for finding in verdict.findings}
         if verdict.unjudged and not verdict.is_left_open:  # To lose sight of it is no cure.
             rules |= {finding.rule for finding in result.findings} - set(_HABITS)
         return _Trial(rules, verdict.overwritten, verdict.wrong_dtypes)
+
+    def _judged(self, case: Case, declaration: Declaration) -> Verdict:
+        precision = declaration.precision
+        return judge(
+            self._kernel, case.prepared(), self._device, precision, declaration=declaration
+        )
 
     def _candidates(
         self, case: Case, rule: Rule, current: Declaration, merit: _Merit
@@ -215,6 +215,19 @@ class _Search:
             if name not in current.leaves_open
             and (kind.decides is None) == whole_call
             and OpenInputs(prepared, [name]).names
+            and not (whole_call and self._fails_without(name, case, current))
         ]
         for name in sorted(names, key=merit, reverse=True) if len(names) > 1 else names:
             yield current.updated(leaves_open=[*current.leaves_open, name])
+
+    def _fails_without(self, kind: str, case: Case, declaration: Declaration) -> bool:
+        """Whether the case has that kind of input only by chance."""
+        if self._results[case].status != "failed" or case.is_huge:
+            return False
+        usual = case.space.baseline
+        for name in case.non_defaults:
+            other = case.changed(**{name: usual[name]})
+            if other and not OpenInputs(other.prepared(), [kind]).whole_call:
+                found = {finding.rule for finding in self._judged(other, declaration).findings}
+                return bool(found & self.trial(case, declaration).rules - set(_HABITS))
+        return False

@@ -143,7 +143,10 @@ class Comparer:
             is_same = _are_alike(ours, theirs, oracle.expected(name), we | they, share)
         if not is_same:
             return Match.DIFFERENT if they.any() else Match.HIDDEN
-        return Match.WEAK if we.any() and is_lost(ours[we]).mean() >= 0.5 else Match.SAME
+        if not we.any():  # Only its RMS error failed.
+            error = np.nan_to_num(abs(ours - right), posinf=0)
+            we = error >= error.max() / 2
+        return Match.WEAK if is_lost(ours[we]).mean() >= 0.5 else Match.SAME
 
     def _with_workaround(self, fault: Fault, symptom: Symptom) -> Match:
         assert fault.workaround is not None

@@ -54,7 +54,13 @@ def valid(c: Choice) -> bool:
 
 def cost(c: Choice) -> int:
     per_query = c["keys"] + (c["rules"] or c["heads"]) * (c["rule_width"] + c["selection"])
-    return c["batch"] * (c["heads"] * c["length"] * per_query + c["keys"] * c["width"])
+    inner = c["heads"] * (c["depth"] + c["rule_width"])
+    outer = c["width"] + c["key_width"] + c["out"]
+    rows = c["batch"] * (c["length"] + c["keys"])
+    return (
+        c["batch"] * c["heads"] * c["length"] * per_query
+        + (rows * (inner + outer) + inner * outer) // 4
+    )
 
 
 FACTORS = {

@@ -93,7 +93,7 @@ CASES = _activations.cases(
         *(
             Fault(
                 f"activation-overflow:backward-{variety}",
-                f"The derivative multiplies 0 by a power of x that overflows {variety}. Clamp x.",
+                "The derivative multiplies 0 by a power of x that overflows. Clamp x.",
                 gradient=unguarded_gradient(narrow=variety == "float16"),
             )
             for variety in ("float32", "float16")
