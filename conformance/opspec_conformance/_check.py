@@ -75,6 +75,7 @@ def check(
         seed: Changes the data of every case.
         cases: Ids of cases to run, in place of the level's.
         isolate: Whether to run the kernel in another process, so that a crash costs one case.
+            That process imports modules afresh, and so sees nothing that you have set in them.
         timeout: With `isolate`, the seconds that one case may take.
         expect: A file of known failures and declines, as for `opspec conform --expect`.
     """

@@ -37,6 +37,8 @@ class Declaration:
     leaves_open: Sequence[str] = ()
     is_written: bool = field(default=False, compare=False)
     """Whether it comes from `declare`, and not only from arguments and flags."""
+    insists_on_gradients: bool = field(default=False, compare=False)
+    """Whether `declare` was given `gradients=True`, which is otherwise only assumed."""
 
     @property
     def is_shown(self) -> bool:
@@ -93,7 +95,8 @@ def declare(
         fixed: Options that have one value in every case, which the function need not take, or
             one of a list of values.
         sizes: The values of some sizes, in place of the suite's. `opspec show OP` names them.
-        gradients: False for a function that has only a forward pass.
+        gradients: False for a function that has only a forward pass. With True, it may not
+            decline them all.
         backward: As for `opspec.Kernel`. Without it, gradients come from autograd.
         precision: "strict", the default, or "relaxed".
         overwrites: The inputs that it may destroy, by the contract's names, and "cotangent".
@@ -116,10 +119,13 @@ def declare(
         "leaves_open": leaves_open,
     }
     Declaration().updated(**given)  # A mistake raises here, at the line that has it.
+    if dtypes is not None and not dtypes:
+        raise ValueError(f"dtypes is {dtypes!r}. Name at least one, or leave it out.")
 
     def decorate(kernel: Any) -> Any:
         function = kernel.function if isinstance(kernel, Kernel) else kernel
         declared = replace(declaration_of(function).updated(**given), is_written=True)
+        declared = replace(declared, insists_on_gradients=True) if gradients else declared
         if not isinstance(kernel, Kernel):
             return _declared_copy(function, declared)
         if op not in (None, kernel.op):

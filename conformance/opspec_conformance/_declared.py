@@ -19,6 +19,7 @@ from opspec_conformance._declaration import COTANGENT, Declaration, declaration_
 from opspec_conformance._judge.execution import has_gradients
 from opspec_conformance._oracles.inputs import gradient_name
 from opspec_conformance._report import text
+from opspec_conformance._report.coverage import Promise
 from opspec_conformance._tolerances.formats import FORMATS, TESTED_DTYPES
 
 
@@ -73,6 +74,12 @@ def bind(kernel: Kernel, contract: Contract, adapter: Framework, backend: str) -
 def default_dtypes(kernel: Kernel) -> Sequence[str]:
     declared = declaration_of(kernel.function).dtypes
     return [d for d in (TESTED_DTYPES if declared is None else declared) if d in kernel.dtypes]
+
+
+def promise_of(kernel: Kernel) -> Promise:
+    declaration = declaration_of(kernel.function)
+    dtypes = declaration.dtypes if declaration.is_written else None
+    return Promise(tuple(dtypes or ()), declaration.gradients and declaration.insists_on_gradients)
 
 
 def cases_for(kernel: BoundKernel, dtypes: Sequence[str], level: str, seed: int) -> list[Case]:

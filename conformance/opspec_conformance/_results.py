@@ -87,6 +87,8 @@ class Result:
     """The worst element's error over its tolerance."""
     gradients: bool = False
     """Whether any gradient was judged."""
+    is_trivial: bool = False
+    """Whether it passed with nothing to compute: on an empty input, or by refusing a bad one."""
     printed: str = ""
     """The end of what the kernel printed, if it did not pass."""
     resolutions: dict[str, float] = field(default_factory=dict, hash=False)

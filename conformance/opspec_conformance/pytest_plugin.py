@@ -8,6 +8,7 @@
 This module has no entry point, so pytest loads it only for a project that imports it.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -66,16 +67,21 @@ def backend_tests(
             f"{name} has no kernel for ops={ops}, dtypes={dtypes} and device={device}."
         )
     diagnosed: set[Subject] = set()
-    skipped: set[tuple[Subject, str]] = set()
+
+    @functools.cache
+    def judges_anything() -> bool:
+        """Other items may go to other processes, so this tries them all until one is judged."""
+        pairs = ((subject, case.id) for case, suited in plan for subject in suited)
+        results = (case_worker.run(*pair, is_replay=False) for pair in pairs)
+        return any(r.status not in ("declined", "unjudged") and not r.is_trivial for r in results)
 
     @pytest.mark.parametrize(("subject", "case"), items)
     def test(subject: Subject, case: str) -> None:
         result = case_worker.run(subject, case, is_replay=True)
         if result.status in ("declined", "unjudged"):
-            skipped.add((subject, case))
             why = text.printable(f"{result.status}: {result.note}")
-            if len(skipped) == len(items):
-                pytest.fail(f"No case of {name} was judged. The last was {why}", pytrace=False)
+            if not judges_anything():
+                pytest.fail(f"No case of {name} is judged. This one is {why}", pytrace=False)
             pytest.skip(why)
         if not result.is_failure:
             return

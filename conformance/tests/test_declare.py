@@ -280,3 +280,56 @@ def test_a_reference_of_ones_own_reads_the_declaration_too():
     assert {result.dtype for result in report.results} == {"bfloat16"}
     assert 'overwrites=["x"]' in str(report)
     assert not check_against(lambda x: x * 2, double, example, level="quick").ok
+
+
+def only_float32(x):
+    if x.dtype != np.float32:
+        raise NotImplementedError("float32 only")
+    return softmax(x)
+
+
+def test_a_dtype_may_be_declined_unless_it_is_declared():
+    both = ["float32", "float16"]
+    report = check("softmax", only_float32, dtypes=both, level="quick")
+    assert report.ok
+    assert "only_float32 in float16: NotImplementedError: float32 only." in report.untested
+    report = check(declare(op="softmax", dtypes=both)(only_float32), level="quick")
+    assert not report.ok
+    assert "declares float16, and none was judged" in str(report)
+
+
+def test_declared_gradients_may_not_all_be_declined():
+    class NoBackward(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.softmax(-1)
+
+    def kernel(x):
+        return NoBackward.apply(x)
+
+    assert check("softmax", kernel, framework="torch", **QUICK).ok
+    report = check(declare(op="softmax", framework="torch", gradients=True)(kernel), **QUICK)
+    assert not report.ok
+    assert "declares gradients, and none was judged" in str(report)
+
+
+def test_the_offered_dtype_spoils_no_case_that_passed():
+    def llama(x, weight, eps=1e-6):
+        wide = x.float()
+        return weight * (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
+
+    how = {"framework": "torch", "dtypes": ["bfloat16"], "level": "quick"}
+    report = check("rms_norm", llama, **how)
+    assert 'result_dtypes={"y": "weight"}' in str(report)
+    assert check(pasted(report, llama), **how).ok
+
+
+def test_a_write_to_a_leaf_is_cured_without_giving_up_gradients():
+    def swiglu(gate, up):
+        return torch.nn.functional.silu(gate, inplace=True).mul_(up)
+
+    report = check("swiglu", swiglu, framework="torch", **QUICK)
+    assert "gradients=False" not in str(report)
+    cured = check(pasted(report, swiglu), **QUICK)
+    assert cured.ok
+    assert any(result.gradients for result in cured.results)

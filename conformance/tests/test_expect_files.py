@@ -1,5 +1,7 @@
 """An `--expect` file, as people save one."""
 
+from dataclasses import replace
+
 import pytest
 
 from opspec_conformance import Result
@@ -45,6 +47,11 @@ def statuses(tmp_path):
 )
 def test_forms_that_mean_the_same(statuses, content):
     assert statuses(content) == ["expected", "declined", "passed"]
+
+
+def test_a_line_from_before_not_implemented_was_a_decline_still_holds(statuses):
+    declined = replace(result(6, "declined"), note="NotImplementedError: too wide")
+    assert statuses("failed softmax/float32/width=6", [declined]) == ["declined"]
 
 
 def test_a_decline_does_not_excuse_a_failure_or_the_reverse(statuses):

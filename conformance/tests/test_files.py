@@ -101,6 +101,58 @@ def test_a_file_that_declines_everything_is_no_pass_beside_another(installation)
     assert "Not all judged" in output
 
 
+SHY = """
+import numpy as np
+from opspec import Kernel
+from opspec_conformance import declare
+from good import softmax
+
+def stub(x):
+    raise NotImplementedError("no CUDA")
+
+@declare(op="softmax", dtypes=["float32"])
+def only_empty(x):
+    return stub(x) if x.size else x.copy()
+
+def on(device, function):
+    return Kernel("softmax", function, framework="numpy", devices=[device], dtypes=["float32"])
+
+listed = [on("cpu", softmax), on("cpu", stub)]
+on_gpu = on("cuda", softmax)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("listed", "No value of stub was judged: NotImplementedError: no CUDA."),
+        ("only_empty", "No value of only_empty was judged"),
+        ("on_gpu", "has no kernel for this machine's devices"),
+    ],
+)
+def test_every_kernel_that_is_named_must_have_values_judged(installation, name, said):
+    write(installation, {"good.py": GOOD, "shy.py": SHY})
+    empty = ["--case", "softmax/float32/rows=0", "--junit", "out.xml"]
+    status, output, _ = run(installation, "good.py:softmax", f"shy.py:{name}", *CASE, *empty)
+    assert status == 1
+    assert said in output
+    assert 'errors="1"' in (installation.folder / "out.xml").read_text()
+
+
+def test_a_kernel_that_declines_everything_fails_in_whichever_items_pytest_runs(installation):
+    test = """
+        from opspec_conformance.pytest_plugin import backend_tests
+        from shy import only_empty
+        test_it = backend_tests(only_empty, level="quick")
+    """
+    write(installation, {"good.py": GOOD, "shy.py": SHY, "test_k.py": test})
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "plain"]
+    where = {"cwd": installation.folder, "env": installation.environment}
+    done = subprocess.run(command, **where, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "is judged. This one is declined: NotImplementedError: no CUDA" in done.stdout
+
+
 def test_the_command_and_pytest_read_one_declaration(installation):
     test = """
         from opspec_conformance.pytest_plugin import backend_tests

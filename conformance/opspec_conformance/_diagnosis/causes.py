@@ -99,7 +99,8 @@ def find_causes(results: Mapping[Case, Result]) -> list[Cause]:
     """Group the failures among one kernel's results by their findings alone. This runs nothing."""
     grouper = Grouper(results)
     causes, symptoms = _owed_to_contract(grouper)
-    return sorted(causes + [_cause(group, grouper) for group in grouper.split(symptoms)], key=harm)
+    causes += [_cause(group, grouper, symptoms) for group in grouper.split(symptoms)]
+    return sorted(causes, key=harm)
 
 
 def can_be_diagnosed(result: Result) -> bool:
@@ -116,7 +117,7 @@ def diagnose(kernel: BoundKernel, device: str, results: Mapping[Case, Result]) -
     causes += [_cause(group, grouper) for group in grouper.split(lost)]
     named, unnamed = FaultSearch(rerun, grouper).explain([s for s in symptoms if s not in lost])
     for fault, own, remarks in named:
-        cause = _cause(grouper.whole(own), grouper, is_named=True)
+        cause = _cause(grouper.whole(own), grouper, unnamed, is_named=True)
         cause = replace(
             cause,
             suggestion=Suggestion(fault.name.partition(":")[0], fault.mistake, fault.is_convention),
@@ -126,7 +127,7 @@ def diagnose(kernel: BoundKernel, device: str, results: Mapping[Case, Result]) -
         )
         causes.append(cause)
     for group in grouper.split(rerun.regraded(unnamed)):
-        cause, smallest = _cause(group, grouper), _smallest(group.symptoms)
+        cause, smallest = _cause(group, grouper, unnamed), _smallest(group.symptoms)
         alike = [s for s in group.symptoms if s.grade == smallest.grade and s is not smallest]
         sample = [smallest, *spread(cheapest(alike), _MOST_LISTED)] if smallest.is_gross else []
         cause = replace(
@@ -153,7 +154,9 @@ def _owed_to_contract(grouper: Grouper) -> tuple[list[Cause], list[Symptom]]:
     return [cause], [symptom for symptom in symptoms if symptom not in owed]
 
 
-def _cause(group: Group, grouper: Grouper, is_named: bool = False) -> Cause:
+def _cause(
+    group: Group, grouper: Grouper, unexplained: Sequence[Symptom] = (), is_named: bool = False
+) -> Cause:
     smallest = _smallest(group.symptoms, is_named)
     worst = _worst(group.symptoms, smallest)
     gravest = [symptom for symptom in group.symptoms if symptom.is_gross] or group.symptoms
@@ -161,7 +164,7 @@ def _cause(group: Group, grouper: Grouper, is_named: bool = False) -> Cause:
     return Cause(
         _result(smallest, grouper),
         tuple(case.id for case in grouper.results if case in own),
-        grouper.description(group),
+        grouper.description(group, unexplained),
         remarks=() if is_explained else tuple(_not_shown(group.symptoms, smallest, worst)),
         worst=None if worst.case == smallest.case else _result(worst, grouper),
         on_ordinary_input=any(is_ordinary(symptom.case) for symptom in gravest),

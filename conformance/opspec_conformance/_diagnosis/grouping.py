@@ -66,14 +66,22 @@ class Grouper:
 
         return [case for case, result in self.results.items() if is_spared(case, result)]
 
-    def description(self, group: Group) -> str | None:
-        """Its counts are of all the cases that ran, so that a reader can check them."""
+    def description(self, group: Group, unexplained: Sequence[Symptom] = ()) -> str | None:
+        """Its counts are of all the cases that ran, so that a reader can check them.
+
+        An `unexplained` symptom like the group's, in a case without its traits, may have the same
+        cause. The traits are then not the only ones.
+        """
         failing = set(group.cases)
         others = [case for case in self.having(group.traits, self.results) if case not in failing]
         if group.traits:
             some = f"{len(failing)} of the {len(failing) + len(others)} such cases"
             traits = ", ".join(trait.text for trait in group.traits)
-            return f"only {traits} ({some if others else 'every such case'})"
+            said = f"{traits} ({some if others else 'every such case'})"
+            first = group.symptoms[0]
+            alike = [s.case for s in unexplained if s.is_gross and _sort(s) == _sort(first)]
+            is_alone = len(self.having(group.traits, alike)) == len(alike)
+            return f"only {said}" if is_alone else f"{said}, among others"
         if len(failing) == 1 or group.passing:
             return None
         if not others:
@@ -87,7 +95,7 @@ class Grouper:
     def split(self, symptoms: Iterable[Symptom]) -> list[Group]:
         alike: dict[tuple[str, Grade | None, bool], list[Symptom]] = defaultdict(list)
         for each in symptoms:
-            alike[kind(each.lead), each.grade, each.is_gross and each.is_of_gradient].append(each)
+            alike[_sort(each)].append(each)
         groups: list[Group] = []
         for key in sorted(alike, key=lambda key: (key[1] or 0, key[2])):
             if key[1] is None:
@@ -147,6 +155,10 @@ class Grouper:
 
     def having(self, traits: Sequence[Trait], cases: Iterable[Case]) -> list[Case]:
         return [case for case in cases if all(t.holds(self.facts[case]) for t in traits)]
+
+
+def _sort(symptom: Symptom) -> tuple[str, Grade | None, bool]:
+    return kind(symptom.lead), symptom.grade, symptom.is_gross and symptom.is_of_gradient
 
 
 def _may_follow(symptom: Symptom, group: Group, alike: Sequence[Symptom]) -> bool:

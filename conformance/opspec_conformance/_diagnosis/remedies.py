@@ -9,6 +9,7 @@ from opspec._kernels.bound import BoundKernel
 from opspec_conformance._cases.case import Case
 from opspec_conformance._declaration import Declaration, declaration_of
 from opspec_conformance._diagnosis.causes import Cause
+from opspec_conformance._diagnosis.symptoms import CHEAP
 from opspec_conformance._judge.judge import Verdict, judge
 from opspec_conformance._judge.open_inputs import OpenInputs
 from opspec_conformance._results import UNJUDGED_RULES, VALUE_RULES, Result, Rule
@@ -49,6 +50,13 @@ def with_remedy(
     remarked, retyped = list(causes), []
     for index, cause in sorted(enumerate(causes), key=lambda item: _rank(item[1])):
         own = [cases[case] for case in cause.cases]
+        if _rule(cause) == Rule.RAISED and current.overwrites != declared.overwrites:
+            # Autograd refuses a write to a leaf, which a declared input is not.
+            writing = declared.updated(overwrites=current.overwrites)
+            if not any(Rule.RAISED in search.trial(case, writing).rules for case in own):
+                remarks = (*cause.remarks, _remark(Rule.RAISED, writing, declared))
+                remarked[index] = replace(cause, remarks=remarks)
+                continue
         # Each from the author's own declaration, so that its remark holds only what it needs.
         if (cured := search.cure(own, _rule(cause), declared, current.leaves_open)) is None:
             continue
@@ -187,13 +195,31 @@ class _Search:
 
     def _with_its_dtypes(self, case: Case, current: Declaration) -> Iterator[Declaration]:
         arrays = case.prepared().inputs.call.arrays
-        data = next((path for path, info in arrays.items() if info.dtype == case.dtype), case.dtype)
         while wrong := self.trial(case, current).wrong_dtypes:
             if wrong.keys() & current.result_dtypes.keys():
                 return
-            dtypes = {name: data if to == case.dtype else to for name, to in wrong.items()}
-            current = current.updated(result_dtypes=dtypes)
+            for name, dtype in wrong.items():
+                # An input's dtype may hold in every case, where this case's own would not.
+                inputs = [path for path, info in arrays.items() if info.dtype == dtype]
+                ways = (current.updated(result_dtypes={name: way}) for way in (*inputs, dtype))
+                if (found := next(filter(self._keeps_passes, ways), None)) is None:
+                    return
+                current = found
         yield current
+
+    def _keeps_passes(self, declaration: Declaration) -> bool:
+        """Whether the cases that had the right dtypes still do."""
+        right = (
+            case.prepared()
+            for case, result in self._results.items()
+            if result.share is not None and case.cost <= CHEAP and not case.is_huge
+        )
+        own = declaration_of(self._kernel.kernel.function).result_dtypes
+        return all(
+            case.with_result_dtypes(own).inputs.outputs
+            == case.with_result_dtypes(declaration.result_dtypes).inputs.outputs
+            for case in right
+        )
 
     def _without_dtype(self, case: Case, current: Declaration) -> Iterator[Declaration]:
         """If it raises on all of one dtype's cases that are not empty."""

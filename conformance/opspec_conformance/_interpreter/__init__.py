@@ -15,6 +15,9 @@ import importlib.util
 import os
 import sys
 
+NOT_INTERPRETED = (
+    "in Triton's interpreter: races, TF32, and all of an autotuner's configurations but the first."
+)
 _VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 
 

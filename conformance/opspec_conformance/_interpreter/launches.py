@@ -1,6 +1,6 @@
 """A launch: its arguments, its errors, and how much work it may be.
 
-Work is counted and never timed, so that every machine declines the same launches.
+Work is counted and never timed, so that every machine stops the same launches.
 """
 
 import inspect
@@ -16,6 +16,7 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorH
 from triton.runtime.jit import _normalize_ty
 
 from opspec_conformance._interpreter.handles import Method, handle_of, tensor_of, wrap
+from opspec_conformance._judge.errors import Unaffordable
 
 MOST_STEPS = 100_000
 """A step makes one array, and takes 20 to 40 microseconds."""
@@ -44,8 +45,8 @@ class _Work:
         self.started += 1
         self.spend(1)
 
-    def _too_large(self) -> NotImplementedError:
-        return NotImplementedError(
+    def _too_large(self) -> Unaffordable:
+        return Unaffordable(
             f"the launch of {self.kernel} is too large to interpret: it has over "
             f"{MOST_STEPS:,} operations, or never ends"
         )

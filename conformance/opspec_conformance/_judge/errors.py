@@ -45,6 +45,10 @@ class Declined(Exception):
     """The kernel turns out not to take the call."""
 
 
+class Unaffordable(NotImplementedError):
+    """The suite has stopped a kernel that it cannot afford to run, which is no decline."""
+
+
 def cut(text: str, length: int = _LONGEST_MESSAGE) -> str:
     """`text` without its middle, if it is too long."""
     half = length // 2
@@ -82,6 +86,8 @@ def declining() -> Iterator[None]:
     except InputRefused as error:
         if not isinstance(cause := error.__cause__, NotImplementedError):
             raise
+        if isinstance(cause, Unaffordable):
+            raise cause from None
         said = cut(str(cause).strip().partition("\n")[0], 200)
         raise Declined(f"NotImplementedError: {said}" if said else "NotImplementedError") from None
 

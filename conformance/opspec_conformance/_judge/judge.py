@@ -13,6 +13,7 @@ from opspec_conformance._judge.errors import (
     Declined,
     InputRefused,
     KernelError,
+    Unaffordable,
     WrongDtype,
     declining,
     watching_device,
@@ -79,7 +80,12 @@ class Verdict:
             gaps=tuple(dict.fromkeys(self.gaps)),
             share=self.error_ratio,
             gradients=bool(self.needs),
+            is_trivial=self.status == "passed" and (self.error_ratio is None or self._is_empty),
         )
+
+    @property
+    def _is_empty(self) -> bool:
+        return any(info.size == 0 for info in self.case.inputs.call.arrays.values())
 
     def leave_unjudged(self, why: str, is_left_open: bool = False) -> None:
         self.unjudged, self.note, self.is_left_open = True, why, is_left_open
@@ -112,6 +118,8 @@ def judge(
             _Judge(verdict, precision, declaration, left_open).run(only_once)
     except Declined as reason:
         return Verdict(kernel, case, device, declined=True, note=str(reason))
+    except Unaffordable as reason:
+        verdict.leave_unjudged(str(reason))
     except KernelError as error:
         may_raise = case.checks.may_raise
         verdict.wrong_dtypes = error.dtypes if isinstance(error, WrongDtype) else {}

@@ -11,9 +11,9 @@ from typing import Any
 from opspec._dispatch import registry
 from opspec_conformance._diagnosis.causes import Cause, harm
 from opspec_conformance._diagnosis.remedies import Remedy
-from opspec_conformance._report import files, html, junit, text
+from opspec_conformance._report import coverage, files, html, junit, text
 from opspec_conformance._report.environment import environment, imported_packages
-from opspec_conformance._results import AGAINST, Result, Rule, Timing
+from opspec_conformance._results import AGAINST, Result, Rule, Timing, by_subject
 from opspec_conformance._tolerances import rules
 
 FORMAT = 1
@@ -47,11 +47,14 @@ class Report:
         versions: Mapping[str, int] | None = None,
         remedies: Callable[[], Sequence[Remedy]] = lambda: (),
         packages: Callable[[], Mapping[str, str]] = imported_packages,
+        promises: coverage.Promises | None = None,
     ) -> None:
         self.notes, self.timings = (*notes, *text.resolutions(results)), tuple(timings)
         self._devices = devices or {}
         self.results = tuple(results)
-        self.untested = (*untested, *_left_out(self.results))
+        declined = coverage.declined_dtypes(results, promises or {})
+        self.untested = (*untested, *declined, *_left_out(self.results))
+        self._shortfalls = tuple(coverage.shortfalls(results, promises or {}))
         self._find_remedies, self._packages = remedies, packages
         self._advice, self._scenarios = advice, scenarios or {}
         self.errors, self._versions = tuple(errors), versions
@@ -64,26 +67,12 @@ class Report:
     @property
     def ran(self) -> bool:
         """Whether anything was judged."""
-        return any(result.status not in ("declined", "unjudged") for result in self.results)
+        return any(map(coverage.any_judged, by_subject(self.results).values()))
 
     @property
     def ok(self) -> bool:
         """Whether something was judged, of every kernel that ran, and all of it conforms."""
-        return self.ran and not (self.failures or self.errors or self._has_unjudged_kernel)
-
-    @property
-    def _has_unjudged_kernel(self) -> bool:
-        """A backend's kernel may decline every case. One that the user named in a file may not."""
-        groups = defaultdict(list)
-        for result in self.results:
-            is_named = result.case.startswith(AGAINST) or result.backend.endswith(
-                f".py:{result.kernel}"
-            )
-            groups[result.subject, is_named].append(result.status)
-        return any(
-            set(statuses) <= {"declined", "unjudged"} and (is_named or "unjudged" in statuses)
-            for (_, is_named), statuses in groups.items()
-        )
+        return self.ran and not (self.failures or self.errors or self._shortfalls)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -104,7 +93,7 @@ class Report:
         counts = Counter(result.status for result in self.results)
         tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
         verdict = "Conforms" if self.ok else "Does not conform" if self.ran else "Nothing ran"
-        if self._has_unjudged_kernel and not self.failures:
+        if self._shortfalls and not self.failures:
             verdict = "Not all judged" if self.ran else "Not judged"
         if self.errors and self.ran and not self.failures:
             verdict = "Incomplete"
@@ -117,6 +106,7 @@ class Report:
         parts = [text.cause(cause, self._replay(cause.smallest)) for cause in self.causes]
         parts += map(_offer, self._remedies)
         parts += [text.paragraph(f"Error: {error}") for error in self.errors]
+        parts += map(text.paragraph, self._shortfalls)
         notes = list(map(text.paragraph, self._notes_and_timings()))
         shown = self.untested[:most_untested]
         notes += [text.paragraph(f"Not tested: {what}") for what in shown]
@@ -124,7 +114,7 @@ class Report:
             notes.append(f"Not tested: {rest} more, which --verbose lists.")
         if self.failures and self._advice and not self._remedies:
             notes.append(text.paragraph(self._advice))
-        if not self.ran or self._has_unjudged_kernel:
+        if not (self.ran or self._shortfalls):
             declines = (result.note for result in self.results if result.status == "declined")
             reasons = Counter(declines).most_common(3)
             notes += [text.paragraph(f"Declined {n} times: {reason}") for reason, n in reasons]
@@ -150,6 +140,7 @@ class Report:
                 **({"scenarios": self._scenarios} if self._scenarios else {}),
             },
             "errors": self.errors,
+            "shortfalls": self._shortfalls,
             "untested": self.untested,
             "notes": self.notes,
             "timings": [asdict(timing) for timing in self.timings],
@@ -160,14 +151,15 @@ class Report:
         return json.dumps(_spelled_out(document), indent=1, allow_nan=False) + "\n"
 
     def to_junit(self) -> str:
-        return junit.to_junit(self.results, self.causes, self.errors, self.notes, self._replay)
+        errors = (*self.errors, *self._shortfalls)
+        return junit.to_junit(self.results, self.causes, errors, self.notes, self._replay)
 
     def to_html(self) -> str:
         """One self-contained page."""
         return files.render(
             "report.html",
             report=self,
-            notes=[*map(_offer, self._remedies), *self._notes_and_timings()],
+            notes=[*self._shortfalls, *map(_offer, self._remedies), *self._notes_and_timings()],
             settings=self._settings | self._devices,
             environment=environment(self._packages()),
             data=html.page_data(self.results, self.causes, self._replay),

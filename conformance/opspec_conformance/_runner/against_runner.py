@@ -16,6 +16,7 @@ from opspec_conformance._against.options import Options
 from opspec_conformance._against.run import Example, Run
 from opspec_conformance._against.variations import Variation
 from opspec_conformance._diagnosis.causes import Cause
+from opspec_conformance._interpreter import NOT_INTERPRETED
 from opspec_conformance._report.report import Report
 from opspec_conformance._results import LOST, Finding, Result, Rule, Timing
 from opspec_conformance._runner import modules, problem_loading
@@ -96,6 +97,7 @@ class AgainstRunner:
                 self.interruption = interruption
                 self.errors.append(interrupted(done, len(self._pairs), "problems"))
                 break
+        self.untested += [NOT_INTERPRETED] if self._interpret else []
         return self._report()
 
     def _run_pair(self, kernel: Source, problem: Source) -> None:

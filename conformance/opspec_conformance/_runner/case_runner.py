@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from opspec_conformance._interpreter import NOT_INTERPRETED
 from opspec_conformance._report.report import Report
 from opspec_conformance._runner import case_worker
 from opspec_conformance._runner.case_worker import Survey
@@ -13,6 +14,7 @@ from opspec_conformance._runner.kernel_runner import QUERY_TIMEOUT, KernelRunner
 from opspec_conformance._runner.processes import WorkerProcess
 from opspec_conformance._runner.runner import Progress
 from opspec_conformance._runner.selection import Capabilities, Selection, Subject
+from opspec_conformance._runner.user_file import names_a_file
 
 
 class CaseRunner(KernelRunner):
@@ -44,6 +46,7 @@ class CaseRunner(KernelRunner):
         for what, kernels in self._lacking.items():
             names = ", ".join(dict.fromkeys(kernels))
             self.untested.append(what if len(self.results) == 1 else f"in {names}, {what}")
+        self.untested += [NOT_INTERPRETED] if self.selection.interpret else []
         self._check_device()
 
     async def _load(self, backends: Sequence[str]) -> dict[Subject, Capabilities]:
@@ -56,12 +59,14 @@ class CaseRunner(KernelRunner):
             subjects |= (chosen := self.selection.among(found.subjects))
             self._devices |= set(found.devices)
             for subject in (s for s in chosen if s in found.remarks):
-                notes, untested = found.remarks[subject]
+                notes, untested, self.promises[subject] = found.remarks[subject]
                 self.notes += notes
                 for what in untested:
                     self._lacking[what].append(subject.kernel)
             if found.problem and (found.is_broken or self.selection.names_backends):
                 self.errors.append(found.problem)
+            elif names_a_file(backend) and not found.subjects:
+                self.errors.append(f"{backend} has no kernel for this machine's devices.")
             elif not chosen:
                 no_kernel = f"{backend} has no kernel for this selection."
                 self.untested.append(found.problem or no_kernel)

@@ -15,6 +15,7 @@ from opspec_conformance._diagnosis.remedies import Remedy, with_remedy
 from opspec_conformance._judge.errors import late_error
 from opspec_conformance._judge.graphs import graph_kinds
 from opspec_conformance._judge.judge import judge
+from opspec_conformance._report.coverage import Promise
 from opspec_conformance._results import Result
 from opspec_conformance._runner.selection import Capabilities, Subject
 from opspec_conformance._runner.user_file import FileOptions, kernels_in, names_a_file
@@ -43,6 +44,7 @@ class Remarks(NamedTuple):
 
     notes: Sequence[str]
     untested: Sequence[str]
+    promise: Promise
 
 
 _options = FileOptions()
@@ -108,7 +110,7 @@ def _remarks(bound: BoundKernel) -> Remarks:
             f"calls of {bound.label} outside its declaration. Dispatch does not read that, and "
             "sends the kernel whatever it does not decline."
         )
-    return Remarks(list(_declared.notes(bound)), untested)
+    return Remarks(list(_declared.notes(bound)), untested, _declared.promise_of(bound.kernel))
 
 
 def _kernels(backend: str) -> Sequence[BoundKernel]:

@@ -33,6 +33,9 @@ class _Entry:
     case: str
 
     def expects(self, result: Result) -> bool:
+        # Older files list a `NotImplementedError` as a failure.
+        if self.outcome == "failed" and "NotImplementedError" in (result.note or ""):
+            return True
         return _outcome(result) is not None and self.outcome in (None, _outcome(result))
 
 

@@ -77,6 +77,9 @@ class InProcessRun:
             remedies=lambda: list(filter(None, diagnosis()[1:])),
             errors=[] if blames_contract else self.errors,
             untested=[*self.untested, *_untested(kernel, results)],
+            promises={
+                result.subject: _declared.promise_of(kernel.kernel) for result in results[:1]
+            },
             notes=list(_declared.notes(kernel)),
             devices={} if device == "cpu" else {device: kernel.framework.device_name(device)},
             **self.details,

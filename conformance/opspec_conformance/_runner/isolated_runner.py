@@ -6,6 +6,7 @@ from functools import partial
 import cloudpickle
 
 from opspec import Contract, Framework, Kernel
+from opspec_conformance import _declared
 from opspec_conformance._cases.case import Case
 from opspec_conformance._runner import case_worker
 from opspec_conformance._runner.expectations import Expectations
@@ -38,6 +39,7 @@ class IsolatedRunner(KernelRunner):
         setup = partial(case_worker.adopt, subject.backend, partial(cloudpickle.loads, parcel))
         super().__init__(timeout, lambda *_: None, expected, setup, 1, is_replay)
         self._subject, self._chosen = subject, cases
+        self.promises[subject] = _declared.promise_of(kernel)
 
     async def work(self) -> None:
         if problem := (await survey(self.workers[0], self._subject.backend)).problem:

@@ -30,7 +30,9 @@ async def survey(worker: WorkerProcess, backend: str) -> Survey:
     """Load a backend in `worker`. A failure becomes the survey's problem."""
     try:
         return await worker.load(case_worker.survey, backend)
-    except (WorkerError, ValueError) as error:
+    except WorkerError as error:
+        cause = "\n".join([str(error), worker.printed()]).strip()
+    except ValueError as error:
         cause = str(error)
     except Exception as error:  # From the adapter, or from the user's file.
         cause = f"{type(error).__name__}: {error}"

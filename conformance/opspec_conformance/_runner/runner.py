@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from opspec_conformance._cases.case import Case
 from opspec_conformance._diagnosis.causes import Cause
 from opspec_conformance._diagnosis.remedies import Remedy
+from opspec_conformance._report.coverage import Promise
 from opspec_conformance._report.report import Report
 from opspec_conformance._results import Finding, Result, Rule, Status, by_subject
 from opspec_conformance._runner.expectations import Expectations
@@ -49,6 +50,7 @@ class Runner(ABC, Generic[Job]):
         """Each subject's crashes and timeouts since it last gave an answer."""
         self.diagnosed: dict[Subject, list[Cause]] = {}
         self.remedies: list[Remedy] = []
+        self.promises: dict[tuple[str, str, str, str], Promise] = {}
         self.errors: list[str] = []
         self.untested: list[str] = []
         self.notes: list[str] = []
@@ -100,6 +102,7 @@ class Runner(ABC, Generic[Job]):
             causes=lambda: causes,
             remedies=lambda: self.remedies,
             packages=lambda: self.packages,
+            promises=self.promises,
             untested=self.untested,
             notes=self.notes,
             errors=self.errors,

@@ -98,7 +98,9 @@ def _check_distinct(kernels: Sequence[BoundKernel]) -> None:
 def _imported(path: Path) -> ModuleType:
     try:
         return modules.imported(path)
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # Such as an exit, or pytest's skip.
         frames = outside_frames(error)
         own = [frame for frame in frames if frame.filename == str(path)]
         places = [(frame.filename, frame.lineno) for frame in (*own[-1:], *frames[-1:])]
