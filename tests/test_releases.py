@@ -1,6 +1,7 @@
 """What each release promised, as frozen in `releases/`. Those files never change."""
 
 import ast
+import inspect
 import pickle
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import numpy as np
 import paddle
 import pytest
 import torch
+
+import opspec_conformance
 
 TESTS = Path(__file__).parent
 each_release = pytest.mark.parametrize(
@@ -76,6 +79,9 @@ def test_every_released_name_parameter_and_flag_is_still_there(release):
         f"opspec_conformance.check changed {p}" for p in ("framework", "gradients")
     }
     assert set(breaks(*listings)) <= follow_declaration
+    for name in ("framework", "gradients"):
+        parameter = inspect.signature(opspec_conformance.check).parameters[name]
+        assert (parameter.kind, parameter.default) == (parameter.KEYWORD_ONLY, None)
 
 
 @pytest.mark.parametrize(

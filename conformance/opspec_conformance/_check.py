@@ -22,7 +22,7 @@ from opspec_conformance._judge.judge import judge
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._report import text
 from opspec_conformance._report.report import Report
-from opspec_conformance._results import Rule
+from opspec_conformance._results import FROM_PYTHON, Rule
 from opspec_conformance._runner.expectations import Expectations
 from opspec_conformance._runner.in_process import InProcessRun
 from opspec_conformance._runner.isolated_runner import IsolatedRunner
@@ -31,7 +31,6 @@ from opspec_conformance._self_check import contract_mistakes, reference_kernel, 
 from opspec_conformance._tolerances.formats import FORMATS
 
 LARGEST_INPUT = 2**26
-BACKEND = "check"
 
 
 def check(
@@ -103,7 +102,7 @@ def check(
         own or registry.contract(kernel.op),
         _adapter(own_adapter or kernel.framework),
     )
-    bound = _declared.bind(kernel, contract, adapter, BACKEND)
+    bound = _declared.bind(kernel, contract, adapter, FROM_PYTHON)
     device = _device(device, kernel, adapter)
     chosen = _chosen(bound, dtypes, level, seed, cases)
     expected = None if expect is None else Expectations(Path(expect), own=own, name="expect=")
@@ -122,7 +121,7 @@ def check(
         return run.report_on(chosen, is_replay=cases is not None)
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise ValueError(f"timeout must be a number of seconds above 0, got {timeout!r}.")
-    subject = Subject(kernel.op, BACKEND, kernel.name, device)
+    subject = Subject(kernel.op, FROM_PYTHON, kernel.name, device)
     how: dict[str, Any] = {"timeout": timeout, "expected": expected, "is_replay": cases is not None}
     runner = IsolatedRunner(kernel, own, own_adapter, subject, chosen, **how)
     runner.untested, runner.errors, runner.notes = untested, errors, list(_declared.notes(bound))
@@ -147,7 +146,9 @@ def assert_conforms(
     op = contract.name
     adapter, arguments, call = prepare(contract, args, options)
     declaration = _declared.declared_by(function).updated(op=op, framework=adapter)
-    bound = _declared.bind(_declared.as_kernel(function, declaration), contract, adapter, BACKEND)
+    bound = _declared.bind(
+        _declared.as_kernel(function, declaration), contract, adapter, FROM_PYTHON
+    )
     results = arrays_of(contract.results(call))
     for name, info in {**call.arrays, **results}.items():
         if info.size > LARGEST_INPUT:

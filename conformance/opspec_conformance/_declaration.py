@@ -137,7 +137,12 @@ def declare(
 
 
 def declaration_of(function: object) -> Declaration:
-    return getattr(function, _ATTRIBUTE, None) or Declaration()
+    """An instance has its class's declaration, but a subclass is other code and does not."""
+    if isinstance(function, functools.partial) and not hasattr(function, _ATTRIBUTE):
+        return declaration_of(function.func)
+    owners = function, getattr(function, "__func__", type(function))
+    found = (getattr(owner, "__dict__", {}).get(_ATTRIBUTE) for owner in owners)
+    return next(filter(None, found), Declaration())
 
 
 def with_declaration(function: Any, declaration: Declaration) -> Callable[..., Any]:
@@ -176,7 +181,8 @@ def _source(value: Any) -> str:
         return json.dumps(value)
     if isinstance(value, np.generic):
         value = value.item()
-    return getattr(value, "__name__", None) or repr(value)
+    name = getattr(value, "__name__", None) or repr(value)
+    return "..." if name == "<lambda>" else name
 
 
 class _Names(tuple[str, ...]):
@@ -222,7 +228,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "dtypes": _dtypes,
     "fixed": _mapping,
     "sizes": _mapping,
-    "gradients": lambda _, given: bool(given),
+    "gradients": _of_type(bool | np.bool_ | int, "True or False"),
     "backward": _of_type(Callable, "a function"),
     "precision": _precision,
     "overwrites": _names,

@@ -11,6 +11,8 @@ Status: TypeAlias = Literal[
 
 AGAINST = "against/"
 """How the id of a case starts, if its reference is the user's own and not a contract."""
+FROM_PYTHON = "check"
+"""The backend of a result of `check` or `check_against`, which know a kernel's name but no file."""
 
 
 class Rule(StrEnum):

@@ -1,5 +1,6 @@
 """`declare`: what each keyword excuses, and that it excuses nothing else."""
 
+import functools
 import json
 import math
 
@@ -333,3 +334,25 @@ def test_a_write_to_a_leaf_is_cured_without_giving_up_gradients():
     cured = check(pasted(report, swiglu), **QUICK)
     assert cured.ok
     assert any(result.gradients for result in cured.results)
+
+
+def test_a_subclass_and_an_explicit_argument_escape_a_declaration():
+    @declare(gradients=False)
+    class Detached(torch.nn.Module):
+        def forward(self, x):
+            return x.detach().exp()
+
+    class Subclass(Detached):
+        pass
+
+    def passes(kernel, **how):
+        return check_against(torch.exp, kernel, (torch.randn(4, 8),), level="quick", **how).ok
+
+    assert passes(Detached())
+    assert not passes(Detached(), gradients=True)
+    assert not passes(Subclass())
+
+
+def test_a_partial_keeps_its_functions_declaration():
+    declared = declare(op="softmax", sizes={"width": np.int64(8)})(lambda x, unused: softmax(x))
+    assert "width=8" in check(functools.partial(declared, unused=1), **QUICK).results[0].case

@@ -54,6 +54,17 @@ def test_a_line_from_before_not_implemented_was_a_decline_still_holds(statuses):
     assert statuses("failed softmax/float32/width=6", [declined]) == ["declined"]
 
 
+def test_a_known_write_to_an_input_does_not_excuse_wrong_values(statuses):
+    writes = replace(result(5, "failed"), findings=(Finding("input changed", "it wrote to x"),))
+    both = replace(writes, findings=(*writes.findings, Finding("element", "wrong")))
+    known = as_expect_file([writes])
+    assert known.endswith("width=5 only=input-changed\n")
+    assert statuses(known, [writes]) == ["expected"]
+    assert statuses(known, [both]) == ["failed"]
+    with pytest.raises(ValueError, match="line 1: .*input-changed"):
+        statuses("softmax/float32/width=5 only=input_changed")
+
+
 def test_a_decline_does_not_excuse_a_failure_or_the_reverse(statuses):
     swapped = "declined softmax/float32/width=5\nfailed softmax/float32/width=6\n"
     assert statuses(swapped) == ["crashed", "failed", "passed"]

@@ -153,6 +153,24 @@ def test_a_kernel_that_declines_everything_fails_in_whichever_items_pytest_runs(
     assert "is judged. This one is declined: NotImplementedError: no CUDA" in done.stdout
 
 
+def test_a_neighbour_is_found_before_a_namesake_above_the_package(installation):
+    files = {"impl.py": GOOD, "b/__init__.py": "", "b/impl.py": ZEROS}
+    write(installation, files | {"b/k.py": "from impl import softmax"})
+    assert run(installation, "b/k.py:softmax", *CASE)[0] == 1
+
+
+def test_a_case_selects_among_files_and_renames_no_declared_kernel(installation):
+    other = "from opspec_conformance import declare\nf = declare(op='gelu')(lambda x: x)"
+    write(installation, {"good.py": GOOD, "other.py": other})
+    assert run(installation, "good.py:softmax", "other.py:f", *CASE)[0] == 0
+
+
+def test_a_file_that_fails_to_load_leaves_the_known_failures_alone(installation):
+    write(installation, {"k.py": "import no_such_library", "known": "failed *\n"})
+    assert run(installation, "k.py:softmax", *CASE, "--write-expect", "known")[0] != 0
+    assert (installation.folder / "known").read_text() == "failed *\n"
+
+
 def test_the_command_and_pytest_read_one_declaration(installation):
     test = """
         from opspec_conformance.pytest_plugin import backend_tests

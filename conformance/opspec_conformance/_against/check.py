@@ -11,6 +11,7 @@ from opspec_conformance._against.options import MAX_ELEMENTS, Options
 from opspec_conformance._against.run import Example, Run
 from opspec_conformance._declaration import declaration_of
 from opspec_conformance._report.report import Report
+from opspec_conformance._results import FROM_PYTHON
 
 
 def check_against(
@@ -21,7 +22,7 @@ def check_against(
     *,
     framework: str | Framework = "torch",
     dtypes: Sequence[str] | None = None,
-    gradients: bool = True,
+    gradients: bool | None = None,
     level: str = "standard",
     seed: int = 0,
     precision: str | None = None,
@@ -46,7 +47,7 @@ def check_against(
         kwargs: Its keyword arguments.
         framework: Whose arrays the kernel takes: a name, or an adapter.
         dtypes: By default the example's own.
-        gradients: False for a kernel that has only a forward pass.
+        gradients: False for a kernel that has only a forward pass. By default True.
         level: "quick", "standard" or "full", which adds NaN and infinity.
         seed: Changes the data of every case.
         precision: "strict", the default, lets the kernel round wherever the reference does.
@@ -88,7 +89,7 @@ def check_against(
         example = example_of(reference, args, kwargs or {}, options)
         place = kernel_device(adapter, options.device, example.reference.callee.device)
         callee = Callee(kernel, adapter, place, options.under(declaration_of(kernel)).is_strict)
-        run = Run(example, callee, options, name_of(reference), "check")
+        run = Run(example, callee, options, name_of(reference), FROM_PYTHON)
         run.judge_all()
     except Unrecordable as error:
         if error.kind != "large":

@@ -21,7 +21,7 @@ _KINDS = ("values", "shapes", "strides")
 @dataclass(frozen=True, kw_only=True)
 class Options:
     dtypes: Sequence[str] = ()
-    gradients: bool = True
+    gradients: bool | None = None
     level: str = "standard"
     seed: int = 0
     precision: str = "strict"
@@ -60,7 +60,7 @@ class Options:
         return replace(
             self,
             dtypes=self.dtypes or declaration.dtypes or (),
-            gradients=self.gradients and declaration.gradients,
+            gradients=declaration.gradients if self.gradients is None else self.gradients,
             precision=precision or self.precision,
             overwrites=self.overwrites or declaration.overwrites,
         )

@@ -31,6 +31,7 @@ _REMEDIES = {
     Scope.NON_FINITE: "If it need not take that, give `ranges`.",
 }
 _MOST_LISTED = 4
+_NEED_A_CONTRACT = ("fixed", "sizes", "backward", "result_dtypes", "leaves_open")
 
 
 class Example:
@@ -95,6 +96,8 @@ class Run:
             self.notes.append(
                 text.declared(kernel.interface.name, str(replace(declaration, **used)))
             )
+        if unread := [name for name in _NEED_A_CONTRACT if getattr(declaration, name)]:
+            self.notes.append(f"Without a contract, its {' and '.join(unread)} had no effect.")
         self._failures: dict[tuple[Scope, Rule], list[Variation]] = defaultdict(list)
         self._causes: dict[tuple[Scope, Rule], Cause] = {}
         self._control_ratios: dict[str, tuple[float, str]] = {}
@@ -136,6 +139,7 @@ class Run:
         for variation in problem.variations(Scope.OWN):
             yield variation
             if self.results[-1].status == "declined":  # Only the example can be.
+                self.untested.append(f"{problem.dtype}, which it declined: {self.results[-1].note}")
                 return
         statuses = {r.case: r.status for r in self.results if r.dtype == problem.dtype}
         if "passed" not in statuses.values() or statuses.get(problem.ordinary.id) == "failed":

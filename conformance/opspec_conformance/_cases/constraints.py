@@ -49,9 +49,7 @@ def constraints_for(kernel: BoundKernel) -> Constraints:
     for name, values in sizes.items():
         if name not in size_names:
             raise ValueError(f"sizes: {nearest('size', name, size_names)}")
-        constraints[name] = [
-            _plain(v) for v in ([values] if isinstance(values, int | str) else values)
-        ]
+        constraints[name] = [_plain(v) for v in ([values] if np.isscalar(values) else values)]
     for name in (*fixed, *sizes):
         if not constraints[name]:
             raise ValueError(f"The values of {name} are an empty list. Give at least one.")

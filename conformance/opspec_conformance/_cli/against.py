@@ -31,7 +31,7 @@ class AgainstFlags(NamedTuple):
     ) -> Options:
         return Options(
             dtypes=dtypes,
-            gradients=not self.no_gradients,
+            gradients=False if self.no_gradients else None,
             level=level,
             seed=Variation.parse(cases[0]).seed if cases else seed,  # It also draws the example.
             precision=self.precision or "strict",

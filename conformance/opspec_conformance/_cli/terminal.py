@@ -90,7 +90,7 @@ def deliver(
         with usage():
             for flag, path in paths.items():
                 # A part of the known failures must not replace them all.
-                if path is not None and not (interruption and flag == "--write-expect"):
+                if path is not None and not (outcome.errors and flag == "--write-expect"):
                     files.write_whole(flag, path, _WRITERS[flag](outcome))
     if interruption:
         return 128 + (signal.SIGTERM if isinstance(interruption, SystemExit) else signal.SIGINT)

@@ -1,6 +1,5 @@
 """A kernel's failures, one entry for each cause."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -188,11 +187,9 @@ def _smallest(symptoms: Sequence[Symptom], is_named: bool = False) -> Symptom:
 
 
 def _worst(symptoms: Sequence[Symptom], smallest: Symptom) -> Symptom:
-    def size(symptom: Symptom) -> tuple[bool, float]:
-        return (
-            symptom.is_gross,
-            math.inf if symptom.grade == Grade.SPECIAL else symptom.lead.ratio or 0,
-        )
+    def size(symptom: Symptom) -> tuple[bool, bool, float]:
+        # Every misplaced NaN is infinitely wrong, so a number says more.
+        return symptom.is_gross, symptom.grade != Grade.SPECIAL, symptom.lead.ratio or 0
 
     # Of equals, the first wins.
     return max([smallest, *sorted(symptoms, key=lambda s: _complexity(s.case))], key=size)

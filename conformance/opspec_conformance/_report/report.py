@@ -117,7 +117,7 @@ class Report:
         if not (self.ran or self._shortfalls):
             declines = (result.note for result in self.results if result.status == "declined")
             reasons = Counter(declines).most_common(3)
-            notes += [text.paragraph(f"Declined {n} times: {reason}") for reason, n in reasons]
+            notes += [text.paragraph(f"Declined {_cases(n)}: {why}") for why, n in reasons]
         return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
 
     def _notes_and_timings(self) -> list[str]:
@@ -167,10 +167,11 @@ class Report:
         )
 
 
-def _left_out(results: Sequence[Result]) -> Iterator[str]:
-    def cases(count: int, kind: str = "") -> str:
-        return f"{count} {kind}case{'s' * (count > 1)}"
+def _cases(count: int, kind: str = "") -> str:
+    return f"{count} {kind}case{'s' * (count > 1)}"
 
+
+def _left_out(results: Sequence[Result]) -> Iterator[str]:
     partial = Counter((r.op, r.backend, r.kernel, r.note) for r in results if r.is_partial)
     for (op, backend, kernel, note), count in partial.items():
         yield f"part of {count} {op} cases of {backend}/{kernel}: {note}."
@@ -179,9 +180,9 @@ def _left_out(results: Sequence[Result]) -> Iterator[str]:
         dtypes[result.op, result.note].append(result.dtype)
     for (op, note), each in dtypes.items():
         kind = f"{each[0]} " if len(set(each)) == 1 else ""
-        yield f"{cases(len(each), kind)} of {op}, left unjudged: {note}."
+        yield f"{_cases(len(each), kind)} of {op}, left unjudged: {note}."
     for gap, count in Counter(gap for result in results for gap in result.gaps).items():
-        yield f"in {cases(count)}, {gap}."
+        yield f"in {_cases(count)}, {gap}."
 
 
 def _offer(remedy: Remedy) -> str:

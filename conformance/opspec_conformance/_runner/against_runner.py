@@ -87,6 +87,9 @@ class AgainstRunner:
                     yield source._replace(path=path), problem
                 else:
                     self.untested.append(f"{problem.path}: there is no {path}.")
+            for kernel in source.files():
+                path = self._against.path / kernel.path.relative_to(source.path)
+                self.untested += [] if path.is_file() else [f"{kernel.path}: there is no {path}."]
 
     def run(self, progress: Progress) -> Report:
         for done, (kernel, problem) in enumerate(self._pairs):

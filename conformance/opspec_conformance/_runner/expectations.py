@@ -1,7 +1,7 @@
 """Known failures and declines, from an `--expect` file.
 
-Each line is `[failed|declined] [BACKEND[/KERNEL]] CASE`, and `#` starts a comment. What a line
-leaves out matches anything, as does `*` in a name or a case. BACKEND may be
+Each line is `[failed|declined] [BACKEND[/KERNEL]] CASE [only=RULE,...]`, and `#` starts a comment.
+What a line leaves out matches anything, as does `*` in a name or a case. BACKEND may be
 `FILE.py:NAME`, where any path to the same file will do.
 """
 
@@ -15,14 +15,17 @@ from functools import cache
 from pathlib import Path
 
 from opspec import Contract
+from opspec._base.suggestions import nearest
 from opspec_conformance import scenarios
 from opspec_conformance._against.variations import Variation
 from opspec_conformance._cases.case import Case
-from opspec_conformance._results import AGAINST, Finding, Result, Rule
+from opspec_conformance._results import AGAINST, FROM_PYTHON, Finding, Result, Rule
 
 _OUTCOMES = ("failed", "declined")
-_FROM_PYTHON = "check"
-"""The backend of a result of `check`, which knows its kernel's name but no file."""
+_ONLY = "only="
+_RULES = {rule.replace(" ", "-"): rule for rule in Rule}
+_HABITS = {Rule.RAISED, Rule.TYPE, Rule.SHAPE, Rule.DTYPE, Rule.INPUT_CHANGED, Rule.NO_GRADIENT}
+"""Failures that come out the same on every run."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,12 @@ class _Entry:
     outcome: str | None
     kernel: str
     case: str
+    rules: frozenset[Rule] = frozenset(Rule)
+    """A failure of any other rule is a new one."""
 
     def expects(self, result: Result) -> bool:
+        if not result.rules <= self.rules:
+            return False
         # Older files list a `NotImplementedError` as a failure.
         if self.outcome == "failed" and "NotImplementedError" in (result.note or ""):
             return True
@@ -46,7 +53,7 @@ def _matches(text: str, pattern: str) -> bool:
 def _names(pattern: str, backend: str, kernel: str) -> bool:
     """Whether a line's `BACKEND[/KERNEL]` means this kernel."""
     _, is_file, name = pattern.partition(".py:")
-    if is_file and backend == _FROM_PYTHON:
+    if is_file and backend == FROM_PYTHON:
         return _matches(kernel, name.split("/", 1)[-1])
     return any(
         _matches(spelt(text), spelt(pattern))
@@ -137,6 +144,9 @@ def _failed(result: Result, rule: Rule, message: str) -> Result:
 
 
 def _parse(number: int, words: list[str], own: Contract | None) -> _Entry:
+    rules = frozenset(Rule)
+    if len(words) > 1 and words[-1].startswith(_ONLY):
+        rules = frozenset(map(_rule, words.pop().removeprefix(_ONLY).split(",")))
     *rest, case = words
     outcome = rest.pop(0) if rest and rest[0] in _OUTCOMES else None
     kernel = " ".join(rest) or "*"
@@ -146,12 +156,25 @@ def _parse(number: int, words: list[str], own: Contract | None) -> _Entry:
             "Quote a name that has spaces."
         )
     if "*" in case:
-        return _Entry(number, outcome, kernel, case)
+        return _Entry(number, outcome, kernel, case, rules)
     if case.startswith(AGAINST):
         case = Variation.parse(case).id
     else:
         case = (scenarios.parse(case) if scenarios.is_variant(case) else Case.parse(case, own)).id
-    return _Entry(number, outcome, kernel, case)
+    return _Entry(number, outcome, kernel, case, rules)
+
+
+def _rule(word: str) -> Rule:
+    if word not in _RULES:
+        raise ValueError(nearest("rule", word, _RULES))
+    return _RULES[word]
+
+
+def _only(result: Result) -> list[str]:
+    """So that a known exception, or a write to an input, does not go on to excuse wrong values."""
+    if result.status not in ("failed", "expected") or not result.rules <= _HABITS:
+        return []
+    return [_ONLY + ",".join(word for word, rule in _RULES.items() if rule in result.rules)]
 
 
 def as_expect_file(results: Iterable[Result]) -> str:
@@ -161,5 +184,6 @@ def as_expect_file(results: Iterable[Result]) -> str:
         rule = result.findings[0].rule if result.findings else None
         outcome = "declined" if rule == Rule.NEW_DECLINE else _outcome(result)
         if outcome and rule != Rule.NOW_PASSES:
-            lines.append(shlex.join([outcome, f"{result.backend}/{result.kernel}", result.case]))
+            kernel = f"{result.backend}/{result.kernel}"
+            lines.append(shlex.join([outcome, kernel, result.case, *_only(result)]))
     return "\n".join(dict.fromkeys(lines)) + "\n"

@@ -48,9 +48,8 @@ class InProcessRun:
         """For as long as the device works."""
         kernel, device = self.kernel, self.device
         may_raise = suite_for(kernel.contract).cases.may_raise
-        if (
-            may_raise and device != "cpu"
-        ):  # A kernel may answer these by asserting, so they go last.
+        if may_raise and device != "cpu":
+            # A kernel may answer these by asserting, so they go last.
             cases = sorted(cases, key=lambda case: may_raise(case.prepared().inputs.arguments))
         for case in cases:
             self.judged[case] = judge(kernel, case.prepared(), device, is_replay=is_replay).result
@@ -74,7 +73,7 @@ class InProcessRun:
         return Report(
             results,
             causes=lambda: diagnosis()[0],
-            remedies=lambda: list(filter(None, diagnosis()[1:])),
+            remedies=lambda: [remedy] if (remedy := diagnosis()[1]) else [],
             errors=[] if blames_contract else self.errors,
             untested=[*self.untested, *_untested(kernel, results)],
             promises={

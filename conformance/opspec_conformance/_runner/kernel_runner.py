@@ -17,7 +17,7 @@ from opspec_conformance._runner import case_worker
 from opspec_conformance._runner.case_worker import Survey
 from opspec_conformance._runner.expectations import Expectations
 from opspec_conformance._runner.processes import WorkerError, WorkerProcess
-from opspec_conformance._runner.runner import Plan, Progress, Runner, result_of, spread
+from opspec_conformance._runner.runner import Plan, Progress, Runner, distribute, result_of
 from opspec_conformance._runner.selection import Capabilities, Subject
 
 _DIAGNOSIS_TIMEOUT = 300.0
@@ -69,7 +69,7 @@ class KernelRunner(Runner[Case]):
         await self.carry_out(plan, subjects)
         failing = [s for s in subjects if any(r.is_failure for r in self._unexcused(s))]
         for slots, group in self._by_slots().items():
-            await spread(self._diagnose, [(s,) for s in failing if s in group], slots)
+            await distribute(self._diagnose, [(s,) for s in failing if s in group], slots)
 
     async def _note_packages(self, workers: Sequence[WorkerProcess]) -> None:
         async def ask(worker: WorkerProcess) -> None:
@@ -89,7 +89,7 @@ class KernelRunner(Runner[Case]):
         """Huge cases come last, in a single worker, with those that ran out of memory before."""
         for slots, group in self._by_slots().items():
             ordinary = [(c, [s for s in on if s in group]) for c, on in plan if not c.is_huge]
-            await spread(self.run_job, ordinary, slots)
+            await distribute(self.run_job, ordinary, slots)
         await self._note_packages(self.workers)  # A kernel may import more when it is called.
         alone = [(case, subjects) for case, subjects in plan if case.is_huge]
         for subject in self.subjects:
@@ -133,11 +133,8 @@ class KernelRunner(Runner[Case]):
             self.have_hung.add(subject)
         elif result.rules & DEVICE_FAILURES:
             worker.restart()
-        elif result.status in (
-            "passed",
-            "failed",
-            "unjudged",
-        ):  # A device-side assertion may be a pass.
+        elif result.status in ("passed", "failed", "unjudged"):
+            # A device-side assertion may be a pass.
             await _restart_if_device_failed(worker, subject)
         return result
 

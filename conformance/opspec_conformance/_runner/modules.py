@@ -65,17 +65,18 @@ def _import_package(path: Path, tree: ast.Module) -> str:
     ):
         root = root.parent
     parts = path.parent.relative_to(root).parts
-    if str(root) not in sys.path:  # As for a script, so that it finds its neighbours.
-        sys.path.insert(0, str(root))
-    # These go last: a package may have a triton.py of its own, and still mean the library.
-    last = dict.fromkeys([str(path.parent), str(Path.cwd())])
-    sys.path += [folder for folder in last if folder not in sys.path]
     names = {
         (getattr(node, "module", None) or alias.name).partition(".")[0]
         for node in imports
         for alias in node.names
     }
-    if not (parts and (levels or parts[0] in names)):
+    uses_package = bool(parts and (levels or parts[0] in names))
+    if (uses_package or not parts) and str(root) not in sys.path:  # As for a script.
+        sys.path.insert(0, str(root))
+    # These go last: a package may have a triton.py of its own, and still mean the library.
+    last = dict.fromkeys(map(str, (path.parent, root, Path.cwd())))
+    sys.path += [folder for folder in last if folder not in sys.path]
+    if not uses_package:
         return ""
     package = importlib.import_module(".".join(parts))
     if path.parent not in (Path(folder).resolve() for folder in package.__path__):

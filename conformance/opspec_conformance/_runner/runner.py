@@ -128,7 +128,7 @@ class Runner(ABC, Generic[Job]):
         await self.schedule(plan)
 
     async def schedule(self, plan: Plan[Job]) -> None:
-        await spread(self.run_job, plan, slots=1)
+        await distribute(self.run_job, plan, slots=1)
 
     async def run_job(self, slot: int, job: Job, subjects: list[Subject]) -> None:
         for subject in subjects:
@@ -157,7 +157,9 @@ class Runner(ABC, Generic[Job]):
         return result
 
 
-async def spread(work: Callable[..., Awaitable[None]], tasks: Iterable[Any], slots: int) -> None:
+async def distribute(
+    work: Callable[..., Awaitable[None]], tasks: Iterable[Any], slots: int
+) -> None:
     """Await `work(slot, *task)` for each task, in whichever slot is free first."""
     queue = iter(tasks)
 

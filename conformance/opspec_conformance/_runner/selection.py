@@ -110,7 +110,9 @@ class Selection:
             case.build()  # The contract may refuse an option that the id spells out.
         named_ops = ops or [case.contract.name for case in self._named]
         self.file_options = options._replace(
-            ops=tuple(dict.fromkeys(named_ops)), dtypes=tuple(self._dtypes)
+            ops=tuple(dict.fromkeys(named_ops)),
+            dtypes=tuple(self._dtypes),
+            overrides_op=len(files) == 1,
         )
         self.is_replay = bool(self._named)
 

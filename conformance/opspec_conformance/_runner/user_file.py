@@ -24,6 +24,8 @@ class FileOptions(NamedTuple):
     precision: str | None = None
     no_gradients: bool = False
     overwrites: tuple[str, ...] = ()
+    overrides_op: bool = False
+    """Whether `ops` wins over a declared operator. Otherwise it only selects."""
 
     def flags(self) -> list[str]:
         """What a replay must repeat. Its case says the rest."""
@@ -79,7 +81,8 @@ def _bound(
         adapter = registry.framework(target.framework)
     else:
         # In a list, --op selects. For one function it says what that computes.
-        op = _operator(name, options.ops if is_alone else (), declaration.op)
+        says_op = is_alone and (options.overrides_op or declaration.op is None)
+        op = _operator(name, options.ops if says_op else (), declaration.op)
         framework = options.framework or declaration.framework or framework_of(module, "numpy")
         adapter = framework if isinstance(framework, Framework) else registry.framework(framework)
         declaration = declaration.updated(op=op, framework=framework)
