@@ -35,7 +35,7 @@ def test_the_table_tells_own_kernels_from_fallbacks_and_declines(installation):
 
     report = report_of(installation)
     assert (report["format"], report["ok"]) == (1, True)
-    assert report["versions"] == {"rules": 1, "contracts": {"attention": 1}}
+    assert report["versions"] == {"rules": 2, "contracts": {"attention": 1}}
     assert {"opspec", "torch", "numba"} <= report["environment"]["packages"].keys()
     declined = [r for r in report["results"] if r["status"] == "declined"]
     assert [(r["backend"], r["kernel"], r["op"], r["case"]) for r in declined] == [

@@ -61,7 +61,7 @@ def test_a_known_write_to_an_input_does_not_excuse_wrong_values(statuses):
     assert known.endswith("width=5 only=input-changed\n")
     assert statuses(known, [writes]) == ["expected"]
     assert statuses(known, [both]) == ["failed"]
-    with pytest.raises(ValueError, match="line 1: .*input-changed"):
+    with pytest.raises(ValueError, match=r"line 1: .*input-changed"):
         statuses("softmax/float32/width=5 only=input_changed")
 
 

@@ -154,9 +154,9 @@ def test_a_kernel_that_declines_everything_fails_in_whichever_items_pytest_runs(
 
 
 def test_a_neighbour_is_found_before_a_namesake_above_the_package(installation):
-    files = {"impl.py": GOOD, "b/__init__.py": "", "b/impl.py": ZEROS}
-    write(installation, files | {"b/k.py": "from impl import softmax"})
-    assert run(installation, "b/k.py:softmax", *CASE)[0] == 1
+    files = {"a/impl.py": GOOD, "a/b/__init__.py": "", "a/b/impl.py": ZEROS}
+    write(installation, files | {"a/b/k.py": "from impl import softmax"})
+    assert run(installation, "a/b/k.py:softmax", *CASE)[0] == 1
 
 
 def test_a_case_selects_among_files_and_renames_no_declared_kernel(installation):

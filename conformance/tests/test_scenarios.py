@@ -172,7 +172,8 @@ def test_an_interrupted_scenario_leaves_no_worker_or_port(installation, how):
             time.sleep(0.05)
         (os.killpg if how == signal.SIGINT else os.kill)(run.pid, how)
         output, _ = run.communicate(timeout=60)
-    assert (run.returncode, output.strip()) == (128 + how, "")
+    said = "Error: The run was interrupted after 0 of 1 cases.\n\nNothing ran."
+    assert (run.returncode, output.strip()) == (128 + how, said)
     assert_nothing_is_left(installation)
 
 

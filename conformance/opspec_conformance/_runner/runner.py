@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, suppress
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from opspec_conformance._cases.case import Case
@@ -184,12 +184,19 @@ def _interruptibly(work: Coroutine[Any, Any, None]) -> BaseException | None:
 
     It has a thread of its own, so that it stops between two steps, and beside a notebook's loop.
     """
-    with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
-        task = loop.create_task(work)
-        finished = thread.submit(loop.run_until_complete, task)
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:  # It ends the tasks that remain.
+            runner.get_loop().run_until_complete(task)
+
+    with ThreadPoolExecutor(1) as thread:
+        finished = thread.submit(run)
         try:
             finished.result()
         except (KeyboardInterrupt, SystemExit) as interruption:
-            loop.call_soon_threadsafe(task.cancel)
+            with suppress(RuntimeError):  # The work may have just ended, and closed its loop.
+                loop.call_soon_threadsafe(task.cancel)
             return interruption
     return None
