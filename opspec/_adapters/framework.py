@@ -137,6 +137,15 @@ class _Autograd(_ArrayAccess):
         """
         raise NotImplementedError(f"The {self.name} adapter has no autograd.")
 
+    def pullback(
+        self, function: Callable[..., Arrays], arrays: Arrays
+    ) -> tuple[Arrays, Callable[[Arrays], Arrays]]:
+        """As `vjp`, with a function from cotangents to gradients, which keeps the graph.
+
+        Provides tests of a second backward pass.
+        """
+        raise NotImplementedError(f"The {self.name} adapter cannot keep a graph.")
+
     def stop_gradient(self, array: Array) -> Array:
         return array
 

@@ -16,12 +16,13 @@ import numpy as np
 
 from opspec import Contract
 from opspec._base.suggestions import nearest
-from opspec._base.trees import arrays_of, map_arrays, root
+from opspec._base.trees import Arguments, arrays_of, map_arrays, root, with_arrays
 from opspec._dispatch import registry
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, Factor, Space
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._judge.prepared_case import PreparedCase
+from opspec_conformance._judge.sharing import largest_group
 from opspec_conformance._oracles.evaluation import ContractError
 from opspec_conformance._oracles.inputs import Inputs, numpy_call
 from opspec_conformance._tolerances.formats import FORMATS, Values
@@ -67,7 +68,7 @@ class Case:
 
     @cached_property
     def cost(self) -> int:
-        return self.space.cost(self.space.resolved(self.choice))
+        return self.space.cost_of(self.choice)
 
     @property
     def is_huge(self) -> bool:
@@ -126,11 +127,19 @@ class Case:
         with _blaming_unusual_values(self):
             return self._inputs()
 
+    def has_special_places(self) -> bool:
+        """Whether the factor "position" would change it."""
+        draw = _BoundedDraw(self)
+        suite_for(self.contract).cases.build(self.space.resolved(self.choice), draw)
+        return draw.has_placed
+
     def _inputs(self) -> Inputs:
         contract, choice = self.contract, self.space.resolved(self.choice)
-        draw = _BoundedDraw(self, choice)
+        draw, memory = _BoundedDraw(self), self.space.suites_part(choice).get("memory", "own")
         arguments = contract.bind((), suite_for(contract).cases.build(choice, draw))
-        arguments = map_arrays(lambda _, array: draw.laid_out(array), arguments)
+        arguments = map_arrays(lambda path, array: draw.laid_out(array, root(path)), arguments)
+        if memory in ("first_two", "last_two"):
+            arguments = _with_twins(contract, arguments, memory)
         call = numpy_call(contract, arguments)
         contract.validate(call)
         if call.dtype not in FORMATS:
@@ -146,11 +155,20 @@ class Case:
             if contract.has_gradient(path) and wanted in ("all", root(path))
         )
         cotangents = draw.cotangents(arrays_of(contract.results(call))) if needs else {}
-        return Inputs(contract, arguments, needs, cotangents, draw.repeats, choice["calls"])
+        calls = choice["calls"]
+        return Inputs(contract, arguments, needs, cotangents, draw.repeats, calls, memory=memory)
 
     def prepared(self) -> PreparedCase:
         """Its arrays and tolerances, cached for recent small cases and for the last large one."""
         return _prepare_small(self) if self.cost <= _SMALL_COST else _prepare_large(self)
+
+
+def _with_twins(contract: Contract, arguments: Arguments, which: str) -> Arguments:
+    """With one array in the place of two that are alike, if there are such."""
+    data = {path: x for path, x in arrays_of(arguments).items() if contract.has_gradient(path)}
+    alike = list(largest_group(data, lambda x: (x.dtype, x.shape)))
+    pair = alike[:2] if which == "first_two" else alike[-2:]
+    return with_arrays(arguments, dict.fromkeys(pair, data[pair[0]]) if pair else {})
 
 
 def _prepare(case: Case) -> PreparedCase:
@@ -220,8 +238,8 @@ def _too_large(case: Case, elements: int) -> ValueError:
 class _BoundedDraw(Draw):
     """It refuses a huge array before making it, since an operator's `cost` may overlook an axis."""
 
-    def __init__(self, case: Case, choice: Choice) -> None:
-        super().__init__(case.id, case.dtype, choice)
+    def __init__(self, case: Case) -> None:
+        super().__init__(case.id, case.dtype, case.space.suites_part(case.choice))
         self._case = case
 
     def normal(self, shape: tuple[int, ...], spread: float = 1.0, mean: float = 0.0) -> Values:

@@ -10,7 +10,7 @@ from opspec._base.trees import is_array
 from opspec._kernels.bound import BoundKernel
 from opspec_conformance._cases.case import check_value
 from opspec_conformance._cases.factors import SAME
-from opspec_conformance._cases.generation import Constraints
+from opspec_conformance._cases.narrowed import Constraints
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._declaration import declaration_of
 

@@ -1,54 +1,35 @@
-"""The random data of a case, and the factors that every operator shares."""
+"""The random data of a case."""
 
 import hashlib
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from opspec import ArrayInfo
-from opspec_conformance._cases.factors import Choice, Factor, option, size
+from opspec_conformance._cases.factors import Choice
 from opspec_conformance._cases.layouts import LAYOUTS, laid_out
-from opspec_conformance._oracles.inputs import GRAPH_CALLS
 from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance._tolerances.repeats import Repeats
 
 PERIOD = 7
 """How many distinct rows a huge case repeats. No other axis of that case may have this size."""
 
-REPEATS = size(0)
-"""The factor "repeats": how many rows a huge case has, or 0."""
-
-
-@cache
-def shared_factors(*differentiable: str) -> dict[str, Factor]:
-    """How the arrays lie in memory, what other calls surround this one, and its gradients."""
-    common = {
-        "layout": option(
-            "dense", "mixed", "transposed", "swapped", alone=LAYOUTS[2:], full_only=["far"]
-        ),
-        "calls": option(
-            "alone",
-            alone=["refilled", "interleaved"][: 1 + bool(differentiable)],
-            full_only=GRAPH_CALLS,
-        ),
-    }
-    if not differentiable:
-        return common
-    return common | {
-        "gradients": option("all", "off", *(differentiable if len(differentiable) > 1 else ())),
-        "upstream": option("normal", alone=("ones", "sparse", "zeros", "first", *LAYOUTS)),
-    }
+_BLOCK = 15 / 16
+"""The share of an axis that a leading or a trailing block fills."""
 
 
 class Draw:
+    """`choice` has the values of the suite's own factors."""
+
     def __init__(self, case_id: str, dtype: str, choice: Choice) -> None:
         self.rng = np.random.default_rng(int.from_bytes(hashlib.sha256(case_id.encode()).digest()))
         self.dtype = dtype
         self.repeats = Repeats(PERIOD, choice["repeats"]) if choice.get("repeats") else None
         self._choice = choice
         self._has_far = False
+        self.has_placed = False
+        """Whether the factor "position" has had any effect."""
 
     def normal(self, shape: tuple[int, ...], spread: float = 1.0, mean: float = 0.0) -> Values:
         """In float64, to be shaped further and then `stored`."""
@@ -57,19 +38,48 @@ class Draw:
     def chance(self, shape: tuple[int, ...], probability: float) -> Values:
         return np.asarray(self.rng.random(shape) < probability)
 
+    def placed(self, otherwise: Values, axis: int | None = None) -> Values:
+        """Where special values go: the booleans `otherwise`, unless the case has a position.
+
+        That marks the first or last element along `axis`, by default the longest, or a block there
+        that leaves a few elements out.
+        """
+        self.has_placed = True
+        position, shape = self._choice.get("position", "random"), otherwise.shape
+        if position == "random" or not shape:
+            return otherwise
+        axis = int(np.argmax(shape)) if axis is None else axis % len(shape)
+        count = 1 if position in ("first", "last") else max(int(shape[axis] * _BLOCK), 1)
+        line = np.arange(shape[axis]) < count
+        line = line if position in ("first", "leading") else line[::-1]
+        return np.broadcast_to(line.reshape(-1, *(1,) * (len(shape) - 1 - axis)), shape)
+
     def sparse(self, values: Values) -> Values:
         """`values` with exact zeros: a third of the elements, and some whole rows."""
         zero = self.chance(values.shape, 1 / 3) | self.chance(
             (*values.shape[:-1], 1)[: values.ndim], 1 / 5
         )
-        return np.where(zero, 0.0, values)
+        return np.where(self.placed(zero), 0.0, values)
 
     def inject(self, values: Values, special: float) -> Values:
-        """`values` with `special` in one place."""
+        """`values` with `special` in one place, or in one block of one line."""
         values = values.copy()
         if values.size:
-            values.flat[self.rng.integers(values.size)] = special
+            spot = np.zeros(values.shape, bool)
+            spot.flat[self.rng.integers(values.size)] = True
+            values[self._in_one_line(self.placed(spot))] = special
         return values
+
+    def _in_one_line(self, marked: Values) -> Values:
+        """So that the other lines show whether it spreads."""
+        position = self._choice.get("position", "random")
+        if position == "random" or marked.ndim < 2:
+            return marked
+        line: list[Any] = [0 if position in ("first", "leading") else -1] * marked.ndim
+        line[np.argmax(marked.shape)] = slice(None)
+        only = np.zeros_like(marked)
+        only[tuple(line)] = marked[tuple(line)]
+        return only
 
     spoil = inject  # Its released name.
 
@@ -86,8 +96,10 @@ class Draw:
             clipped = _rounded_to_odd(clipped)
         return clipped.astype(dtype, order="C")
 
-    def laid_out(self, array: Values) -> Values:
+    def laid_out(self, array: Values, parameter: str = "") -> Values:
         layout = self._choice["layout"]
+        if self._choice.get("only") not in (None, parameter):
+            return array
         if layout == "mixed":  # A broadcast would change values that other arrays depend on.
             layout = self.rng.choice([name for name in ("dense", *LAYOUTS) if name != "broadcast"])
         if layout == "far":  # One such array is enough, and a device must hold all its gaps.

@@ -1,6 +1,6 @@
 """The factors that an operator's cases are made of."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,6 +10,8 @@ Choice: TypeAlias = dict[str, Any]
 """A value for each factor."""
 
 SAME = "same"
+SIZE_CLASSES = tuple(2**power for power in (8, 10, 12, 14, 15, 16))
+"""Kernels switch algorithm at such sizes. Each axis is tried just past each of them."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class Factor:
     """The size that it equals when its value is "same"."""
     is_feature: bool = False
     """Whether it still varies when the user sets only the size that it follows."""
+    longest: int = SIZE_CLASSES[-1]
+    """The last size class that it is taken past."""
+    crossed: tuple[Any, ...] = ()
+    """The values that are tried with each size class."""
+    blinding: tuple[Any, ...] = ()
+    """Values beside which other factors' faults may not show, such as a window of a few keys."""
 
     @property
     def baseline(self) -> Any:
@@ -45,17 +53,37 @@ def option(
     full_only: Sequence[Any] = (),
     needs: str | None = None,
     dear: Sequence[Any] = (),
+    crossed: Sequence[Any] | None = None,
+    blinding: Sequence[Any] = (),
 ) -> Factor:
     """A factor whose values are tried in pairs with all others'.
 
     One that is named after an argument starts with that argument's default. `dear` is another
     name for `full_only`.
+
+    The values in `crossed` are tried with each size class of each axis: by default the mixed ones,
+    and the words in `alone`. Those in `blinding`, and "zeros", share as few cases as can be.
     """
-    return Factor(mixed, tuple(alone), (*full_only, *dear), needs=needs)
+    if crossed is None:
+        crossed = [*mixed[1:], *(value for value in alone if isinstance(value, str))]
+    return Factor(
+        mixed,
+        tuple(alone),
+        (*full_only, *dear),
+        needs=needs,
+        crossed=tuple(crossed),
+        blinding=(*blinding, "zeros"),
+    )
 
 
-def size(*mixed: Any, alone: Sequence[int] = (), follows: str | None = None) -> Factor:
-    return Factor(mixed, tuple(alone), is_size=True, follows=follows)
+def size(
+    *mixed: Any,
+    alone: Sequence[int] = (),
+    follows: str | None = None,
+    longest: int = SIZE_CLASSES[-1],
+) -> Factor:
+    """It is also tried just past 2**8, 2**10 and so on, up to just past `longest`."""
+    return Factor(mixed, tuple(alone), is_size=True, follows=follows, longest=longest)
 
 
 def around(*tiles: int) -> tuple[int, ...]:
@@ -80,6 +108,8 @@ class Space:
     shrinkable: Sequence[str]
     uses_generator: Callable[[Choice], bool]
     """Whether the call is random and has no seed."""
+    shared: Collection[str]
+    """The factors that are the suite's, and not the operator's."""
 
     @property
     def baseline(self) -> Choice:
@@ -93,16 +123,26 @@ class Space:
 
     def allows(self, choice: Choice) -> bool:
         draws = self.uses_generator(choice)
-        if choice["calls"] == "refilled" and (choice["layout"] == "broadcast" or draws):
-            return (
-                False  # A broadcast cannot be written to, and a first call moves the generator on.
-            )
-        if choice["calls"] in GRAPH_CALLS and draws:  # Each graph has a generator.
+        calls, shared = choice["calls"], self.suites_part(choice)
+        # A broadcast cannot be written to, and a first call moves the generator on.
+        if calls == "refilled" and (choice["layout"] == "broadcast" or draws):
             return False
-        # The gradient of an argument needs that argument.
-        return choice.get(choice.get("gradients", ""), "") is not None and self.valid(
-            self.resolved(choice)
-        )
+        if calls in GRAPH_CALLS and draws:  # Each graph has a generator.
+            return False
+        if calls == "twice" and choice["gradients"] == "off":
+            return False
+        if shared.get("memory", "own") != "own" and (choice["layout"], calls) != ("dense", "alone"):
+            return False
+        # The gradient of an argument needs that argument, and so does its layout.
+        named = (shared.get(name) or "" for name in ("gradients", "only"))
+        has_them = all(choice.get(name, "") is not None for name in named)
+        return has_them and self.valid(self.resolved(choice))
+
+    def suites_part(self, choice: Choice) -> Choice:
+        return {name: choice[name] for name in self.shared}
+
+    def cost_of(self, choice: Choice) -> int:
+        return self.cost(self.resolved(choice))
 
     def non_defaults(self, choice: Choice) -> Choice:
         """The factors that are off their baseline and have an effect."""

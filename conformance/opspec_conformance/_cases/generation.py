@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 from opspec import Contract
 from opspec._base.suggestions import nearest
 from opspec_conformance._cases.case import LARGEST_COST, Case, check_cost
-from opspec_conformance._cases.factors import Choice, Space, same_value
+from opspec_conformance._cases.crossing import Crossing, Limits
+from opspec_conformance._cases.factors import Choice, same_value
+from opspec_conformance._cases.narrowed import Constraints, Narrowed
+from opspec_conformance._cases.shared import CROSSED_ONLY
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._oracles.inputs import GRAPH_CALLS
 
 _T = TypeVar("_T")
-
-Constraints = Mapping[str, Sequence[Any]]
-"""The only values that some factors may take."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,28 @@ class Level:
     """Sizes that the user sets thin the list out to about this, for each dtype."""
     graphs: tuple[int, int] = (0, 0)
     """How many cases of each dtype are traced, and how many compiled."""
+    crossing: Limits | None = None
     is_full: bool = False
 
 
 LEVELS = {
     "quick": Level(sweeps=False, rounds=0, mix_cost=10_000, total_cost=2**22),
-    "standard": Level(sweeps=True, rounds=1, mix_cost=30_000, total_cost=2**25, graphs=(1, 1)),
+    "standard": Level(
+        sweeps=True,
+        rounds=1,
+        mix_cost=30_000,
+        total_cost=2**25,
+        graphs=(1, 1),
+        crossing=Limits(patterns=270_000, options=1_100_000, unshared=250_000),
+    ),
     "full": Level(
-        sweeps=True, rounds=6, mix_cost=200_000, total_cost=2**29, graphs=(12, 4), is_full=True
+        sweeps=True,
+        rounds=6,
+        mix_cost=200_000,
+        total_cost=2**29,
+        graphs=(12, 4),
+        crossing=Limits(patterns=2**22, options=2**23, unshared=2**30),
+        is_full=True,
     ),
 }
 _QUICK_MIXES = 6
@@ -55,16 +69,18 @@ def generate(
 ) -> list[Case]:
     if level not in LEVELS:
         raise ValueError(nearest("level", level, LEVELS))
-    if dtype not in suite_for(contract).cases.dtypes:
+    suite = suite_for(contract)
+    if dtype not in suite.cases.dtypes:
         return []
-    space = suite_for(contract).space
-    planner = _Planner(
-        space, LEVELS[level], constraints or {}, random.Random(f"{contract.name}/{dtype}")
-    )
+    space = suite.space
+    narrowed = Narrowed(space, constraints or {}, suite.cases.dtypes)
+    planner = _Planner(narrowed, LEVELS[level], random.Random(f"{contract.name}/{dtype}"))
     choices = list(planner.choices(contract.parameters))
+    if limits := LEVELS[level].crossing:
+        choices += Crossing(contract, dtype, narrowed, limits.divided(suite.effort)).choices()
     if LEVELS[level].is_full:
         extra = [space.baseline | c for c in space.full if dtype == "float32" or "repeats" not in c]
-        choices += filter(planner.fits, extra)
+        choices += filter(narrowed.allows, extra)
     if "calls" not in (constraints or {}):
         choices = [choice for choice in choices if choice["calls"] not in GRAPH_CALLS]
     cases = [Case(contract, dtype, space.non_defaults(choice), seed) for choice in choices]
@@ -124,11 +140,11 @@ def spread(items: Sequence[_T], count: int) -> list[_T]:
 class _Planner:
     """Completes partial choices, which set only some factors, into the choices of a level."""
 
-    def __init__(
-        self, space: Space, level: Level, constraints: Constraints, rng: random.Random
-    ) -> None:
-        self.space, self.level, self.constraints, self.rng = space, level, constraints, rng
-        self.mixed = {name: constraints.get(name, f.mixed) for name, f in space.factors.items()}
+    def __init__(self, narrowed: Narrowed, level: Level, rng: random.Random) -> None:
+        self.narrowed, self.level, self.rng = narrowed, level, rng
+        self.space = space = narrowed.whole
+        self.constraints = narrowed.constraints
+        self.mixed = {name: narrowed.mixed(name) for name in space.factors}
         self.options = [name for name, factor in space.factors.items() if not factor.is_size]
         self.sizes = [name for name, factor in space.factors.items() if factor.is_size]
 
@@ -145,47 +161,37 @@ class _Planner:
         for _ in range(self.level.rounds):
             yield from self._mixes()
 
-    def fits(self, choice: Choice) -> bool:
-        return all(self._is_allowed(name, value) for name, value in choice.items())
-
-    def _is_allowed(self, name: str, value: Any) -> bool:
-        return name not in self.constraints or any(
-            same_value(value, allowed) for allowed in self.constraints[name]
-        )
-
     def _sweeps(self) -> Iterator[Choice]:
         for name, factor in self.space.factors.items():
+            if name in self.space.shared and name in CROSSED_ONLY:
+                continue
             values = factor.values if self.level.is_full else factor.mixed + factor.alone
             yield from (self._switched_on({name: value}) for value in values[1:])
 
     def _argument_pairs(self, parameters: Sequence[str]) -> Iterator[Choice]:
         """Each pair of arguments alone, so that no third one can hide a fault in the pair."""
         names = [
-            name for name in self.options if name in parameters and self._non_default_values(name)
+            name for name in self.options if name in parameters and self.narrowed.non_default(name)
         ]
         for pair in itertools.combinations(names, 2):
             yield self._switched_on(
-                {name: self.rng.choice(self._non_default_values(name)) for name in pair}
+                {name: self.rng.choice(self.narrowed.non_default(name)) for name in pair}
             )
-
-    def _non_default_values(self, name: str) -> list[Any]:
-        baseline = self.space.factors[name].baseline
-        return [value for value in self.mixed[name] if not same_value(value, baseline)]
 
     def _switched_on(self, partial: Choice) -> Choice:
         """`partial`, with the factors that it needs to have any effect."""
         partial = dict(partial)
         for name in list(partial):
             needed = self.space.factors[name].needs
-            if needed and needed not in partial and self._non_default_values(needed):
-                partial[needed] = self.rng.choice(self._non_default_values(needed))
+            if needed and needed not in partial and self.narrowed.non_default(needed):
+                partial[needed] = self.rng.choice(self.narrowed.non_default(needed))
         return partial
 
     def _completed(self, partial: Choice) -> Choice | None:
         """The valid choice nearest to `partial` that meets the constraints."""
         choice = self.space.baseline | partial
         for name, values in self.constraints.items():
-            if name not in partial or not self._is_allowed(name, partial[name]):
+            if name not in partial or not self.narrowed.is_allowed(name, partial[name]):
                 choice[name] = self.rng.choice(values)
         if self.space.allows(choice):
             return choice
@@ -236,23 +242,20 @@ class _Planner:
                 return choice | {name: value}
         return choice
 
-    def _cost(self, choice: Choice) -> int:
-        return self.space.cost(self.space.resolved(choice))
-
     def _shrunk(self, choice: Choice, partial: Choice) -> Choice:
         for name in self.space.shrinkable:
             smaller = {n for n in self.mixed[name] if name not in partial and 0 < n < choice[name]}
             for value in sorted(smaller, reverse=True):
-                too_costly = self._cost(choice) > self.level.mix_cost
+                too_costly = self.space.cost_of(choice) > self.level.mix_cost
                 if too_costly and self.space.allows(choice | {name: value}):
                     choice = choice | {name: value}
         return choice
 
     def _with_random_sizes(self, choice: Choice) -> Choice:
         choice = self._shrunk(choice, {})
-        budget = max(self.level.mix_cost, self._cost(choice))
+        budget = max(self.level.mix_cost, self.space.cost_of(choice))
         for name in self.rng.sample(self.sizes, len(self.sizes)) * 2:
             changed = choice | {name: self.rng.choice(self.mixed[name])}
-            if self._cost(changed) <= budget and self.space.allows(changed):
+            if self.space.cost_of(changed) <= budget and self.space.allows(changed):
                 choice = changed
         return choice

@@ -72,10 +72,21 @@ def _has_mixed_dtypes(inputs: Inputs) -> bool:
     return len(dtypes & FORMATS.keys()) > 1
 
 
-STRIDED_COTANGENTS = InputKind(
-    "strided-cotangents",
-    "A cotangent that is a view, as the broadcast one of a sum is.",
-    occurs=lambda inputs: any(map(_is_strided, inputs.cotangents.values())),
+def _has_strided_argument(inputs: Inputs) -> bool:
+    return inputs.memory == "packed" or any(map(_is_strided, arrays_of(inputs.arguments).values()))
+
+
+KINDS_OF_GRADIENTS = (
+    InputKind(
+        "strided-cotangents",
+        "A cotangent that is a view, as the broadcast one of a sum is.",
+        occurs=lambda inputs: any(map(_is_strided, inputs.cotangents.values())),
+    ),
+    InputKind(
+        "second-backward",
+        "A second backward pass over one graph.",
+        occurs=lambda inputs: inputs.calls == "twice",
+    ),
 )
 GENERAL_KINDS = (
     InputKind(
@@ -95,6 +106,11 @@ GENERAL_KINDS = (
     InputKind(
         "strided",
         "An argument that is not contiguous, or not aligned to 16 bytes.",
-        occurs=lambda inputs: any(map(_is_strided, arrays_of(inputs.arguments).values())),
+        occurs=_has_strided_argument,
+    ),
+    InputKind(
+        "shared-memory",
+        "One array passed for two arguments, or arguments that are views of one buffer.",
+        occurs=lambda inputs: inputs.memory != "own",
     ),
 )

@@ -17,7 +17,7 @@ def laid_out(values: Values, layout: str) -> Values:
             axes = (-1, -2) if layout == "transposed" else (-2, -3)
             if values.ndim < -axes[1]:
                 return laid_out(values, "stepped")
-            return np.ascontiguousarray(values.swapaxes(*axes)).swapaxes(*axes)
+            return values.swapaxes(*axes).copy().swapaxes(*axes)  # Even an axis of 1 moves.
         case "channels_last":
             if values.ndim < 4:
                 return values

@@ -8,9 +8,9 @@ from importlib import import_module
 
 from opspec import Contract
 from opspec_conformance._cases.cases import Cases
-from opspec_conformance._cases.data import REPEATS, shared_factors
 from opspec_conformance._cases.factors import Choice, Space
-from opspec_conformance._cases.input_kinds import GENERAL_KINDS, STRIDED_COTANGENTS
+from opspec_conformance._cases.input_kinds import GENERAL_KINDS, KINDS_OF_GRADIENTS
+from opspec_conformance._cases.shared import REPEATS, optional_factors, shared_factors
 from opspec_conformance._judge.prepared_case import InputKind, PreparedCase
 from opspec_conformance._oracles.contract import ContractOracle
 from opspec_conformance._oracles.differences import gradient_mistake
@@ -34,6 +34,10 @@ class Suite:
     correct: Sequence[TestKernel] = ()
     """Kernels that the suite's own tests require to pass."""
     trusts_gradient: bool = False
+    is_built_in: bool = False
+    """Otherwise its `cost` and its `valid` may hold only for the sizes that it lists."""
+    effort: int = 1
+    """How many times as long as most it takes to judge, for its `cost`."""
 
     def prepare(self, name: str, inputs: Inputs) -> PreparedCase:
         make_oracle = partial(ContractOracle, is_exact=self.cases.is_exact)
@@ -51,8 +55,16 @@ def suite_for(contract: Contract) -> Suite:
     # opspec's own tests compare a built-in gradient with the derivative, once and for all.
     module = import_module(f"opspec_conformance.ops.{contract.name}")
     cases, kinds = module.CASES, _input_kinds(contract, *getattr(module, "INPUT_KINDS", ()))
-    space = _space(contract, cases)
-    return Suite(cases, space, cases.faults, kinds, module.CORRECT, trusts_gradient=True)
+    return Suite(
+        cases,
+        _space(contract, cases),
+        cases.faults,
+        kinds,
+        module.CORRECT,
+        trusts_gradient=True,
+        is_built_in=True,
+        effort=getattr(module, "EFFORT", 1),
+    )
 
 
 def suite_of(contract: Contract, cases: Cases) -> Suite:
@@ -64,7 +76,7 @@ def suite_of(contract: Contract, cases: Cases) -> Suite:
 
 
 def _input_kinds(contract: Contract, *own: InputKind) -> dict[str, InputKind]:
-    kinds = (*own, *GENERAL_KINDS, *([STRIDED_COTANGENTS] if contract.gradient else []))
+    kinds = (*own, *GENERAL_KINDS, *(KINDS_OF_GRADIENTS if contract.gradient else ()))
     return {kind.name: kind for kind in kinds}
 
 
@@ -82,6 +94,7 @@ def _space(contract: Contract, cases: Cases) -> Space:
     for name, factor in (shared | {"repeats": REPEATS}).items():
         if cases.factors.get(name, factor) is not factor:
             raise ValueError(f"{contract.name}: the suite has its own factor {name}. Rename yours.")
+    shared = shared | optional_factors(contract, cases.factors)
     sizes = [name for name, factor in cases.factors.items() if factor.is_size]
 
     def elements(choice: Choice) -> int:
@@ -100,4 +113,5 @@ def _space(contract: Contract, cases: Cases) -> Space:
         cases.full,
         cases.shrinkable,
         uses_generator,
+        [*shared, *cases.factors.keys() & {"repeats"}],
     )

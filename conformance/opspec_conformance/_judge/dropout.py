@@ -24,6 +24,14 @@ def seeded(kernel: BoundKernel, inputs: Inputs) -> AbstractContextManager[Any]:
     return kernel.framework.seeded(1234) if inputs.uses_generator else nullcontext()
 
 
+def _another(seed: int) -> tuple[int, str]:
+    """A seed one bit away: the top one of a seed that 32 bits cannot hold, or else the lowest."""
+    if seed < 2**32:
+        return seed ^ 1, "another seed"
+    bit = seed.bit_length() - 1
+    return seed - 2**bit, f"the seed without its bit {bit}"
+
+
 @dataclass(frozen=True)
 class MaskProbe:
     kernel: BoundKernel
@@ -41,8 +49,8 @@ class MaskProbe:
         if self.case.inputs.uses_generator:
             other, other_is = self._mask(arguments, calls=2), "the next call"
         else:
-            other_seed = {contract.seed: int(arguments[contract.seed]) ^ 1}
-            other, other_is = self._mask(arguments | other_seed), "another seed"
+            seed, other_is = _another(int(arguments[contract.seed]))
+            other = self._mask(arguments | {contract.seed: seed})
         return mask.kept, judge_mask(mask, other, arguments[contract.dropout_rate], other_is)
 
     def is_repeatable(self) -> bool:

@@ -17,6 +17,7 @@ from opspec_conformance._declaration import COTANGENT
 from opspec_conformance._judge.errors import KernelError, WrongDtype, blamed_on_kernel, synchronize
 from opspec_conformance._judge.graphs import Graphs
 from opspec_conformance._judge.memory import GuardedCopy, same_bits
+from opspec_conformance._judge.sharing import buffer_of
 from opspec_conformance._judge.step import with_autograd, with_own_backward
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._results import Finding, Rule
@@ -47,7 +48,11 @@ class Execution:
         """The gradients that autograd found no path to. They are read as zeros."""
         self.overwritten: list[str] = []
         """What `illegal_writes` has found changed, as `overwrites` would name it."""
-        self.arguments = map_arrays(self._copy_for_kernel, inputs.arguments)
+        shared = self._sharing_memory() if inputs.memory != "own" else {}
+        self.arguments = map_arrays(
+            lambda path, x: shared[path] if path in shared else self._copy_for_kernel(path, x),
+            inputs.arguments,
+        )
         self.cotangents = {
             name: self._copy_for_kernel(_COTANGENT + name, values)
             for name, values in inputs.cotangents.items()
@@ -67,6 +72,31 @@ class Execution:
             array = framework.variable(array)
         self._given[label] = (values, guarded, array)
         return array
+
+    def _sharing_memory(self) -> dict[str, Array]:
+        """No caller would share memory that the kernel destroys."""
+        framework, arrays = self.kernel.framework, arrays_of(self.inputs.arguments)
+        buffer = buffer_of(self.inputs, arrays)
+        if buffer is None or self._destroys_inputs or not framework.provides("namespace"):
+            return {}
+        guarded, views = GuardedCopy(buffer.values), {}
+        whole = framework.to_device(framework.from_numpy(guarded.array), self.device)
+        for path in buffer.parts:
+            view = buffer.view(path, whole, arrays[path], framework)
+            views[path] = framework.variable(view) if self._is_updated(path) else view
+            self._given[path] = (arrays[path], guarded, views[path])
+        return views
+
+    @property
+    def _destroys_inputs(self) -> bool:
+        return any(name != COTANGENT for name in self._overwrites)
+
+    def _earlier_cotangents(self) -> dict[str, Array] | None:
+        """For a backward pass before the one that is judged, if the saved inputs survive it."""
+        if self.inputs.calls != "twice" or self._destroys_inputs:
+            return None
+        others = {name: _other_values(x) for name, x in self.inputs.cotangents.items()}
+        return self._like(replace(self.inputs, arguments={}, cotangents=others)).cotangents
 
     def _is_updated(self, label: str) -> bool:
         return self.kernel.contract.in_place and label in self.inputs.outputs
@@ -102,9 +132,12 @@ class Execution:
         kernel, names = self.kernel, list(self.inputs.results)
         if not needs:
             return self._named(names, self._call(self.arguments))
+        earlier = self._earlier_cotangents()
         if kernel.backward is not None and self._graphs is None:
             arguments = self._plain(self.arguments)
-            return with_own_backward(kernel, arguments, self.cotangents, needs, self._after_forward)
+            return with_own_backward(
+                kernel, arguments, self.cotangents, needs, self._after_forward, earlier
+            )
 
         def forward(arrays: dict[str, Array]) -> tuple[Array, ...]:
             arrays = arrays | {
@@ -117,7 +150,7 @@ class Execution:
 
         cotangents = {name: self.cotangents.get(name) for name in arrays_of(self.inputs.results)}
         return with_autograd(
-            kernel.framework, forward, arrays_of(self.arguments), cotangents, needs
+            kernel.framework, forward, arrays_of(self.arguments), cotangents, needs, earlier
         )
 
     def _after_forward(self, names: list[str], returned: Any) -> dict[str, Array]:

@@ -17,14 +17,19 @@ def with_own_backward(
     cotangents: Mapping[str, Array],
     needs: Sequence[str],
     after_forward: Callable[[list[str], Any], dict[str, Array]] = name_results,
+    earlier: Mapping[str, Array] | None = None,
 ) -> dict[str, Array]:
-    """The results, as `after_forward` names them, and the gradients from `kernel.backward`."""
+    """The results, as `after_forward` names them, and the gradients from `kernel.backward`.
+
+    With `earlier`, a backward pass on those cotangents comes first.
+    """
     contract, arguments = kernel.contract, kernel.for_backward(arguments)
     names = list(contract.results(describe(contract.name, kernel.framework, arguments)))
     returned = kernel.forward(arguments)
     results = after_forward(names, returned)
-    cotangent = pack_results({name: cotangents.get(name) for name in names})
-    gradients = kernel.gradients(cotangent, returned, arguments, needs)
+    for given in [cotangents] if earlier is None else [earlier, cotangents]:
+        cotangent = pack_results({name: given.get(name) for name in names})
+        gradients = kernel.gradients(cotangent, returned, arguments, needs)
     return results | {gradient_name(path): gradients[path] for path in needs}
 
 
@@ -34,6 +39,7 @@ def with_autograd(
     arrays: dict[str, Array],
     cotangents: Mapping[str, Array | None],
     needs: Sequence[str],
+    earlier: Mapping[str, Array] | None = None,
 ) -> dict[str, Array]:
     """The results of `forward(arrays)`, which `cotangents` names, and the gradients at `needs`."""
 
@@ -41,6 +47,11 @@ def with_autograd(
         return forward(arrays | dict(zip(needs, needed, strict=True)))
 
     needed = tuple(arrays[path] for path in needs)
-    results, gradients = framework.vjp(of_needed, needed, tuple(cotangents.values()))
+    if earlier is not None and framework.provides("pullback"):
+        results, pull = framework.pullback(of_needed, needed)
+        pull(tuple(map(earlier.get, cotangents)))
+        gradients = pull(tuple(cotangents.values()))
+    else:
+        results, gradients = framework.vjp(of_needed, needed, tuple(cotangents.values()))
     names = (*cotangents, *map(gradient_name, needs))
     return dict(zip(names, (*results, *gradients), strict=True))

@@ -18,7 +18,7 @@ from opspec_conformance._tolerances.namespace import TrackingNamespace
 from opspec_conformance._tolerances.rules import Expected, Outcome
 from opspec_conformance._tolerances.tracked import CannotFollow, Tracked, Undecided, value_of
 
-_OVERFLOWS = "an intermediate that a relaxed kernel may store overflows"
+_OVERFLOWS = "an intermediate that the kernel may store overflows"
 _UNBOUNDED = "a rounding chooses between a number and an infinity"
 _LOST = "the roundings that the kernel may make are as large as the answer"
 

@@ -29,10 +29,14 @@ class Inputs:
     repeats: Repeats | None = None
     calls: str = "alone"
     """With "interleaved", another call comes between the two passes. With "refilled", an
-    earlier one sees the same arrays while they hold other values. With "traced" or "compiled",
-    the call is in a graph."""
+    earlier one sees the same arrays while they hold other values. With "twice", another
+    backward pass over the same graph comes first. With "traced" or "compiled", the call is in a
+    graph."""
     result_dtypes: Mapping[str, str] = field(default_factory=dict)
     """The outputs that have another dtype than the contract's."""
+    memory: str = "own"
+    """With "first_two" or "last_two", arguments that are one object here are one for the kernel.
+    With "packed" they lie side by side along their last axis, and with "flat" one after another."""
 
     @cached_property
     def call(self) -> Call:

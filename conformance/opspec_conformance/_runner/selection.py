@@ -11,7 +11,8 @@ from opspec._dispatch import registry
 from opspec._kernels.kernel import check_precision
 from opspec_conformance import scenarios
 from opspec_conformance._cases.case import Case, check_dtype
-from opspec_conformance._cases.generation import LEVELS, Constraints, generate, in_graphs
+from opspec_conformance._cases.generation import LEVELS, generate, in_graphs
+from opspec_conformance._cases.narrowed import Constraints
 from opspec_conformance._cases.suite import NoCases
 from opspec_conformance._oracles.inputs import GRAPH_CALLS
 from opspec_conformance._results import Result

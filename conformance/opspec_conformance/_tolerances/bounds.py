@@ -29,7 +29,7 @@ class Bounds(TrackingNamespace):
         """Whether rounding has chosen between a number and an infinity or a NaN. An infinite
         bound then stands for any value at all."""
         self.overflowed = False
-        """Whether an intermediate that a relaxed kernel may store is too large for that."""
+        """Whether an intermediate that a kernel may store is too large for that."""
 
     def with_error(
         self, value: Values, own: Any, inherited: Inherited, *operands: Tracked
@@ -46,6 +46,12 @@ class Bounds(TrackingNamespace):
         if self.precision.stores_anywhere:
             self.overflowed |= bool(self._overflows(value).any())
         return super()._result(value, own, inherited, *operands)
+
+    def stored(self, x: Any) -> Tracked:
+        x = self.lift(x)
+        if not (x.is_stored or self.precision.stores_anywhere):
+            self.overflowed |= bool(self._overflows(x.value).any())
+        return super().stored(x)
 
     def _overflows(self, value: Values) -> Values:
         size = np.abs(value)
@@ -90,11 +96,20 @@ class Overflows(Bounds):
 
     def _result(self, value: Values, own: Any, inherited: Inherited, *operands: Tracked) -> Tracked:
         result = super()._result(value, own, inherited, *operands)
-        error = np.where(self._overflows(value), np.inf, result.error)
-        return Tracked(self, value, error, is_stored=True)
+        return self._lost_if_large(result) if self.precision.stores_anywhere else result
+
+    def stored(self, x: Any) -> Tracked:
+        result = super().stored(x)
+        return result if self.precision.stores_anywhere else self._lost_if_large(result)
+
+    def _lost_if_large(self, x: Tracked) -> Tracked:
+        error = np.where(self._overflows(x.value), np.inf, x.error)
+        return Tracked(self, x.value, error, is_stored=True)
 
     def _add(self, a: Tracked, b: Tracked) -> Tracked:
         total = super()._add(a, b)
+        if not self.precision.stores_anywhere:
+            return total
         sunk = self._overflows(total.value) & (total.value < 0) & (a.error + b.error < np.inf)
         value, error = np.where(sunk, self._SUNK, total.value), np.where(sunk, 0.0, total.error)
         return Tracked(self, value, error, is_stored=True)
@@ -139,8 +154,11 @@ class Simulation(TrackingNamespace):
         self, value: Values, own: Any, inherited: Inherited, *operands: Tracked
     ) -> Tracked:
         odd = np.uint32(2 * self._rng.integers(2**31) + 1)
-        hashed = np.asarray(value, np.float32).view(np.uint32) * odd
-        nudged = value + np.copysign(own, hashed.view(np.int32))
+        single = np.asarray(value, np.float32)
+        hashed = single.view(np.uint32) * odd
+        # Values that float32 cannot tell apart come out equal, as scores do beside a huge bias.
+        rounded = np.where((own > 0) & np.isfinite(single), single, value)
+        nudged = rounded + np.copysign(own, hashed.view(np.int32))
         return Tracked(self, np.where(np.isfinite(value), nudged, value))
 
     def _round(self, x: Tracked, to: Format) -> Tracked:

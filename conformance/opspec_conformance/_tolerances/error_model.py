@@ -258,7 +258,7 @@ class ErrorModel(Vocabulary, ABC):
         terms = math.prod(self._terms(x.shape[a]) for a in axes)
 
         def total(values: Values) -> Values:
-            return np.sum(values * counts, axis=axes, keepdims=keepdims)
+            return np.sum(_times(values, counts), axis=axes, keepdims=keepdims)
 
         value = total(x.value)
         own = self._summation(value, total(x.value**2), terms)
@@ -272,12 +272,12 @@ class ErrorModel(Vocabulary, ABC):
     def _matmul(self, a: Tracked, b: Tracked) -> Tracked:
         a, b = self._operand(a), self._operand(b)
         counts = self._counts(a, -1)
-        value = (a.value * counts) @ b.value
-        squares = (a.value**2 * counts) @ b.value**2
+        value = _times(a.value, counts) @ b.value
+        squares = _times(a.value**2, counts) @ b.value**2
 
         def inherited() -> Any:
-            from_a = 0.0 if a.is_exact else (a.error * counts) @ (np.abs(b.value) + b.error)
-            return from_a if b.is_exact else from_a + (np.abs(a.value) * counts) @ b.error
+            from_a = 0.0 if a.is_exact else _times(a.error, counts) @ (np.abs(b.value) + b.error)
+            return from_a if b.is_exact else from_a + _times(np.abs(a.value), counts) @ b.error
 
         own = self._summation(value, squares, self._terms(a.shape[-1]))
         if a.is_fp8 and b.is_fp8:
@@ -296,9 +296,10 @@ class ErrorModel(Vocabulary, ABC):
         """The rounding of a sum in any order.
 
         It grows as the root of the count while errors are independent, and as the count when
-        equal terms round the same way each time, as they do in a plain loop over padding.
+        equal terms round the same way each time, as they do in a plain loop over padding. That
+        can reach 3/8 of a rounding for each term, which `MARGIN` must cover.
         """
-        drift = np.maximum(np.sqrt(terms / 3), terms / 16) * np.abs(total)
+        drift = np.maximum(np.sqrt(terms / 3), terms / 10) * np.abs(total)
         spread = np.sqrt(terms / 2 * squares)
         return self.roundoff * (spread + drift) + np.minimum(2 * spread, terms * self.tiny)
 
@@ -313,3 +314,7 @@ class ErrorModel(Vocabulary, ABC):
         size = np.abs(x.value)
         self.is_swamped |= bool(np.any(MARGIN * x.error > size))
         return np.maximum(size - x.error, size * 2.0**-40)
+
+
+def _times(values: Values, counts: Any) -> Values:
+    return values if isinstance(counts, int) and counts == 1 else values * counts

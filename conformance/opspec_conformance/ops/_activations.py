@@ -41,7 +41,6 @@ def cases(
             {"values": "nan", "rank": 1, "width": 3},
             {"rank": 0},
         ],
-        large=_rows.LARGE,
         full=_rows.FULL,
         shrinkable=("rows",),
         **rest,

@@ -18,7 +18,7 @@ from opspec_conformance._tolerances.formats import Values
 from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance.ops import _scores
 
-KV_HEADS = replace(size(SAME, 1, 2, 3, follows="heads"), is_feature=True)
+KV_HEADS = replace(size(SAME, 1, 2, 3, follows="heads", longest=0), is_feature=True)
 NARROWING = 'fixed={"causal": [False, True]} or sizes={"kv_heads": ["same"]}'
 AXES = ("the batch", "the heads", "the queries", "the keys")
 PLAIN_OPTIONS = ("causal", "scale", "dropout", "seed", "window", "softcap", "return_lse")
@@ -26,12 +26,16 @@ OPEN_OPTIONS = dict.fromkeys(["mask", "bias", "key_lengths", "segments"], slice(
 
 FACTORS = {
     **_scores.FACTORS,
-    "causal": option(False, True, "top_left", "bottom_right"),
+    "causal": option(False, True, "top_left", "bottom_right", blinding=["top_left"]),
     "scale": option(None, 0.3, alone=(0.0, -0.2, 1, 1e-20)),
     "dropout": option(0.0, 0.3, alone=(0.02, 0.5, 0.9, 1.0)),
-    "seed": option(None, 7, 0, alone=(2**40 + 1,)),
+    "seed": option(None, 7, 0, alone=(2**40 + 1, 2**62 + 1), crossed=[7]),
     "window": option(
-        None, (3, 0), (2, 5), alone=((0, 0), (0, 4), (16, 16), (2**40, 1), (1, 2**40))
+        None,
+        (3, 0),
+        (2, 5),
+        alone=((0, 0), (0, 4), (16, 16), (2**40, 1), (1, 2**40)),
+        blinding=[(3, 0), (2, 5)],
     ),
     "softcap": option(None, 1.5, alone=(0.01, 30, 1e6)),
     "key_lengths": option(None, "random", "zero", alone=("full", "beyond", "int32")),
@@ -62,6 +66,7 @@ EDGES: list[Choice] = [
     {"softcap": 0.01},
     {"dropout": 0.3, "seed": 7},
     {"dropout": 0.3},
+    {"dropout": 0.3, "seed": 2**40 + 1},
     {"mask": "bool", "hides": "start", "length": 3, "keys": 700},
     {"mask": "bool", "hides": "end", "mask_shape": "outer", "values": "hidden_huge"},
     {"key_lengths": "random", "values": "hidden_huge"},
@@ -125,7 +130,7 @@ def _key_lengths(kind: str, draw: Draw, batch: int, keys: int) -> Values:
     lengths = draw.rng.integers(min(keys, 1), max(keys, 2), batch).clip(0, keys)
     match kind:
         case "zero":
-            lengths[:1] = 0
+            lengths[draw.placed(np.arange(batch) == 0)] = 0
         case "full":
             lengths[:] = keys
         case "beyond":

@@ -20,7 +20,10 @@ OPTIONS = ("ignore_index", "label_smoothing", "reduction")
 
 FACTORS = {
     "labels": option(
-        "random", "ignored", alone=("all_ignored", "one_left", "ends", "int32", "too_large")
+        "random",
+        "ignored",
+        alone=("all_ignored", "one_left", "ends", "int32", "too_large"),
+        blinding=["all_ignored", "one_left"],
     ),
     "stray": option(None, alone=(2**32,)),  # One label out of range. In 32 bits it is valid.
     "ignore_index": option(-100, 0, -1, alone=(1, 255, -(2**40))),
@@ -63,7 +66,8 @@ def options(c: Choice, draw: Draw) -> Arguments:
     labels = np.asarray(draw.rng.integers(0, classes, shape))
     match c["labels"]:
         case "ignored":
-            labels = draw.inject(np.where(draw.chance(shape, 0.3), ignored, labels), ignored)
+            labels = np.where(draw.placed(draw.chance(shape, 0.3)), ignored, labels)
+            labels = draw.inject(labels, ignored)
         case "all_ignored":
             labels = np.full(shape, ignored)
         case "one_left":

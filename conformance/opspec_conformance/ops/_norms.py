@@ -36,7 +36,13 @@ def cases(
     return Cases(
         {
             **_rows.FACTORS,
-            "values": option("normal", "positive", alone=EDGE_VALUES, full_only=["vast"]),
+            "values": option(
+                "normal",
+                "positive",
+                alone=(*EDGE_VALUES, "negative"),
+                blinding=["constant"],
+                full_only=["vast"],
+            ),
             "weight": VECTOR,
             **options,
             "eps": option(contract.defaults["eps"], 1e-3, alone=(0.0, 1e-12, 1, 0.25)),
@@ -55,7 +61,7 @@ def cases(
             {"values": "far", "width": 4},
             {"values": "small", "eps": 1e-3},
         ],
-        large=[weighted | large for large in (*_rows.LARGE, {"rows": 70, "width": 768})],
+        large=[weighted | {"rows": 70, "width": 768}],
         full=_rows.FULL,
         shrinkable=("rows",),
         **rest,
@@ -68,6 +74,8 @@ def data(c: Choice, draw: Draw) -> Values:
     match c["values"]:
         case "positive":
             x = abs(x) + 1
+        case "negative":  # A long row's sum passes the largest float16, with the other sign.
+            x = -(abs(x) + 1) * 100
         case "offset":
             x = x + 60
         case "far":  # The squares agree in nearly all their digits.
@@ -85,7 +93,7 @@ def data(c: Choice, draw: Draw) -> Values:
         case "sparse":
             x = draw.sparse(x)
         case "outlier":
-            x[..., :1] = 2000
+            x[draw.placed(np.broadcast_to(np.arange(shape[-1]) == 0, shape), axis=-1)] = 2000
         case "nan":
             x = draw.inject(x, math.nan)
     return draw.stored(x)

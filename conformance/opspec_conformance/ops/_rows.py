@@ -6,14 +6,14 @@ from opspec_conformance._cases.factors import Choice, Factor, around, size
 
 _TILES = (16, 32, 64, 128, 256, 512, 1024)
 FACTORS: dict[str, Factor] = {
-    "rank": size(2, 1, 3, 4, alone=(5,)),
+    "rank": size(2, 1, 3, 4, alone=(5,), longest=0),
     "rows": size(5, 1, 2, 8, 17, alone=(0, 3, 64, 65, 257)),
     "width": size(
         *(37, 1, 2, 3, 7, 8, 16, 17, 64, 100, 129, 300),
         alone=(4, 5, 9, *around(*_TILES), 96, 768, 1280, 2049, 4096, 4099, 5120),
     ),
 }
-ELEMENTWISE = FACTORS | {"rank": size(2, 0, 1, 3, 4, alone=(5,))}
+ELEMENTWISE = FACTORS | {"rank": size(2, 0, 1, 3, 4, alone=(5,), longest=0)}
 
 EDGES: list[Choice] = [
     {"rows": 0},
@@ -21,7 +21,6 @@ EDGES: list[Choice] = [
     {"rank": 3, "layout": "transposed"},
     {"width": 1025},
 ]
-LARGE: list[Choice] = [{"rows": 2, "width": 65537}, {"rows": 65537, "width": 2}]
 FULL: list[Choice] = [{"width": 0}, {"rows": 1031, "width": 4096}]
 
 

@@ -14,13 +14,23 @@ from opspec_conformance._tolerances.formats import FORMATS, Values
 
 _SHAPES = ("full", "outer", "inner", "matrix")
 _RARE_SHAPES = ("vector", "column", "skip", "second", "ones", "scalar")
+_CROSSED_SHAPES = (*_SHAPES[1:], "vector", "column")
 
 FACTORS = {
     "mask": option(None, "bool", "float", "inf", alone=("float32", "finite", "lowest")),
-    "mask_shape": option(*_SHAPES, alone=_RARE_SHAPES, needs="mask"),
-    "hides": option("random", "row", "start", "end", alone=("all", "nothing"), needs="mask"),
+    "mask_shape": option(*_SHAPES, alone=_RARE_SHAPES, needs="mask", crossed=_CROSSED_SHAPES),
+    "hides": option(
+        "random",
+        "row",
+        "start",
+        "end",
+        alone=("all", "nothing"),
+        needs="mask",
+        crossed=["row", "start", "end", "nothing"],
+        blinding=["start"],
+    ),
     "bias": option(None, "normal", "float32", alone=("zeros", "inf", "large", "low", "sunk")),
-    "bias_shape": option(*_SHAPES, alone=_RARE_SHAPES, needs="bias"),
+    "bias_shape": option(*_SHAPES, alone=_RARE_SHAPES, needs="bias", crossed=_CROSSED_SHAPES),
 }
 
 EDGES: list[Choice] = [

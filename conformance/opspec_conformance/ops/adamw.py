@@ -36,7 +36,7 @@ FACTORS = {
     "eps": option(1e-8, 1e-2, alone=(0.0, 1e-15, 1)),
     "weight_decay": option(0.01, 0.0, 0.3, "each"),
     "master_params": option(None, "given"),
-    "skip": option(None, "no", "yes", alone=("overflow",)),
+    "skip": option(None, "no", "yes", alone=("overflow",), blinding=["yes", "overflow"]),
 }
 EDGES: list[Choice] = [
     *_lists.EDGES,
@@ -56,7 +56,11 @@ LARGE: list[Choice] = [
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
-    shapes, kind, is_half = _lists.shapes(c), c["values"], draw.dtype in ("bfloat16", "float16")
+    shapes, kind, is_half = (
+        _lists.shapes(c, draw),
+        c["values"],
+        draw.dtype in ("bfloat16", "float16"),
+    )
     wide = "float32" if is_half else None
     spread = {"near_eps": max(c["eps"], 1e-12), "small": 1e-4, "large": 1e4}.get(kind, 1.0)
     history = spread * (c["step"] > 0)

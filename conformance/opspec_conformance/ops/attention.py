@@ -23,6 +23,7 @@ EDGE_VALUES = (
     *("zeros", "zero_v", "sparse", "constant_v", "high", "low", "rising", "overflow"),
     *("last_key_huge", "hidden_huge", "nan_q", "nan_k", "nan_v"),
 )
+FAR_VALUES = ("sunk", "large_v")
 
 
 def valid(c: Choice) -> bool:
@@ -33,6 +34,8 @@ def valid(c: Choice) -> bool:
         "nan_v": forward_only and unmasked and not c["causal"],
         "last_key_huge": forward_only,
         "overflow": forward_only,
+        "sunk": forward_only and c["scale"] is None,
+        "large_v": forward_only and c["dropout"] == 0,
     }
     return _attending.valid(c) and needs.get(c["values"], True)
 
@@ -52,9 +55,24 @@ FACTORS = {
         alone=(0, 2, *around(16, 32, 64, 128, 256), 513, 1025),
         follows="length",
     ),
-    "depth": size(32, 5, 8, 16, 40, 64, alone=(1, 3, 15, 17, 33, 72, 80, 96, 127, 128, 129, 256)),
-    "value_depth": size(SAME, 7, 24, 48, alone=(1, 16, 65, 128), follows="depth"),
-    "values": option("normal", "sharp", "positive", alone=EDGE_VALUES),
+    "depth": size(
+        32,
+        5,
+        8,
+        16,
+        40,
+        64,
+        alone=(1, 2, 3, 15, 17, 33, 72, 80, 96, 127, 128, 129, 256),
+        longest=2**10,
+    ),
+    "value_depth": size(SAME, 7, 24, 48, alone=(1, 16, 65, 128), follows="depth", longest=2**10),
+    "values": option(
+        "normal",
+        "sharp",
+        "positive",
+        alone=EDGE_VALUES + FAR_VALUES,
+        blinding=["zero_v", "constant_v"],
+    ),
     **_attending.FACTORS,
 }
 EDGES: list[Choice] = [
@@ -74,8 +92,6 @@ LARGE: list[Choice] = [
     {"batch": 2, "heads": 2, "length": 270, "depth": 8, "causal": True},
     {"length": 20, "keys": 600, "causal": "bottom_right", "window": (256, 0)},
     {"length": 20, "keys": 300, "window": (0, 128)},
-    {"length": 1, "keys": 70001, "depth": 2, "values": "zeros"},
-    {"length": 65537, "keys": 2, "depth": 2},
     {
         "length": 1,
         "keys": 600,
@@ -118,6 +134,10 @@ def build(c: Choice, draw: Draw) -> Arguments:
             q[..., 0], k[..., 0] = 16, 16 * math.sqrt(depth) * ramp
         case "overflow":  # q @ k.T passes the largest float16 until it is scaled.
             q, k = q + math.sqrt(8e4 / depth), k / 8 + math.sqrt(8e4 / depth)
+        case "sunk":  # Below any finite number that stands in for -inf, where the dtype allows.
+            q[..., 0], k[..., 0], v = 2.0**55, -(2.0**55), abs(v) + 1
+        case "large_v":  # Until the weights are normalised, a sum passes the largest float16.
+            v = -(abs(v) + 1) * (8e3 if draw.dtype == "float16" else 1e25)
         case "last_key_huge":  # It outweighs any finite mask.
             q[..., 0], k[..., 0] = 6e4, 0
             k[..., -1:, 0] = 1e7

@@ -66,14 +66,14 @@ def cost(c: Choice) -> int:
 FACTORS = {
     "batch": size(2, 1, 3, alone=(0,)),
     "length": size(7, 1, 2, 16, alone=(0, 33, 65)),
-    "keys": size(SAME, 1, 5, 24, alone=(0, 65, 129), follows="length"),
-    "width": size(12, 5, 32, alone=(1, 65)),
-    "key_width": size(SAME, 9, follows="width"),
-    "out": size(SAME, 7, alone=(1,), follows="width"),
-    "heads": size(3, 1, 2, 4),
-    "depth": size(4, 3, 16, alone=(1, 33)),
-    "rule_width": size(6, 3, 8, alone=(1, 17)),
-    "selection": size(5, 2, 8, alone=(1, 17)),
+    "keys": size(SAME, 1, 5, 24, alone=(0, 2, 65, 129), follows="length"),
+    "width": size(12, 5, 32, alone=(1, 65), longest=2**12),
+    "key_width": size(SAME, 9, follows="width", longest=0),
+    "out": size(SAME, 7, alone=(1,), follows="width", longest=0),
+    "heads": size(3, 1, 2, 4, longest=2**8),
+    "depth": size(4, 3, 16, alone=(1, 33), longest=2**8),
+    "rule_width": size(6, 3, 8, alone=(1, 17), longest=2**8),
+    "selection": size(5, 2, 8, alone=(1, 17), longest=2**8),
     "rules": option(None, 2, 1, 5),
     "values": option("normal", "positive", alone=EDGE_VALUES),
     "weights": option("plain", "transposed", "float32"),
@@ -241,6 +241,7 @@ MISTAKES = (
 
 CORRECT = [ROUNDS_EVERY_STORE, PLAIN_LOOPS, TestKernel("einsum", forward=with_einsum)]
 INPUT_KINDS = _input_kinds.OF_SCORES
+EFFORT = 4
 CASES = Cases(
     FACTORS,
     build,

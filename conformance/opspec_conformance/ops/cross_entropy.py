@@ -16,10 +16,10 @@ from opspec_conformance.ops import _input_kinds, _losses, _rows
 EDGE_VALUES = ("high", "low", "equal", "zeros", "sure", "mistaken", "rising", "-inf", "nan")
 
 FACTORS = {
-    "rank": size(2, 1, 3, 4),
+    "rank": size(2, 1, 3, 4, longest=0),
     "rows": _rows.FACTORS["rows"],
     "classes": _rows.FACTORS["width"],
-    "values": option("normal", "wide", alone=EDGE_VALUES),
+    "values": option("normal", "wide", alone=(*EDGE_VALUES, "sunk")),
     **_losses.FACTORS,
 }
 EDGES: list[Choice] = [
@@ -34,9 +34,7 @@ EDGES: list[Choice] = [
     {"rows": 3, "classes": 4099},
 ]
 LARGE: list[Choice] = [
-    {"rows": 1, "classes": 70001, "values": "zeros"},
     {"rows": 2, "classes": 65537, "labels": "ends", "label_smoothing": 0.2},
-    {"rows": 65537, "classes": 2, "reduction": "none"},
     {"rows": 4099, "classes": 5, "labels": "ignored"},
 ]
 
@@ -51,13 +49,16 @@ def build(c: Choice, draw: Draw) -> Arguments:
             x = x + (5e3 if kind == "high" else -5e3)
         case "equal":
             x = np.full_like(x, min(1e8, FORMATS[draw.dtype].largest / 2))
+        case "sunk":  # Below any finite number that stands in for -inf, where the dtype allows.
+            x = np.full_like(x, -1e33)
         case "sure" | "mistaken" as kind:
             x = x + is_label * (20 if kind == "sure" else -100)
         case "rising":
             x = x + place * 200 / c["classes"]
         case "-inf":  # Whole leading blocks in some rows, and never the label or the last class.
             hidden = draw.chance(x.shape, 0.3) | draw.chance((*x.shape[:-1], 1), 0.4)
-            x = np.where(hidden & ~is_label & (place < c["classes"] - 1), -math.inf, x)
+            hidden = draw.placed(hidden & (place < c["classes"] - 1), axis=-1)
+            x = np.where(hidden & ~is_label, -math.inf, x)
         case "nan":
             x = draw.inject(x, math.nan)
     return {"logits": draw.stored(x), **options}

@@ -22,7 +22,7 @@ FACTORS = {
     **_rows.ELEMENTWISE,
     "values": option("normal", alone=EDGE_VALUES),
     "rate": option(0.3, 0.1, 0.5, 0.0, alone=(1e-9, 0.01, 0.9, 0.999, 1.0)),
-    "seed": option(None, 7, 0, alone=(2**40 + 1,)),
+    "seed": option(None, 7, 0, alone=(2**32 + 1, 2**40 + 1, 2**62 + 1), crossed=[7]),
 }
 EDGES: list[Choice] = [
     *_rows.EDGES,
@@ -35,7 +35,6 @@ EDGES: list[Choice] = [
     {"rows": 2, "width": 4099, "seed": 7},
 ]
 LARGE: list[Choice] = [
-    *(large | {"seed": 7} for large in _rows.LARGE),
     {"rows": 257, "width": 1024, "rate": 0.1},
     {"rank": 1, "width": 140_000, "rate": 0.01, "seed": 7},
 ]

@@ -7,8 +7,9 @@ from opspec._base.trees import Arguments
 from opspec.ops import linear
 from opspec.ops.fp8_linear import CONTRACT
 from opspec_conformance._cases.cases import Cases
-from opspec_conformance._cases.data import Draw, shared_factors
+from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, option
+from opspec_conformance._cases.shared import shared_factors
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel

@@ -26,7 +26,7 @@ def valid(c: Choice) -> bool:
 
 
 FACTORS = {
-    "rank": size(2, 1, 3, 4, alone=(5,)),
+    "rank": size(2, 1, 3, 4, alone=(5,), longest=0),
     "rows": size(9, 1, 2, 16, 33, 70, alone=(0, 3, *TILES)),
     "inner": size(40, 1, 3, 8, 17, 64, 130, alone=(0, 2, 7, *TILES, 513, 1025)),
     "columns": size(21, 1, 2, 8, 32, 65, alone=(0, 3, *TILES)),
@@ -45,10 +45,8 @@ EDGES: list[Choice] = [
     {"rows": 4099, "inner": 3, "columns": 3, "bias": "normal", "upstream": "ones"},
 ]
 LARGE: list[Choice] = [
+    {"rows": 16, "inner": 16, "columns": 16, "memory": "first_two", "gradients": "off"},
     {"rows": 2, "inner": 1024, "columns": 128, "bias": "normal"},
-    {"rows": 2, "inner": 65537, "columns": 2},
-    {"rows": 65537, "inner": 2, "columns": 2},
-    {"rows": 2, "inner": 2, "columns": 65537, "bias": "normal"},
     {"rows": 200, "inner": 300, "columns": 260, "bias": "normal", "weight": "transposed"},
     {"rank": 4, "rows": 700, "inner": 4, "columns": 4, "values": "positive", "bias": "normal"},
 ]

@@ -26,7 +26,7 @@ def cost(c: Choice) -> int:
 
 
 FACTORS = {
-    "rank": size(2, 1, 3, 4),
+    "rank": size(2, 1, 3, 4, longest=0),
     "rows": size(9, 1, 2, 16, 33, 70, alone=(0, *around(64, 128), 257)),
     "width": size(24, 1, 3, 8, 17, 64, alone=(0, 65, 129, 513)),
     "classes": size(37, 1, 2, 8, 64, 130, alone=(3, *around(32, 128, 256), 1025)),
@@ -45,7 +45,6 @@ EDGES: list[Choice] = [
 ]
 LARGE: list[Choice] = [
     {"rows": 1, "classes": 70001, "width": 2, "values": "zeros"},
-    {"rows": 65537, "classes": 2, "width": 2, "reduction": "none"},
     {"rows": 3, "classes": 5, "width": 4099},
     {
         "classes": 4099,

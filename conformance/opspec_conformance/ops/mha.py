@@ -52,14 +52,14 @@ def cost(c: Choice) -> int:
 FACTORS = {
     "batch": size(2, 1, 3, alone=(0,)),
     "length": size(11, 1, 2, 8, 17, 33, alone=(0, 64, 65)),
-    "keys": size(SAME, 1, 7, 24, 65, alone=(0, 129), follows="length"),
-    "width": size(32, 8, 21, 64, alone=(1, 129)),
-    "context_width": size(SAME, 10, 48, follows="width"),
-    "out": size(SAME, 13, 40, alone=(1,), follows="width"),
-    "heads": size(4, 1, 2, 3, 6),
+    "keys": size(SAME, 1, 7, 24, 65, alone=(0, 2, 129), follows="length"),
+    "width": size(32, 8, 21, 64, alone=(1, 3, 129), longest=2**12),
+    "context_width": size(SAME, 10, 48, follows="width", longest=0),
+    "out": size(SAME, 13, 40, alone=(1,), follows="width", longest=0),
+    "heads": size(4, 1, 2, 3, 6, longest=2**8),
     "kv_heads": _attending.KV_HEADS,
-    "depth": size(8, 5, 16, 32, alone=(1, 64)),
-    "value_depth": size(SAME, 3, 12, follows="depth"),
+    "depth": size(8, 5, 16, 32, alone=(1, 2, 64), longest=2**8),
+    "value_depth": size(SAME, 3, 12, follows="depth", longest=0),
     "values": option("normal", "positive", alone=EDGE_VALUES),
     "weights": option("plain", "transposed", "float32"),
     "biases": option("all", "no", "input", alone=MAPS),
@@ -181,6 +181,7 @@ CORRECT = [
     TestKernel("flash", forward=flash, xp={"kept": _flash.own_dropout}),
 ]
 INPUT_KINDS = _input_kinds.OF_SCORES
+EFFORT = 4
 CASES = Cases(
     FACTORS,
     build,

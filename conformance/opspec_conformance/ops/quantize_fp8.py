@@ -152,7 +152,6 @@ CASES = Cases(
     cost=_rows.cost,
     valid=lambda c: _rows.valid(c, 0) and c["scale"] > 0,
     edges=EDGES,
-    large=[large | {"values": "last"} for large in _rows.LARGE],
     full=_rows.FULL,
     shrinkable=("rows",),
     is_exact=True,

@@ -24,8 +24,8 @@ FACTORS = {
     "batch": size(2, 1, 3, alone=(0,)),
     "heads": size(3, 1, 2, 8, alone=(0, 33)),
     "length": size(9, 1, 2, 16, 33, alone=(0, *around(32, 64, 128))),
-    "depth": size(32, 2, 6, 16, 40, 64, alone=(1, 7, 34, 80, 96, 128, 130, 256)),
-    "rotated": size(SAME, 2, 8, 12, alone=(0, 16, 30), follows="depth"),
+    "depth": size(32, 2, 6, 16, 40, 64, alone=(1, 7, 34, 80, 96, 128, 130, 256), longest=2**10),
+    "rotated": size(SAME, 2, 8, 12, alone=(0, 16, 30), follows="depth", longest=0),
     "values": option("normal", alone=EDGE_VALUES),
     "tables": option("shared", "each", "one"),
     "table_dtype": option("plain", "float32"),
@@ -44,7 +44,6 @@ EDGES: list[Choice] = [
 ]
 LARGE: list[Choice] = [
     {"length": 2100, "depth": 8},
-    {"length": 65537, "depth": 2},
     {
         "batch": 2,
         "length": 300,

@@ -8,8 +8,9 @@ import numpy as np
 from opspec._base.trees import Arguments
 from opspec.ops.softmax import CONTRACT, bias_and_mask, scaled
 from opspec_conformance._cases.cases import Cases
-from opspec_conformance._cases.data import PERIOD, REPEATS, Draw
+from opspec_conformance._cases.data import PERIOD, Draw
 from opspec_conformance._cases.factors import Choice, option, size
+from opspec_conformance._cases.shared import REPEATS
 from opspec_conformance._judge.prepared_case import Outputs, Violation
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
@@ -31,7 +32,8 @@ def valid(c: Choice) -> bool:
     hides_nothing = (c["mask"] is None or c["hides"] == "nothing") and c["bias"] in (None, "normal")
     needs = {
         "extreme": plain and c["scale"] == 1,
-        "-inf": c["scale"] > 0,
+        "bottom": c["scale"] == 1 and c["mask"] in (None, "bool", "inf") and c["bias"] is None,
+        "-inf": c["scale"] > 0 and (c["width"] > 1 or c["position"] == "random"),
         "nan": hides_nothing and c["gradients"] == "off",
         "hidden_high": c["mask"] in ("bool", "inf"),
     }
@@ -50,11 +52,11 @@ def shape_of(c: Choice) -> tuple[int, ...]:
 
 
 FACTORS = {
-    "rank": size(3, 1, 2, 4, 5, alone=(6,)),
+    "rank": size(3, 1, 2, 4, 5, alone=(6,), longest=0),
     "rows": _rows.FACTORS["rows"],
     "width": _rows.FACTORS["width"],
     "repeats": REPEATS,
-    "values": option("normal", "wide", "standard", alone=EDGE_VALUES),
+    "values": option("normal", "wide", "standard", alone=(*EDGE_VALUES, "bottom")),
     **_scores.FACTORS,
     "scale": option(1.0, 0.37, -1.5, alone=(0.0, 2, 0.125, 50.0, 1e-20)),
     "axis": option(-1, 0, 1, -2, alone=(2, -3)),
@@ -81,9 +83,6 @@ EDGES: list[Choice] = [
     {"rank": 2, "rows": 3, "width": 4099},
 ]
 LARGE: list[Choice] = [
-    {"rank": 2, "rows": 1, "width": 70001, "values": "zeros"},
-    {"rank": 2, "rows": 2, "width": 65537},
-    {"rank": 2, "rows": 65537, "width": 3},
     {"rank": 2, "rows": 35, "width": 600, "axis": 0, "mask": "bool"},
     {"rank": 2, "rows": 3, "width": 4099, "mask": "bool", "bias": "normal", "scale": 0.37},
     {"rank": 2, "rows": 5000, "width": 8, "bias": "normal", "bias_shape": "vector"},
@@ -113,6 +112,8 @@ def build(c: Choice, draw: Draw) -> Arguments:
             x = np.full(shape, min(1e8, largest / 2))
         case "sunk":  # Below the finite numbers that kernels put in a hidden score's place.
             x = np.full(shape, max(-2e9, -largest * 0.6))
+        case "bottom":
+            x = np.full(shape, -largest * 0.6)
         case "sparse":
             x = draw.sparse(x)
         case "spike":
@@ -125,7 +126,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
             hidden = draw.chance(shape, 0.4) | (
                 draw.rng.random(x.sum(axis, keepdims=True).shape) < 0.4
             )
-            x = np.where(hidden & (place < c["width"] - 1), -math.inf, x)
+            x = np.where(draw.placed(hidden & (place < c["width"] - 1), axis), -math.inf, x)
         case "nan":
             x = draw.inject(x, math.nan)
         case "hidden_high":

@@ -42,7 +42,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
     spread = {"small": 1e-3, "zeros": 0, "largest": FORMATS[draw.dtype].largest}.get(
         c["values"], 100
     )
-    grads = [draw.normal(shape, min(spread, 3e38)) for shape in _lists.shapes(c)]
+    grads = [draw.normal(shape, min(spread, 3e38)) for shape in _lists.shapes(c, draw)]
     if c["overflow"] and (filled := [g for g in grads if g.size]):
         at = {"first": 0, "last": -1, "random": int(draw.rng.integers(2**30))}[c["place"]]
         spoilt = filled[at % len(filled)]

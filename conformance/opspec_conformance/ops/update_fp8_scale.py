@@ -20,7 +20,7 @@ OPTIONS = ("format", "margin", "algorithm", "power_of_two", "interval")
 EDGE_VALUES = ("zeros", "idle", "inf", "nan", "tiny", "huge", "powers", "binades")
 
 FACTORS = {
-    "rank": size(1, 0, 2),
+    "rank": size(1, 0, 2, longest=0),
     "tensors": size(6, 1, 3, 40, alone=(0, *around(32, 256))),
     "length": size(4, 1, 2, 3, 16, alone=(17, 129, 1024)),
     "values": option("normal", "spread", alone=EDGE_VALUES),

@@ -133,19 +133,13 @@ class PaddleFramework(Framework):
     def vjp(
         self, function: Callable[..., Tensors], arrays: Tensors, cotangents: Tensors
     ) -> tuple[Tensors, Tensors]:
-        # Aliases, so that the caller's tensors keep their flags yet show any write to them.
-        leaves = [array.detach() for array in arrays]
-        for leaf in leaves:
-            leaf.stop_gradient = False
-        with paddle.enable_grad():
-            outputs = function(*leaves)
-        pairs = zip(outputs, cotangents, strict=True)
-        used = [(y, dy) for y, dy in pairs if dy is not None and not y.stop_gradient]
-        gradients = [None] * len(leaves)
-        if used:
-            ys, dys = zip(*used, strict=True)
-            gradients = paddle.grad(ys, leaves, dys, allow_unused=True)
-        return tuple(y.detach() for y in outputs), tuple(gradients)
+        outputs, pull = autograd.recorded(function, arrays, keeps_graph=False)
+        return outputs, pull(cotangents)
+
+    def pullback(
+        self, function: Callable[..., Tensors], arrays: Tensors
+    ) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
+        return autograd.recorded(function, arrays, keeps_graph=True)
 
     def stop_gradient(self, array: Any) -> Any:
         return array if array.stop_gradient else array.detach()

@@ -88,3 +88,25 @@ class _Eager(paddle.autograd.PyLayer):
         inputs, outputs, differentiable = saved[:count], saved[count:], paddle.is_grad_enabled()
         gradients = ctx.run_backward(inputs, outputs, cotangents, ctx.wanted, differentiable)
         return ([None, *gradients],)
+
+
+def recorded(
+    function: Callable[..., Tensors], arrays: Tensors, keeps_graph: bool
+) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
+    """`function(*arrays)`, and a function from its cotangents to the gradients of `arrays`."""
+    # Aliases, so that the caller's tensors keep their flags yet show any write to them.
+    leaves = [array.detach() for array in arrays]
+    for leaf in leaves:
+        leaf.stop_gradient = False
+    with paddle.enable_grad():
+        outputs = function(*leaves)
+
+    def pull(cotangents: Tensors) -> Tensors:
+        pairs = zip(outputs, cotangents, strict=True)
+        used = [(y, dy) for y, dy in pairs if dy is not None and not y.stop_gradient]
+        if not used:
+            return (None,) * len(leaves)
+        ys, dys = zip(*used, strict=True)
+        return tuple(paddle.grad(ys, leaves, dys, keeps_graph, allow_unused=True))
+
+    return tuple(y.detach() for y in outputs), pull

@@ -150,14 +150,13 @@ class TensorFlowFramework(Framework):
     def vjp(
         self, function: Callable[..., Tensors], arrays: Tensors, cotangents: Tensors
     ) -> tuple[Tensors, Tensors]:
-        with tf.GradientTape() as tape:
-            tape.watch(arrays)
-            outputs = function(*arrays)
-        used = [(y, dy) for y, dy in zip(outputs, cotangents, strict=True) if dy is not None]
-        if not used:
-            return outputs, (None,) * len(arrays)
-        ys, dys = zip(*used, strict=True)
-        return outputs, tuple(map(autograd.dense, tape.gradient(ys, arrays, dys)))
+        outputs, pull = autograd.recorded(function, arrays, keeps_graph=False)
+        return outputs, pull(cotangents)
+
+    def pullback(
+        self, function: Callable[..., Tensors], arrays: Tensors
+    ) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
+        return autograd.recorded(function, arrays, keeps_graph=True)
 
     def stop_gradient(self, array: Tensor) -> Tensor:
         return tf.stop_gradient(array) if autograd.may_be_differentiated(array) else array

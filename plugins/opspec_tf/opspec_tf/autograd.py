@@ -61,3 +61,21 @@ def _in_graph(forward: Forward, backward: Backward, inputs: Tensors, wanted: lis
         return outputs, gradients
 
     return tuple(function(*inputs))
+
+
+def recorded(
+    function: Callable[..., Tensors], arrays: Tensors, keeps_graph: bool
+) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
+    """`function(*arrays)`, and a function from its cotangents to the gradients of `arrays`."""
+    with tf.GradientTape(persistent=keeps_graph) as tape:
+        tape.watch(arrays)
+        outputs = function(*arrays)
+
+    def pull(cotangents: Tensors) -> Tensors:
+        used = [(y, dy) for y, dy in zip(outputs, cotangents, strict=True) if dy is not None]
+        if not used:
+            return (None,) * len(arrays)
+        ys, dys = zip(*used, strict=True)
+        return tuple(map(dense, tape.gradient(ys, arrays, dys)))
+
+    return outputs, pull

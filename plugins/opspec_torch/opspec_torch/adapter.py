@@ -162,19 +162,13 @@ class TorchFramework(Framework):
         arrays: tuple[Tensor, ...],
         cotangents: tuple[Tensor | None, ...],
     ) -> tuple[tuple[Tensor, ...], tuple[Tensor | None, ...]]:
-        # Aliases, so that the caller's tensors keep their flags yet show any write to them.
-        leaves = [array.detach().requires_grad_(array.is_floating_point()) for array in arrays]
-        with torch.enable_grad():
-            outputs = function(*leaves)
-        pairs = zip(outputs, cotangents, strict=True)
-        used = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
-        wanted = [leaf for leaf in leaves if leaf.requires_grad]
-        found = {}
-        if used and wanted:
-            ys, dys = zip(*used, strict=True)
-            gradients = torch.autograd.grad(ys, wanted, dys, allow_unused=True)
-            found = dict(zip(map(id, wanted), gradients, strict=True))
-        return tuple(y.detach() for y in outputs), tuple(found.get(id(leaf)) for leaf in leaves)
+        outputs, pull = autograd.recorded(function, arrays, keeps_graph=False)
+        return outputs, pull(cotangents)
+
+    def pullback(
+        self, function: Callable[..., tuple[Tensor, ...]], arrays: tuple[Tensor, ...]
+    ) -> tuple[tuple[Tensor, ...], autograd.Pullback]:
+        return autograd.recorded(function, arrays, keeps_graph=True)
 
     def stop_gradient(self, array: Tensor) -> Tensor:
         return array.detach()

@@ -119,3 +119,29 @@ class _TwiceDifferentiable(torch.autograd.Function):
         inputs, constants = saved[: ctx.count], saved[ctx.count :]
         pull_back = torch.func.vjp(lambda *inputs: ctx.plain(*inputs, *constants), *inputs)[1]
         return None, None, None, *pull_back(cotangent), *[None] * len(constants)
+
+
+Pullback: TypeAlias = Callable[[tuple[Tensor | None, ...]], tuple[Tensor | None, ...]]
+
+
+def recorded(
+    function: Callable[..., tuple[Tensor, ...]], arrays: tuple[Tensor, ...], keeps_graph: bool
+) -> tuple[tuple[Tensor, ...], Pullback]:
+    """`function(*arrays)`, and a function from its cotangents to the gradients of `arrays`."""
+    # Aliases, so that the caller's tensors keep their flags yet show any write to them.
+    leaves = [array.detach().requires_grad_(array.is_floating_point()) for array in arrays]
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    with torch.enable_grad():
+        outputs = function(*leaves)
+
+    def pull(cotangents: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        pairs = zip(outputs, cotangents, strict=True)
+        used = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
+        if not (used and wanted):
+            return (None,) * len(leaves)
+        ys, dys = zip(*used, strict=True)
+        gradients = torch.autograd.grad(ys, wanted, dys, keeps_graph, allow_unused=True)
+        found = dict(zip(map(id, wanted), gradients, strict=True))
+        return tuple(found.get(id(leaf)) for leaf in leaves)
+
+    return tuple(y.detach() for y in outputs), pull
