@@ -26,7 +26,11 @@ from opspec_conformance._results import FROM_PYTHON, Rule
 from opspec_conformance._runner.expectations import Expectations
 from opspec_conformance._runner.in_process import InProcessRun
 from opspec_conformance._runner.isolated_runner import IsolatedRunner
+from opspec_conformance._runner.runner import settings
 from opspec_conformance._runner.selection import Subject
+from opspec_conformance._search.cases import CaseTerrain
+from opspec_conformance._search.found import FoundFile
+from opspec_conformance._search.search import check_seconds
 from opspec_conformance._self_check import contract_mistakes, reference_kernel, uncaught_faults
 from opspec_conformance._tolerances.formats import FORMATS
 
@@ -54,6 +58,8 @@ def check(
     isolate: bool = False,
     timeout: float = 60,
     expect: str | os.PathLike[str] | None = None,
+    search: float | None = None,
+    found: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Judge `function` as a kernel of the operator `op`.
 
@@ -77,6 +83,9 @@ def check(
             That process imports modules afresh, and so sees nothing that you have set in them.
         timeout: With `isolate`, the seconds that one case may take.
         expect: A file of known failures and declines, as for `opspec conform --expect`.
+        search: Seconds in which to look for failing inputs beyond the cases. It shrinks every
+            failure, and finds the size at which it begins.
+        found: A file that keeps the ids of what a search finds. Those in it are run first.
     """
     own = op if isinstance(op, Contract) else None
     judges_reference = own is not None and function is None
@@ -105,11 +114,17 @@ def check(
     bound = _declared.bind(kernel, contract, adapter, FROM_PYTHON)
     device = _device(device, kernel, adapter)
     chosen = _chosen(bound, dtypes, level, seed, cases)
+    check_seconds("search", seconds := search or 0)
+    kept = None if found is None else FoundFile(Path(found), "found=", own)
+    used, constraints = list(dict.fromkeys(case.dtype for case in chosen)), constraints_for(bound)
+    if kept and cases is None:
+        chosen = list(dict.fromkeys([*kept.cases_of(contract, used, constraints), *chosen]))
+    terrain = CaseTerrain(contract, used, constraints, seed) if seconds and chosen else None
     expected = None if expect is None else Expectations(Path(expect), own=own, name="expect=")
     errors = list(contract_mistakes(contract, chosen)) if own else []
     details: dict[str, Any] = {
         "replay": lambda result: f'the same call of check, with cases=["{result.case}"]',
-        "settings": {"level": level, "seed": seed},
+        "settings": settings(level, seed, seconds),
         "versions": {contract.name: contract.version},
         "advice": _narrowing(contract, own is not None),
     }
@@ -117,15 +132,30 @@ def check(
     if judges_reference and cases is None:
         untested += uncaught_faults(contract, chosen)
     if not isolate:
-        run = InProcessRun(bound, device, expected, untested, errors, details)
-        return run.report_on(chosen, is_replay=cases is not None)
+        run = InProcessRun(bound, device, expected, untested, errors, details, terrain, seconds)
+        try:
+            return run.report_on(chosen, is_replay=cases is not None)
+        finally:
+            if kept and run.search:
+                kept.add(shrunk.point.id for shrunk in run.search.found)
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise ValueError(f"timeout must be a number of seconds above 0, got {timeout!r}.")
     subject = Subject(kernel.op, FROM_PYTHON, kernel.name, device)
-    how: dict[str, Any] = {"timeout": timeout, "expected": expected, "is_replay": cases is not None}
-    runner = IsolatedRunner(kernel, own, own_adapter, subject, chosen, **how)
+    runner = IsolatedRunner(
+        kernel,
+        own,
+        own_adapter,
+        subject,
+        chosen,
+        timeout=timeout,
+        expected=expected,
+        is_replay=cases is not None,
+        terrain=terrain,
+        seconds=seconds,
+    )
     runner.untested, runner.errors, runner.notes = untested, errors, list(_declared.notes(bound))
     runner.finish()
+    runner.finish_search(seconds, kept)
     report = runner.report(**details)
     if runner.interruption:
         runner.interruption.add_note(str(report))
@@ -224,7 +254,6 @@ def _chosen(
     if ids is None:
         dtypes = _declared.default_dtypes(kernel.kernel) if dtypes is None else dtypes
         return _declared.cases_for(kernel, dtypes, level, seed)
-    constraints_for(kernel)  # Its mistakes are mistakes here too.
     ids = [ids] if isinstance(ids, str) else ids
     return list(dict.fromkeys(_case_of(kernel.contract, case_id) for case_id in ids))
 

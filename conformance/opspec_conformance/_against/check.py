@@ -1,6 +1,8 @@
 """`check_against`, which judges a kernel in the caller's process."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from opspec import Framework
@@ -33,6 +35,8 @@ def check_against(
     device: str | None = None,
     max_elements: int = MAX_ELEMENTS,
     cases: Sequence[str] | None = None,
+    search: float | None = None,
+    found: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Judge `kernel` against `reference`, a PyTorch function or module, forward and backward.
 
@@ -62,6 +66,9 @@ def check_against(
         device: By default the example's.
         max_elements: The most that the reference may hold at once. Each takes about 100 bytes.
         cases: Ids of cases to run, in place of the level's.
+        search: Seconds in which to look for failing inputs beyond the cases. It shrinks every
+            failure, and finds the size at which it begins.
+        found: A file that keeps the ids of what a search finds. Those in it are run first.
 
     Raises:
         ValueError: If the reference is random or too large, or computes outside PyTorch.
@@ -83,6 +90,8 @@ def check_against(
         device=device,
         max_elements=max_elements,
         cases=_listed(cases),
+        search=search or 0,
+        found=None if found is None else Path(found),
     )
     adapter = framework if isinstance(framework, Framework) else registry.framework(framework)
     try:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
+from pathlib import Path
 from typing import Self
 
 from opspec._base.suggestions import nearest
@@ -13,6 +14,7 @@ from opspec_conformance._cases.case import check_dtype
 from opspec_conformance._cases.generation import LEVELS
 from opspec_conformance._declaration import Declaration
 from opspec_conformance._oracles.recording import PRECISIONS
+from opspec_conformance._search.search import check_seconds
 
 MAX_ELEMENTS = 2**26
 _KINDS = ("values", "shapes", "strides")
@@ -33,8 +35,11 @@ class Options:
     device: str | None = None
     max_elements: int = MAX_ELEMENTS
     cases: Sequence[str] = ()
+    search: float = 0
+    found: Path | None = None
 
     def __post_init__(self) -> None:
+        check_seconds("search", self.search)
         for dtype in self.dtypes:
             check_dtype(dtype)
         for case in self.cases:

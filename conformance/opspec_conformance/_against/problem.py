@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -94,9 +94,8 @@ class Problem:
             if self._needs and level != "quick":
                 yield replace(signed, cotangent="broadcast")
         elif scope is Scope.SHAPES and "shapes" not in options.keep:
-            search = ShapeSearch(self.example.inputs, options, self._work)
-            self.untested += search.untested()
-            yield from (replace(signed, shapes=shapes) for shapes in search.shapes())
+            self.untested += self.shapes.untested()
+            yield from (replace(signed, shapes=shapes) for shapes in self.shapes.shapes())
         elif scope is Scope.NON_FINITE and level == "full" and not keeps_values:
             yield from (replace(example, values=kind) for kind in draws.NON_FINITE)
 
@@ -219,6 +218,15 @@ class Problem:
         return tuple(needs)
 
     # Shapes
+
+    @cached_property
+    def shapes(self) -> ShapeSearch:
+        return ShapeSearch(self.example.inputs, self._options, self._work)
+
+    def takes(self, variation: Variation) -> bool:
+        """Whether a case from a file is one of this reference's."""
+        inputs = self.example.inputs
+        return all(n in inputs and len(shape) == inputs[n].ndim for n, shape in variation.shapes)
 
     def _resized(self, shapes: Shapes) -> Call:
         inputs = dict(self.example.inputs)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from opspec import Framework
@@ -17,12 +18,15 @@ from opspec_conformance._against.matching import Matching
 from opspec_conformance._against.options import Options
 from opspec_conformance._against.problem import Problem
 from opspec_conformance._against.reference import Reference, ReferenceFailed
+from opspec_conformance._against.terrain import VariationTerrain
 from opspec_conformance._against.variations import Scope, Variation
 from opspec_conformance._against.verdict import Verdict
 from opspec_conformance._declaration import Declaration
 from opspec_conformance._diagnosis.causes import Cause, harm
 from opspec_conformance._report import text
 from opspec_conformance._results import VALUE_RULES, Result, Rule
+from opspec_conformance._search.found import FoundFile
+from opspec_conformance._search.search import Search, drive, summary
 
 _REMEDIES = {
     Scope.OWN: "If such values cannot occur, give `ranges`, or list the input in `keep`.",
@@ -100,6 +104,7 @@ class Run:
             self.notes.append(f"Without a contract, its {' and '.join(unread)} had no effect.")
         self._failures: dict[tuple[Scope, Rule], list[Variation]] = defaultdict(list)
         self._causes: dict[tuple[Scope, Rule], Cause] = {}
+        self._searched: Search[Variation] | None = None
         self._control_ratios: dict[str, tuple[float, str]] = {}
         if not (options.gradients and kernel.interface.has_autograd):
             why = f": {kernel.interface.framework} has no autograd" if options.gradients else ""
@@ -110,7 +115,9 @@ class Run:
 
     def judge_all(self) -> None:
         options, named = self._options, list(map(Variation.parse, self._options.cases))
-        own = example.storage_dtype(self._example.call)
+        own, problems = example.storage_dtype(self._example.call), {}
+        found = FoundFile(options.found, "found") if options.found else None
+        kept = list(map(Variation.parse, found.against if found else ()))
         for dtype in dict.fromkeys([v.dtype for v in named] or options.dtypes or [own]):
             try:
                 problem = self.problem(dtype)
@@ -121,7 +128,10 @@ class Run:
                     ) from error
                 self._add_unjudged(Variation(dtype, options.seed), f"the reference {error}")
                 continue
-            for variation in [v for v in named if v.dtype == dtype] or self._variations(problem):
+            problems[dtype] = problem
+            replayed = [v for v in kept if v.dtype == dtype and problem.takes(v)]
+            usual = (v for v in self._variations(problem) if v not in replayed)
+            for variation in [v for v in named if v.dtype == dtype] or chain(replayed, usual):
                 self._judge(problem, variation, is_required=bool(named) or not variation.factors)
                 if self._is_lost():
                     self.untested.append(
@@ -129,7 +139,28 @@ class Run:
                     )
                     break
             self.untested += [what for what in problem.untested if what not in self.untested]
+        if options.search and problems and not self._is_lost():
+            self._search(problems, found)
         self.notes += self._about_the_control()
+
+    def _search(self, problems: Mapping[str, Problem], found: FoundFile | None) -> None:
+        def run(variation: Variation) -> Result:
+            try:
+                return self._judged(problems[variation.dtype], variation)[0]
+            except (ReferenceFailed, Unrecordable):
+                return self._result(variation, status="unjudged")
+
+        failures = [(Variation.parse(r.case), r) for r in self.results if r.is_failure]
+        failures = [pair for pair in failures if pair[0].scope is not Scope.NON_FINITE]
+        terrain = VariationTerrain(problems, self._options)
+        self._searched = search = Search(terrain, f"{self._options.seed}", failures)
+        drive(search.steps(), run, self._options.search)
+        for variation in (shrunk.point for shrunk in search.found):
+            if all(result.case != variation.id for result in self.results):
+                self._judge(problems[variation.dtype], variation, is_required=False, is_shrunk=True)
+        self.notes.append(summary([search], self._options.search))
+        if found:
+            found.add(shrunk.point.id for shrunk in search.found)
 
     def problem(self, dtype: str) -> Problem:
         call, reference = example.in_dtype(self._example.call, dtype), self._example.reference
@@ -154,11 +185,27 @@ class Run:
         lost = [result.status in ("crashed", "timeout") for result in self.results[-2:]]
         return lost == [True, True]
 
-    def _judge(self, problem: Problem, variation: Variation, is_required: bool) -> None:
+    def _judged(self, problem: Problem, variation: Variation) -> tuple[Result, Verdict]:
+        case = problem.case(variation)
+        response = self._kernel.respond(case.call, self.names)
+        verdict = Verdict(case, response, self._options, bool(self._failures))
+        result = self._result(
+            variation,
+            status=verdict.status,
+            findings=tuple(verdict.findings),
+            note=verdict.note,
+            share=verdict.error_ratio,
+            gradients=bool(response.differentiated),
+            printed=response.printed if verdict.findings else "",
+            resolutions=verdict.resolutions,
+        )
+        return result, verdict
+
+    def _judge(
+        self, problem: Problem, variation: Variation, is_required: bool, is_shrunk: bool = False
+    ) -> None:
         try:
-            case = problem.case(variation)
-            response = self._kernel.respond(case.call, self.names)
-            verdict = Verdict(case, response, self._options, bool(self._failures))
+            result, verdict = self._judged(problem, variation)
             control_ratios = verdict.control_ratios()
         except ReferenceFailed as error:
             if is_required:
@@ -171,23 +218,13 @@ class Run:
                 raise
             self._add_unjudged(variation, str(error))
             return
-        result = self._result(
-            variation,
-            status=verdict.status,
-            findings=tuple(verdict.findings),
-            note=verdict.note,
-            share=verdict.error_ratio,
-            gradients=bool(response.differentiated),
-            printed=response.printed if verdict.findings else "",
-            resolutions=verdict.resolutions,
-        )
         self.results.append(result)
         for name, ratio in control_ratios.items():
             self._control_ratios[name] = max(
                 self._control_ratios.get(name, (0, "")), (ratio, result.case)
             )
         if result.is_failure:
-            self._add_failure(variation, result, verdict)
+            self._add_failure(variation, result, verdict, is_shrunk)
 
     def _result(self, variation: Variation, **outcome: Any) -> Result:
         return Result(
@@ -203,12 +240,14 @@ class Run:
     def _add_unjudged(self, variation: Variation, why: str) -> None:
         self.results.append(self._result(variation, status="unjudged", note=why.rstrip(".")))
 
-    def _add_failure(self, variation: Variation, result: Result, verdict: Verdict) -> None:
+    def _add_failure(
+        self, variation: Variation, result: Result, verdict: Verdict, is_shrunk: bool
+    ) -> None:
         """The first of each kind is diagnosed at once, so that no recording need be kept."""
         rule = result.findings[0].rule
         kind = variation.scope, Rule.ELEMENT if rule in VALUE_RULES else rule
         self._failures[kind].append(variation)
-        if kind not in self._causes:
+        if is_shrunk or kind not in self._causes:
             self._causes[kind] = diagnosed(
                 Cause(result, (), None), verdict, self._options.precision
             )
@@ -224,7 +263,7 @@ class Run:
             shared = _description(scope, variations)
             cause = replace(cause, cases=cases, shared=shared, remarks=remarks)
             causes.append(replace(cause, on_ordinary_input=scope is Scope.OWN))
-        return sorted(causes, key=harm)
+        return sorted(self._searched.remarked(causes) if self._searched else causes, key=harm)
 
     def _about_the_control(self) -> Iterator[str]:
         if misses := sorted(self._control_ratios.items(), key=lambda miss: -miss[1][0]):

@@ -36,7 +36,7 @@ def resized(x: Values, shape: tuple[int, ...]) -> Values:
 
 class ShapeSearch:
     def __init__(self, inputs: Mapping[str, Values], options: Options, work: Work) -> None:
-        self._inputs, self._options, self._work = inputs, options, work
+        self._inputs, self._options, self.work = inputs, options, work
         self._structured = {name for name, x in inputs.items() if draws.is_structured(name, x)}
         self._indices = [int(x.max()) for x in inputs.values() if x.dtype.kind in "iu" and x.size]
         sizes = {size for x in inputs.values() for size in x.shape}
@@ -60,14 +60,14 @@ class ShapeSearch:
         level = self._options.level
         for axes in self.free:
             size = self._size(axes)
-            near = [n for n in (size + 1, size - 1) if self._allows(axes, n)]
+            near = [n for n in (size + 1, size - 1) if self.allows(axes, n)]
             sizes = near if level == "full" else near[:1]
             if level != "quick":
                 sizes += [1, *([2 * size + 1, 3] if level == "full" else [])]
             others = self._smaller_others(axes, size, _SHORTEST_HALVED)
             for n in dict.fromkeys(sizes):
-                if n != size and self._allows(axes, n):
-                    yield self._shapes(others | {axes: n})
+                if n != size and self.allows(axes, n):
+                    yield self.with_sizes(others | {axes: n})
             if level != "quick":
                 yield from self._longest(axes)
 
@@ -99,8 +99,8 @@ class ShapeSearch:
         if any(self._is_pinned(name, axis) for name, axis in axes):
             return False
         size = self._size(axes)
-        near = [n for n in (size + 1, size - 1) if self._allows(axes, n)]
-        return bool(near) and self._work(self._shapes({axes: near[0]})) is not None
+        near = [n for n in (size + 1, size - 1) if self.allows(axes, n)]
+        return bool(near) and self.work(self.with_sizes({axes: near[0]})) is not None
 
     def _is_pinned(self, name: str, axis: int) -> bool:
         x = self._inputs[name]
@@ -108,7 +108,7 @@ class ShapeSearch:
             return True
         return name in self._offsets or x.shape[axis] in self._offsets.values()
 
-    def _allows(self, axes: Axes, new: int) -> bool:
+    def allows(self, axes: Axes, new: int) -> bool:
         size = self._size(axes)
         if new > size:
             return not any(name in self._structured for name, _ in axes)
@@ -118,11 +118,11 @@ class ShapeSearch:
     def _smaller_others(self, axes: Axes, size: int, shortest: int) -> dict[Axes, int]:
         """Halve the other free axes until the case is cheap. Halves stay multiples of a tile."""
         sizes = {other: self._size(other) for other in self.free if other != axes}
-        while self._elements(sizes | {axes: size}) > _WORK / 8:
+        while self.elements(sizes | {axes: size}) > _WORK / 8:
             halved = [
                 other
                 for other, n in sizes.items()
-                if n >= 2 * shortest and self._allows(other, n // 2)
+                if n >= 2 * shortest and self.allows(other, n // 2)
             ]
             if not halved:
                 break
@@ -131,20 +131,20 @@ class ShapeSearch:
 
     def _longest(self, axes: Axes) -> list[Shapes]:
         found = []
-        for size in (n for n in _LONG if n > self._size(axes) + 1 and self._allows(axes, n)):
+        for size in (n for n in _LONG if n > self._size(axes) + 1 and self.allows(axes, n)):
             sizes = self._smaller_others(axes, size, _SHORTEST_HALVED) | {axes: size}
-            is_small = self._elements(sizes) <= _WORK
-            work = self._work(self._shapes(sizes)) if is_small else None
+            is_small = self.elements(sizes) <= _WORK
+            work = self.work(self.with_sizes(sizes)) if is_small else None
             if work is None or work > 4 * _WORK:
                 break
-            found = [self._shapes(sizes)]
+            found = [self.with_sizes(sizes)]
         return found
 
     def _size(self, axes: Axes) -> int:
         name, axis = axes[0]
         return self._inputs[name].shape[axis]
 
-    def _shapes(self, sizes: Mapping[Axes, int]) -> Shapes:
+    def with_sizes(self, sizes: Mapping[Axes, int]) -> Shapes:
         shapes = {name: list(x.shape) for name, x in self._inputs.items()}
         for axes, size in sizes.items():
             for name, axis in axes:
@@ -152,6 +152,6 @@ class ShapeSearch:
         new = ((name, tuple(shape)) for name, shape in shapes.items())
         return tuple((name, shape) for name, shape in new if shape != self._inputs[name].shape)
 
-    def _elements(self, sizes: Mapping[Axes, int]) -> int:
-        shapes = {name: x.shape for name, x in self._inputs.items()} | dict(self._shapes(sizes))
+    def elements(self, sizes: Mapping[Axes, int]) -> int:
+        shapes = {name: x.shape for name, x in self._inputs.items()} | dict(self.with_sizes(sizes))
         return sum(map(math.prod, shapes.values()))

@@ -142,7 +142,8 @@ class Crossing:
 
     def _bases(self, axis: str, plain: Choice) -> dict[int, Choice]:
         """For each size class that can be afforded, its plainest case."""
-        bases, reach = {}, self._factors[axis].longest
+        bases: dict[int, Choice] = {}
+        reach = self._factors[axis].longest
         for size in (size for size in SIZE_CLASSES if size <= reach):
             base = self._space.tiny(plain, axis, self._space.past(axis, size, 1))
             if base is None or self._space.cost_of(base) > self._limits.options:

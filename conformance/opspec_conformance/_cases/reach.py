@@ -63,7 +63,7 @@ class _Counter(Bounds):
 
     steps = largest = 0
 
-    def with_error(self, value: Values, *_: Any) -> Tracked:  # type: ignore[override]
+    def with_error(self, value: Values, *_: Any) -> Tracked:
         self.steps, self.largest = self.steps + 1, max(self.largest, np.size(value))
         return Tracked(self, value)
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -35,6 +36,7 @@ from opspec_conformance._runner.processes import WorkerProcess, cores
 from opspec_conformance._runner.scenario_runner import ScenarioRunner
 from opspec_conformance._runner.selection import Selection
 from opspec_conformance._runner.user_file import FileOptions
+from opspec_conformance._search.search import check_seconds
 
 _DEFAULT_JOBS = min(8, cores())
 
@@ -83,6 +85,12 @@ def conform(
     ] = None,
     level: Annotated[str, option("quick|standard|full", "How many cases.")] = "standard",
     seed: Annotated[str, option("N|random", "Changes the data of every case.")] = "0",
+    search: Annotated[
+        float, option("SECONDS", "Then look for failing inputs, and shrink each failure.")
+    ] = 0,
+    found: Annotated[
+        File, option("FILE", "Keep what a search finds here. Its cases are run first.")
+    ] = None,
     jobs: Annotated[
         int | None, option("N", "Workers. By default one a core, up to 8.", min=1, max=256)
     ] = None,
@@ -152,16 +160,18 @@ def conform(
     )
     with usage():
         number = parse_seed(seed)
-        files.check_writable(paths)
+        check_seconds("--search", search)
+        files.check_writable(paths | {"--found": found})
         if against is not None:
             refuse({"--op": op, "--scenario": scenario}, "does not go with --against")
             options = flags.options(dtype or [], device, case or [], level, number)
+            options = replace(options, search=search, found=found)
             judging = flags.runner(
                 backends or [], against, options, framework, timeout, expect, interpret
             )
             with long_run() as progress:
-                found = judging.run(progress)
-            raise typer.Exit(deliver(found, paths, verbose, judging.interruption))
+                outcome = judging.run(progress)
+            raise typer.Exit(deliver(outcome, paths, verbose, judging.interruption))
         refuse(
             flags._replace(overwrites=None, precision=None, no_gradients=False).by_name(),
             "needs --against",
@@ -183,17 +193,21 @@ def conform(
                 overwrites=tuple(overwrites or ()),
             ),
             interpret=interpret,
+            search=search,
+            found=found,
         )
     with long_run() as progress:
         runner: CaseRunner | ScenarioRunner
         if selection.variants is None:
-            workers = jobs or (min(len(case), _DEFAULT_JOBS) if case else _DEFAULT_JOBS)
+            workers = jobs or (
+                min(len(case), _DEFAULT_JOBS) if case and not search else _DEFAULT_JOBS
+            )
             runner = CaseRunner(selection, timeout, progress, workers)
         else:
             runner = ScenarioRunner(selection, timeout, progress)
-        found = runner.run()
+        outcome = runner.run()
     if runner.should_report:
-        raise typer.Exit(deliver(found, paths, verbose, runner.interruption))
+        raise typer.Exit(deliver(outcome, paths, verbose, runner.interruption))
 
 
 @app.command()

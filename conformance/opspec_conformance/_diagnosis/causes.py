@@ -176,9 +176,10 @@ def _result(symptom: Symptom, grouper: Grouper) -> Result:
     return replace(result, findings=(*symptom.findings, *others))
 
 
-def _complexity(case: Case) -> tuple[int, int]:
-    options = sum(not case.space.factors[name].is_size for name in case.non_defaults)
-    return options, case.cost or 2**20
+def _complexity(case: Case) -> tuple[int, int, int]:
+    factors, choice = case.space.factors, case.space.resolved(case.choice)
+    options = sum(not factors[name].is_size for name in case.non_defaults)
+    return options, case.cost or 2**20, sum(choice[n] for n in factors if factors[n].is_size)
 
 
 def _smallest(symptoms: Sequence[Symptom], is_named: bool = False) -> Symptom:

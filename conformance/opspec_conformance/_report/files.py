@@ -42,6 +42,16 @@ def check_writable(paths: Mapping[str, Path | None]) -> None:
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
+def read_text(flag: str, path: Path) -> str:
+    given = f"{flag}{path}" if flag.endswith("=") else f"{flag} {path}"
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"{given} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{given} is not UTF-8 text. Save it as UTF-8.") from None
+
+
 def write_whole(flag: str, path: Path, content: str | bytes) -> None:
     """Replace the file atomically, or append to a stream."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content

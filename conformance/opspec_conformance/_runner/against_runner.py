@@ -165,7 +165,8 @@ class AgainstRunner:
         constants: Mapping[str, Any],
         in_eval_mode: bool,
     ) -> None:
-        options, op = self._options, self._op(problem)
+        options = replace(self._options, search=self._options.search / len(self._pairs))
+        op = self._op(problem)
         given, init_inputs = problem_loading.load(problem, constants, options, in_eval_mode)
         recipe = Recipe(
             source,

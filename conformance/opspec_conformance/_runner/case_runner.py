@@ -28,6 +28,9 @@ class CaseRunner(KernelRunner):
         """The kernels of which each thing goes untested."""
 
     def run(self) -> Report:
+        self.errors += self.selection.errors
+        self.finish()
+        self.finish_search(self.selection.search, self.selection.found)
         return self.report_on(self.selection)
 
     async def work(self) -> None:
@@ -42,7 +45,8 @@ class CaseRunner(KernelRunner):
             except ValueError as error:  # Declared sizes may be too large.
                 self.errors.append(f"{', '.join(backends)}: {error}")
             else:
-                await self.examine(plan, subjects)
+                seconds = self.selection.search / len(self.selection.by_process())
+                await self.examine(plan, subjects, self.selection.terrains(subjects), seconds)
         for what, kernels in self._lacking.items():
             names = ", ".join(dict.fromkeys(kernels))
             self.untested.append(what if len(self.results) == 1 else f"in {names}, {what}")

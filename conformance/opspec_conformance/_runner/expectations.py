@@ -19,6 +19,7 @@ from opspec._base.suggestions import nearest
 from opspec_conformance import scenarios
 from opspec_conformance._against.variations import Variation
 from opspec_conformance._cases.case import Case
+from opspec_conformance._report import files
 from opspec_conformance._results import AGAINST, FROM_PYTHON, Finding, Result, Rule
 
 _OUTCOMES = ("failed", "declined")
@@ -85,15 +86,8 @@ class Expectations:
     def __init__(self, path: Path, own: Contract | None = None, name: str = "--expect") -> None:
         self._path = path
         self._names = cache(_names)  # It looks at the disk, and results are many.
-        given = f"{name}{path}" if name.endswith("=") else f"{name} {path}"
         self._by_case: dict[str, list[_Entry]] = defaultdict(list)  # Patterns are under "*".
-        try:
-            lines = path.read_text(encoding="utf-8-sig").splitlines()
-        except OSError as error:
-            raise ValueError(f"{given} cannot be read: {error.strerror}.") from None
-        except UnicodeDecodeError:
-            raise ValueError(f"{given} is not UTF-8 text. Save it as UTF-8.") from None
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate(files.read_text(name, path).splitlines(), 1):
             try:
                 if words := shlex.split(line, comments=True):
                     entry = _parse(number, words, own)

@@ -15,9 +15,12 @@ from opspec_conformance._judge.errors import late_error
 from opspec_conformance._judge.execution import has_gradients
 from opspec_conformance._judge.judge import judge
 from opspec_conformance._report.report import Report
-from opspec_conformance._results import Result, Rule
+from opspec_conformance._results import Finding, Result, Rule
 from opspec_conformance._runner.expectations import Expectations
-from opspec_conformance._runner.runner import interrupted
+from opspec_conformance._runner.runner import interrupted, result_of
+from opspec_conformance._runner.selection import Subject
+from opspec_conformance._search.cases import CaseTerrain
+from opspec_conformance._search.search import Search, drive, summary
 
 
 @dataclass
@@ -28,11 +31,17 @@ class InProcessRun:
     untested: list[str]
     errors: list[str]
     details: dict[str, Any]
+    terrain: CaseTerrain | None
+    seconds: float
+    """For a search of that terrain."""
     judged: dict[Case, Result] = field(default_factory=dict)
+    search: Search[Case] | None = None
 
     def report_on(self, cases: Sequence[Case], is_replay: bool) -> Report:
         try:
             self._judge(cases, is_replay)
+            if self.terrain and len(self.judged) == len(cases):
+                self._search(self.terrain)
         except KeyboardInterrupt as interruption:
             self.errors.append(interrupted(len(self.judged), len(cases)))
             interruption.add_note(str(self._report(may_run=False)))
@@ -56,6 +65,24 @@ class InProcessRun:
             if late_error(kernel.framework, device) is not None:
                 return
 
+    def _search(self, terrain: CaseTerrain) -> None:
+        def run(case: Case) -> Result | None:
+            if late_error(self.kernel.framework, self.device) is not None:
+                return None
+            try:
+                return judge(self.kernel, case.prepared(), self.device).result
+            except (ValueError, ArithmeticError) as error:  # A kernel's own are findings.
+                subject = Subject(*next(iter(self.judged.values())).subject)
+                return result_of(case, subject, "failed", Finding(Rule.SUITE_ERROR, str(error)))
+
+        results = list(self.judged.values())
+        results = self.expected.excused(results) if self.expected else results
+        self.search = terrain.search(zip(self.judged, results, strict=True))
+        try:
+            drive(self.search.steps(), run, self.seconds)
+        finally:
+            self.judged |= {shrunk.point: shrunk.result for shrunk in self.search.found}
+
     def _report(self, may_run: bool) -> Report:
         kernel, device, results = self.kernel, self.device, list(self.judged.values())
         results = self.expected.applied(results) if self.expected else results
@@ -63,10 +90,11 @@ class InProcessRun:
 
         @functools.cache
         def diagnosis() -> tuple[list[Cause], Remedy | None]:
-            if not may_run:
-                return find_causes(judged), None
-            return with_remedy(kernel, device, judged, diagnose(kernel, device, judged))
+            causes = diagnose(kernel, device, judged) if may_run else find_causes(judged)
+            causes = self.search.remarked(causes) if self.search else causes
+            return with_remedy(kernel, device, judged, causes) if may_run else (causes, None)
 
+        searched = [summary([self.search], self.seconds)] if self.search else []
         blames_contract = any(Rule.CONTRACT in result.rules for result in results)
         if blames_contract:
             self.details["advice"] = ""
@@ -79,7 +107,7 @@ class InProcessRun:
             promises={
                 result.subject: _declared.promise_of(kernel.kernel) for result in results[:1]
             },
-            notes=list(_declared.notes(kernel)),
+            notes=[*_declared.notes(kernel), *searched],
             devices={} if device == "cpu" else {device: kernel.framework.device_name(device)},
             **self.details,
         )

@@ -12,6 +12,7 @@ from opspec_conformance._runner import case_worker
 from opspec_conformance._runner.expectations import Expectations
 from opspec_conformance._runner.kernel_runner import KernelRunner, survey
 from opspec_conformance._runner.selection import Capabilities, Subject
+from opspec_conformance._search.cases import CaseTerrain
 
 
 class IsolatedRunner(KernelRunner):
@@ -28,6 +29,8 @@ class IsolatedRunner(KernelRunner):
         timeout: float,
         expected: Expectations | None,
         is_replay: bool,
+        terrain: CaseTerrain | None,
+        seconds: float,
     ) -> None:
         try:
             parcel = cloudpickle.dumps((kernel, contract, adapter))
@@ -39,6 +42,7 @@ class IsolatedRunner(KernelRunner):
         setup = partial(case_worker.adopt, subject.backend, partial(cloudpickle.loads, parcel))
         super().__init__(timeout, lambda *_: None, expected, setup, 1, is_replay)
         self._subject, self._chosen = subject, cases
+        self._terrains, self._seconds = {subject: terrain} if terrain else {}, seconds
         self.promises[subject] = _declared.promise_of(kernel)
 
     async def work(self) -> None:
@@ -47,4 +51,4 @@ class IsolatedRunner(KernelRunner):
             return
         capabilities = Capabilities((), (), (), True, 1, None)
         plan = [(case, [self._subject]) for case in self._chosen]
-        await self.examine(plan, {self._subject: capabilities})
+        await self.examine(plan, {self._subject: capabilities}, self._terrains, self._seconds)

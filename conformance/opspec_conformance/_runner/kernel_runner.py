@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,11 @@ from opspec_conformance._runner.case_worker import Survey
 from opspec_conformance._runner.expectations import Expectations
 from opspec_conformance._runner.processes import WorkerError, WorkerProcess
 from opspec_conformance._runner.runner import Plan, Progress, Runner, distribute, result_of
+from opspec_conformance._runner.searching import drive_all
 from opspec_conformance._runner.selection import Capabilities, Subject
+from opspec_conformance._search.cases import CaseTerrain
+from opspec_conformance._search.found import FoundFile
+from opspec_conformance._search.search import Search, summary
 
 _DIAGNOSIS_TIMEOUT = 300.0
 QUERY_TIMEOUT = 60.0
@@ -61,15 +65,51 @@ class KernelRunner(Runner[Case]):
         self.cases: dict[str, Case] = {}
         self.slowest: dict[Subject, float] = defaultdict(float)
         self.have_hung: set[Subject] = set()
+        self.searches: dict[Subject, Search[Case]] = {}
 
-    async def examine(self, plan: Plan[Case], subjects: dict[Subject, Capabilities]) -> None:
+    async def examine(
+        self,
+        plan: Plan[Case],
+        subjects: dict[Subject, Capabilities],
+        terrains: Mapping[Subject, CaseTerrain],
+        seconds: float,
+    ) -> None:
+        """Carry out the plan, search each of the `terrains`, and diagnose the failures."""
         self.subjects = subjects
         self.cases |= {case.id: case for case, _ in plan}
         await self._note_packages(self.workers[:1])  # A crash would lose them.
         await self.carry_out(plan, subjects)
+        await self._search(terrains, seconds)
         failing = [s for s in subjects if any(r.is_failure for r in self._unexcused(s))]
         for slots, group in self._by_slots().items():
             await distribute(self._diagnose, [(s,) for s in failing if s in group], slots)
+
+    async def _search(self, terrains: Mapping[Subject, CaseTerrain], seconds: float) -> None:
+        async def attempt(slot: int, case: Case, subject: Subject) -> Result:
+            self.progress(f"Searching {subject.op}", self.done, self.total)
+            return await self.attempt(slot, case, subject)
+
+        searches = {
+            subject: terrain.search((self.cases[r.case], r) for r in self._unexcused(subject))
+            for subject, terrain in terrains.items()
+        }
+        self.searches |= searches
+        try:
+            for slots, group in self._by_slots().items():
+                if own := {subject: searches[subject] for subject in searches if subject in group}:
+                    await drive_all(own, attempt, slots, seconds * len(own) / len(searches))
+        finally:  # An interrupted search keeps what it has found.
+            for subject, search in searches.items():
+                for shrunk in search.found:
+                    self.cases[shrunk.point.id] = shrunk.point
+                    self.results[subject][shrunk.point.id] = shrunk.result
+
+    def finish_search(self, seconds: float, found: FoundFile | None) -> None:
+        for subject, search in self.searches.items():
+            self.diagnosed[subject] = search.remarked(self.diagnosed.get(subject, ()))
+            if found:
+                found.add(shrunk.point.id for shrunk in search.found)
+        self.notes += [summary(list(self.searches.values()), seconds)] if self.searches else []
 
     async def _note_packages(self, workers: Sequence[WorkerProcess]) -> None:
         async def ask(worker: WorkerProcess) -> None:

@@ -111,11 +111,9 @@ class Runner(ABC, Generic[Job]):
         )
 
     def report_on(self, selection: Selection) -> Report:
-        self.errors += selection.errors
-        self.finish()
         return self.report(
             replay=selection.replay,
-            settings={"level": selection.level, "seed": selection.seed},
+            settings=settings(selection.level, selection.seed, selection.search),
             scenarios={v.scenario.name: v.scenario.version for v in selection.variants or ()},
         )
 
@@ -173,6 +171,10 @@ async def distribute(
 def result_of(job: Job, subject: Subject, status: Status, *found: Finding, **rest: Any) -> Result:
     names = subject._asdict()
     return Result(**names, case=job.id, dtype=job.dtype, status=status, findings=found, **rest)
+
+
+def settings(level: str, seed: int, search: float) -> dict[str, Any]:
+    return {"level": level, "seed": seed, **({"search": search} if search else {})}
 
 
 def interrupted(done: int, total: int, things: str = "cases") -> str:

@@ -58,6 +58,8 @@ class ScenarioRunner(Runner[Variant]):
         self.selection = selection
 
     def run(self) -> Report:
+        self.errors += self.selection.errors
+        self.finish()
         return self.report_on(self.selection)
 
     async def work(self) -> None:

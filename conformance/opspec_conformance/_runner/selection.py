@@ -3,6 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from opspec_conformance._oracles.inputs import GRAPH_CALLS
 from opspec_conformance._results import Result
 from opspec_conformance._runner.expectations import Expectations
 from opspec_conformance._runner.user_file import FileOptions, check_source, file_of, names_a_file
+from opspec_conformance._search.cases import DEAREST, CaseTerrain
+from opspec_conformance._search.found import FoundFile
 from opspec_conformance._tolerances.formats import TESTED_DTYPES
 
 _INTERPRETED = 2**17
@@ -69,6 +72,8 @@ class Selection:
         expect: Path | None = None,
         file_options: FileOptions | None = None,
         interpret: bool = False,
+        search: float = 0,
+        found: Path | None = None,
     ) -> None:
         known, broken = registry.backends(), registry.failures()
         files = [name for name in backends if names_a_file(name)]
@@ -96,6 +101,7 @@ class Selection:
         self.errors = [registry.explain_failure(n) for n in wanted if n not in self.backends]
         self.level, self.seed, self.interpret = level, seed, interpret
         self.expectations = Expectations(expect) if expect else None
+        self.search, self.found = search, FoundFile(found, "--found") if found else None
         self._ops, self._dtypes, self.device = ops, list(dict.fromkeys(dtypes)), device
         self.variants = None
         """What is run in place of cases, if scenarios are asked for."""
@@ -103,6 +109,8 @@ class Selection:
             if ops or device not in (None, "cpu"):
                 flag = f"--op {ops[0]}" if ops else f"--device {device}"
                 raise ValueError(f"Scenarios run whole models on the CPU. Leave out {flag}.")
+            if search or found:
+                raise ValueError("Scenarios are not searched. Leave out --search and --found.")
             chosen = scenarios.select(scenario_names, case_ids, level, seed)
             self.variants = [v for v in chosen if v.dtype in (dtypes or [v.dtype])]
             case_ids = ()
@@ -157,6 +165,23 @@ class Selection:
                     plan.setdefault(case.id, (case, []))[1].extend(suited)
         return list(plan.values())
 
+    def terrains(self, subjects: Mapping[Subject, Capabilities]) -> dict[Subject, CaseTerrain]:
+        terrains = {}
+        for subject, own in subjects.items() if self.search else ():
+            asked = self._dtypes or [case.dtype for case in self._named]
+            dtypes = (
+                [d for d in dict.fromkeys(asked) if d in own.dtypes]
+                if asked
+                else own.default_dtypes
+            )
+            dearest = _INTERPRETED if self.interpret else DEAREST
+            with suppress(NoCases):
+                contract = registry.contract(subject.op)
+                terrains[subject] = CaseTerrain(
+                    contract, dtypes, own.constraints, self.seed, dearest
+                )
+        return terrains
+
     def _suits(self, case: Case, capabilities: Capabilities) -> bool:
         calls = case.choice["calls"]
         dtypes = capabilities.dtypes if self._dtypes or self._named else capabilities.default_dtypes
@@ -181,6 +206,8 @@ class Selection:
             untested.append(str(missing))
             return []
         found = [case for cases in eager for case in (*cases, *in_graphs(cases, self.level))]
+        kept = self.found.cases_of(contract, dtypes, constraints) if self.found else []
+        found = list(dict.fromkeys([*kept, *found]))
         affordable = [case for case in found if not self.interpret or case.cost <= _INTERPRETED]
         if dropped := len(found) - len(affordable):
             untested.append(f"{dropped} cases of {op} that are too large to interpret.")

@@ -1,0 +1,1 @@
+"""Wrong kernels from public bug reports, each rebuilt beside a correct twin."""
