@@ -69,7 +69,7 @@ def attention(
     Gradients: `q`, `k`, `v` and `bias`, from both results. A kernel may round the weights, the
     output and the scores' gradient to the storage dtype: the weights before or after they are
     normalised or dropped, but not on their way into `lse`. It may rebuild the weights from a
-    float32 `lse` while that is below 1e4 in magnitude.
+    float32 `lse` while that is below 1e4 in magnitude, and from scores summed in another order.
 
     Left open: a NaN or infinity in a hidden key or value; a score of +inf, or one that
     overflows float32; a depth of 0; gradients where q @ k.T * scale itself passes 1e4.
@@ -171,7 +171,9 @@ def gradient(
         return xp.matmul(xp.matrix_transpose(_grouped(xp, x, kv_heads)), _grouped(xp, y, kv_heads))
 
     # Both as flash kernels compute them, so that the tolerance covers their roundings.
-    weights = xp.stored(xp.slack(forward.weights, lse_roundings(xp, forward.lse)))
+    # Scores that are summed again, in another order, miss the saved log-sum-exp by their error.
+    roundings = lse_roundings(xp, forward.lse) * max(q.shape[3] ** 0.5 / 2, 1.0)
+    weights = xp.stored(xp.slack(forward.weights, roundings))
     row_term = xp.sum(do * xp.stored(forward.output), axis=-1, keepdims=True)
     if dlse is not None:
         row_term = row_term - dlse[..., None]

@@ -71,6 +71,15 @@ class Case:
         return self.space.cost_of(self.choice)
 
     @property
+    def cost_if_not_empty(self) -> int:
+        """An empty axis makes the cost 0, but the arrays that lack it are as large as ever."""
+        choice, cost = self.space.resolved(self.choice), self.cost
+        if empty := [n for n in _sizes(self) if choice[n] == 0 and n != "repeats"]:
+            with suppress(Exception):  # The operator's `cost` was promised only valid choices.
+                cost = max(cost, self.space.cost(choice | dict.fromkeys(empty, 1)))
+        return cost
+
+    @property
     def is_huge(self) -> bool:
         return "repeats" in self.non_defaults
 
@@ -185,12 +194,7 @@ def check_dtype(dtype: str) -> None:
 
 def check_cost(case: Case) -> None:
     with _blaming_unusual_values(case):
-        cost = case.cost * max(case.choice.get("repeats", 0) // _FREE_REPEATS, 1)
-    choice = case.space.resolved(case.choice)
-    # An empty axis makes the product 0, but the arrays that lack that axis are as large as ever.
-    if empty := [n for n in _sizes(case) if choice[n] == 0 and n != "repeats"]:
-        with suppress(Exception):  # The operator's `cost` was promised only valid choices.
-            cost = max(cost, case.space.cost(choice | dict.fromkeys(empty, 1)))
+        cost = case.cost_if_not_empty * max(case.choice.get("repeats", 0) // _FREE_REPEATS, 1)
     if cost > LARGEST_COST:
         raise _too_large(case, cost)
 

@@ -4,11 +4,12 @@ Each axis in turn goes just past each size class while the others stay tiny. The
 are packed into few cases, since each is dear.
 """
 
+import itertools
 import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from opspec import Contract
@@ -17,6 +18,7 @@ from opspec_conformance._cases.factors import SAME, SIZE_CLASSES, Choice
 from opspec_conformance._cases.narrowed import Narrowed
 from opspec_conformance._cases.reach import can_be_made, longest
 from opspec_conformance._cases.shared import POSITIONS
+from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._tolerances.formats import TESTED_DTYPES
 
 _PAST = (1, 128, 3, 8)
@@ -43,24 +45,25 @@ class Limits(NamedTuple):
         return Limits(*(limit // by for limit in self))
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Pack:
     choice: Choice
-    chosen: set[str] = field(default_factory=set)
+    chosen: set[str]
     load: int = 0
 
 
 class Crossing:
     def __init__(self, contract: Contract, dtype: str, space: Narrowed, limits: Limits) -> None:
         self._contract, self._dtype, self._space, self._limits = contract, dtype, space, limits
-        self._factors = space.factors
+        self._factors, self._is_built_in = space.factors, suite_for(contract).is_built_in
 
     def choices(self) -> Iterator[Choice]:
         """Cheap ones first."""
         if (plain := self._space.plain()) is None:
             return
         found = [*self._one_array_apart(plain), *self._sharing_memory(plain)]
-        found += self._degenerate(plain)
+        found += [*self._degenerate(plain), *self._higher_ranks(plain)]
+        found += [*self._two_long_axes(plain), *self._as_in_models(plain)]
         values = [(value, self._is_placed(plain, value)) for value in self._values()]
         for axis in self._space.axes():
             found += self._along(axis, plain, values)
@@ -80,15 +83,11 @@ class Crossing:
                 yield from filter(None, [self._space.nearest(plain, only=name, layout=layout)])
 
     def _sharing_memory(self, plain: Choice) -> Iterator[Choice]:
-        optional = {
-            name: self._space.non_default(name)[0]
-            for name in self._contract.differentiable
-            if plain.get(name, "") is None and self._space.non_default(name)
-        }
         # Autograd gives a kernel an alias of each array, so only without it are two one object.
-        for more in ({"gradients": "off"} if "gradients" in plain else {}, optional):
+        forward = plain | {"gradients": "off"} if "gradients" in plain else plain
+        for choice in (forward, self._with_optional_arrays(plain)):
             for memory in self._space.suites_values("memory"):
-                yield from filter(None, [self._space.nearest(plain, memory=memory, **more)])
+                yield from filter(None, [self._space.nearest(choice, memory=memory)])
 
     def _degenerate(self, plain: Choice) -> Iterator[Choice]:
         """One row, or one query, often has a path of its own, which must mind strides too."""
@@ -98,6 +97,45 @@ class Crossing:
                     yield from filter(
                         None, [self._space.nearest(plain, layout=layout, **{axis: 1})]
                     )
+
+    def _higher_ranks(self, plain: Choice) -> Iterator[Choice]:
+        """Some layouts need four axes to differ from the rest."""
+        if "rank" in self._space.sizes() and 4 in self._space.listed("rank"):
+            for layout in self._space.suites_values("layout"):
+                yield from filter(None, [self._space.nearest(plain, layout=layout, rank=4)])
+
+    # Where the other axes matter too
+
+    def _with_optional_arrays(self, choice: Choice) -> Choice:
+        for name in self._contract.differentiable:
+            if choice.get(name, "") is None and (given := self._space.non_default(name)):
+                choice = self._space.nearest(choice, **{name: given[0]}) or choice
+        return choice
+
+    def _two_long_axes(self, plain: Choice) -> list[Choice]:
+        """A kernel may cut one axis into chunks by the length of another."""
+        space, found = self._space, []
+        axes = [a for a in space.axes() if self._factors[a].longest == SIZE_CLASSES[-1]]
+        for pair in itertools.combinations(axes if self._is_built_in else (), 2):
+            base = space.tiny(plain, pair[0], SIZE_CLASSES[0])
+            choice = base and space.longest_within(self._limits.patterns, base, *pair)
+            found += [self._with_optional_arrays(choice)] if choice else []
+        return found if len(found) <= len(TESTED_DTYPES) else self._share(found)
+
+    def _as_in_models(self, plain: Choice) -> Iterator[Choice]:
+        """Fast paths take only some head depths, or only some numbers of heads in a group."""
+        space = self._space
+        for axis in space.axes():
+            if (
+                self._factors[axis].longest == SIZE_CLASSES[-1]
+                and axis not in space.whole.shrinkable
+            ):
+                others = [sizes | {axis: 1} for sizes in space.typical()]
+                others = [sizes for n, sizes in enumerate(others) if sizes not in others[:n]]
+                longest = (
+                    space.longest_within(self._limits.options, plain | s, axis) for s in others
+                )
+                yield from self._share(list(filter(None, longest)))
 
     # Past each size class
 
@@ -128,7 +166,9 @@ class Crossing:
                 if size <= top or self._is_mixed(value):
                     positions = _positions(size, top, rng) if is_placed else ()
                     wanted += [value | {"position": each} for each in positions] or [value]
-            packs = self._packed(base, wanted, rng, _MOST_PACKS if size <= top else 0)
+            packs = self._packed(
+                _Pack(base, {axis}), wanted, rng, _MOST_PACKS if size <= top else 0
+            )
             choices = [self._finished(pack, axis, size, n, rng) for n, pack in enumerate(packs)]
             is_cheap = sum(map(self._space.cost_of, choices)) <= self._limits.unshared
             yield base
@@ -167,26 +207,27 @@ class Crossing:
                 yield {name: own} if leader == axis else {name: own, leader: larger}
 
     def _packed(
-        self, base: Choice, wanted: list[Choice], rng: random.Random, most: int
+        self, empty: _Pack, wanted: list[Choice], rng: random.Random, most: int
     ) -> list[_Pack]:
         """Cases that have all the values between them: the fewest, or up to `most` light ones."""
-        alone = [(value, self._with(_Pack(base), value)) for value in wanted]
+        gradients = empty.choice.get("gradients")
+        alone = [(value, self._with(empty, value)) for value in wanted]
         # A value that rules out gradients would cost its neighbours their backward pass.
-        apart = [p for _, p in alone if p and p.choice.get("gradients") != base.get("gradients")]
+        apart = [p for _, p in alone if p and p.choice.get("gradients") != gradients]
         rest = [value for value, pack in alone if pack and pack not in apart]
         rng.shuffle(rest)
         rest.sort(key=lambda value: (self._needs_another(value), -self._load(value)))
         rivals = max(Counter(next(iter(value)) for value in rest).values(), default=0)
         count = max(rivals, min(math.ceil(sum(map(self._load, rest)) / _LOAD), most))
-        packs = [_Pack(base) for _ in range(count)]
+        packs = [empty] * count
         for value in rest:
             packs.sort(key=lambda pack: (self._lacks_need(pack, value), pack.load))
-            for index, pack in enumerate([*packs, _Pack(base)]):
+            for index, pack in enumerate([*packs, empty]):
                 fuller = self._with(pack, value)
-                if fuller and fuller.choice.get("gradients") == base.get("gradients"):
+                if fuller and fuller.choice.get("gradients") == gradients:
                     packs[index : index + 1] = [fuller]
                     break
-        return [*(pack for pack in packs if pack.chosen), *apart]
+        return [*(pack for pack in packs if pack is not empty), *apart]
 
     def _with(self, pack: _Pack, value: Choice) -> _Pack | None:
         if any(name in pack.chosen and pack.choice[name] != value[name] for name in value):

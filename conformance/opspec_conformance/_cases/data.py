@@ -8,7 +8,7 @@ import numpy as np
 
 from opspec import ArrayInfo
 from opspec_conformance._cases.factors import Choice
-from opspec_conformance._cases.layouts import LAYOUTS, laid_out
+from opspec_conformance._cases.layouts import LAYOUTS, arranged, laid_out
 from opspec_conformance._tolerances.formats import FORMATS, Values
 from opspec_conformance._tolerances.repeats import Repeats
 
@@ -102,6 +102,10 @@ class Draw:
             return array
         if layout == "mixed":  # A broadcast would change values that other arrays depend on.
             layout = self.rng.choice([name for name in ("dense", *LAYOUTS) if name != "broadcast"])
+        if layout == "any" and array.ndim and array.size:
+            gaps = self.rng.choice([0, 0, 1, 8], array.ndim)
+            gaps[:-1] = np.minimum(gaps[:-1], 1)
+            return arranged(array, self.rng.permutation(array.ndim).tolist(), gaps.tolist())
         if layout == "far":  # One such array is enough, and a device must hold all its gaps.
             layout, self._has_far = "dense" if self._has_far else layout, True
         return laid_out(array, layout)
@@ -129,6 +133,5 @@ def _rounded_to_odd(values: Values) -> Values:
     `ml_dtypes` before 0.7 goes through float32, and a case's data must not depend on its version.
     """
     near = values.astype(np.float32)
-    is_even = near.view(np.uint32) % 2 == 0
-    towards = np.where(values > near, np.inf, -np.inf).astype(np.float32)
-    return np.where(is_even & (abs(values - near) > 0), np.nextafter(near, towards), near)
+    towards_zero = near.view(np.uint32) - (abs(near) > abs(values))
+    return np.asarray(towards_zero | (abs(values - near) > 0)).view(np.float32)

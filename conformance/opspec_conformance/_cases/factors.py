@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from opspec_conformance._cases.layouts import BROADCASTS
 from opspec_conformance._oracles.inputs import GRAPH_CALLS
 
 Choice: TypeAlias = dict[str, Any]
@@ -33,6 +34,8 @@ class Factor:
     """Whether it still varies when the user sets only the size that it follows."""
     longest: int = SIZE_CLASSES[-1]
     """The last size class that it is taken past."""
+    typical: tuple[Any, ...] = ()
+    """Its sizes in real models, for which kernels have their fastest paths."""
     crossed: tuple[Any, ...] = ()
     """The values that are tried with each size class."""
     blinding: tuple[Any, ...] = ()
@@ -81,9 +84,15 @@ def size(
     alone: Sequence[int] = (),
     follows: str | None = None,
     longest: int = SIZE_CLASSES[-1],
+    typical: Sequence[Any] = (),
 ) -> Factor:
-    """It is also tried just past 2**8, 2**10 and so on, up to just past `longest`."""
-    return Factor(mixed, tuple(alone), is_size=True, follows=follows, longest=longest)
+    """It is also tried just past 2**8, 2**10 and so on, up to just past `longest`.
+
+    The other axes are then tiny, but for a few cases in which they are `typical` of real models.
+    """
+    return Factor(
+        mixed, tuple(alone), is_size=True, follows=follows, longest=longest, typical=tuple(typical)
+    )
 
 
 def around(*tiles: int) -> tuple[int, ...]:
@@ -124,6 +133,8 @@ class Space:
     def allows(self, choice: Choice) -> bool:
         draws = self.uses_generator(choice)
         calls, shared = choice["calls"], self.suites_part(choice)
+        if choice["layout"] in BROADCASTS:  # An operator that rules out one means both.
+            choice = choice | {"layout": "broadcast"}
         # A broadcast cannot be written to, and a first call moves the generator on.
         if calls == "refilled" and (choice["layout"] == "broadcast" or draws):
             return False

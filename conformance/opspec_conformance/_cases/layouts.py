@@ -1,10 +1,15 @@
 """The strides and offsets that a case can give its arrays."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from opspec_conformance._tolerances.formats import Values
 
 LAYOUTS = ("transposed", "swapped", "stepped", "padded", "broadcast", "reversed", "offset")
+"""Those that the layout "mixed" draws from. Case ids depend on this list."""
+COMPOUND_LAYOUTS = ("expanded", "spaced", "swapped_spaced", "channels_last", "channels_last_spaced")
+BROADCASTS = ("broadcast", "expanded")
 
 
 def laid_out(values: Values, layout: str) -> Values:
@@ -22,6 +27,15 @@ def laid_out(values: Values, layout: str) -> Values:
             if values.ndim < 4:
                 return values
             return np.moveaxis(np.ascontiguousarray(np.moveaxis(values, 1, -1)), -1, 1)
+        case "spaced":  # A slice of a larger array, so that no two axes can be taken as one.
+            return arranged(values, range(values.ndim), [1] * values.ndim)
+        case "swapped_spaced" | "channels_last_spaced":
+            strides = laid_out(values, layout.removesuffix("_spaced")).strides
+            order = np.argsort(np.negative(strides), kind="stable").tolist()
+            return arranged(values, order, [1] * values.ndim)
+        case "expanded":  # As one head of keys is, to serve all the heads.
+            first = values[:, :1] if values.ndim > 2 else values[:1]
+            return np.broadcast_to(first.copy(), values.shape)
         case "stepped":
             return np.repeat(values, 2, axis=-1)[..., ::2]
         case "padded":
@@ -35,6 +49,14 @@ def laid_out(values: Values, layout: str) -> Values:
             return np.broadcast_to(values[:1], values.shape)
         case _:
             return np.ascontiguousarray(values[..., ::-1])[..., ::-1]
+
+
+def arranged(values: Values, order: Sequence[int], gaps: Sequence[int]) -> Values:
+    """With its axes in this order in memory, outermost first, and each followed by a gap."""
+    memory = np.zeros([values.shape[axis] + gaps[axis] for axis in order], values.dtype)
+    view = memory.transpose(np.argsort(order))[tuple(map(slice, values.shape))]
+    view[...] = values
+    return view
 
 
 def _far_apart(values: Values) -> Values:

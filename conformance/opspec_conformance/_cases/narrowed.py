@@ -1,5 +1,6 @@
 """An operator's factors, narrowed to the values that one kernel is meant for."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -65,6 +66,23 @@ class Narrowed:
 
     def larger(self, name: str, than: int) -> list[int]:
         return [n for n in self.mixed(name) if n != SAME and n > than]
+
+    def typical(self) -> list[Choice]:
+        """Every combination of sizes that real models have, if the operator names any."""
+        own = {name: self.factors[name].typical for name in self.sizes()}
+        own = {name: values for name, values in own.items() if name not in self.constraints}
+        own = {name: values for name, values in own.items() if values}
+        combinations = itertools.product(*own.values()) if own else ()
+        return [dict(zip(own, values, strict=True)) for values in combinations]
+
+    def longest_within(self, cost: int, choice: Choice, *axes: str) -> Choice | None:
+        """With these axes just past the largest power of two that can be afforded."""
+        reach = min(self.factors[axis].longest for axis in axes)
+        for power in range(reach.bit_length() - 1, 6, -1):
+            sizes = {axis: self.past(axis, 2**power, 1) for axis in axes}
+            if self.cost_of(choice | sizes) <= cost:
+                return self.nearest(choice, self.sizes(), **sizes)
+        return None
 
     def step(self, axis: str) -> int:
         """If an operator lists only multiples of a number, it may take no others."""

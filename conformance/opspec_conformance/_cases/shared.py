@@ -5,7 +5,7 @@ from functools import cache
 
 from opspec import Contract
 from opspec_conformance._cases.factors import Factor, option, size
-from opspec_conformance._cases.layouts import LAYOUTS
+from opspec_conformance._cases.layouts import COMPOUND_LAYOUTS, LAYOUTS
 from opspec_conformance._oracles.inputs import GRAPH_CALLS
 
 REPEATS = size(0, longest=0)
@@ -22,7 +22,10 @@ def shared_factors(*differentiable: str) -> dict[str, Factor]:
     calls = ["refilled", "interleaved", "twice"] if differentiable else ["refilled"]
     common = {
         "layout": option(
-            "dense", "mixed", "transposed", "swapped", alone=LAYOUTS[2:], full_only=["far"]
+            *("dense", "mixed", "transposed", "swapped"),
+            alone=(*LAYOUTS[2:], *COMPOUND_LAYOUTS, "any"),
+            full_only=["far"],
+            crossed=("mixed", *LAYOUTS, "expanded", "swapped_spaced"),
         ),
         "calls": option("alone", alone=calls, full_only=GRAPH_CALLS, crossed=()),
     }

@@ -83,6 +83,7 @@ class Execution:
         whole = framework.to_device(framework.from_numpy(guarded.array), self.device)
         for path in buffer.parts:
             view = buffer.view(path, whole, arrays[path], framework)
+            view = view[...] if self.inputs.needs else view  # Each has a gradient of its own.
             views[path] = framework.variable(view) if self._is_updated(path) else view
             self._given[path] = (arrays[path], guarded, views[path])
         return views

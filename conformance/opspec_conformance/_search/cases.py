@@ -20,8 +20,12 @@ from opspec_conformance._search.terrain import drawn_budget, drawn_size
 
 _LONGEST = 2**20
 DEAREST = 2**22
-_OPTION_COUNTS = {0: 2, 1: 5, 2: 6, 3: 4, 4: 2, 6: 1}
-"""How often so many options are off their defaults. Many at once hide each other's faults."""
+_OPTION_COUNTS = {0: 3, 1: 6, 2: 5, 3: 3, 5: 1}
+"""How often so many of an operator's options are set. Many at once hide each other's faults."""
+_CHANCES = {"layout": 0.5, "position": 0.5, "gradients": 0.25, "only": 0.15, "upstream": 0.1}
+"""Of each of the suite's own factors being set."""
+_RARELY = 0.05
+_AS_IN_A_MODEL = 0.03
 
 
 class CaseTerrain:
@@ -59,12 +63,17 @@ class CaseTerrain:
         choice: Choice | None = self._plain
         (count,) = rng.choices(list(_OPTION_COUNTS), list(_OPTION_COUNTS.values()))
         chosen: list[str] = []
-        for name in self._some_options(rng, count):
+        shared = [name for name in self._options if name in self._space.whole.shared]
+        names = [name for name in shared if rng.random() < _CHANCES.get(name, _RARELY)]
+        for name in [*self._some_options(rng, count, without=shared), *names]:
             value = {name: self._value(name, rng)}
             choice = self._space.nearest(choice or {}, chosen, **value) or choice
             chosen.append(name)
         assert choice is not None
-        choice = self._with_sizes(choice, chosen, drawn_budget(rng) // self._suite.effort, rng)
+        if rng.random() < _AS_IN_A_MODEL and (typical := self._space.typical()):
+            choice = self._as_in_a_model(choice | rng.choice(typical), rng)
+        else:
+            choice = self._with_sizes(choice, chosen, drawn_budget(rng) // self._suite.effort, rng)
         return self._case(rng.choice(self._dtypes), choice, self._seed)
 
     def nudged(self, point: Case, rng: Random) -> Case | None:
@@ -74,19 +83,27 @@ class CaseTerrain:
             return replace(point, seed=self._seed + rng.randrange(1000))
         name = rng.choice(names)
         if name in self._options:
-            value = self._value(name, rng)
+            is_set = name in self.options(point) and rng.random() < 0.3
+            value = self._space.listed(name)[0] if is_set else self._value(name, rng)
         else:
             value = self._size(name, 3 * max(self.sizes(point)[name], 1), rng)
         choice = self._space.nearest(point.choice, **{name: value})
         return (choice and self._case(point.dtype, choice, point.seed)) or None
 
-    def _some_options(self, rng: Random, count: int) -> list[str]:
-        weights = [math.sqrt(len(self._space.listed(name))) for name in self._options]
-        return rng.choices(self._options, weights, k=count) if self._options else []
+    def _some_options(self, rng: Random, count: int, without: Sequence[str] = ()) -> list[str]:
+        names = [name for name in self._options if name not in without]
+        weights = [math.sqrt(len(self._space.listed(name))) for name in names]
+        return rng.choices(names, weights, k=count) if names else []
+
+    def _as_in_a_model(self, choice: Choice, rng: Random) -> Choice:
+        for axis in rng.sample(list(self.axes), min(len(self.axes), 2)):
+            room = self._room(choice, axis, self._dearest // rng.choice([4, 16, 64]))
+            choice = choice | {axis: self._size(axis, room, rng)}
+        return choice
 
     def _value(self, name: str, rng: Random) -> Any:
         listed = self._space.listed(name)
-        first, second = rng.choice(listed), rng.choice(listed)
+        first, second = rng.choice(listed[1:]), rng.choice(listed)
         is_free = name not in self._space.constraints and rng.random() < 0.4
         return _between(first, second, rng) if is_free else first
 
@@ -117,6 +134,8 @@ class CaseTerrain:
         return size + size // 4
 
     def _size(self, name: str, most: int, rng: Random) -> Any:
+        if (typical := self._space.factors[name].typical) and rng.random() < 0.15:
+            return rng.choice(typical)
         if name not in self.axes or rng.random() < 0.15:
             return rng.choice(self._space.listed(name))
         step = self._space.step(name)
@@ -142,9 +161,10 @@ class CaseTerrain:
         for name, factor in self._space.factors.items():  # One case has one id.
             if factor.baseline == SAME and choice[name] == choice[factor.follows or name]:
                 choice = choice | {name: SAME} if self._space.is_allowed(name, SAME) else choice
-        if not self._space.allows(choice) or self._space.cost_of(choice) > self._dearest:
+        if not self._space.allows(choice):
             return None
-        return Case(self._contract, dtype, self._space.whole.non_defaults(choice), seed)
+        case = Case(self._contract, dtype, self._space.whole.non_defaults(choice), seed)
+        return case if case.cost_if_not_empty <= self._dearest else None
 
     # Shrinking
 

@@ -299,9 +299,14 @@ class ErrorModel(Vocabulary, ABC):
         equal terms round the same way each time, as they do in a plain loop over padding. That
         can reach 3/8 of a rounding for each term, which `MARGIN` must cover.
         """
-        drift = np.maximum(np.sqrt(terms / 3), terms / 10) * np.abs(total)
         spread = np.sqrt(terms / 2 * squares)
-        return self.roundoff * (spread + drift) + np.minimum(2 * spread, terms * self.tiny)
+        error = np.abs(total)  # In place from here on, for speed.
+        error *= np.maximum(np.sqrt(terms / 3), terms / 10)
+        error += spread
+        error *= self.roundoff
+        spread *= 2
+        error += np.minimum(spread, terms * self.tiny)
+        return error
 
     def _counts(self, x: Tracked, axis: int) -> Any:
         return 1 if self._repeats is None else self._repeats.counts(x.shape, axis)

@@ -41,19 +41,23 @@ def valid(c: Choice) -> bool:
 
 
 def cost(c: Choice) -> int:
-    rows = (c["length"] + c["keys"]) * (c["depth"] + c["value_depth"]) // 4
-    return c["batch"] * c["heads"] * (c["length"] * c["keys"] + rows)
+    rows = c["heads"] * c["length"] + c["kv_heads"] * c["keys"]
+    scores = c["heads"] * c["length"] * c["keys"]
+    return c["batch"] * (scores + rows * (c["depth"] + c["value_depth"]) // 4)
 
 
 FACTORS = {
     "batch": size(2, 1, 3, alone=(0, 5)),
-    "heads": size(4, 1, 2, 3, 6, alone=(8,)),
-    "kv_heads": _attending.KV_HEADS,
-    "length": size(19, 1, 2, 5, 8, 16, 33, 64, 100, alone=(0, 3, 7, *around(16, 32, 48, 64, 128))),
+    "heads": size(4, 1, 2, 3, 6, alone=(8,), typical=[8]),
+    "kv_heads": replace(_attending.KV_HEADS, typical=(SAME, 2, 1)),
+    "length": size(
+        19, 1, 2, 5, 8, 16, 33, 64, 100, alone=(0, 3, 7, *around(16, 32, 48, 64, 128)), typical=[1]
+    ),
     "keys": size(
         *(SAME, 1, 3, 7, 8, 24, 65, 130),
         alone=(0, 2, *around(16, 32, 64, 128, 256), 513, 1025),
         follows="length",
+        typical=[64],
     ),
     "depth": size(
         32,
@@ -63,6 +67,7 @@ FACTORS = {
         40,
         64,
         alone=(1, 2, 3, 15, 17, 33, 72, 80, 96, 127, 128, 129, 256),
+        typical=(64, 128),
         longest=2**10,
     ),
     "value_depth": size(SAME, 7, 24, 48, alone=(1, 16, 65, 128), follows="depth", longest=2**10),

@@ -88,6 +88,7 @@ CASES = Cases(
     FACTORS,
     build,
     cost=plain.CASES.cost,
+    shrinkable=plain.CASES.shrinkable,
     valid=lambda c: plain.valid(c) and min(c[name] for name in SCALES) > 0,
     edges=EDGES,
     large=plain.CASES.large,

@@ -17,19 +17,21 @@ TILES = around(16, 32, 64, 128, 256)
 
 
 def leading_shape(c: Choice) -> tuple[int, ...]:
-    return (2, 3, 2, c["rows"])[5 - c["rank"] :]
+    return (2, 3, c["batch"], c["rows"])[5 - c["rank"] :]
 
 
 def valid(c: Choice) -> bool:
     is_special = c["values"] in ("nan", "inf", "overflow")
-    return 1 <= c["rank"] <= 5 and (c["gradients"] == "off" or not is_special)
+    least_rank = 1 if c["batch"] == 2 else 3
+    return least_rank <= c["rank"] <= 5 and (c["gradients"] == "off" or not is_special)
 
 
 FACTORS = {
     "rank": size(2, 1, 3, 4, alone=(5,), longest=0),
-    "rows": size(9, 1, 2, 16, 33, 70, alone=(0, 3, *TILES)),
-    "inner": size(40, 1, 3, 8, 17, 64, 130, alone=(0, 2, 7, *TILES, 513, 1025)),
-    "columns": size(21, 1, 2, 8, 32, 65, alone=(0, 3, *TILES)),
+    "rows": size(9, 1, 2, 16, 33, 70, alone=(0, 3, *TILES), typical=(1, 64)),
+    "inner": size(40, 1, 3, 8, 17, 64, 130, alone=(0, 2, 7, *TILES, 513, 1025), typical=[128]),
+    "columns": size(21, 1, 2, 8, 32, 65, alone=(0, 3, *TILES), typical=[128]),
+    "batch": size(2, alone=(5,)),
     "values": option("normal", "positive", alone=EDGE_VALUES),
     "weight": option("plain", "transposed", "float32"),
     "bias": option(None, "normal", "float32", alone=("zeros",)),
@@ -103,6 +105,7 @@ CORRECT = [ROUNDS_EVERY_STORE, PLAIN_LOOPS]
 CASES = Cases(
     FACTORS,
     build,
+    shrinkable=("batch",),
     cost=lambda c: (
         math.prod(leading_shape(c)) * (c["inner"] + c["columns"]) + c["inner"] * c["columns"]
     ),

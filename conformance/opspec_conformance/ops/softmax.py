@@ -37,13 +37,13 @@ def valid(c: Choice) -> bool:
         "nan": hides_nothing and c["gradients"] == "off",
         "hidden_high": c["mask"] in ("bool", "inf"),
     }
-    return (
-        needs.get(c["values"], True) and 1 <= c["rank"] <= 6 and -c["rank"] <= c["axis"] < c["rank"]
-    )
+    has_axes = (1 if c["batch"] == 2 else 3) <= c["rank"] <= 6
+    return needs.get(c["values"], True) and has_axes and -c["rank"] <= c["axis"] < c["rank"]
 
 
 def shape_of(c: Choice) -> tuple[int, ...]:
-    others = [(), (), (2,), (2, 3), (2, 3, 2), (2, 1, 3, 2)][c["rank"] - 1]
+    inner = {4: (3,), 5: (3, 2), 6: (1, 3, 2)}.get(c["rank"], ())
+    others = (c["batch"], *inner) if c["rank"] > 2 else ()
     if c["repeats"]:
         others = (1, PERIOD, 4)
     shape = [*others, c["rows"]][: c["rank"] - 1]
@@ -55,6 +55,7 @@ FACTORS = {
     "rank": size(3, 1, 2, 4, 5, alone=(6,), longest=0),
     "rows": _rows.FACTORS["rows"],
     "width": _rows.FACTORS["width"],
+    "batch": size(2, alone=(5,)),
     "repeats": REPEATS,
     "values": option("normal", "wide", "standard", alone=(*EDGE_VALUES, "bottom")),
     **_scores.FACTORS,
@@ -191,7 +192,7 @@ CASES = Cases(
     edges=EDGES,
     large=LARGE,
     full=FULL,
-    shrinkable=("rows",),
+    shrinkable=("batch", "rows"),
     open_axes=dict.fromkeys(["x", "mask", "bias"], slice(None)),
     invariants=rows_sum_to_one,
     faults=[
