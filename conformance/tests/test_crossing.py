@@ -110,7 +110,7 @@ def test_each_size_class_of_each_axis_meets_each_option(contract):
 def test_the_longest_axes_meet_each_option_in_every_dtype(contract):
     dtypes = set(suite_for(contract).cases.dtypes) & set(TESTED_DTYPES)
     for (axis, longest), dtype in itertools.product(axes(contract).items(), dtypes):
-        if contract.name not in LAYERS:
+        if contract.name not in LAYERS and longest == CLASSES[-1]:
             found = past(contract, axis, longest, [dtype])
             assert not missing(contract, found, mixed), (axis, dtype)
 
@@ -130,7 +130,9 @@ def test_each_size_class_meets_each_pattern_and_layout(contract):
 
 @each_contract
 def test_an_axis_of_one_meets_every_layout(contract):
-    found, factors = choices(contract, "float32"), suite_for(contract).space.factors
+    dtypes = TESTED_DTYPES if contract.name in LAYERS else ["float32"]
+    found = [choice for dtype in dtypes for choice in choices(contract, dtype)]
+    factors = suite_for(contract).space.factors
     for axis in (axis for axis in axes(contract) if 1 in factors[axis].values):
         layouts = {choice["layout"] for choice in found if choice[axis] == 1}
         assert layouts >= set(LAYOUTS) - {"broadcast"}, axis
@@ -149,7 +151,7 @@ def test_an_axis_of_one_meets_every_layout(contract):
 )
 def test_special_values_come_at_every_position_of_a_long_axis(contract, axis, special):
     contract = registry.contract(contract) if isinstance(contract, str) else contract
-    found = [c for c in choices(contract, "float32") if c[axis] > 256 and special in c.items()]
+    found = [choice for choice in past(contract, axis, 256) if special in choice.items()]
     assert {choice["position"] for choice in found} >= POSITIONS
 
 

@@ -62,7 +62,8 @@ class Crossing:
         if (plain := self._space.plain()) is None:
             return
         found = [*self._one_array_apart(plain), *self._sharing_memory(plain)]
-        found += [*self._degenerate(plain), *self._higher_ranks(plain)]
+        found += self._share(list(self._degenerate(plain)), self._limits.options)
+        found += self._higher_ranks(plain)
         found += [*self._two_long_axes(plain), *self._as_in_models(plain)]
         values = [(value, self._is_placed(plain, value)) for value in self._values()]
         for axis in self._space.axes():
@@ -120,7 +121,7 @@ class Crossing:
             base = space.tiny(plain, pair[0], SIZE_CLASSES[0])
             choice = base and space.longest_within(self._limits.patterns, base, *pair)
             found += [self._with_optional_arrays(choice)] if choice else []
-        return found if len(found) <= len(TESTED_DTYPES) else self._share(found)
+        return self._share(found, self._limits.options)
 
     def _as_in_models(self, plain: Choice) -> Iterator[Choice]:
         """Fast paths take only some head depths, or only some numbers of heads in a group."""
@@ -151,16 +152,18 @@ class Crossing:
         self, axis: str, plain: Choice, values: Sequence[tuple[Choice, bool]]
     ) -> Iterator[Choice]:
         bases = self._bases(axis, plain)
-        last = max(bases, default=0)
+        last, reaches_far = max(bases, default=0), self._factors[axis].longest == SIZE_CLASSES[-1]
         # A batch's length seldom matters to what a row's values do.
         most = self._limits.patterns // (
             _BATCH_SHARE if axis in self._space.whole.shrinkable else 1
         )
         top = max((n for n, base in bases.items() if self._space.cost_of(base) <= most), default=0)
         for size, base in bases.items():
-            # With the same packs in each dtype, their shares add up to all of them.
+            # A fault that begins at some size shows in the last classes, so every dtype has all
+            # their cases. With the same packs in each dtype, the others' shares add up.
+            is_whole = size in (top, last) and (size > top or reaches_far)
             name = f"{self._contract.name}/{axis}/{size}"
-            rng = random.Random(f"{name}/{self._dtype}" if size in (top, last) else name)
+            rng = random.Random(f"{name}/{self._dtype}" if is_whole else name)
             wanted = [*self._unequal_sizes(base, axis)]
             for value, is_placed in values:
                 if size <= top or self._is_mixed(value):
@@ -170,9 +173,8 @@ class Crossing:
                 _Pack(base, {axis}), wanted, rng, _MOST_PACKS if size <= top else 0
             )
             choices = [self._finished(pack, axis, size, n, rng) for n, pack in enumerate(packs)]
-            is_cheap = sum(map(self._space.cost_of, choices)) <= self._limits.unshared
             yield base
-            yield from choices if is_cheap or size in (top, last) else self._share(choices)
+            yield from choices if is_whole else self._share(choices, self._limits.unshared)
         for power in range(8, top.bit_length()):
             exact = bases[min(size for size in bases if size >= 2**power)] | {axis: 2**power}
             yield from filter(self._space.allows, [exact])
@@ -270,7 +272,10 @@ class Crossing:
                     choice = wider
         return choice
 
-    def _share(self, packs: list[Choice]) -> list[Choice]:
+    def _share(self, packs: list[Choice], beyond: int = 0) -> list[Choice]:
+        """This dtype's part of them, if they cost more than `beyond` in all."""
+        if sum(max(self._space.cost_of(choice), _CHEAP) for choice in packs) <= beyond:
+            return packs
         dtypes = [dtype for dtype in TESTED_DTYPES if dtype in self._space.dtypes] or [self._dtype]
         turn = dtypes.index(self._dtype) if self._dtype in dtypes else 0
         return packs[turn :: len(dtypes)]

@@ -63,7 +63,7 @@ class Draw:
 
     def inject(self, values: Values, special: float) -> Values:
         """`values` with `special` in one place, or in one block of one line."""
-        values = values.copy()
+        values = np.array(values, order="C")
         if values.size:
             spot = np.zeros(values.shape, bool)
             spot.flat[self.rng.integers(values.size)] = True

@@ -71,7 +71,7 @@ class InProcessRun:
                 return None
             try:
                 return judge(self.kernel, case.prepared(), self.device).result
-            except (ValueError, ArithmeticError) as error:  # A kernel's own are findings.
+            except Exception as error:  # A kernel's own are findings.
                 subject = Subject(*next(iter(self.judged.values())).subject)
                 return result_of(case, subject, "failed", Finding(Rule.SUITE_ERROR, str(error)))
 
