@@ -45,11 +45,17 @@ def checked(fault: Reported, faulty: bool, **how: Any) -> Report:
     return check(fault.op, fault.build(faulty), framework="torch", dtypes=fault.dtypes, **how)
 
 
+def tells_apart(fault: Reported, report: Report) -> bool:
+    """A failure counts only if the twin passes that case."""
+    failures = (result.case for result in report.failures)
+    return any(not checked(fault, False, cases=[case]).failures for case in failures)
+
+
 def is_caught(fault: Reported, seed: int) -> bool:
     """A few cases at a time, to stop soon after the first failure."""
     ids = case_ids(fault, seed)
     parts = (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
-    return any(checked(fault, True, cases=part).failures for part in parts)
+    return any(tells_apart(fault, checked(fault, True, cases=part)) for part in parts)
 
 
 def missed_seeds(fault: Reported) -> list[int]:
@@ -68,7 +74,9 @@ def problem(mode: str, name: str) -> str | None:
         return None if report.ok else f"{report.summary()} {report.failures[0].case}"
     missed = missed_seeds(fault)
     if mode == "search":  # Once, since each takes a minute.
-        missed = [seed for seed in missed[:1] if checked(fault, True, seed=seed, search=60).ok]
+        plain = [f"{fault.op}/{dtype}/plain" for dtype in fault.dtypes]
+        searched = partial(checked, fault, True, cases=plain, search=60)
+        missed = [seed for seed in missed[:1] if not tells_apart(fault, searched(seed=seed))]
     return f"missed on seeds {missed}" if missed else None
 
 

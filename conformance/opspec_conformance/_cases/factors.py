@@ -142,12 +142,19 @@ class Space:
             return False
         if calls == "twice" and choice["gradients"] == "off":
             return False
-        if shared.get("memory", "own") != "own" and (choice["layout"], calls) != ("dense", "alone"):
+        if shared.get("memory", "own") != "own" and not self._is_ordinary(choice):
             return False
         # The gradient of an argument needs that argument, and so does its layout.
         named = (shared.get(name) or "" for name in ("gradients", "only"))
         has_them = all(choice.get(name, "") is not None for name in named)
         return has_them and self.valid(self.resolved(choice))
+
+    def _is_ordinary(self, choice: Choice) -> bool:
+        """A pattern made for one argument may not suit another that is given the same array."""
+        words = (name for name, value in choice.items() if isinstance(value, str))
+        own = (name for name in words if name not in self.shared)
+        is_plain = (choice["layout"], choice["calls"]) == ("dense", "alone")
+        return is_plain and all(choice[name] in self.factors[name].mixed for name in own)
 
     def suites_part(self, choice: Choice) -> Choice:
         return {name: choice[name] for name in self.shared}

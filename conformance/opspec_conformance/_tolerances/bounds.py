@@ -8,7 +8,11 @@ import numpy as np
 from opspec_conformance._tolerances.error_model import Inherited
 from opspec_conformance._tolerances.formats import Format, Values
 from opspec_conformance._tolerances.namespace import TrackingNamespace
+from opspec_conformance._tolerances.rules import SIMULATIONS
 from opspec_conformance._tolerances.tracked import Tracked
+
+_SLIGHT = 2.0**-12
+"""A term this far below the other loses half its digits in their sum."""
 
 
 class Doubt(NamedTuple):
@@ -139,31 +143,42 @@ class Simulation(TrackingNamespace):
         super().__init__(*args)
         self._rng = np.random.default_rng(number)
         self._doubts = iter(doubts)
+        self._keeps = number == SIMULATIONS - 1
         self._share_swayed = 0.5 if number % 2 else 1.0
 
     def _add(self, a: Tracked, b: Tracked) -> Tracked:
         if self.precision.stores_anywhere and self.storage.roundoff > self.roundoff:
             return super()._add(a, b)  # The sum is stored, even where it is one of its terms.
-        # A term far below the other, as a score beside a mask of -1e9, is always lost whole.
         total = super()._add(a, b).value
         for large, small in ((a.value, b.value), (b.value, a.value)):
-            total = np.where(np.abs(small) < self.roundoff / 2 * np.abs(large), large, total)
+            if not (is_slight := np.abs(small) < _SLIGHT * np.abs(large)).any():
+                continue
+            # Two scores beside a mask of -1e9 may round to either side of one step, however close.
+            step = self.roundoff * np.abs(large)
+            apart = large + small + self._signed(step, small)
+            # A term far below that step is always lost whole.
+            total = np.where(is_slight, np.where(np.abs(small) < step / 2, large, apart), total)
         return Tracked(self, total)
+
+    def _signed(self, size: Any, by: Values) -> Values:
+        """`size`, with a random sign that is the same wherever float32 has `by` the same."""
+        odd = np.uint32(2 * self._rng.integers(2**31) + 1)
+        return np.copysign(size, (np.asarray(by, np.float32).view(np.uint32) * odd).view(np.int32))
 
     def with_error(
         self, value: Values, own: Any, inherited: Inherited, *operands: Tracked
     ) -> Tracked:
-        odd = np.uint32(2 * self._rng.integers(2**31) + 1)
         single = np.asarray(value, np.float32)
-        hashed = single.view(np.uint32) * odd
         # Values that float32 cannot tell apart come out equal, as scores do beside a huge bias.
         rounded = np.where((own > 0) & np.isfinite(single), single, value)
-        nudged = rounded + np.copysign(own, hashed.view(np.int32))
+        nudged = rounded + self._signed(own, single)
         return Tracked(self, np.where(np.isfinite(value), nudged, value))
 
     def _round(self, x: Tracked, to: Format) -> Tracked:
         # The grid is stretched at random, or all simulations would round alike.
-        return Tracked(self, to.nearest(x.value, grid=2 ** self._rng.random()))
+        rounded = to.nearest(x.value, grid=2 ** self._rng.random())
+        # A kernel need not round, and may then keep the errors that a flush to zero would hide.
+        return Tracked(self, np.where(rounded == 0, x.value, rounded) if self._keeps else rounded)
 
     def _decide(self, value: Values, low: Values, high: Values) -> tuple[Values, Values, Values]:
         # Left to their own roundings, all eight could miss a side that a kernel may take.

@@ -29,6 +29,7 @@ def cases(
 ) -> Cases:
     def valid(c: Choice) -> bool:
         has_spread = c["values"] in ("normal", "positive", "small") and c["width"] > 2
+        has_spread &= c["rank"] > 1 or c["layout"] != "broadcast"
         fits = c.get("offset", 0) == 0 or c["weight"] is not None
         return _rows.valid(c) and fits and (c["eps"] > 1e-7 or has_spread)
 

@@ -1,0 +1,1 @@
+"""Reports that were collected after the first had been scored, and their kinds mended."""
