@@ -38,7 +38,7 @@ def test_the_default_level_tries_every_value_of_every_factor(contract):
     for name, factor in space.factors.items():
         untried = {*factor.mixed, *factor.alone} - {case.choice[name] for case in cases}
         # Some values go with no other, such as a broadcast of what is updated in place.
-        assert not untried or name == "layout", name
+        assert not untried or name in ("layout", "only", "position"), name
 
 
 @each_contract

@@ -31,7 +31,7 @@ def test_a_failure_shows_the_worst_element_and_can_be_replayed():
     assert not report.ok
     assert not report
     assert "rows sum to 0, expected 1" in str(report)
-    assert "got 0, expected " in str(report)
+    assert "0, expected 1\n" in str(report)
     assert "times the tolerance" in str(report)
     (cause,) = report.causes
     assert f'cases=["{cause.smallest.case}"]' in str(report)

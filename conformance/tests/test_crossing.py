@@ -79,9 +79,9 @@ def axes(contract):
     return {name: f.longest for name, f in factors.items() if f.is_size and f.longest}
 
 
-def past(contract, axis, size, dtypes=TESTED_DTYPES):
+def past(contract, axis, edge, dtypes=TESTED_DTYPES):
     every = (choice for dtype in dtypes for choice in choices(contract, dtype))
-    return [choice for choice in every if size < choice[axis] < 2 * size]
+    return [choice for choice in every if edge < choice[axis] < 2 * edge]
 
 
 def missing(contract, found, values_of):
@@ -99,11 +99,11 @@ def mixed(factor):
 @each_contract
 def test_each_size_class_of_each_axis_meets_each_option(contract):
     for axis, longest in axes(contract).items():
-        classes = [size for size in CLASSES if size <= longest]
+        classes = [edge for edge in CLASSES if edge <= longest]
         if contract.name in LAYERS:  # A layer costs several times as much, so it stops earlier.
             classes = classes[: 4 if axis in ("length", "keys") else 3 * (axis != "heads")]
-        for size in classes:
-            assert not missing(contract, past(contract, axis, size), mixed), (axis, size)
+        for edge in classes:
+            assert not missing(contract, past(contract, axis, edge), mixed), (axis, edge)
 
 
 @each_contract
@@ -123,9 +123,9 @@ def test_each_size_class_meets_each_pattern_and_layout(contract):
         reach = 2**12 if axis in space.shrinkable else 2**15 if axis == "length" else longest
         if contract.name in LAYERS:
             reach = 2**10 if axis in ("length", "keys") else 0
-        for size in (size for size in CLASSES if size <= min(reach, longest) > 2**8):
-            found = past(contract, axis, size)
-            assert not missing(contract, found, lambda factor: factor.crossed), (axis, size)
+        for edge in (edge for edge in CLASSES if edge <= min(reach, longest) > 2**8):
+            found = past(contract, axis, edge)
+            assert not missing(contract, found, lambda factor: factor.crossed), (axis, edge)
 
 
 @each_contract

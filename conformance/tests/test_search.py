@@ -62,7 +62,7 @@ def test_a_failure_is_shrunk_to_what_it_needs_and_its_edge_is_found():
     case = "softmax/float32/rank=4,rows=3,width=3000,values=wide,scale=-1.5,layout=stepped"
     report = check("softmax", kernel, cases=[case], search=AT_ONCE)
     (cause,) = report.causes
-    assert cause.smallest.case == "softmax/float32/rank=1,rows=1,width=1235,scale=0.37"
+    assert cause.smallest.case == "softmax/float32/rank=1,width=1235,scale=0.37"
     assert "It fails from width=1235." in said(report)
     assert not check("softmax", kernel, cases=[cause.smallest.case]).ok
 
@@ -87,7 +87,7 @@ def test_it_does_not_say_from_where_larger_sizes_pass():
 def test_it_finds_what_the_cases_miss_and_a_later_run_replays_that_first(tmp_path):
     kernel, kept = softmax_wrong_if(lambda x, scale: x.shape[-1] > 40), tmp_path / "found.txt"
     assert not check("softmax", kernel, cases=[PLAIN], search=1, found=kept).ok
-    smallest = "softmax/float32/rank=1,rows=1,width=41"
+    smallest = "softmax/float32/rank=1,width=41"
     assert kept.read_text().splitlines()[1:] == [smallest]
 
     kept.write_text(f"{kept.read_text()}gelu/float32/plain\nsoftmax/float32/mask=bool  # not its\n")
@@ -154,7 +154,7 @@ def test_the_command_finds_the_same_case_with_any_number_of_workers(installation
         assert status == 1
         assert "It fails from width=41." in output
         kept = (installation.folder / f"found{jobs}").read_text()
-        assert kept.endswith("\nsoftmax/float32/rank=1,rows=1,width=41\n")
+        assert kept.endswith("\nsoftmax/float32/rank=1,width=41\n")
 
 
 def test_isolated_too():

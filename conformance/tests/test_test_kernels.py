@@ -43,6 +43,13 @@ def test_correct_kernels_pass(contract):
     [
         # A finite mask swallows the scores.
         "mha/bfloat16/mask=finite,hides=row@2",
+        # Scores beside a huge bias round to either side of a step.
+        "softmax/float32/rows=1032,width=2,values=low,bias=sunk,bias_shape=matrix",
+        "softmax/float32/rank=2,rows=1,width=32769,values=equal,mask=inf,hides=nothing,bias=float32",
+        # Equal terms round the same way, 360 times over.
+        "softmax/float32/rank=4,rows=2,width=384,values=sparse,axis=1,position=trailing",
+        # A kernel keeps a gradient that the allowed rounding would flush to zero.
+        "mha/float16/length=7,width=16,depth=6,weights=float32,scale=1e-20,gradients=weights",
         # A gradient cancels to zero.
         "compositional_attention/bfloat16/batch=1,length=5600,keys=2,heads=1,rules=2,scorer=qk@7",
     ],

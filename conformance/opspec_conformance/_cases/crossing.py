@@ -59,7 +59,8 @@ class Crossing:
 
     def choices(self) -> Iterator[Choice]:
         """Cheap ones first."""
-        if (plain := self._space.plain()) is None:
+        plain = self._space.plain()
+        if plain is None or self._case(plain).cost_if_not_empty > self._limits.options:
             return
         found = [*self._one_array_apart(plain), *self._sharing_memory(plain)]
         found += self._share(list(self._degenerate(plain)), self._limits.options)

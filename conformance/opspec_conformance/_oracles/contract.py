@@ -11,6 +11,7 @@ from opspec._contracts.contract import name_results
 from opspec._contracts.reference import Reference
 from opspec_conformance._oracles.evaluation import ContractError, blamed_on_contract, evaluate
 from opspec_conformance._oracles.inputs import Inputs
+from opspec_conformance._results import Rule
 from opspec_conformance._tolerances import rules
 from opspec_conformance._tolerances.bounds import Bounds, Overflows, Simulation
 from opspec_conformance._tolerances.formats import FORMATS, PRECISIONS, Values
@@ -68,6 +69,10 @@ class ContractOracle:
             return Outcome(0.0, rules.compare_bits(got, exact, name, left_open))
         expected, bounds = self.expected(name), self._bounds
         outcome = rules.compare(got, expected, left_open)
+        if bounds.is_swamped and outcome.finding and outcome.finding.rule == Rule.RMS:
+            # Whether two huge scores round apart is luck, which eight simulations cannot average.
+            steady = rules.compare(got, expected, skipped | rules.chaotic(expected))
+            return outcome if steady.finding else steady._replace(why_unjudged=_LOST)
         # Otherwise an answer can be lost only by cancelling, and its tolerance is still tight.
         may_be_blind = bounds.is_swamped or bounds.precision.stores_anywhere
         if may_be_blind and not outcome.finding and rules.is_lost(got, expected, skipped):

@@ -86,7 +86,7 @@ class CaseTerrain:
             is_set = name in self.options(point) and rng.random() < 0.3
             value = self._space.listed(name)[0] if is_set else self._value(name, rng)
         else:
-            value = self._size(name, 3 * max(self.sizes(point)[name], 1), rng)
+            value = self._size(name, 3 * max(self.sizes(point).get(name, 1), 1), rng)
         choice = self._space.nearest(point.choice, **{name: value})
         return (choice and self._case(point.dtype, choice, point.seed)) or None
 
@@ -161,10 +161,17 @@ class CaseTerrain:
         for name, factor in self._space.factors.items():  # One case has one id.
             if factor.baseline == SAME and choice[name] == choice[factor.follows or name]:
                 choice = choice | {name: SAME} if self._space.is_allowed(name, SAME) else choice
+        choice = choice | {name: self._space.factors[name].baseline for name in self._idle(choice)}
         if not self._space.allows(choice):
             return None
         case = Case(self._contract, dtype, self._space.whole.non_defaults(choice), seed)
         return case if case.cost_if_not_empty <= self._dearest else None
+
+    def _idle(self, choice: Choice) -> list[str]:
+        """The axes that it lacks, as one of rank 1 lacks rows. A third party's cost cannot tell."""
+        cost = self._space.cost_of(choice)
+        own = (name for name in self.axes if self._suite.is_built_in and choice[name] != SAME)
+        return [n for n in own if 0 < cost == self._space.cost_of(choice | {n: choice[n] + 64})]
 
     # Shrinking
 
@@ -187,7 +194,8 @@ class CaseTerrain:
 
     def sizes(self, point: Case) -> Mapping[str, int]:
         choice = self._space.whole.resolved(point.choice)
-        return {name: choice[name] for name in self._space.sizes()}
+        idle = self._idle(point.choice)
+        return {name: choice[name] for name in self._space.sizes() if name not in idle}
 
     def resized(self, point: Case, name: str, size: int) -> Iterator[Case]:
         if name not in self.axes and size not in self._space.listed(name):

@@ -109,9 +109,9 @@ class Search(Generic[Point]):
             return (
                 (result is None or kind(result.findings[0]) in map(kind, shrunk.result.findings))
                 and self._terrain.options(shrunk.point).items() <= options.items()
-                and all(max(sizes[name], 1) >= size for name, size in own.items())
-                and all(sizes[e.name] == e.size for e in shrunk.edges if e.passes_at)
-                and all(sizes[name] == 0 for name, size in own.items() if size == 0)
+                and all(max(sizes.get(name, 1), 1) >= size for name, size in own.items())
+                and all(sizes.get(e.name) == e.size for e in shrunk.edges if e.passes_at)
+                and all(sizes.get(name) == 0 for name, size in own.items() if size == 0)
             )
 
         return any(map(has, self._shrunk))

@@ -69,7 +69,7 @@ class Shrinker(Generic[Point]):
 
     def _shrink(self, name: str) -> Steps[Point, None]:
         """Up a ladder, since not every larger size need fail, and then between its rungs."""
-        passing, failing = 0, self._terrain.sizes(self._point)[name]
+        passing, failing = 0, self._terrain.sizes(self._point).get(name, 0)
         for size in _ladder(failing):
             if (yield from self._adopts_size(name, size, _TRIES)):
                 failing = size

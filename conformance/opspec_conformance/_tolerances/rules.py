@@ -137,6 +137,13 @@ def is_lost(got: Values, expected: Expected, left_open: Values) -> bool:
     return bool(np.any(_NOISE_OVER_SIGNAL * np.abs(value) > _rms(noise[np.isfinite(noise)])))
 
 
+@np.errstate(all="ignore")
+def chaotic(expected: Expected) -> Values:
+    """The elements that some simulation moves by half their size."""
+    errors = (np.abs(expected.simulate(number) - expected.value) for number in range(SIMULATIONS))
+    return np.any([error > np.abs(expected.value) / 2 for error in errors], axis=0)
+
+
 def wrong_bits(got: Values, expected: Values) -> Values:
     """For discrete results. Any NaN matches any other."""
     a, b = got.astype(np.float64), expected.astype(np.float64)
