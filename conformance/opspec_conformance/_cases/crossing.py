@@ -64,7 +64,10 @@ class Crossing:
             return
         found = [*self._one_array_apart(plain), *self._sharing_memory(plain)]
         found += self._share(list(self._degenerate(plain)), self._limits.options)
-        found += self._higher_ranks(plain)
+        found += self._share(list(self._degenerate_with_options(plain)), self._limits.options // 2)
+        found += [*self._higher_ranks(plain), *self._unequal_to_typical(plain)]
+        for sizes in self._space.typical()[:2]:
+            found += self._with_each_option(plain, sizes)
         found += [*self._two_long_axes(plain), *self._as_in_models(plain)]
         values = [(value, self._is_placed(plain, value)) for value in self._values()]
         for axis in self._space.axes():
@@ -100,11 +103,37 @@ class Crossing:
                         None, [self._space.nearest(plain, layout=layout, **{axis: 1})]
                     )
 
+    def _degenerate_with_options(self, plain: Choice) -> Iterator[Choice]:
+        """And such a path must mind the options, at each rank."""
+        space, full = self._space, self._with_optional_arrays(plain)
+        for axis in (axis for axis in space.axes() if 1 in self._factors[axis].values):
+            yield from self._with_each_option(plain, {axis: 1})
+            for rank in self._ranks():
+                yield from filter(None, [space.nearest(full, rank=rank, **{axis: 1})])
+
+    def _with_each_option(self, plain: Choice, sizes: Choice) -> Iterator[Choice]:
+        if base := self._space.nearest(plain, **sizes):
+            values = [value for value in self._values() if self._is_mixed(value)]
+            rng = random.Random(f"{self._contract.name}/{sizes}")
+            yield from (p.choice for p in self._packed(_Pack(base, {*sizes}), values, rng, 0))
+
+    def _ranks(self) -> Sequence[int]:
+        return self._space.mixed("rank") if "rank" in self._space.sizes() else ()
+
     def _higher_ranks(self, plain: Choice) -> Iterator[Choice]:
         """Some layouts need four axes to differ from the rest."""
-        if "rank" in self._space.sizes() and 4 in self._space.listed("rank"):
-            for layout in self._space.suites_values("layout"):
-                yield from filter(None, [self._space.nearest(plain, layout=layout, rank=4)])
+        for layout in self._space.suites_values("layout") if 4 in self._ranks() else ():
+            yield from filter(None, [self._space.nearest(plain, layout=layout, rank=4)])
+
+    def _unequal_to_typical(self, plain: Choice) -> Iterator[Choice]:
+        """Such as a model's depth of keys with each depth of values."""
+        for name in (name for name in self._space.axes() if self._factors[name].follows):
+            leader = self._factors[name].follows or name
+            for typical in self._factors[leader].typical:
+                for size in self._space.mixed(name):
+                    yield from filter(
+                        None, [self._space.nearest(plain, **{leader: typical, name: size})]
+                    )
 
     # Where the other axes matter too
 

@@ -103,6 +103,8 @@ class CaseTerrain:
 
     def _value(self, name: str, rng: Random) -> Any:
         listed = self._space.listed(name)
+        if name not in (*self._space.constraints, *self._space.whole.shared):
+            listed = self._space.factors[name].values  # With those of the full level.
         first, second = rng.choice(listed[1:]), rng.choice(listed)
         is_free = name not in self._space.constraints and rng.random() < 0.4
         return _between(first, second, rng) if is_free else first

@@ -20,7 +20,7 @@ EDGE_VALUES = ("codes", "ties", "beyond", "inf", "nan", "zeros", "subnormal", "n
 
 FACTORS = {
     **_rows.ELEMENTWISE,
-    "values": option("normal", "spread", alone=EDGE_VALUES),
+    "values": option("normal", "spread", alone=(*EDGE_VALUES, "binades")),
     "scale": option(1.0, 37.3, 0.25, alone=(3, 1 / 3, 1e-30, 1e36)),
     "scale_as": option("array", "number"),
     "format": option("e4m3", "e5m2"),
@@ -55,6 +55,9 @@ def build(c: Choice, draw: Draw) -> Arguments:
     match c["values"]:
         case "spread":
             x = np.sign(x) * 2 ** draw.rng.uniform(-18, 17, shape)
+        case "binades":  # Each of float32's, the subnormal ones too, in both signs.
+            powers = np.ldexp([[1.0], [-1.0]], np.arange(-149, 128)).T
+            x = np.resize(powers, shape) * draw.rng.uniform(1, 2, shape)
         case "codes" | "ties" as kind:
             listed = magnitudes(c["format"]) if kind == "codes" else ties(c["format"], draw.dtype)
             x = np.resize(np.concatenate([listed, -listed]), shape) / c["scale"]
@@ -152,6 +155,7 @@ CASES = Cases(
     cost=_rows.cost,
     valid=lambda c: _rows.valid(c, 0) and c["scale"] > 0,
     edges=EDGES,
+    large=[{"values": "binades", "format": format, "width": 333} for format in FP8_FORMATS],
     full=_rows.FULL,
     shrinkable=("rows",),
     is_exact=True,
