@@ -46,6 +46,7 @@ def test_correct_kernels_pass(contract):
         # Scores beside a huge bias round to either side of a step.
         "softmax/float32/rows=1032,width=2,values=low,bias=sunk,bias_shape=matrix",
         "softmax/float32/rank=2,rows=1,width=32769,values=equal,mask=inf,hides=nothing,bias=float32",
+        "softmax/float16/rank=5,rows=257,width=2,values=high,bias=sunk,bias_shape=matrix",
         # Equal terms round the same way, 360 times over.
         "softmax/float32/rank=4,rows=2,width=384,values=sparse,axis=1,position=trailing",
         # A kernel keeps a gradient that the allowed rounding would flush to zero.

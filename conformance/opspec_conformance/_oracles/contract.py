@@ -69,7 +69,7 @@ class ContractOracle:
             return Outcome(0.0, rules.compare_bits(got, exact, name, left_open))
         expected, bounds = self.expected(name), self._bounds
         outcome = rules.compare(got, expected, left_open)
-        if bounds.is_swamped and outcome.finding and outcome.finding.rule == Rule.RMS:
+        if bounds.is_swamped and outcome.finding and outcome.finding.rule in (Rule.RMS, Rule.BIAS):
             # Whether two huge scores round apart is luck, which eight simulations cannot average.
             steady = rules.compare(got, expected, skipped | rules.chaotic(expected))
             return outcome if steady.finding else steady._replace(why_unjudged=_LOST)

@@ -153,9 +153,9 @@ class Simulation(TrackingNamespace):
         for large, small in ((a.value, b.value), (b.value, a.value)):
             if not (is_slight := np.abs(small) < _SLIGHT * np.abs(large)).any():
                 continue
-            # Two scores beside a mask of -1e9 may round to either side of one step, however close.
+            # Two scores beside a mask of -1e9 may round together, or a step apart.
             step = self.roundoff * np.abs(large)
-            apart = large + small + self._signed(step, small)
+            apart = np.asarray(large + small, np.float32) + self._signed(step, small)
             # A term far below that step is always lost whole.
             total = np.where(is_slight, np.where(np.abs(small) < step / 2, large, apart), total)
         return Tracked(self, total)
