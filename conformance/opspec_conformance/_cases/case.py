@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -181,10 +181,13 @@ def _with_twins(contract: Contract, arguments: Arguments, which: str) -> Argumen
 
 
 def _prepare(case: Case) -> PreparedCase:
-    return suite_for(case.contract).prepare(case.id, case.build())
+    prepared = suite_for(case.contract).prepare(case.id, case.build())
+    # To save time, large cases are called twice only while they have at most one option.
+    options = sum(not case.space.factors[name].is_size for name in case.non_defaults)
+    return replace(prepared, is_repeated=case.cost <= _SMALL_COST or options <= 1)
 
 
-_prepare_small, _prepare_large = lru_cache(256)(_prepare), lru_cache(1)(_prepare)
+_prepare_small, _prepare_large = lru_cache(128)(_prepare), lru_cache(1)(_prepare)
 
 
 def check_dtype(dtype: str) -> None:

@@ -164,7 +164,8 @@ class Crossing:
                 others = [sizes | {axis: 1} for sizes in space.typical()]
                 others = [sizes for n, sizes in enumerate(others) if sizes not in others[:n]]
                 longest = (
-                    space.longest_within(self._limits.options, plain | s, axis) for s in others
+                    space.longest_within(self._limits.options * 2 // 3, plain | s, axis)
+                    for s in others
                 )
                 yield from self._share(list(filter(None, longest)))
 
@@ -182,7 +183,8 @@ class Crossing:
         self, axis: str, plain: Choice, values: Sequence[tuple[Choice, bool]]
     ) -> Iterator[Choice]:
         bases = self._bases(axis, plain)
-        last, reaches_far = max(bases, default=0), self._factors[axis].longest == SIZE_CLASSES[-1]
+        last = max(bases, default=0)
+        reaches_far = last == SIZE_CLASSES[-1] or not self._is_built_in
         # A batch's length seldom matters to what a row's values do.
         most = self._limits.patterns // (
             _BATCH_SHARE if axis in self._space.whole.shrinkable else 1

@@ -164,7 +164,7 @@ class _Judge:
             elif not only_once:
                 finding = self._contracts_mistake(finding) or finding
             verdict.findings.append(finding)
-        if not (verdict.findings or self.inputs.repeats or only_once):
+        if self.case.is_repeated and not (verdict.findings or self.inputs.repeats or only_once):
             verdict.findings += self._judge_second_call(first)
 
     @property

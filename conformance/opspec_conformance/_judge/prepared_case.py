@@ -62,6 +62,8 @@ class PreparedCase:
     checks: OperatorChecks
     check_gradient: GradientCheck | None = None
     input_kinds: Mapping[str, InputKind] = field(default_factory=dict)
+    is_repeated: bool = True
+    """Whether a second call must give the same bits."""
     _oracles: dict[tuple[str, bytes], BoundedOracle] = field(default_factory=dict, init=False)
 
     def oracle(self, precision: str, kept: Values | None) -> BoundedOracle:
