@@ -201,10 +201,10 @@ def test_sizes_that_a_contract_refuses_or_its_author_never_lists_are_not_tried()
         return x * 2.0
 
     def validate(call):
-        if call["x"].shape[0] % 7 == 5 and call["x"].shape[0] > 100:
+        if call["x"].shape[0] % 7 == 2 and call["x"].shape[0] > 100:
             raise ValueError("not this length")
 
-    contract = own_contract(doubled, {"length": size(8, 16)}, build_rows, validate=validate)
+    contract = own_contract(doubled, {"length": size(8, 24)}, build_rows, validate=validate)
     lengths = {choice["length"] for choice in choices(contract, "float32")}
     assert max(lengths) > 2**16
     assert all(n % 8 == 0 for n in lengths)
@@ -222,3 +222,25 @@ def test_an_operator_keeps_its_own_factor_of_a_name_that_the_suite_has_too():
     factors = {"length": size(5, longest=0), "position": option(0, 3)}
     contract = own_contract(shifted, factors, build)
     assert check(contract, lambda x, position=0: x + position, dtypes=["float32"]).ok
+
+
+def halved(xp, x):
+    return x * 0.5
+
+
+def test_a_size_that_is_an_exponent_or_an_index_stays_small():
+    def build(c, draw):
+        return {"x": draw.stored(draw.normal((c["side"],) * c["dims"]))}
+
+    contract = own_contract(halved, {"side": size(3, 5), "dims": size(2, 1, 3)}, build)
+    assert all(c["side"] ** c["dims"] < 2**21 for c in choices(contract, "float32"))
+    cases = {"cost": lambda c: [0, 10, 20, 30][c["length"]]}
+    contract = own_contract(halved, {"length": size(2, 1, 3)}, build_rows, cases=cases)
+    assert check(contract, lambda x: x / 2, dtypes=["float32"], search=0.1).ok
+
+
+def test_powers_of_two_stay_so():
+    contract = own_contract(halved, {"length": size(8, 2, 64)}, build_rows)
+    lengths = {choice["length"] for choice in choices(contract, "float32")}
+    assert max(lengths) > 2**15
+    assert all(n.bit_count() == 1 for n in lengths)

@@ -90,7 +90,9 @@ def test_it_finds_what_the_cases_miss_and_a_later_run_replays_that_first(tmp_pat
     smallest = "softmax/float32/rank=1,width=41"
     assert kept.read_text().splitlines()[1:] == [smallest]
 
-    kept.write_text(f"{kept.read_text()}gelu/float32/plain\nsoftmax/float32/mask=bool  # not its\n")
+    kept.write_text(
+        f"{kept.read_text()}gelu/float32/plain\nmine/float32/plain\nsoftmax/float32/mask=bool  # not its\n"
+    )
     later = check("softmax", kernel, dtypes=["float32"], level="quick", found=kept)
     assert (later.results[0].case, later.results[0].status) == (smallest, "failed")
     assert not any("mask" in result.case for result in later.results)
@@ -109,6 +111,14 @@ def test_a_known_failure_is_not_found_again_under_another_id(tmp_path):
     kernel = softmax_wrong_if(lambda x, scale: x.shape[-1] > 40)
     cases = ["softmax/float32/width=300"]
     assert check("softmax", kernel, cases=cases, expect=known, search=1).ok
+
+
+def test_a_known_failure_does_not_hide_a_new_one(tmp_path):
+    (known := tmp_path / "known").write_text("failed softmax/float32/plain\n")
+    kernel = softmax_wrong_if(lambda x, scale: 20 <= x.shape[-1] <= 45 or scale < 0)
+    report = check("softmax", kernel, cases=[PLAIN], expect=known, search=2)
+    assert report.failures
+    assert all("scale=-" in result.case for result in report.failures)
 
 
 def test_its_course_depends_on_its_seed_alone():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.reported.fault import Function, reported, wrong_on
+from ..fault import Function, reported, wrong_on
 
 ALL = ["float32", "bfloat16", "float16"]
 _SATURATED = 40.0  # From here on gelu is x, or 0, in float64.

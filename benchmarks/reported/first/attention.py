@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.reported.fault import Function, reported, wrong_on
 from opspec import MhaWeights
 
+from ..fault import Function, reported, wrong_on
 from .attention_parts import (
     Causal,
     Seed,

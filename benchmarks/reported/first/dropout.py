@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.reported.fault import Function, reported, wrong_on
-
+from ..fault import Function, reported, wrong_on
 from .products import ALL_DTYPES, replaced
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.reported.fault import Function, reported, wrong_on
-
+from ..fault import Function, reported, wrong_on
 from .products import ALL_DTYPES, as_rows, read_densely, read_memory, replaced, wide_linear
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from benchmarks.reported.fault import Function, reported, wrong_on
+from ..fault import Function, reported, wrong_on
 
 ALL = ["float32", "bfloat16", "float16"]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.reported.fault import Function, reported, wrong_on
+from ..fault import Function, reported, wrong_on
 
 ALL_DTYPES = ("float32", "bfloat16", "float16")
 FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}

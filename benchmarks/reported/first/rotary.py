@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.reported.fault import Function, reported, wrong_on
-
+from ..fault import Function, reported, wrong_on
 from .attention_parts import read_with, replaced, wide
 
 ALL = ["float32", "bfloat16", "float16"]

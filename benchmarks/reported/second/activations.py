@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.reported.fault import Function, reported, wrong_on
-from benchmarks.reported.first import activations as first
+from ..fault import Function, reported, wrong_on
+from ..first import activations as first
 
 ALL = ["float32", "bfloat16", "float16"]
 _LARGEST = torch.finfo(torch.float32).max

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from benchmarks.reported.fault import Function, reported, wrong_on
-from benchmarks.reported.first.attention_parts import (
+from opspec import MhaWeights
+
+from ..fault import Function, reported, wrong_on
+from ..first.attention_parts import (
     Causal,
     Seed,
     attend,
@@ -29,7 +31,6 @@ from benchmarks.reported.first.attention_parts import (
     wide,
     with_backward,
 )
-from opspec import MhaWeights
 
 ALL = ["float32", "bfloat16", "float16"]
 HALVES = ["bfloat16", "float16"]

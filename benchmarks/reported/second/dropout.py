@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.reported.fault import Function, reported
-from benchmarks.reported.first import dropout as first
-from benchmarks.reported.first.products import ALL_DTYPES
+from ..fault import Function, reported
+from ..first import dropout as first
+from ..first.products import ALL_DTYPES
 
 _correct = first.channels_last_with_gaps_is_permuted.build(False)
 

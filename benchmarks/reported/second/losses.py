@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.reported.fault import Function, reported, wrong_on
-from benchmarks.reported.first import losses as first
-from benchmarks.reported.first.products import ALL_DTYPES, replaced, wide_linear
+from ..fault import Function, reported, wrong_on
+from ..first import losses as first
+from ..first.products import ALL_DTYPES, replaced, wide_linear
 
 _correct = first.smoothing_counts_ignored_rows.build(False)
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from benchmarks.reported.fault import Function, reported, wrong_on
-from benchmarks.reported.first import norms as first
+from ..fault import Function, reported, wrong_on
+from ..first import norms as first
 
 ALL = ["float32", "bfloat16", "float16"]
 

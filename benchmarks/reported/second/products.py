@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.reported.fault import Function, reported, wrong_on
-from benchmarks.reported.first.products import (
+from ..fault import Function, reported, wrong_on
+from ..first.products import (
     ALL_DTYPES,
     as_rows,
     replaced,

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.reported.fault import Function, reported, wrong_on
-from benchmarks.reported.first.attention_parts import wide
+from ..fault import Function, reported, wrong_on
+from ..first.attention_parts import wide
 
 ALL = ["float32", "bfloat16", "float16"]
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.reported.fault import Function, reported, wrong_on
-from benchmarks.reported.first import training as first
-from benchmarks.reported.first.products import ALL_DTYPES, scaled, to_fp8
+from ..fault import Function, reported, wrong_on
+from ..first import training as first
+from ..first.products import ALL_DTYPES, scaled, to_fp8
 
 _correct_adamw = first.no_update_without_decay.build(False)
 _correct_unscale = first.last_dtype_group_overwrites_found_inf.build(False)

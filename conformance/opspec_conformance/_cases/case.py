@@ -132,19 +132,20 @@ class Case:
         check_cost(case)
         return case
 
-    def build(self) -> Inputs:
+    def build(self, most: int = LARGEST_COST) -> Inputs:
+        """It refuses an array of more than about `most` elements."""
         with _blaming_unusual_values(self):
-            return self._inputs()
+            return self._inputs(_BoundedDraw(self, most))
 
     def has_special_places(self) -> bool:
         """Whether the factor "position" would change it."""
-        draw = _BoundedDraw(self)
+        draw = _BoundedDraw(self, LARGEST_COST)
         suite_for(self.contract).cases.build(self.space.resolved(self.choice), draw)
         return draw.has_placed
 
-    def _inputs(self) -> Inputs:
+    def _inputs(self, draw: Draw) -> Inputs:
         contract, choice = self.contract, self.space.resolved(self.choice)
-        draw, memory = _BoundedDraw(self), self.space.suites_part(choice).get("memory", "own")
+        memory = self.space.suites_part(choice).get("memory", "own")
         arguments = contract.bind((), suite_for(contract).cases.build(choice, draw))
         arguments = map_arrays(lambda path, array: draw.laid_out(array, root(path)), arguments)
         if memory in ("first_two", "last_two"):
@@ -245,9 +246,9 @@ def _too_large(case: Case, elements: int) -> ValueError:
 class _BoundedDraw(Draw):
     """It refuses a huge array before making it, since an operator's `cost` may overlook an axis."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, most: int) -> None:
         super().__init__(case.id, case.dtype, case.space.suites_part(case.choice))
-        self._case = case
+        self._case, self._most = case, most
 
     def normal(self, shape: tuple[int, ...], spread: float = 1.0, mean: float = 0.0) -> Values:
         return super().normal(self._checked(shape), spread, mean)
@@ -257,7 +258,7 @@ class _BoundedDraw(Draw):
 
     def _checked(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         elements = math.prod(map(int, np.atleast_1d(shape)))
-        if elements > LARGEST_COST and elements > _ELEMENTS_A_COST * self._case.cost:
+        if elements > self._most and elements > _ELEMENTS_A_COST * self._case.cost:
             raise _too_large(self._case, elements)
         return shape
 

@@ -73,7 +73,9 @@ class Crossing:
         for axis in self._space.axes():
             found += self._along(axis, plain, values)
         found.sort(key=lambda choice: max(self._space.cost_of(choice), _CHEAP))
-        yield from (choice for choice in found if can_be_made(self._case(choice)))
+        yield from (
+            choice for choice in found if can_be_made(self._case(choice), self._limits.options)
+        )
 
     def _case(self, choice: Choice) -> Case:
         return Case(self._contract, self._dtype, self._space.whole.non_defaults(choice))
@@ -177,7 +179,8 @@ class Crossing:
 
     def _is_placed(self, plain: Choice, value: Choice) -> bool:
         choice = self._space.suites_values("position") and self._space.nearest(plain, **value)
-        return bool(choice and self._case(choice).has_special_places())
+        case = choice and self._case(choice)
+        return bool(case and can_be_made(case, self._limits.options) and case.has_special_places())
 
     def _along(
         self, axis: str, plain: Choice, values: Sequence[tuple[Choice, bool]]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,19 @@ Constraints = Mapping[str, Sequence[Any]]
 class Narrowed:
     def __init__(self, whole: Space, constraints: Constraints, dtypes: Sequence[str]) -> None:
         self.whole, self.constraints, self.dtypes = whole, constraints, dtypes
-        self.factors, self.cost_of = whole.factors, whole.cost_of
+        self.factors = whole.factors
+
+    def cost_of(self, choice: Choice) -> int:
+        try:
+            return self.whole.cost_of(choice)
+        except Exception:  # An operator's `cost` and `valid` were promised only listed values.
+            return sys.maxsize
+
+    def _is_case(self, choice: Choice) -> bool:
+        try:
+            return self.whole.allows(choice)
+        except Exception:
+            return False
 
     def is_allowed(self, name: str, value: Any) -> bool:
         allowed = self.constraints.get(name, [value])
@@ -22,7 +35,7 @@ class Narrowed:
 
     def allows(self, choice: Choice) -> bool:
         fits = all(self.is_allowed(name, choice[name]) for name in self.constraints)
-        return fits and self.whole.allows(choice)
+        return fits and self._is_case(choice)
 
     # Each factor's values
 
@@ -84,12 +97,17 @@ class Narrowed:
                 return self.nearest(choice, self.sizes(), **sizes)
         return None
 
-    def step(self, axis: str) -> int:
-        """If an operator lists only multiples of a number, it may take no others."""
-        return math.gcd(*(n for n in self.factors[axis].values if n != SAME)) or 1
+    def suited(self, axis: str, size: int) -> int:
+        """The least size from this one up that is like those listed, which may be all that an
+        operator takes: a power of two if they all are, and a multiple of whatever divides them."""
+        listed = [n for n in self.factors[axis].values if n != SAME and n]
+        if max(listed, default=0) > 2 and all(n.bit_count() == 1 for n in listed):
+            return 1 << (size - 1).bit_length()
+        step = math.gcd(*listed) or 1
+        return -(-size // step) * step
 
     def past(self, axis: str, size: int, by: int) -> int:
-        return -(-(size + by) // self.step(axis)) * self.step(axis)
+        return self.suited(axis, size + by)
 
     # Choices
 
@@ -112,7 +130,7 @@ class Narrowed:
                 if needed in kept or not self.non_default(needed):
                     return None
                 choice[needed] = self.non_default(needed)[0]
-        return next(filter(self.whole.allows, self._near(choice, kept)), None)
+        return next(filter(self._is_case, self._near(choice, kept)), None)
 
     def _near(self, choice: Choice, kept: Collection[str]) -> Iterator[Choice]:
         yield choice

@@ -30,8 +30,8 @@ def longest(base: Case, axis: str, most: int) -> int:
     listed = [size for size in base.space.factors[axis].values if size != SAME and size]
     size, reached, earlier = min(max(listed, default=1), base.choice[axis]), 0, 0
     while size <= 2 * SIZE_CLASSES[-1]:
-        work = _work(replace(base, non_defaults=base.non_defaults | {axis: size}))
-        if work is None or work > 2 * most:
+        work = _work(replace(base, non_defaults=base.non_defaults | {axis: size}), 2 * most)
+        if work is None:
             break
         reached = size
         if earlier and work * (work / earlier) > 4 * most:
@@ -40,31 +40,39 @@ def longest(base: Case, axis: str, most: int) -> int:
     return reached
 
 
-def can_be_made(case: Case) -> bool:
-    return suite_for(case.contract).is_built_in or _work(case) is not None
+def can_be_made(case: Case, most: int) -> bool:
+    return suite_for(case.contract).is_built_in or _work(case, most) is not None
 
 
-def _work(case: Case) -> int | None:
-    """In the units of `cost`, or `None` if the contract or its cases fail there."""
+def _work(case: Case, most: int) -> int | None:
+    """In the units of `cost`, or `None` if it is more, or the contract or its cases fail there."""
     try:
-        inputs = replace(case.build(), needs=())
-        counter = _Counter(inputs.call.dtype, STRICT)
+        inputs = replace(case.build(most), needs=())
+        counter = _Counter(inputs.call.dtype, most)
         with suppress(CannotFollow):
             evaluate(counter, inputs)
     except Exception:
         return None
     arrays = (*arrays_of(inputs.arguments).values(), *inputs.outputs.values())
-    largest = max(counter.largest, *(math.prod(array.shape) for array in arrays))
-    return largest + _ELEMENTS_A_STEP * counter.steps
+    work = max(counter.work, *(math.prod(array.shape) for array in arrays))
+    return work if work <= most else None
 
 
 class _Counter(Bounds):
-    """It works out no error."""
+    """It works out no error, and gives up once the work is too much."""
 
-    steps = largest = 0
+    def __init__(self, dtype: str, most: int) -> None:
+        super().__init__(dtype, STRICT)
+        self._most, self._steps, self._largest = most, 0, 0
+
+    @property
+    def work(self) -> int:
+        return self._largest + _ELEMENTS_A_STEP * self._steps
 
     def with_error(self, value: Values, *_: Any) -> Tracked:
-        self.steps, self.largest = self.steps + 1, max(self.largest, np.size(value))
+        self._steps, self._largest = self._steps + 1, max(self._largest, np.size(value))
+        if self.work > self._most:
+            raise OverflowError("too much work")
         return Tracked(self, value)
 
     def kept(self, x: Tracked, rate: float, seed: Any) -> Values:

@@ -40,14 +40,17 @@ def shared_factors(*differentiable: str) -> dict[str, Factor]:
     }
 
 
-def optional_factors(contract: Contract, own: Mapping[str, Factor]) -> dict[str, Factor]:
+def optional_factors(
+    contract: Contract, own: Mapping[str, Factor], is_built_in: bool
+) -> dict[str, Factor]:
     """Those that an operator goes without, if it has its own factor of the same name.
 
     "only" gives the layout to one argument alone. "memory" passes one array for two arguments, or
     views of one buffer. "position" moves special values.
     """
     arrays = [name for name in contract.parameters if _may_be_array(contract, name, own.get(name))]
-    twins = ["first_two", "last_two"][: max(len(contract.differentiable) - 1, 0)]
+    # One argument's values may be outside what a third party's operator takes for another.
+    twins = ["first_two", "last_two"][: max(len(contract.differentiable) - 1, 0) * is_built_in]
     factors = {
         "only": option(None, alone=arrays if arrays[1:] else (), needs="layout", crossed=()),
         "memory": option("own", alone=[*twins, "packed", "flat"] if arrays[1:] else (), crossed=()),

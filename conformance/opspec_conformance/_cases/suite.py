@@ -57,7 +57,7 @@ def suite_for(contract: Contract) -> Suite:
     cases, kinds = module.CASES, _input_kinds(contract, *getattr(module, "INPUT_KINDS", ()))
     return Suite(
         cases,
-        _space(contract, cases),
+        _space(contract, cases, is_built_in=True),
         cases.faults,
         kinds,
         module.CORRECT,
@@ -89,12 +89,12 @@ def _own_cases(contract: Contract) -> Cases:
     return cases
 
 
-def _space(contract: Contract, cases: Cases) -> Space:
+def _space(contract: Contract, cases: Cases, is_built_in: bool = False) -> Space:
     shared = shared_factors(*contract.differentiable)
     for name, factor in (shared | {"repeats": REPEATS}).items():
         if cases.factors.get(name, factor) is not factor:
             raise ValueError(f"{contract.name}: the suite has its own factor {name}. Rename yours.")
-    shared = shared | optional_factors(contract, cases.factors)
+    shared = shared | optional_factors(contract, cases.factors, is_built_in)
     sizes = [name for name, factor in cases.factors.items() if factor.is_size]
 
     def elements(choice: Choice) -> int:

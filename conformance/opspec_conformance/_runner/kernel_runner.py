@@ -106,7 +106,8 @@ class KernelRunner(Runner[Case]):
 
     def finish_search(self, seconds: float, found: FoundFile | None) -> None:
         for subject, search in self.searches.items():
-            self.diagnosed[subject] = search.remarked(self.diagnosed.get(subject, ()))
+            causes = self.diagnosed.get(subject) or self.grouped(self._unexcused(subject))
+            self.diagnosed[subject] = search.remarked(causes)
             if found:
                 found.add(shrunk.point.id for shrunk in search.found)
         self.notes += [summary(list(self.searches.values()), seconds)] if self.searches else []

@@ -11,7 +11,7 @@ from opspec import Contract
 from opspec_conformance._cases.case import Case
 from opspec_conformance._cases.factors import SAME, SIZE_CLASSES, Choice
 from opspec_conformance._cases.narrowed import Constraints, Narrowed
-from opspec_conformance._cases.reach import longest
+from opspec_conformance._cases.reach import can_be_made, longest
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._oracles.inputs import GRAPH_CALLS
 from opspec_conformance._results import Result
@@ -107,6 +107,8 @@ class CaseTerrain:
             listed = self._space.factors[name].values  # With those of the full level.
         first, second = rng.choice(listed[1:]), rng.choice(listed)
         is_free = name not in self._space.constraints and rng.random() < 0.4
+        # A third party's integers may be names, as a number of bits is.
+        is_free &= self._suite.is_built_in or type(first) is type(second) is float
         return _between(first, second, rng) if is_free else first
 
     def _with_sizes(self, choice: Choice, kept: list[str], budget: int, rng: Random) -> Choice:
@@ -140,8 +142,7 @@ class CaseTerrain:
             return rng.choice(typical)
         if name not in self.axes or rng.random() < 0.15:
             return rng.choice(self._space.listed(name))
-        step = self._space.step(name)
-        return max(drawn_size(rng, min(most, self.axes[name])) // step, 1) * step
+        return self._space.suited(name, drawn_size(rng, min(most, self.axes[name])))
 
     @cached_property
     def axes(self) -> dict[str, int]:
@@ -167,7 +168,10 @@ class CaseTerrain:
         if not self._space.allows(choice):
             return None
         case = Case(self._contract, dtype, self._space.whole.non_defaults(choice), seed)
-        return case if case.cost_if_not_empty <= self._dearest else None
+        fits = (
+            self._space.cost_of(choice) <= self._dearest and case.cost_if_not_empty <= self._dearest
+        )
+        return case if fits and can_be_made(case, self._dearest // 8) else None
 
     def _idle(self, choice: Choice) -> list[str]:
         """The axes that it lacks, as one of rank 1 lacks rows. A third party's cost cannot tell."""
@@ -200,7 +204,8 @@ class CaseTerrain:
         return {name: choice[name] for name in self._space.sizes() if name not in idle}
 
     def resized(self, point: Case, name: str, size: int) -> Iterator[Case]:
-        if name not in self.axes and size not in self._space.listed(name):
+        is_suited = name in self.axes and size == self._space.suited(name, size)
+        if not (is_suited or size in self._space.listed(name)):
             return
         apart = {**point.choice, **self.sizes(point), name: size}
         choices = apart, point.choice | {name: size}

@@ -40,7 +40,7 @@ class Search(Generic[Point]):
         self, terrain: Terrain[Point], seed: str, failures: Iterable[tuple[Point, Result]]
     ) -> None:
         self._terrain, self._seed = terrain, seed
-        self._failures = sorted(failures, key=lambda failure: self._complexity(failure[0]))
+        self._failures = sorted(failures, key=self._urgency)
         self._shrunk: list[Shrunk[Point]] = []
         self.found: list[Shrunk[Point]] = []
         """The smallest case of each failure that is not expected."""
@@ -49,9 +49,9 @@ class Search(Generic[Point]):
         self.judged = self.refused = 0
 
     def steps(self) -> Steps[Point, None]:
-        yield from self._shrink(self._failures)
+        yield from self._shrink(self._failures, _MOST_SHRUNK)
         fresh, steered = Random(self._seed), Random(f"{self._seed}/steered")
-        while len(self._shrunk) < _MOST_SHRUNK:
+        while not self._has_enough:
             points = [*self._some(lambda: self._terrain.drawn(fresh))]
             points += self._some(lambda: self._near_the_closest(steered)) if self._closest else ()
             points = list({point.id: point for point in points}.values())
@@ -59,9 +59,14 @@ class Search(Generic[Point]):
                 return
             results = yield Batch(points)
             ran = [(p, result) for p, result in zip(points, results, strict=True) if result]
-            yield from self._shrink(self._learn(ran))
+            yield from self._shrink(self._learn(ran), _BATCH)
             if len(ran) < len(points):
                 return
+
+    @property
+    def _has_enough(self) -> bool:
+        """While all that it finds is expected, it goes on."""
+        return bool(self.found) and len(self._shrunk) >= 2 * _MOST_SHRUNK - len(self.found)
 
     def _some(self, draw: Callable[[], Point | None]) -> Iterator[Point]:
         for _ in range(_BATCH // 2):
@@ -84,11 +89,12 @@ class Search(Generic[Point]):
             if result.status == "passed" and (result.share or 0.0) > (best or 0.0):
                 self._closest[cell] = point, result
         failures = (pair for pair in ran if _is_the_kernels(pair[1]))
-        return sorted(failures, key=lambda failure: self._complexity(failure[0]))
+        return sorted(failures, key=self._urgency)
 
-    def _shrink(self, failures: Sequence[tuple[Point, Result]]) -> Steps[Point, None]:
+    def _shrink(self, failures: Sequence[tuple[Point, Result]], most: int) -> Steps[Point, None]:
+        most += len(self._shrunk)
         for point, result in failures:
-            if len(self._shrunk) == _MOST_SHRUNK:
+            if self._has_enough or len(self._shrunk) == most:
                 return
             if not _is_the_kernels(result) or self._is_known(point, result):
                 continue
@@ -116,10 +122,17 @@ class Search(Generic[Point]):
 
         return any(map(has, self._shrunk))
 
-    def _complexity(self, point: Point) -> tuple[int, int, str]:
-        return len(self._terrain.options(point)), self._terrain.cost(point), point.id
+    def _urgency(self, failure: tuple[Point, Result]) -> tuple[bool, int, int, str]:
+        point, result = failure
+        options, cost = self._terrain.options(point), self._terrain.cost(point)
+        return result.status == "expected", len(options), cost, point.id
 
     # For the report
+
+    @property
+    def has_left_out(self) -> bool:
+        """Whether an expected failure has put some cases out of bounds."""
+        return not self.found and bool(self._shrunk)
 
     @property
     def closest(self) -> Result | None:
@@ -140,6 +153,8 @@ def summary(searches: Sequence[Search[Point]], seconds: float) -> str:
     judged, refused = (sum(getattr(s, name) for s in searches) for name in ("judged", "refused"))
     said = f"The search judged {judged:,} more cases, with {seconds:g} s to do so."
     said += f" It could not make or judge {refused:,} others." if refused else ""
+    if any(search.has_left_out for search in searches):
+        said += " It left out those that have all that a known failure needs."
     closest = filter(None, (search.closest for search in searches))
     if result := max(closest, key=lambda result: result.share or 0, default=None):
         said += f" The closest pass used {result.share:.0%} of its tolerance: {result.case}"

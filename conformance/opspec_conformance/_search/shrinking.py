@@ -91,7 +91,7 @@ class Shrinker(Generic[Point]):
                 return
 
     def _larger_pass(self, name: str, size: int) -> Steps[Point, int | None]:
-        for larger in (size + 1, size + 2, size + 7, size + size // 2, 2 * size - 2):
+        for larger in (size + 1, size + 2, size + 7, size + size // 2, 4 * size - 4, 16 * size + 1):
             points = list(self._terrain.resized(self._point, name, larger))
             if points and (yield from self._failure(points, _TRIES_AT_AN_EDGE)) is None:
                 return larger
