@@ -24,7 +24,7 @@ _AT_ONCE = 25
 @cache
 def collected() -> dict[str, Reported]:
     """By batch and name."""
-    found = {}
+    found: dict[str, Reported] = {}
     for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
         batch = module.name.split(".")[2]
         if batch not in ("__main__", "fault", "scores"):
@@ -37,7 +37,8 @@ def case_ids(fault: Reported, seed: int) -> list[str]:
     """The default level's, with the dtypes taking turns."""
     kernel = _declared.as_kernel(fault.build(True), Declaration(op=fault.op, framework="torch"))
     bound = registry.bind(kernel, "reported")
-    lists = (_declared.cases_for(bound, [dtype], "standard", seed) for dtype in fault.dtypes)
+    every = _declared.cases_for(bound, fault.dtypes, "standard", seed)
+    lists = ([case for case in every if case.dtype == dtype] for dtype in fault.dtypes)
     return [id for _, id in sorted((n, case.id) for cases in lists for n, case in enumerate(cases))]
 
 

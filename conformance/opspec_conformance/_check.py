@@ -29,8 +29,8 @@ from opspec_conformance._runner.isolated_runner import IsolatedRunner
 from opspec_conformance._runner.runner import settings
 from opspec_conformance._runner.selection import Subject
 from opspec_conformance._search.cases import CaseTerrain
+from opspec_conformance._search.driving import check_seconds
 from opspec_conformance._search.found import FoundFile
-from opspec_conformance._search.search import check_seconds
 from opspec_conformance._self_check import contract_mistakes, reference_kernel, uncaught_faults
 from opspec_conformance._tolerances.formats import FORMATS
 

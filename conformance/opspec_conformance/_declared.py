@@ -84,7 +84,9 @@ def promise_of(kernel: Kernel) -> Promise:
 
 def cases_for(kernel: BoundKernel, dtypes: Sequence[str], level: str, seed: int) -> list[Case]:
     constraints, contract = constraints_for(kernel), kernel.contract
-    cases = [case for d in dtypes for case in generate(contract, d, level, seed, constraints)]
+    cases = [
+        case for d in dtypes for case in generate(contract, d, level, seed, constraints, dtypes)
+    ]
     declaration = declaration_of(kernel.kernel.function)
     if not cases and (given := {**declaration.fixed, **declaration.sizes}):
         raise ValueError(f"No case has all of {given}. Check that they go together.")

@@ -244,3 +244,11 @@ def test_powers_of_two_stay_so():
     lengths = {choice["length"] for choice in choices(contract, "float32")}
     assert max(lengths) > 2**15
     assert all(n.bit_count() == 1 for n in lengths)
+
+
+def test_a_kernel_of_one_dtype_gets_the_shares_of_the_others():
+    contract = registry.contract("cross_entropy")
+    cases = generate(contract, "bfloat16", "standard", beside=["bfloat16"])
+    for edge in CLASSES:
+        found = [case.choice for case in cases if edge < case.choice["classes"] < 2 * edge]
+        assert not missing(contract, found, lambda factor: factor.crossed), edge

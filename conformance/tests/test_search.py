@@ -9,6 +9,7 @@ import torch
 from opspec._dispatch import registry
 from opspec_conformance import check, check_against
 from opspec_conformance._cases.case import Case
+from opspec_conformance._judge.judge import judge
 from opspec_conformance._results import Result
 from opspec_conformance._search.cases import CaseTerrain
 
@@ -90,9 +91,8 @@ def test_it_finds_what_the_cases_miss_and_a_later_run_replays_that_first(tmp_pat
     smallest = "softmax/float32/rank=1,width=41"
     assert kept.read_text().splitlines()[1:] == [smallest]
 
-    kept.write_text(
-        f"{kept.read_text()}gelu/float32/plain\nmine/float32/plain\nsoftmax/float32/mask=bool  # not its\n"
-    )
+    others = "gelu/float32/plain\nmine/float32/plain\nsoftmax/float32/mask=bool  # not its\n"
+    kept.write_text(kept.read_text() + others)
     later = check("softmax", kernel, dtypes=["float32"], level="quick", found=kept)
     assert (later.results[0].case, later.results[0].status) == (smallest, "failed")
     assert not any("mask" in result.case for result in later.results)
@@ -110,7 +110,10 @@ def test_a_known_failure_is_not_found_again_under_another_id(tmp_path):
     (known := tmp_path / "known").write_text("failed softmax/float32/width=300\n")
     kernel = softmax_wrong_if(lambda x, scale: x.shape[-1] > 40)
     cases = ["softmax/float32/width=300"]
-    assert check("softmax", kernel, cases=cases, expect=known, search=1).ok
+    report = check("softmax", kernel, cases=cases, expect=known, search=1)
+    assert report.ok
+    assert "judged 0" not in said(report)
+    assert "It left out those that have all that a known failure needs." in said(report)
 
 
 def test_a_known_failure_does_not_hide_a_new_one(tmp_path):
@@ -198,3 +201,19 @@ def test_a_bad_line_of_the_file_is_named_and_the_file_is_kept(tmp_path):
     with pytest.raises(ValueError, match=r"found, line 2: .*width"):
         check("softmax", np.exp, level="quick", search=1, found=kept)
     assert kept.read_text() == "# mine\nsoftmax/float32/widht=3\n"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "layer_norm/bfloat16/rank=3,rows=7,width=2,values=large,weight=normal@11",
+        "linear/float32/rows=1,inner=33,columns=6,values=tiny,bias=normal@12",
+        "linear/float32/rows=3,inner=255,columns=6,values=cancelling,weight=transposed@11",
+        "attention/float32/batch=3,heads=1,length=2,depth=1025,values=rising",
+    ],
+)
+def test_pytorchs_kernels_pass_what_searches_have_found(case):
+    case = Case.parse(case)
+    for kernel in registry.kernels("torch"):
+        if kernel.kernel.op == case.contract.name and kernel.runs_on("cpu"):
+            assert judge(kernel, case.prepared()).findings == [], kernel.kernel.name

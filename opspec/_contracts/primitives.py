@@ -130,8 +130,11 @@ class ReferenceNamespace(Vocabulary):
         """Mark a value that a kernel may round to the storage dtype."""
         return x
 
-    def slack(self, x: Array, roundings: Array) -> Array:
-        """Mark a value that a kernel may miss by so many more float32 roundings."""
+    def slack(self, x: Array, roundings: Array, terms: Any = 1) -> Array:
+        """Mark a value that a kernel may miss by so many more float32 roundings.
+
+        With `terms`, each is the error of adding that many terms to it, one by one.
+        """
         return x
 
     def exact(self, x: Array) -> Array:

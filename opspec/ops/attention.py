@@ -172,8 +172,8 @@ def gradient(
 
     # Both as flash kernels compute them, so that the tolerance covers their roundings.
     # Scores that are summed again, in another order, miss the saved log-sum-exp by their error.
-    roundings = lse_roundings(xp, forward.lse) * max(q.shape[3] ** 0.5 / 2, 1.0)
-    weights = xp.stored(xp.slack(forward.weights, roundings))
+    roundings = lse_roundings(xp, forward.lse)
+    weights = xp.stored(xp.slack(forward.weights, roundings, terms=xp.shape(q)[3]))
     row_term = xp.sum(do * xp.stored(forward.output), axis=-1, keepdims=True)
     if dlse is not None:
         row_term = row_term - dlse[..., None]

@@ -12,14 +12,14 @@ def linear(xp: Namespace, x: Array, weight: Array, bias: Array | None = None) ->
 
     `weight` and `bias` have the dtype of `x`, or float32. A kernel may round them to the dtype
     of `x`, as mixed precision does; likewise the product, before the bias is added, and each
-    gradient.
+    gradient. Its sums may start from the bias.
 
     Gradients: `x`, `weight` and `bias`.
 
     Left open: a weight, bias, product or gradient that overflows when it is so rounded.
     """
     y = xp.stored(xp.matmul(x, xp.stored(weight)))
-    return y if bias is None else y + xp.stored(bias)
+    return y if bias is None else y + xp.slack(xp.stored(bias), 1, terms=xp.shape(x)[-1])
 
 
 def gradient(

@@ -14,7 +14,7 @@ from opspec_conformance._cases.case import check_dtype
 from opspec_conformance._cases.generation import LEVELS
 from opspec_conformance._declaration import Declaration
 from opspec_conformance._oracles.recording import PRECISIONS
-from opspec_conformance._search.search import check_seconds
+from opspec_conformance._search.driving import check_seconds
 
 MAX_ELEMENTS = 2**26
 _KINDS = ("values", "shapes", "strides")

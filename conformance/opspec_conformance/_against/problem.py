@@ -224,8 +224,15 @@ class Problem:
         return ShapeSearch(self.example.inputs, self._options, self._work)
 
     def takes(self, variation: Variation) -> bool:
-        """Whether a case from a file is one of this reference's."""
-        inputs = self.example.inputs
+        """Whether a case from a file is one of this reference's, and not ruled out."""
+        inputs, keep = self.example.inputs, self._options.keep
+        asked = {
+            "values": variation.values,
+            "shapes": variation.shapes,
+            "strides": variation.layout or variation.cotangent == "broadcast",
+        }
+        if any(asked.get(kind) for kind in keep):
+            return False
         return all(n in inputs and len(shape) == inputs[n].ndim for n, shape in variation.shapes)
 
     def _resized(self, shapes: Shapes) -> Call:

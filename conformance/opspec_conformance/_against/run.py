@@ -25,8 +25,10 @@ from opspec_conformance._declaration import Declaration
 from opspec_conformance._diagnosis.causes import Cause, harm
 from opspec_conformance._report import text
 from opspec_conformance._results import VALUE_RULES, Result, Rule
+from opspec_conformance._search.driving import drive
 from opspec_conformance._search.found import FoundFile
-from opspec_conformance._search.search import Search, drive, summary
+from opspec_conformance._search.remarks import summary, with_remarks
+from opspec_conformance._search.search import Search
 
 _REMEDIES = {
     Scope.OWN: "If such values cannot occur, give `ranges`, or list the input in `keep`.",
@@ -263,7 +265,7 @@ class Run:
             shared = _description(scope, variations)
             cause = replace(cause, cases=cases, shared=shared, remarks=remarks)
             causes.append(replace(cause, on_ordinary_input=scope is Scope.OWN))
-        return sorted(self._searched.remarked(causes) if self._searched else causes, key=harm)
+        return sorted(with_remarks(causes, self._searched) if self._searched else causes, key=harm)
 
     def _about_the_control(self) -> Iterator[str]:
         if misses := sorted(self._control_ratios.items(), key=lambda miss: -miss[1][0]):

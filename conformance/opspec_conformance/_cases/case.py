@@ -30,6 +30,9 @@ from opspec_conformance._tolerances.formats import FORMATS, Values
 LARGEST_COST = 2**26
 """Deriving tolerances takes about 200 bytes for each unit of cost."""
 
+OVERHEAD = 12_000
+"""What any case takes to judge, in the units of its cost."""
+
 _SMALL_COST = 16_000
 _FREE_REPEATS = 256
 _ELEMENTS_A_COST = 4  # Attention discounts its inputs so, beside its scores.

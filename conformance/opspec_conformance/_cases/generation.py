@@ -8,13 +8,15 @@ from typing import Any, TypeVar
 
 from opspec import Contract
 from opspec._base.suggestions import nearest
+from opspec_conformance._cases.allotment import Allotment, Limits
 from opspec_conformance._cases.case import LARGEST_COST, Case, check_cost
-from opspec_conformance._cases.crossing import Crossing, Limits
+from opspec_conformance._cases.crossing import Crossing
 from opspec_conformance._cases.factors import Choice, same_value
 from opspec_conformance._cases.narrowed import Constraints, Narrowed
 from opspec_conformance._cases.shared import CROSSED_ONLY
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._oracles.inputs import GRAPH_CALLS
+from opspec_conformance._tolerances.formats import TESTED_DTYPES
 
 _T = TypeVar("_T")
 
@@ -56,6 +58,7 @@ LEVELS = {
     ),
 }
 _QUICK_MIXES = 6
+_UNSHARED_WHEN_ALONE = 6
 _FEWEST_CASES = 12
 _AFFORDABLE = 2**23
 
@@ -66,18 +69,23 @@ def generate(
     level: str,
     seed: int = 0,
     constraints: Constraints | None = None,
+    beside: Sequence[str] = TESTED_DTYPES,
 ) -> list[Case]:
+    """`beside` has all the dtypes of the run, which share out the dearer cases."""
     if level not in LEVELS:
         raise ValueError(nearest("level", level, LEVELS))
     suite = suite_for(contract)
     if dtype not in suite.cases.dtypes:
         return []
     space = suite.space
-    narrowed = Narrowed(space, constraints or {}, suite.cases.dtypes)
+    narrowed = Narrowed(space, constraints or {})
     planner = _Planner(narrowed, LEVELS[level], random.Random(f"{contract.name}/{dtype}"))
     choices = list(planner.choices(contract.parameters))
     if limits := LEVELS[level].crossing:
-        choices += Crossing(contract, dtype, narrowed, limits.divided(suite.effort)).choices()
+        if not set(beside) >= set(TESTED_DTYPES) & set(suite.cases.dtypes):
+            limits = limits._replace(unshared=limits.unshared * _UNSHARED_WHEN_ALONE)
+        allotment = Allotment(contract, dtype, narrowed, limits.divided(suite.effort))
+        choices += Crossing(allotment).choices()
     if LEVELS[level].is_full:
         extra = [space.baseline | c for c in space.full if dtype == "float32" or "repeats" not in c]
         choices += filter(narrowed.allows, extra)

@@ -13,8 +13,8 @@ Constraints = Mapping[str, Sequence[Any]]
 
 
 class Narrowed:
-    def __init__(self, whole: Space, constraints: Constraints, dtypes: Sequence[str]) -> None:
-        self.whole, self.constraints, self.dtypes = whole, constraints, dtypes
+    def __init__(self, whole: Space, constraints: Constraints) -> None:
+        self.whole, self.constraints = whole, constraints
         self.factors = whole.factors
 
     def cost_of(self, choice: Choice) -> int:
@@ -57,6 +57,13 @@ class Narrowed:
             return []
         own = [value for value in self.constraints.get(name, ())[1:] if value not in factor.values]
         return [value for value in factor.crossed if self.is_allowed(name, value)] + own
+
+    def values(self) -> list[Choice]:
+        """Each crossed value of each factor."""
+        return [{name: value} for name in self.factors for value in self.crossed(name)]
+
+    def is_mixed(self, values: Choice) -> bool:
+        return all(value in self.mixed(name) for name, value in values.items())
 
     def suites_values(self, name: str) -> list[Any]:
         """Of a factor that the suite adds to some operators, all but the baseline."""

@@ -19,8 +19,8 @@ from opspec_conformance._tolerances.bounds import Bounds
 from opspec_conformance._tolerances.formats import STRICT, Values
 from opspec_conformance._tolerances.tracked import CannotFollow, Tracked
 
-_ELEMENTS_A_STEP = 100
-"""A step takes as long as an array of this many elements does over a whole reference."""
+_ELEMENTS_AN_OPERATION = 100
+"""One operation takes as long as an array of this many elements does over a whole reference."""
 
 
 def longest(base: Case, axis: str, most: int) -> int:
@@ -63,14 +63,14 @@ class _Counter(Bounds):
 
     def __init__(self, dtype: str, most: int) -> None:
         super().__init__(dtype, STRICT)
-        self._most, self._steps, self._largest = most, 0, 0
+        self._most, self._operations, self._largest = most, 0, 0
 
     @property
     def work(self) -> int:
-        return self._largest + _ELEMENTS_A_STEP * self._steps
+        return self._largest + _ELEMENTS_AN_OPERATION * self._operations
 
     def with_error(self, value: Values, *_: Any) -> Tracked:
-        self._steps, self._largest = self._steps + 1, max(self._largest, np.size(value))
+        self._operations, self._largest = self._operations + 1, max(self._largest, np.size(value))
         if self.work > self._most:
             raise OverflowError("too much work")
         return Tracked(self, value)

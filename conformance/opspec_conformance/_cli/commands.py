@@ -36,7 +36,7 @@ from opspec_conformance._runner.processes import WorkerProcess, cores
 from opspec_conformance._runner.scenario_runner import ScenarioRunner
 from opspec_conformance._runner.selection import Selection
 from opspec_conformance._runner.user_file import FileOptions
-from opspec_conformance._search.search import check_seconds
+from opspec_conformance._search.driving import check_seconds
 
 _DEFAULT_JOBS = min(8, cores())
 

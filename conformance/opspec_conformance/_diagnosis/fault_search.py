@@ -24,6 +24,7 @@ _SAMPLE = 24
 _CLOSE_SAMPLE = 4
 _PASSING_SAMPLE = 32
 _FRUITLESS_PROBES = 4
+_NO_FAULT = Fault("none", "")
 
 
 class Explanation(NamedTuple):
@@ -117,6 +118,9 @@ class FaultSearch:
         return all(self.glance(fault, symptom) <= Match.WEAK for symptom in explained)
 
     def _explanation(self, probe: Symptom, left: list[Symptom]) -> Explanation | None:
+        # If the reference errs alike in float32, so does every fault that has no effect here.
+        if probe.grade == Grade.ROUNDING and self.glance(_NO_FAULT, probe) >= Match.NEAR:
+            return None
         sample = [probe, *(s for s in spread(cheapest(left), _SAMPLE) if s is not probe)]
         counts = self._counts(self.faults, probe, sample)
         if max(counts.values(), default=(0, 0)) < (len(sample), len(sample)):

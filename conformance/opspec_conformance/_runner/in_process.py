@@ -20,7 +20,9 @@ from opspec_conformance._runner.expectations import Expectations
 from opspec_conformance._runner.runner import interrupted, result_of
 from opspec_conformance._runner.selection import Subject
 from opspec_conformance._search.cases import CaseTerrain
-from opspec_conformance._search.search import Search, drive, summary
+from opspec_conformance._search.driving import drive
+from opspec_conformance._search.remarks import summary, with_remarks
+from opspec_conformance._search.search import Search
 
 
 @dataclass
@@ -91,7 +93,7 @@ class InProcessRun:
         @functools.cache
         def diagnosis() -> tuple[list[Cause], Remedy | None]:
             causes = diagnose(kernel, device, judged) if may_run else find_causes(judged)
-            causes = self.search.remarked(causes) if self.search else causes
+            causes = with_remarks(causes, self.search) if self.search else causes
             return with_remedy(kernel, device, judged, causes) if may_run else (causes, None)
 
         searched = [summary([self.search], self.seconds)] if self.search else []

@@ -22,7 +22,8 @@ from opspec_conformance._runner.searching import drive_all
 from opspec_conformance._runner.selection import Capabilities, Subject
 from opspec_conformance._search.cases import CaseTerrain
 from opspec_conformance._search.found import FoundFile
-from opspec_conformance._search.search import Search, summary
+from opspec_conformance._search.remarks import summary, with_remarks
+from opspec_conformance._search.search import Search
 
 _DIAGNOSIS_TIMEOUT = 300.0
 QUERY_TIMEOUT = 60.0
@@ -107,7 +108,7 @@ class KernelRunner(Runner[Case]):
     def finish_search(self, seconds: float, found: FoundFile | None) -> None:
         for subject, search in self.searches.items():
             causes = self.diagnosed.get(subject) or self.grouped(self._unexcused(subject))
-            self.diagnosed[subject] = search.remarked(causes)
+            self.diagnosed[subject] = with_remarks(causes, search)
             if found:
                 found.add(shrunk.point.id for shrunk in search.found)
         self.notes += [summary(list(self.searches.values()), seconds)] if self.searches else []

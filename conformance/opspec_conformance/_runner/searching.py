@@ -8,7 +8,8 @@ from opspec_conformance._cases.case import Case
 from opspec_conformance._results import Result
 from opspec_conformance._runner.runner import distribute
 from opspec_conformance._runner.selection import Subject
-from opspec_conformance._search.search import Clock, Search, advanced
+from opspec_conformance._search.driving import Clock, advanced
+from opspec_conformance._search.search import Search
 
 Attempt: TypeAlias = Callable[[int, Case, Subject], Awaitable[Result]]
 

@@ -201,7 +201,9 @@ class Selection:
             return [case for case in named if case.dtype in (self._dtypes or [case.dtype])]
         contract = registry.contract(op)
         try:
-            eager = [generate(contract, d, self.level, self.seed, constraints) for d in dtypes]
+            eager = [
+                generate(contract, d, self.level, self.seed, constraints, dtypes) for d in dtypes
+            ]
         except NoCases as missing:
             untested.append(str(missing))
             return []

@@ -42,7 +42,7 @@ class FoundFile:
     ) -> list[Case]:
         """Those that one kernel is meant for. Others may have come from another kernel."""
         own = [case for case in self._cases if case.contract is contract and case.dtype in dtypes]
-        return [c for c in own if Narrowed(c.space, constraints or {}, dtypes).allows(c.choice)]
+        return [c for c in own if Narrowed(c.space, constraints or {}).allows(c.choice)]
 
     def add(self, ids: Iterable[str]) -> None:
         lines = self._lines()  # Another run may have added some since this one began.

@@ -3,34 +3,20 @@
 Its course depends only on its seed and on those results. Time decides only how far it gets.
 """
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from random import Random
 from typing import Generic
 
-from opspec_conformance._diagnosis.causes import Cause
+from opspec_conformance._cases.case import OVERHEAD
 from opspec_conformance._diagnosis.symptoms import kind
 from opspec_conformance._results import UNJUDGED_RULES, Result, Rule
 from opspec_conformance._search.shrinking import Shrinker, Shrunk
-from opspec_conformance._search.terrain import OVERHEAD, Batch, Point, Steps, Terrain
+from opspec_conformance._search.terrain import Batch, Point, Steps, Terrain
 
 _BATCH = 48
 """Half is drawn afresh, and half is near the cases that came closest to failing."""
-_MOST_SHRUNK, _MOST_REMARKS = 6, 2
+_MOST_SHRUNK = 6
 _ATTEMPTS = 20
-_LEAST_GRACE = 20.0
-
-
-class Clock:
-    """Exploring ends on time. Shrinking may go on for a while, so that a late find is not lost."""
-
-    def __init__(self, seconds: float) -> None:
-        self._end = time.monotonic() + seconds
-        self._grace = max(_LEAST_GRACE, seconds / 4)
-
-    def allows(self, is_shrinking: bool) -> bool:
-        return time.monotonic() < self._end + self._grace * is_shrinking
 
 
 class Search(Generic[Point]):
@@ -139,57 +125,7 @@ class Search(Generic[Point]):
         results = (result for _, result in self._closest.values())
         return max(results, key=lambda result: result.share or 0, default=None)
 
-    def remarked(self, causes: Iterable[Cause]) -> list[Cause]:
-        """With what the search has learnt of each."""
-
-        def remarked(cause: Cause) -> Cause:
-            own = [_remark(shrunk) for shrunk in self.found if shrunk.point.id in cause.cases]
-            return replace(cause, remarks=(*own[:_MOST_REMARKS], *cause.remarks))
-
-        return list(map(remarked, causes))
-
-
-def summary(searches: Sequence[Search[Point]], seconds: float) -> str:
-    judged, refused = (sum(getattr(s, name) for s in searches) for name in ("judged", "refused"))
-    said = f"The search judged {judged:,} more cases, with {seconds:g} s to do so."
-    said += f" It could not make or judge {refused:,} others." if refused else ""
-    if any(search.has_left_out for search in searches):
-        said += " It left out those that have all that a known failure needs."
-    closest = filter(None, (search.closest for search in searches))
-    if result := max(closest, key=lambda result: result.share or 0, default=None):
-        said += f" The closest pass used {result.share:.0%} of its tolerance: {result.case}"
-    return said
-
-
-def check_seconds(name: str, seconds: object) -> None:
-    if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and 0 <= seconds < 1e9):
-        raise ValueError(f"{name} must be a number of seconds from 0 up, got {seconds!r}.")
-
-
-def drive(steps: Steps[Point, None], run: Callable[[Point], Result | None], seconds: float) -> None:
-    """Run a search's cases one after another."""
-    clock = Clock(seconds)
-    batch = next(steps, None)
-    while batch is not None:
-        results = [run(p) if clock.allows(batch.is_shrinking) else None for p in batch.points]
-        batch = advanced(steps, results)
-
-
-def advanced(steps: Steps[Point, None], results: Sequence[Result | None]) -> Batch[Point] | None:
-    try:
-        return steps.send(results)
-    except StopIteration:
-        return None
-
 
 def _is_the_kernels(result: Result) -> bool:
     """Whether it is a failure, and not one of the suite's or of an `--expect` file's."""
     return bool(result.findings) and not result.rules & {*UNJUDGED_RULES, Rule.NOT_RUN}
-
-
-def _remark(shrunk: Shrunk[Point]) -> str:
-    if not shrunk.is_finished:
-        return f"Time ran out while the search was shrinking this, at {shrunk.point.id}"
-    edges = " and ".join(map(str, shrunk.edges))
-    lead = f"It fails {edges}. The" if edges else "The"
-    return f"{lead} search shrank it to {shrunk.point.id}"

@@ -5,6 +5,7 @@ from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from random import Random
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from opspec_conformance._cases.case import OVERHEAD
 from opspec_conformance._results import Result
 
 
@@ -16,9 +17,7 @@ class Identified(Protocol):
 Point = TypeVar("Point", bound=Identified)
 _T = TypeVar("_T")
 
-OVERHEAD = 12_000
-"""What any case takes, in the units of its cost."""
-_DEAREST = 2**21
+_LARGEST_BUDGET = 2**21
 
 
 class Terrain(Protocol[Point]):
@@ -61,7 +60,7 @@ Steps: TypeAlias = Generator[Batch[Point], Sequence[Result | None], _T]
 
 def drawn_budget(rng: Random) -> int:
     """A limit on a case's cost. Dear cases are rarer, so that each scale gets about equal time."""
-    budgets = [2**power for power in range(10, _DEAREST.bit_length())]
+    budgets = [2**power for power in range(10, _LARGEST_BUDGET.bit_length())]
     return rng.choices(budgets, [1 / (budget + 2 * OVERHEAD) for budget in budgets])[0]
 
 

@@ -57,6 +57,11 @@ class Bounds(TrackingNamespace):
             self.overflowed |= bool(self._overflows(x.value).any())
         return super().stored(x)
 
+    def _unlucky_order(self, terms: Any) -> Any:
+        """Vector lanes, or rows that repeat, may keep terms of one sign together. The partial sums
+        are then far larger than the total. That is too rare to simulate."""
+        return 1.5 + np.sqrt(terms) / 12
+
     def _overflows(self, value: Values) -> Values:
         size = np.abs(value)
         return (size > self.storage.largest) & (size < np.inf)

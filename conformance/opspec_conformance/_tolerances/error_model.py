@@ -90,9 +90,9 @@ class ErrorModel(Vocabulary, ABC):
         rounded = self.rounded(x, self.storage)
         return Tracked(self, rounded.value, rounded.error, is_stored=True)
 
-    def slack(self, x: Any, roundings: Any) -> Tracked:
+    def slack(self, x: Any, roundings: Any, terms: Any = 1) -> Tracked:
         x = self.lift(x)
-        own = self.roundoff * value_of(roundings) * np.abs(x.value)
+        own = self.roundoff * value_of(roundings) * max(terms**0.5 / 2, 1) * np.abs(x.value)
         return self.with_error(x.value, own, lambda: x.error)
 
     def exact(self, x: Any) -> Any:
@@ -302,11 +302,15 @@ class ErrorModel(Vocabulary, ABC):
         spread = np.sqrt(terms / 2 * squares)
         error = np.abs(total)  # In place from here on, for speed.
         error *= np.maximum(np.sqrt(terms / 3), terms / 10)
-        error += spread
+        error += spread * self._unlucky_order(terms)
         error *= self.roundoff
         spread *= 2
         error += np.minimum(spread, terms * self.tiny)
         return error
+
+    def _unlucky_order(self, terms: Any) -> Any:
+        """How many times the usual spread a sum's error may have."""
+        return 1.0
 
     def _counts(self, x: Tracked, axis: int) -> Any:
         return 1 if self._repeats is None else self._repeats.counts(x.shape, axis)
