@@ -51,8 +51,8 @@ class Exact(ReferenceNamespace):
     def single(self, x):
         return np.asarray(x, np.float32).astype(float) if self.takes(x) else x
 
-    def slack(self, x, roundings):
-        return x * (1 + roundings * 2.0**-24) if self.takes(x) else x
+    def slack(self, x, roundings, terms=1):
+        return x * (1 + roundings * max(terms**0.5 / 2, 1) * 2.0**-24) if self.takes(x) else x
 
     def kept(self, x, rate, seed):
         self.mask = np.random.default_rng(0).random(x.shape) >= rate

@@ -72,8 +72,7 @@ def test_each_sum_fails_alone(op, dtype):
     options |= {name: [value] for name, value in SUMMING[op].items()}
     cases = generate(contract, dtype, "standard", constraints=options)
     cases = [c for c in cases if c.choice["gradients"] == "all" and c.choice["calls"] == "alone"]
-    # In float16, the rounding that the contract allows the scores' gradient hides the sum for d(q).
-    caught = {("backward", 6)} if (op, dtype) == ("attention", "float16") else set()
+    caught = set()
     for case in sorted(cases, key=lambda case: abs(np.log((case.cost + 1) / 2e4))):
         seen = Sites()
         judge(seen.kernel(contract), case.prepared(), only_once=True)

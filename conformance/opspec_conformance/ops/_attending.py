@@ -299,7 +299,10 @@ FAULTS = (
         "logsumexp-absorbed",
         "The backward pass rebuilds the weights from a saved log-sum-exp, in which a huge maximum "
         "has absorbed the logarithm. Save or recompute the maximum and the sum apart.",
-        xp={"shift": _note_absorption, "slack": lambda xp, x, _: x * np.exp(xp.notes["lost"])},
+        xp={
+            "shift": _note_absorption,
+            "slack": lambda xp, x, *_, **__: x * np.exp(xp.notes["lost"]),
+        },
     ),
     Fault(
         "path-divergence",

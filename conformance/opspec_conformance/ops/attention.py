@@ -23,7 +23,7 @@ EDGE_VALUES = (
     *("zeros", "zero_v", "sparse", "constant_v", "high", "low", "rising", "overflow"),
     *("last_key_huge", "hidden_huge", "nan_q", "nan_k", "nan_v"),
 )
-FAR_VALUES = ("sunk", "large_v")
+MORE_VALUES = ("sunk", "large_v", "v_like_k")
 
 
 def valid(c: Choice) -> bool:
@@ -75,7 +75,7 @@ FACTORS = {
         "normal",
         "sharp",
         "positive",
-        alone=EDGE_VALUES + FAR_VALUES,
+        alone=EDGE_VALUES + MORE_VALUES,
         blinding=["zero_v", "constant_v"],
     ),
     **_attending.FACTORS,
@@ -143,6 +143,8 @@ def build(c: Choice, draw: Draw) -> Arguments:
             q[..., 0], k[..., 0], v = 2.0**55, -(2.0**55), abs(v) + 1
         case "large_v":  # Until the weights are normalised, a sum passes the largest float16.
             v = -(abs(v) + 1) * (8e3 if draw.dtype == "float16" else 1e25)
+        case "v_like_k":  # The terms of d(q) then have one sign, so that a narrow sum stalls.
+            q, v = q / 8, k[..., np.arange(c["value_depth"]) % depth]
         case "last_key_huge":  # It outweighs any finite mask.
             q[..., 0], k[..., 0] = 6e4, 0
             k[..., -1:, 0] = 1e7
