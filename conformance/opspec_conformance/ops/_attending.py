@@ -226,6 +226,11 @@ def _note_absorption(xp: Any, x: Values, axis: int) -> Values:
     return shift
 
 
+def _with_absorption(xp: Any, x: Values, roundings: Any, terms: int = 1) -> Values:
+    """Only the weights' slack differs from row to row."""
+    return x * np.exp(xp.notes["lost"]) if np.ndim(roundings) else x
+
+
 def _tanh_from_exp(xp: Any, x: Values) -> Values:
     power = np.exp(2 * x)
     return (power - 1) / (power + 1)
@@ -299,10 +304,7 @@ FAULTS = (
         "logsumexp-absorbed",
         "The backward pass rebuilds the weights from a saved log-sum-exp, in which a huge maximum "
         "has absorbed the logarithm. Save or recompute the maximum and the sum apart.",
-        xp={
-            "shift": _note_absorption,
-            "slack": lambda xp, x, *_, **__: x * np.exp(xp.notes["lost"]),
-        },
+        xp={"shift": _note_absorption, "slack": _with_absorption},
     ),
     Fault(
         "path-divergence",
