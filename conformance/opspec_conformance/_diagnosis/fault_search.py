@@ -162,7 +162,7 @@ class FaultSearch:
             # A mistake may lie on one path only, but NaN or zeros are too little to show that.
             on_path = self.grouper.whole(explained).passing if spoiled else ()
             against = spoiled if is_weak else [case for case in spoiled if case in on_path]
-            if len(against) <= min(len(explained), _PASSING_SAMPLE) // 8:
+            if len(against) <= (0 if is_weak else min(len(explained), _PASSING_SAMPLE) // 8):
                 remarks = () if spoiled else tuple(self._how_to_conform(fault))
                 score = len(explained) - len(spoiled)
                 scored.append((score, is_weak, Explanation(fault, explained, remarks)))
