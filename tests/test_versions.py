@@ -56,7 +56,8 @@ def test_the_quick_level_passes(end, venv, tmp_path):
     python, options = ENDS[end]
     run(f"python{python}", "-m", "venv", "--without-pip", venv, PYENV_VERSION=python)
     editable = [word for project in PROJECTS for word in ("-e", project)]
-    run(UV, "pip", "install", "--quiet", "--no-cache", "--python", venv, *options, *editable)
+    wanted = *options, *editable, "pebble>=5.1"  # The sweep of architectures needs it.
+    run(UV, "pip", "install", "--quiet", "--no-cache", "--python", venv, *wanted)
 
     conform = (venv / "bin/opspec", "conform", "--level", "quick", "torch", "tf", "paddle")
     run(*conform, "reference", "cpu", "--jobs", "1", "--json", tmp_path / "report.json")
