@@ -143,9 +143,14 @@ class ErrorModel(Vocabulary, ABC):
         value = a.value / b.value
         # Two roundings, since kernels multiply by a reciprocal.
         own = self._rounding(value, 2)
-        return self._result(
-            value, own, lambda: (a.error + b.error * np.abs(value)) / self._smallest(b), a, b
-        )
+
+        def inherited() -> Values:
+            error = (a.error + b.error * np.abs(value)) / self._smallest(b)
+            # If rounding can take a softmax's largest term away, any other may take its place.
+            may_vanish = (b.error > np.abs(b.value)) & (a.value != 0)
+            return np.where(may_vanish, np.maximum(error, 1.0), error)
+
+        return self._result(value, own, inherited, a, b)
 
     def quotient(self, number: float, x: Any) -> Tracked:
         return self.divide(number, x)
