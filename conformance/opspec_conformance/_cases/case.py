@@ -83,6 +83,11 @@ class Case:
         return cost
 
     @property
+    def option_count(self) -> int:
+        """How many factors other than sizes are off their baseline."""
+        return sum(not self.space.factors[name].is_size for name in self.non_defaults)
+
+    @property
     def is_huge(self) -> bool:
         return "repeats" in self.non_defaults
 
@@ -187,8 +192,7 @@ def _with_twins(contract: Contract, arguments: Arguments, which: str) -> Argumen
 def _prepare(case: Case) -> PreparedCase:
     prepared = suite_for(case.contract).prepare(case.id, case.build())
     # To save time, large cases are called twice only while they have at most one option.
-    options = sum(not case.space.factors[name].is_size for name in case.non_defaults)
-    return replace(prepared, is_repeated=case.cost <= _SMALL_COST or options <= 1)
+    return replace(prepared, is_repeated=case.cost <= _SMALL_COST or case.option_count <= 1)
 
 
 _prepare_small, _prepare_large = lru_cache(128)(_prepare), lru_cache(1)(_prepare)

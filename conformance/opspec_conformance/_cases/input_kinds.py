@@ -92,7 +92,7 @@ GENERAL_KINDS = (
     InputKind(
         "empty",
         "An array with no elements.",
-        occurs=lambda inputs: any(info.size == 0 for info in inputs.call.arrays.values()),
+        occurs=lambda inputs: inputs.has_empty_array,
     ),
     _of_values("nan", "A NaN, and what it reaches.", np.isnan, other=0.0),
     _of_values("infinity", "An infinity outside a mask, and what it reaches.", np.isinf, np.nan),

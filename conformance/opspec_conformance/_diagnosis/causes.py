@@ -178,8 +178,8 @@ def _result(symptom: Symptom, grouper: Grouper) -> Result:
 
 def _complexity(case: Case) -> tuple[int, int, int]:
     factors, choice = case.space.factors, case.space.resolved(case.choice)
-    options = sum(not factors[name].is_size for name in case.non_defaults)
-    return options, case.cost or 2**20, sum(choice[n] for n in factors if factors[n].is_size)
+    sizes = sum(choice[name] for name in factors if factors[name].is_size)
+    return case.option_count, case.cost or 2**20, sizes
 
 
 def _smallest(symptoms: Sequence[Symptom], is_named: bool = False) -> Symptom:

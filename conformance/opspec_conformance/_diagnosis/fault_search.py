@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from opspec._base.trees import arrays_of
 from opspec_conformance._cases.case import Case, check_value
 from opspec_conformance._cases.generation import spread
 from opspec_conformance._cases.suite import suite_for
@@ -236,7 +235,7 @@ class FaultSearch:
 
 
 def _has_empty_array(case: Case) -> bool:
-    return any(x.size == 0 for x in arrays_of(case.prepared().inputs.arguments).values())
+    return case.prepared().inputs.has_empty_array
 
 
 def _next_probe(left: list[Symptom], probed: list[Symptom]) -> Symptom | None:
@@ -254,7 +253,7 @@ def _next_probe(left: list[Symptom], probed: list[Symptom]) -> Symptom | None:
             is_ordinary(symptom.case),
             symptom.case.cost >= 64,  # On the very smallest, many faults look alike.
             symptom.case.dtype == "float32",
-            -sum(not symptom.case.space.factors[n].is_size for n in symptom.case.non_defaults),
+            -symptom.case.option_count,
             ratio if ratio < math.inf else 0,
         )
 

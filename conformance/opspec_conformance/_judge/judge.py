@@ -80,12 +80,9 @@ class Verdict:
             gaps=tuple(dict.fromkeys(self.gaps)),
             share=self.error_ratio,
             gradients=bool(self.needs),
-            is_trivial=self.status == "passed" and (self.error_ratio is None or self._is_empty),
+            is_trivial=self.status == "passed"
+            and (self.error_ratio is None or self.case.inputs.has_empty_array),
         )
-
-    @property
-    def _is_empty(self) -> bool:
-        return any(info.size == 0 for info in self.case.inputs.call.arrays.values())
 
     def leave_unjudged(self, why: str, is_left_open: bool = False) -> None:
         self.unjudged, self.note, self.is_left_open = True, why, is_left_open

@@ -50,6 +50,10 @@ class Inputs:
             seed and self.contract.is_random(self.arguments) and self.arguments[seed] is None
         )
 
+    @property
+    def has_empty_array(self) -> bool:
+        return any(info.size == 0 for info in self.call.arrays.values())
+
     @cached_property
     def results(self) -> dict[str, Any]:
         return self.contract.results(self.call)
