@@ -137,7 +137,7 @@ def check(
             return run.report_on(chosen, is_replay=cases is not None)
         finally:
             if kept and run.search:
-                kept.add(shrunk.point.id for shrunk in run.search.found)
+                kept.add([run.search])
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise ValueError(f"timeout must be a number of seconds above 0, got {timeout!r}.")
     subject = Subject(kernel.op, FROM_PYTHON, kernel.name, device)
@@ -154,8 +154,7 @@ def check(
         seconds=seconds,
     )
     runner.untested, runner.errors, runner.notes = untested, errors, list(_declared.notes(bound))
-    runner.finish()
-    runner.finish_search(seconds, kept)
+    runner.finish_with_search(seconds, kept)
     report = runner.report(**details)
     if runner.interruption:
         runner.interruption.add_note(str(report))

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from opspec_conformance import check_against
+from opspec_conformance._judge.errors import Unaffordable
 
 
 def randn(*shape, dtype=torch.float32):
@@ -579,6 +580,15 @@ def test_a_kernel_may_decline():
     report = check_against(torch.exp, kernel, (randn(4, 16),), level="quick")
     assert report.ok
     assert [r.note for r in report.results if r.status == "declined"] == ["dense only"]
+
+
+def test_a_kernel_that_the_suite_stops_is_unjudged():
+    def kernel(x):
+        raise Unaffordable("too large to interpret")
+
+    report = check_against(torch.exp, kernel, (randn(4, 16),), level="quick")
+    assert not report.ok
+    assert {(r.status, r.note) for r in report.results} == {("unjudged", "too large to interpret")}
 
 
 def test_a_kernel_may_not_decline_values():

@@ -124,6 +124,21 @@ def test_a_known_failure_does_not_hide_a_new_one(tmp_path):
     assert all("scale=-" in result.case for result in report.failures)
 
 
+def test_a_known_failure_in_one_dtype_does_not_hide_its_like_in_another(tmp_path):
+    (known := tmp_path / "known").write_text("failed softmax/float16/plain\n")
+    kernel = softmax_wrong_if(lambda x, scale: x.shape[-1] > (3 if x.itemsize == 2 else 40))
+    report = check(
+        "softmax", kernel, cases=[PLAIN, "softmax/float16/plain"], expect=known, search=1
+    )
+    assert [result.case for result in report.failures] == ["softmax/float32/rank=1,width=41"]
+
+
+def test_a_failure_in_every_dtype_is_reported_once():
+    kernel = softmax_wrong_if(lambda x, scale: x.shape[-1] > 40)
+    report = check("softmax", kernel, cases=[PLAIN, "softmax/float16/plain"], search=1)
+    assert [result.case.split("/")[2] for result in report.failures] == ["rank=1,width=41"]
+
+
 def test_its_course_depends_on_its_seed_alone():
     first, again, other = ([c.id for c in proposals("attention", s, 3)] for s in (1, 1, 2))
     assert first == again
@@ -186,6 +201,7 @@ def test_against_a_reference(tmp_path):
     assert check_against(torch.exp, kernel, example, **how).ok
     report = check_against(torch.exp, kernel, example, search=2, **how)
     assert ":1=24" in said(report).partition("It fails from")[2][:40]
+    assert json.loads(report.to_json())["settings"]["search"] == 2
     later = check_against(torch.exp, kernel, example, **how)
     assert later.results[0].status == "failed"
 

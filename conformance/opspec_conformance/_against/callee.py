@@ -16,6 +16,7 @@ from opspec_conformance._judge.errors import (
     Declined,
     InputRefused,
     KernelError,
+    Unaffordable,
     blamed_on_kernel,
     synchronize,
     watching_device,
@@ -44,6 +45,8 @@ class Response:
     findings: list[Finding] = field(default_factory=list)
     error: Finding | None = None
     declined: str | None = None
+    stopped: str | None = None
+    """Why the suite could not afford to let it finish."""
     printed: str = ""
     interface: "Interface | None" = None
     """The new one, if the call made it create its weights, as a Keras layer's first does."""
@@ -142,7 +145,7 @@ class Callee:
         try:
             with watching_device(self.framework, self.device), self.settings():
                 if call.decoy:
-                    with suppress(InputRefused, Declined):  # The call itself will show why.
+                    with suppress(InputRefused, Declined, Unaffordable):  # The next call shows why.
                         self._call_twice(self.buffers(call, names), response)
                 response.fresh = self._call_once(self.buffers(call, names), response)
                 if call.needs:
@@ -152,6 +155,8 @@ class Callee:
                     response.interleaved = self._call_interleaved(call, names)
         except Declined as reason:
             response.declined = str(reason)
+        except Unaffordable as reason:
+            response.stopped = str(reason)
         except KernelError as error:
             response.error = error.with_its_traceback()
         return response
@@ -240,6 +245,8 @@ def _blamed(part: str = "") -> Iterator[None]:
     with blamed_on_kernel(part):
         try:
             yield
+        except Unaffordable:
+            raise
         except NotImplementedError as error:
             raise Declined(str(error) or "it raised NotImplementedError") from error
 

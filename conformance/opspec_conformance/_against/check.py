@@ -109,11 +109,7 @@ def check_against(
         run.results,
         causes=run.causes,
         replay=lambda result: f'the same call of check_against, with cases=["{result.case}"]',
-        settings={
-            "level": level,
-            "seed": seed,
-            "precision": options.under(declaration_of(kernel)).precision,
-        },
+        settings=options.under(declaration_of(kernel)).settings,
         untested=run.untested,
         notes=run.notes,
         devices={} if place == "cpu" else {place: adapter.device_name(place)},

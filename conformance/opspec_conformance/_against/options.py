@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from opspec._base.suggestions import nearest
 from opspec_conformance._against.call import Call
@@ -58,6 +58,12 @@ class Options:
                     f"ranges: {name} must have a low and a higher bound, as in (0, {math.inf}), "
                     f"got {bounds!r}."
                 )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As a report records them."""
+        searched = {"search": self.search} if self.search else {}
+        return {"level": self.level, "seed": self.seed, "precision": self.precision, **searched}
 
     def under(self, declaration: Declaration) -> Self:
         """With what the kernel declares, where the caller has not said."""

@@ -162,7 +162,7 @@ class Run:
                 self._judge(problems[variation.dtype], variation, is_required=False, is_shrunk=True)
         self.notes.append(summary([search], self._options.search))
         if found:
-            found.add(shrunk.point.id for shrunk in search.found)
+            found.add([search])
 
     def problem(self, dtype: str) -> Problem:
         call, reference = example.in_dtype(self._example.call, dtype), self._example.reference

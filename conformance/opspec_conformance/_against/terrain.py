@@ -11,7 +11,7 @@ from opspec_conformance._against.options import Options
 from opspec_conformance._against.problem import Problem
 from opspec_conformance._against.shapes import Axes
 from opspec_conformance._against.variations import COTANGENTS, LAYOUTS, Variation
-from opspec_conformance._search.terrain import drawn_budget, drawn_size
+from opspec_conformance._search.terrain import drawn_budget, drawn_size, room
 
 _LONGEST = 2**18
 _ELEMENT = 4
@@ -45,10 +45,7 @@ class VariationTerrain:
         sizes = {axes: self._least(axes) for axes in self.axes.values()}
         budget = drawn_budget(rng)
         for axes in rng.sample(list(sizes), len(sizes)):
-            most = 1
-            while most < _LONGEST and self._shapes.elements(sizes | {axes: 2 * most}) <= budget:
-                most *= 2
-            size = drawn_size(rng, most + most // 4)
+            size = drawn_size(rng, self._room(sizes, axes, budget))
             sizes |= {axes: size} if self._shapes.allows(axes, size) else {}
         return self._with_sizes(point, sizes)
 
@@ -60,6 +57,9 @@ class VariationTerrain:
             size = drawn_size(rng, 3 * self.sizes(point)[name])
             return next(self.resized(point, name, size), None)
         return replace(point, seed=self._seed + rng.randrange(1000))
+
+    def _room(self, sizes: dict[Axes, int], axes: Axes, budget: int) -> int:
+        return room(lambda size: self._shapes.elements(sizes | {axes: size}) <= budget, _LONGEST)
 
     def _least(self, axes: Axes) -> int:
         return 2 if self._shapes.allows(axes, 2) else self._own[axes[0][0]][axes[0][1]]
@@ -92,3 +92,6 @@ class VariationTerrain:
 
     def reseeded(self, point: Variation, step: int) -> Variation:
         return replace(point, seed=self._seed + step)
+
+    def retyped(self, point: Variation) -> Iterator[Variation]:
+        return (replace(point, dtype=dtype) for dtype in self._problems if dtype != point.dtype)

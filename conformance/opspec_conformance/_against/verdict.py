@@ -40,16 +40,16 @@ class Verdict:
     def status(self) -> Status:
         if self.findings:
             return next((LOST[f.rule] for f in self.findings if f.rule in LOST), "failed")
-        if not self.response.fresh:
+        if not (self.response.fresh or self.response.stopped):
             return "declined"
         return "unjudged" if self._why_unjudged() else "passed"
 
     @property
     def note(self) -> str | None:
-        declined = self.response.declined
-        if self.findings or not self.response.fresh:
-            return declined
-        return self._why_unjudged() or (declined and f"gradients declined: {declined}")
+        declined, status = self.response.declined, self.status
+        if status == "unjudged":
+            return self._why_unjudged()
+        return f"gradients declined: {declined}" if declined and status == "passed" else declined
 
     def control_ratios(self) -> dict[str, float]:
         """The outputs on which the reference itself misses its tolerance, and by how much."""
@@ -59,6 +59,8 @@ class Verdict:
         return {name: ratio for name, ratio in ratios.items() if ratio}
 
     def _why_unjudged(self) -> str | None:
+        if self.response.stopped:
+            return self.response.stopped
         if self.case.is_constant:
             return "the reference gives the same results for other inputs"
         ensembles = self.case.ensembles.stage(0)

@@ -9,7 +9,6 @@ from opspec_conformance._cases.case import OVERHEAD
 from opspec_conformance._cases.factors import SIZE_CLASSES, Choice
 from opspec_conformance._cases.long_axes import LongAxes
 from opspec_conformance._cases.packing import Pack, Packer
-from opspec_conformance._cases.suite import suite_for
 
 
 class Crossing:
@@ -17,7 +16,6 @@ class Crossing:
         self._allotment, self._share = allotment, allotment.share
         self._contract, self._space = allotment.contract, allotment.space
         self._factors, self._limits = self._space.factors, allotment.limits
-        self._is_built_in = suite_for(self._contract).is_built_in
         self._packer = Packer(self._space, self._limits.options)
 
     def choices(self) -> Iterator[Choice]:
@@ -107,7 +105,7 @@ class Crossing:
         """A kernel may cut one axis into chunks by the length of another."""
         space, found = self._space, []
         axes = [a for a in space.axes() if self._factors[a].longest == SIZE_CLASSES[-1]]
-        for pair in itertools.combinations(axes if self._is_built_in else (), 2):
+        for pair in itertools.combinations(axes if space.whole.is_built_in else (), 2):
             base = space.tiny(plain, pair[0], SIZE_CLASSES[0])
             choice = base and space.longest_within(self._limits.patterns, base, *pair)
             found += [self._with_optional_arrays(choice)] if choice else []

@@ -119,6 +119,8 @@ class Space:
     """Whether the call is random and has no seed."""
     shared: Collection[str]
     """The factors that are the suite's, and not the operator's."""
+    is_built_in: bool
+    """Otherwise `cost` and `valid` may hold only for the values that the factors list."""
 
     @property
     def baseline(self) -> Choice:

@@ -9,7 +9,6 @@ from opspec_conformance._cases.factors import SAME, SIZE_CLASSES, Choice
 from opspec_conformance._cases.packing import Pack, Packer
 from opspec_conformance._cases.reach import longest
 from opspec_conformance._cases.shared import POSITIONS
-from opspec_conformance._cases.suite import suite_for
 
 _PAST = (1, 128, 3, 8)
 """How far past its class a size is, in turn: vector paths take only some multiples."""
@@ -41,7 +40,7 @@ class LongAxes:
         last, last_with_patterns = max(bases, default=0), max(affordable, default=0)
         # A fault that begins at some size shows in the last classes, so every dtype has all their
         # cases. An axis that stops short, such as a head's depth, is seldom as long as that.
-        stops_short = last < SIZE_CLASSES[-1] and suite_for(self._allotment.contract).is_built_in
+        stops_short = last < SIZE_CLASSES[-1] and self._space.whole.is_built_in
         whole = {last} - {last_with_patterns} if stops_short else {last, last_with_patterns}
         for size, base in bases.items():
             yield base

@@ -4,6 +4,7 @@ import itertools
 import math
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from opspec_conformance._cases.factors import SAME, Choice, Space, same_value
@@ -16,18 +17,18 @@ class Narrowed:
     def __init__(self, whole: Space, constraints: Constraints) -> None:
         self.whole, self.constraints = whole, constraints
         self.factors = whole.factors
+        self._excused = () if whole.is_built_in else (Exception,)
+        """A third party's `cost` and `valid` were promised only the values that it lists."""
 
     def cost_of(self, choice: Choice) -> int:
-        try:
+        with suppress(*self._excused):
             return self.whole.cost_of(choice)
-        except Exception:  # An operator's `cost` and `valid` were promised only listed values.
-            return sys.maxsize
+        return sys.maxsize
 
     def _is_case(self, choice: Choice) -> bool:
-        try:
+        with suppress(*self._excused):
             return self.whole.allows(choice)
-        except Exception:
-            return False
+        return False
 
     def is_allowed(self, name: str, value: Any) -> bool:
         allowed = self.constraints.get(name, [value])

@@ -13,7 +13,6 @@ import numpy as np
 from opspec._base.trees import arrays_of
 from opspec_conformance._cases.case import Case
 from opspec_conformance._cases.factors import SAME, SIZE_CLASSES
-from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._oracles.evaluation import evaluate
 from opspec_conformance._tolerances.bounds import Bounds
 from opspec_conformance._tolerances.formats import STRICT, Values
@@ -25,7 +24,7 @@ _ELEMENTS_AN_OPERATION = 100
 
 def longest(base: Case, axis: str, most: int) -> int:
     """The last size class at which the work of `base` stays within `most`, found by doubling."""
-    if suite_for(base.contract).is_built_in:
+    if base.space.is_built_in:
         return SIZE_CLASSES[-1]
     listed = [size for size in base.space.factors[axis].values if size != SAME and size]
     size, reached, earlier = min(max(listed, default=1), base.choice[axis]), 0, 0
@@ -41,7 +40,7 @@ def longest(base: Case, axis: str, most: int) -> int:
 
 
 def can_be_made(case: Case, most: int) -> bool:
-    return suite_for(case.contract).is_built_in or _work(case, most) is not None
+    return case.space.is_built_in or _work(case, most) is not None
 
 
 def _work(case: Case, most: int) -> int | None:

@@ -34,8 +34,6 @@ class Suite:
     correct: Sequence[TestKernel] = ()
     """Kernels that the suite's own tests require to pass."""
     trusts_gradient: bool = False
-    is_built_in: bool = False
-    """Otherwise its `cost` and its `valid` may hold only for the sizes that it lists."""
     effort: int = 1
     """How many times as long as most it takes to judge, for its `cost`."""
 
@@ -62,7 +60,6 @@ def suite_for(contract: Contract) -> Suite:
         kinds,
         module.CORRECT,
         trusts_gradient=True,
-        is_built_in=True,
         effort=getattr(module, "EFFORT", 1),
     )
 
@@ -114,4 +111,5 @@ def _space(contract: Contract, cases: Cases, is_built_in: bool = False) -> Space
         cases.shrinkable,
         uses_generator,
         [*shared, *cases.factors.keys() & {"repeats"}],
+        is_built_in,
     )

@@ -69,7 +69,7 @@ def outside_frames(error: BaseException) -> list[traceback.FrameSummary]:
 def blamed_on_kernel(part: str = "") -> Iterator[None]:
     try:
         yield
-    except (KernelError, Declined):
+    except (KernelError, Declined, Unaffordable):
         raise
     except (Exception, SystemExit) as error:
         frame = (outside_frames(error) or traceback.extract_tb(error.__traceback__))[-1]
@@ -86,8 +86,6 @@ def declining() -> Iterator[None]:
     except InputRefused as error:
         if not isinstance(cause := error.__cause__, NotImplementedError):
             raise
-        if isinstance(cause, Unaffordable):
-            raise cause from None
         said = cut(str(cause).strip().partition("\n")[0], 200)
         raise Declined(f"NotImplementedError: {said}" if said else "NotImplementedError") from None
 

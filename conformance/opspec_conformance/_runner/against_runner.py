@@ -116,7 +116,7 @@ class AgainstRunner:
                 self._add(kernel, problem, status="unjudged", note=why.rstrip("."))
 
     def _report(self) -> Report:
-        results, options = self.results, self._options
+        results = self.results
         if self._expectations:
             results = self._expectations.applied(results)
         failures = {(r.subject, r.case): r for r in results if r.is_failure}
@@ -130,7 +130,7 @@ class AgainstRunner:
             results,
             causes=lambda: causes,
             replay=lambda r: shlex.join([*self._commands[r.op, r.backend], "--case", r.case]),
-            settings={"level": options.level, "seed": options.seed, "precision": options.precision},
+            settings=self._options.settings,
             untested=self.untested,
             errors=self.errors,
             packages=lambda: self.packages,

@@ -29,8 +29,7 @@ class CaseRunner(KernelRunner):
 
     def run(self) -> Report:
         self.errors += self.selection.errors
-        self.finish()
-        self.finish_search(self.selection.search, self.selection.found)
+        self.finish_with_search(self.selection.search, self.selection.found)
         return self.report_on(self.selection)
 
     async def work(self) -> None:

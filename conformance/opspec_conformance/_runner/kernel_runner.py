@@ -105,12 +105,13 @@ class KernelRunner(Runner[Case]):
                     self.cases[shrunk.point.id] = shrunk.point
                     self.results[subject][shrunk.point.id] = shrunk.result
 
-    def finish_search(self, seconds: float, found: FoundFile | None) -> None:
+    def finish_with_search(self, seconds: float, found: FoundFile | None) -> None:
+        self.finish()
         for subject, search in self.searches.items():
             causes = self.diagnosed.get(subject) or self.grouped(self._unexcused(subject))
             self.diagnosed[subject] = with_remarks(causes, search)
-            if found:
-                found.add(shrunk.point.id for shrunk in search.found)
+        if found:
+            found.add(self.searches.values())
         self.notes += [summary(list(self.searches.values()), seconds)] if self.searches else []
 
     async def _note_packages(self, workers: Sequence[WorkerProcess]) -> None:

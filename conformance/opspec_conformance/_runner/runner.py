@@ -178,7 +178,8 @@ def settings(level: str, seed: int, search: float) -> dict[str, Any]:
 
 
 def interrupted(done: int, total: int, things: str = "cases") -> str:
-    return f"The run was interrupted after {done} of {total} {things}."
+    count = f"{done} of {total}" if done < total or not total else f"all {total}"
+    return f"The run was interrupted after {count} {things}."
 
 
 def _interruptibly(work: Coroutine[Any, Any, None]) -> BaseException | None:

@@ -16,7 +16,7 @@ from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._oracles.inputs import GRAPH_CALLS
 from opspec_conformance._results import Result
 from opspec_conformance._search.search import Search
-from opspec_conformance._search.terrain import drawn_budget, drawn_size
+from opspec_conformance._search.terrain import drawn_budget, drawn_size, room
 
 _LONGEST = 2**20
 DEAREST = 2**22
@@ -97,8 +97,8 @@ class CaseTerrain:
 
     def _as_in_a_model(self, choice: Choice, rng: Random) -> Choice:
         for axis in rng.sample(list(self.axes), min(len(self.axes), 2)):
-            room = self._room(choice, axis, self._dearest // rng.choice([4, 16, 64]))
-            choice = choice | {axis: self._size(axis, room, rng)}
+            most = self._room(choice, axis, self._dearest // rng.choice([4, 16, 64]))
+            choice = choice | {axis: self._size(axis, most, rng)}
         return choice
 
     def _value(self, name: str, rng: Random) -> Any:
@@ -108,7 +108,7 @@ class CaseTerrain:
         first, second = rng.choice(listed[1:]), rng.choice(listed)
         is_free = name not in self._space.constraints and rng.random() < 0.4
         # A third party's integers may be names, as a number of bits is.
-        is_free &= self._suite.is_built_in or type(first) is type(second) is float
+        is_free &= self._space.whole.is_built_in or type(first) is type(second) is float
         return _between(first, second, rng) if is_free else first
 
     def _with_sizes(self, choice: Choice, kept: list[str], budget: int, rng: Random) -> Choice:
@@ -129,13 +129,10 @@ class CaseTerrain:
         return choice
 
     def _room(self, choice: Choice, name: str, budget: int) -> int:
-        size = 1
-        while (
-            size < self.axes.get(name, 0)
-            and self._space.cost_of(choice | {name: 2 * size}) <= budget
-        ):
-            size *= 2
-        return size + size // 4
+        def fits(size: int) -> bool:
+            return self._space.cost_of(choice | {name: size}) <= budget
+
+        return room(fits, self.axes.get(name, 0))
 
     def _size(self, name: str, most: int, rng: Random) -> Any:
         if (typical := self._space.factors[name].typical) and rng.random() < 0.15:
@@ -147,18 +144,19 @@ class CaseTerrain:
     @cached_property
     def axes(self) -> dict[str, int]:
         """The largest size of each axis that may take any."""
-        reach: dict[str, int] = {}
-        for axis in self._space.axes():
-            own = self._space.factors[axis].longest
-            own = _LONGEST if own >= SIZE_CLASSES[-1] else 2 * own
-            base = self._space.tiny(self._plain or {}, axis, self._space.past(axis, own // 4, 0))
-            case = base and Case(
-                self._contract, self._dtypes[0], self._space.whole.non_defaults(base)
-            )
-            if not self._suite.is_built_in:
-                own = min(own, longest(case, axis, self._dearest // 16) if case else 0)
-            reach |= {axis: own} if own else {}
-        return reach
+        reach = {axis: self._reach(axis) for axis in self._space.axes()}
+        return {axis: size for axis, size in reach.items() if size}
+
+    def _reach(self, axis: str) -> int:
+        own = self._space.factors[axis].longest
+        own = _LONGEST if own >= SIZE_CLASSES[-1] else 2 * own
+        if self._space.whole.is_built_in:
+            return own
+        base = self._space.tiny(self._plain or {}, axis, self._space.past(axis, own // 4, 0))
+        if base is None:
+            return 0
+        case = Case(self._contract, self._dtypes[0], self._space.whole.non_defaults(base))
+        return min(own, longest(case, axis, self._dearest // 16))
 
     def _case(self, dtype: str, choice: Choice, seed: int) -> Case | None:
         for name, factor in self._space.factors.items():  # One case has one id.
@@ -176,7 +174,7 @@ class CaseTerrain:
     def _idle(self, choice: Choice) -> list[str]:
         """The axes that it lacks, as one of rank 1 lacks rows. A third party's cost cannot tell."""
         cost = self._space.cost_of(choice)
-        own = (name for name in self.axes if self._suite.is_built_in and choice[name] != SAME)
+        own = (name for name in self.axes if self._space.whole.is_built_in and choice[name] != SAME)
         return [n for n in own if 0 < cost == self._space.cost_of(choice | {n: choice[n] + 64})]
 
     # Shrinking
@@ -214,6 +212,9 @@ class CaseTerrain:
 
     def reseeded(self, point: Case, step: int) -> Case:
         return replace(point, seed=self._seed + step)
+
+    def retyped(self, point: Case) -> Iterator[Case]:
+        return (replace(point, dtype=dtype) for dtype in self._dtypes if dtype != point.dtype)
 
 
 def _between(first: Any, second: Any, rng: Random) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from opspec import Contract
 from opspec._dispatch import registry
@@ -9,6 +10,7 @@ from opspec_conformance._cases.case import Case
 from opspec_conformance._cases.narrowed import Constraints, Narrowed
 from opspec_conformance._report import files
 from opspec_conformance._results import AGAINST
+from opspec_conformance._search.search import Search
 
 _HEADING = "# Cases that a search has found to fail. Later runs replay them first."
 
@@ -44,7 +46,8 @@ class FoundFile:
         own = [case for case in self._cases if case.contract is contract and case.dtype in dtypes]
         return [c for c in own if Narrowed(c.space, constraints or {}).allows(c.choice)]
 
-    def add(self, ids: Iterable[str]) -> None:
+    def add(self, searches: Iterable[Search[Any]]) -> None:
+        ids = (shrunk.point.id for search in searches for shrunk in search.found)
         lines = self._lines()  # Another run may have added some since this one began.
         known = set(map(_id_on, lines))
         if new := [each for each in dict.fromkeys(ids) if each not in known]:

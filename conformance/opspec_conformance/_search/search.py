@@ -99,7 +99,10 @@ class Search(Generic[Point]):
         def has(shrunk: Shrunk[Point]) -> bool:
             own = self._terrain.sizes(shrunk.point)
             return (
-                (result is None or kind(result.findings[0]) in map(kind, shrunk.result.findings))
+                point.dtype in shrunk.dtypes
+                and (
+                    result is None or kind(result.findings[0]) in map(kind, shrunk.result.findings)
+                )
                 and self._terrain.options(shrunk.point).items() <= options.items()
                 and all(max(sizes.get(name, 1), 1) >= size for name, size in own.items())
                 and all(sizes.get(e.name) == e.size for e in shrunk.edges if e.passes_at)

@@ -30,6 +30,8 @@ class Shrunk(NamedTuple, Generic[Point]):
     point: Point
     result: Result
     edges: tuple[Edge, ...]
+    dtypes: frozenset[str]
+    """Those in which it fails alike."""
     is_finished: bool
 
 
@@ -45,6 +47,7 @@ class Shrinker(Generic[Point]):
 
     def steps(self) -> Steps[Point, Shrunk[Point]]:
         edges: list[Edge] = []
+        dtypes = {self._point.dtype}
         try:
             for _ in range(_ROUNDS):
                 before = self._point.id
@@ -59,9 +62,12 @@ class Shrinker(Generic[Point]):
                 is_free = size > _TRIVIAL and name in self._terrain.axes
                 if is_free and any(self._terrain.resized(self._point, name, size - 1)):
                     edges.append(Edge(name, size, (yield from self._larger_pass(name, size))))
+            for other in self._terrain.retyped(self._point):
+                if (yield from self._failure([other], _TRIES_AT_AN_EDGE)):
+                    dtypes.add(other.dtype)
         except _OutOfTime:
-            return Shrunk(self._point, self._result, (), is_finished=False)
-        return Shrunk(self._point, self._result, tuple(edges), is_finished=True)
+            return Shrunk(self._point, self._result, (), frozenset(dtypes), is_finished=False)
+        return Shrunk(self._point, self._result, tuple(edges), frozenset(dtypes), is_finished=True)
 
     def _drop_options(self) -> Steps[Point, None]:
         while (yield from self._adopts(self._terrain.plainer(self._point), _TRIES)):

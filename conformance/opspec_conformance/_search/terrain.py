@@ -1,7 +1,7 @@
 """What a search needs to know of the cases that it moves among."""
 
 import math
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from random import Random
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -12,6 +12,9 @@ from opspec_conformance._results import Result
 class Identified(Protocol):
     @property
     def id(self) -> str: ...
+
+    @property
+    def dtype(self) -> str: ...
 
 
 Point = TypeVar("Point", bound=Identified)
@@ -48,6 +51,9 @@ class Terrain(Protocol[Point]):
     def reseeded(self, point: Point, step: int) -> Point:
         """With other data."""
 
+    def retyped(self, point: Point) -> Iterator[Point]:
+        """In each other dtype."""
+
 
 class Batch(NamedTuple, Generic[Point]):
     points: Sequence[Point]
@@ -62,6 +68,14 @@ def drawn_budget(rng: Random) -> int:
     """A limit on a case's cost. Dear cases are rarer, so that each scale gets about equal time."""
     budgets = [2**power for power in range(10, _LARGEST_BUDGET.bit_length())]
     return rng.choices(budgets, [1 / (budget + 2 * OVERHEAD) for budget in budgets])[0]
+
+
+def room(fits: Callable[[int], bool], most: int) -> int:
+    """A little past the largest power of two that `fits`, trying none from twice `most` up."""
+    size = 1
+    while size < most and fits(2 * size):
+        size *= 2
+    return size + size // 4
 
 
 def drawn_size(rng: Random, most: int) -> int:
