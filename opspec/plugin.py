@@ -6,7 +6,7 @@ from opspec._backends.assembly import framework_kernels
 from opspec._backends.bridge import thread_limit
 from opspec._backends.fallback import fallback_kernels
 from opspec._backends.presets import bridged_kernels, compose_mha
-from opspec._base.call import FLOAT_DTYPES
+from opspec._base.formats import FLOAT_DTYPES, FP8_FORMATS
 from opspec._dispatch.hooks import FrameworkLoader, hookimpl
 from opspec._dispatch.registry import Unavailable
 from opspec._training.compositional import CompositionalOptions, CompositionalPlan
@@ -19,6 +19,7 @@ from opspec._training.registry import LayerRegistry
 
 __all__ = [
     "FLOAT_DTYPES",
+    "FP8_FORMATS",
     "ArrayNamespace",
     "Change",
     "CompositionalOptions",

@@ -6,6 +6,7 @@ import runpy
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from opspec._base.formats import BLOCK_FORMATS, FORMATS
 from opspec._contracts.primitives import FUNCTIONS
 from opspec._dispatch import registry
 from opspec_conformance._cases.generation import LEVELS
@@ -43,6 +44,24 @@ def primitives() -> str:
         for signature, names in itertools.groupby(FUNCTIONS, FUNCTIONS.get)
     )
     return table(["Functions", "Signature"], rows)
+
+
+def formats() -> str:
+    def limit(number: float) -> str:
+        return f"{number:.5g}"
+
+    rows = (
+        (f"`{f.dtype}`", f.width, f.bits or "", limit(f.lowest), limit(f.largest))
+        for f in FORMATS.values()
+    )
+    blocks = (
+        (f"`{name}`", f.block, f"`{f.element.dtype}`", f"`{f.scale.dtype}`")
+        for name, f in BLOCK_FORMATS.items()
+    )
+    return (
+        f"{table(['Dtype', 'Bits', 'Significand bits', 'Lowest', 'Largest'], rows)}\n\n"
+        f"{table(['Block format', 'Elements in a block', 'Element', 'Scale'], blocks)}"
+    )
 
 
 def levels() -> str:
@@ -84,7 +103,8 @@ def versions() -> str:
 
 
 PARTS: dict[str, Callable[[], str]] = {
-    part.__name__: part for part in (operators, primitives, levels, scenarios, crossovers, versions)
+    part.__name__: part
+    for part in (operators, primitives, formats, levels, scenarios, crossovers, versions)
 }
 
 

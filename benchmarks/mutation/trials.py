@@ -21,7 +21,7 @@ from opspec_conformance._cases.generation import generate
 from opspec_conformance._judge.judge import judge
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._test_kernels.kernel import TestKernel
-from opspec_conformance._tolerances.formats import FORMATS, TESTED_DTYPES, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, TESTED_DTYPES, Values
 
 CRASHES = ("raised", "type", "shape", "dtype")
 LARGEST_COMPARED = 200_000
@@ -101,7 +101,7 @@ def _differing(
 
 def _runner(inputs: Inputs, dtype: str) -> Callable[[], list[Values]]:
     def widen(_: str, x: Values) -> Values:
-        return x.astype(dtype) if x.dtype.name in FORMATS else x
+        return x.astype(dtype) if x.dtype.name in FLOAT_FORMATS else x
 
     contract, xp = inputs.contract, ReferenceNamespace(registry.framework("numpy"))
     arguments = map_arrays(widen, inputs.arguments)

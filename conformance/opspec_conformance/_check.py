@@ -32,7 +32,7 @@ from opspec_conformance._search.cases import CaseTerrain
 from opspec_conformance._search.driving import check_seconds
 from opspec_conformance._search.found import FoundFile
 from opspec_conformance._self_check import contract_mistakes, reference_kernel, uncaught_faults
-from opspec_conformance._tolerances.formats import FORMATS
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS
 
 LARGEST_INPUT = 2**26
 
@@ -194,7 +194,7 @@ def assert_conforms(
         {
             name: np.asarray(rng.normal(0.25, 1, r.shape)).astype(r.dtype)
             for name, r in results.items()
-            if r.dtype in FORMATS
+            if r.dtype in FLOAT_FORMATS
         },
     )
     try:
@@ -251,7 +251,7 @@ def _chosen(
     if type(seed) is not int or seed < 0:
         raise ValueError(f"seed must be an integer from 0 up, got {seed!r}.")
     if ids is None:
-        dtypes = _declared.default_dtypes(kernel.kernel) if dtypes is None else dtypes
+        dtypes = _declared.default_dtypes(kernel) if dtypes is None else dtypes
         return _declared.cases_for(kernel, dtypes, level, seed)
     ids = [ids] if isinstance(ids, str) else ids
     return list(dict.fromkeys(_case_of(kernel.contract, case_id) for case_id in ids))

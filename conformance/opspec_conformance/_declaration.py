@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from opspec import Framework, Kernel
-from opspec._base.call import FLOAT_DTYPES
+from opspec._base.formats import FORMATS
 from opspec._base.suggestions import nearest
 from opspec._kernels.kernel import Precision, check_precision
 
@@ -199,8 +199,8 @@ def _names(argument: str, given: Any) -> _Names:
 def _dtypes(argument: str, given: Any) -> _Names:
     names = _names(argument, given)
     for name in names:
-        if name not in FLOAT_DTYPES:
-            raise ValueError(nearest("dtype", name, FLOAT_DTYPES))
+        if name not in FORMATS:
+            raise ValueError(nearest("dtype", name, FORMATS))
     return names
 
 

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from opspec import Call, Contract, Framework, Kernel
+from opspec._base.formats import FORMATS, NARROW_DTYPES
 from opspec._base.suggestions import nearest
 from opspec._base.trees import root
 from opspec._kernels.binding import parameters_of
@@ -14,13 +16,13 @@ from opspec_conformance._cases.case import Case
 from opspec_conformance._cases.constraints import constraints_for, left_out
 from opspec_conformance._cases.factors import same_value
 from opspec_conformance._cases.generation import generate
-from opspec_conformance._cases.suite import suite_for
+from opspec_conformance._cases.suite import NoCases, suite_for
 from opspec_conformance._declaration import COTANGENT, Declaration, declaration_of, with_declaration
 from opspec_conformance._judge.execution import has_gradients
 from opspec_conformance._oracles.inputs import gradient_name
 from opspec_conformance._report import text
 from opspec_conformance._report.coverage import Promise
-from opspec_conformance._tolerances.formats import FORMATS, TESTED_DTYPES
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, TESTED_DTYPES
 
 
 def declared_by(target: Any) -> Declaration:
@@ -71,9 +73,14 @@ def bind(kernel: Kernel, contract: Contract, adapter: Framework, backend: str) -
     return BoundKernel(replace(taking, declines=declines), contract, adapter, backend)
 
 
-def default_dtypes(kernel: Kernel) -> Sequence[str]:
-    declared = declaration_of(kernel.function).dtypes
-    return [d for d in (TESTED_DTYPES if declared is None else declared) if d in kernel.dtypes]
+def default_dtypes(bound: BoundKernel) -> Sequence[str]:
+    wanted = declaration_of(bound.kernel.function).dtypes
+    if wanted is None:
+        wanted = TESTED_DTYPES
+        with suppress(NoCases):
+            listed = suite_for(bound.contract).cases.dtypes
+            wanted += tuple(dtype for dtype in listed if dtype in NARROW_DTYPES)
+    return [dtype for dtype in wanted if dtype in bound.kernel.dtypes]
 
 
 def promise_of(kernel: Kernel) -> Promise:
@@ -121,7 +128,7 @@ def _check_names(declaration: Declaration, contract: Contract) -> None:
         ("leaves_open", "kind of input", declaration.leaves_open, suite.input_kinds),
         ("overwrites", "input", declaration.overwrites, [*map(root, arrays), *cotangent]),
         ("result_dtypes", "result", declaration.result_dtypes, outputs),
-        ("result_dtypes", "dtype", declaration.result_dtypes.values(), [*FORMATS, *arrays]),
+        ("result_dtypes", "dtype", declaration.result_dtypes.values(), [*FLOAT_FORMATS, *arrays]),
     ):
         for name in names:
             if name not in known:
@@ -135,7 +142,9 @@ def _arrays_and_outputs(contract: Contract) -> tuple[list[str], list[str]]:
     for case in generate(contract, suite_for(contract).cases.dtypes[-1], "quick"):
         inputs = case.build()
         arrays |= inputs.call.arrays
-        outputs |= {name: info for name, info in inputs.outputs.items() if info.dtype in FORMATS}
+        outputs |= {
+            name: info for name, info in inputs.outputs.items() if info.dtype in FLOAT_FORMATS
+        }
     gradients = map(gradient_name, filter(contract.has_gradient, arrays))
     return list(arrays), [*outputs, *gradients]
 

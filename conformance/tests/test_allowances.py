@@ -22,12 +22,12 @@ from opspec_conformance import check
 from opspec_conformance._cases.case import Case
 from opspec_conformance._cases.generation import generate
 from opspec_conformance._oracles.inputs import gradient_name
-from opspec_conformance._tolerances.formats import FORMATS
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS
 from opspec_conformance.ops._attending import visible
 
 
 def widened(trees):
-    return map_arrays(lambda _, x: x.astype(float) if x.dtype.name in FORMATS else x, trees)
+    return map_arrays(lambda _, x: x.astype(float) if x.dtype.name in FLOAT_FORMATS else x, trees)
 
 
 class Exact(ReferenceNamespace):

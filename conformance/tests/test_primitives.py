@@ -75,6 +75,13 @@ USES = {
         xp.cumulative_sum(y, axis=-2, include_initial=True) + xp.cumulative_sum(y[0, 0])
     ),
     "cumulative_sum:integers": lambda xp, x, y, i: xp.cumulative_sum(i, axis=0),
+    "argsort": lambda xp, x, y, i: xp.stack(
+        [xp.argsort(y * 3), xp.argsort(abs(x), axis=1, descending=True), xp.argsort(i, axis=0)]
+    ),
+    "argsort:infinities": lambda xp, x, y, i: xp.argsort(
+        xp.where(x > 0, -xp.inf, xp.where(y > 0, x, -x))
+    ),
+    "chosen": lambda xp, x, y, i: xp.chosen("positive", y > 0) * y,
     "reshape": lambda xp, x, y, i: xp.reshape(y * 3, shape=(2, -1)),
     "broadcast_to": lambda xp, x, y, i: xp.broadcast_to(y[:, :1] * 3, shape=(2, *xp.shape(x))),
     "permute_dims": lambda xp, x, y, i: xp.permute_dims(y * 3, axes=(2, 0, 1)),

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opspec._adapters.framework import Framework
-from opspec._base.call import FLOAT_DTYPES, HALF_DTYPES, wide_dtype
+from opspec._base.formats import FLOAT_DTYPES, HALF_DTYPES, wide_dtype
 from opspec._base.tracer_marks import unconverted
 from opspec._base.trees import Array, is_array
 
@@ -47,7 +47,8 @@ class ArrayNamespace:
             counted from the front. A reduction gets `(x, axes, keepdims)`, with at least one
             axis. There is no `device`, and `arange` gets `(start, stop, step, dtype)`. If there
             is a `scalar(value, dtype)`, it makes the operand for a Python number, and may reuse it.
-            `cumulative_sum(x, axis)` is optional too.
+            `cumulative_sum(x, axis)` is optional too, and so is `argsort(x)`, which is stable,
+            ascending, and along the last axis.
     """
 
     e, inf, nan, newaxis, pi = math.e, math.inf, math.nan, None, math.pi
@@ -199,8 +200,7 @@ class ArrayNamespace:
     def cumulative_sum(
         self, x: Array, /, *, axis: int | None = None, include_initial: bool = False
     ) -> Array:
-        if not hasattr(self._primitives, "cumulative_sum"):
-            raise TypeError(f"The primitives of {self._framework.name} lack: cumulative_sum.")
+        running = self._optional("cumulative_sum")
         if axis is None and len(x.shape) != 1:
             raise ValueError(f"cumulative_sum needs an axis for shape {tuple(x.shape)}. Pass one.")
         along = _axis(axis or 0, len(x.shape))
@@ -210,7 +210,20 @@ class ArrayNamespace:
             x = self.concat(
                 [self.zeros_like(self.sum(x, axis=along, keepdims=True)), x], axis=along
             )
-        return self._compute(lambda x: self._primitives.cumulative_sum(x, along), x)
+        return self._compute(lambda x: running(x, along), x)
+
+    def argsort(self, x: Array, /, *, axis: int = -1, descending: bool = False) -> Array:
+        """Equal elements keep their order. The place of a NaN is not fixed."""
+        x = self._framework.stop_gradient(self.moveaxis(x, axis, -1))
+        if self._name(x.dtype) not in FLOAT_DTYPES:
+            x = self.astype(x, "int64", copy=False)
+        order = self._compute(self._optional("argsort"), self.negative(x) if descending else x)
+        return self.moveaxis(self.astype(order, "int64", copy=False), -1, axis)
+
+    def _optional(self, name: str) -> Callable[..., Array]:
+        if not hasattr(self._primitives, name):
+            raise TypeError(f"The primitives of {self._framework.name} lack: {name}.")
+        return getattr(self._primitives, name)
 
     def _count(self, x: Array, axis: Axes) -> Any:
         shape = self._framework.shape(x)

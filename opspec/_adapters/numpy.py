@@ -50,7 +50,7 @@ class NumpyFramework(Framework):
         return array_api_compat.numpy
 
     def cast(self, array: NDArray[Any], dtype: str) -> NDArray[Any]:
-        if dtype.startswith(("bfloat", "float8")):
+        if dtype not in np.sctypeDict:
             import ml_dtypes  # noqa: F401  Teaches NumPy these names, and takes a second to load.
         return np.asarray(array, dtype)
 

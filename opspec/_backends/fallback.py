@@ -1,6 +1,6 @@
 """References as kernels, for the calls that no other kernel takes."""
 
-from opspec._base.call import FLOAT_DTYPES
+from opspec._base.formats import FORMATS
 from opspec._contracts.reference import Reference
 from opspec._dispatch import registry
 from opspec._kernels.kernel import Kernel
@@ -23,7 +23,7 @@ def as_kernel(reference: Reference) -> Kernel:
         reference.forward,
         framework=framework.name,
         devices=None,
-        dtypes=FLOAT_DTYPES,
+        dtypes=tuple(FORMATS),
         priority=-1000,
         backward=reference.backward if contract.gradient and not uses_autograd else None,
         reads_result=False,

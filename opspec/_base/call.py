@@ -6,9 +6,6 @@ from typing import Any
 
 from opspec._base.trees import arrays_of, root
 
-HALF_DTYPES = ("bfloat16", "float16")
-FLOAT_DTYPES = ("float64", "float32", *HALF_DTYPES)
-
 
 @dataclass(frozen=True)
 class ArrayInfo:
@@ -65,7 +62,9 @@ class Call:
 
     @property
     def dtype(self) -> str:
-        """The first array's dtype."""
+        """The first array's dtype, or the option "dtype" if a contract's `dtype_from` is that."""
+        if next(iter(self.arguments)) == "dtype":
+            return self.arguments["dtype"]
         return next(iter(self.arrays.values())).dtype
 
     @property
@@ -77,8 +76,3 @@ class Call:
     def needs_gradient(self) -> tuple[str, ...]:
         """The paths of the arrays that need a gradient."""
         return tuple(path for path, info in self.arrays.items() if info.needs_gradient)
-
-
-def wide_dtype(dtype: str) -> str:
-    """The dtype in which data stored as `dtype` is computed."""
-    return "float32" if dtype in HALF_DTYPES else dtype

@@ -41,7 +41,8 @@ class Contract:
         multiplies_matrices: Whether TF32 settings would round its float32 operands. By default,
             whether it has `autocast` parameters.
         dtype_from: The array whose dtype is the call's, if that is not the first, as where token
-            ids come before a table. It then counts as the first input.
+            ids come before a table. It then counts as the first input. Where all arrays are
+            quantised, "dtype" names an option of that name.
         version: Rises when the operator's meaning is corrected.
     """
 

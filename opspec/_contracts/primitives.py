@@ -4,12 +4,13 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from opspec._adapters.array_api import ArrayNamespace
 from opspec._adapters.framework import Framework
 from opspec._adapters.operands import OnOperands
 from opspec._adapters.symbolic_sizes import is_certain
+from opspec._base.formats import FP8_FORMATS
 from opspec._base.trees import Array, is_array
 from opspec._contracts import dropout
 
@@ -25,6 +26,7 @@ _BY_SIGNATURE = {
     "(x, /, *, axis=None, keepdims=False)": "sum mean max min any all",
     "(x, /, *, axis=None, correction=0, keepdims=False)": "var std",
     "(x, /, *, axis=None, include_initial=False)": "cumulative_sum",
+    "(x, /, *, axis=-1, descending=False)": "argsort",
     "(x, /, shape)": "reshape broadcast_to",
     "(x, /, axes)": "permute_dims",
     "(x, /, axis)": "expand_dims squeeze",
@@ -83,19 +85,11 @@ class Vocabulary:
         )
 
 
-class Fp8(NamedTuple):
-    dtype: str
-    largest: float
-
-
-FP8_FORMATS = {"e4m3": Fp8("float8_e4m3fn", 448.0), "e5m2": Fp8("float8_e5m2", 57344.0)}
-
-
 class ReferenceNamespace(Vocabulary):
     """A framework's `SUBSET`, plus the functions that say what a kernel may do differently.
 
-    Here `stored`, `slack` and `exact` change nothing. The conformance suite has its own namespace,
-    in which they set the tolerance.
+    Here `stored`, `slack`, `exact` and `chosen` change nothing. The conformance suite has its own
+    namespace, in which they set the tolerance.
     """
 
     def __init__(self, framework: Framework) -> None:
@@ -153,12 +147,22 @@ class ReferenceNamespace(Vocabulary):
     def erf(self, x: Array) -> Array:
         return self._framework.erf(x)
 
+    def chosen(
+        self, name: str, right: Array, allows: Callable[[Array], Array] | None = None
+    ) -> Array:
+        """Mark a choice that rounding may sway, such as which experts win. `right` is one answer.
+
+        The suite goes on from the kernel's own answer, which `Cases.choices` gives under `name`,
+        wherever `allows(answer)` may be true. By default, wherever `right` may round to it.
+        """
+        return right
+
     def fp8(self, x: Array, scale: float | Array, format: str) -> Array:
         """The values of `x * scale` in fp8, held in the dtype of `x`."""
-        xp, (dtype, largest) = self._xp, FP8_FORMATS[format]
+        xp, to = self._xp, FP8_FORMATS[format]
         product = xp.astype(self._framework.stop_gradient(x) * scale, xp.float32)
         # Native casts disagree about overflow, so none is left to them.
-        rounded = self._framework.cast(xp.clip(product, -largest, largest), dtype)
+        rounded = self._framework.cast(xp.clip(product, to.lowest, to.largest), to.dtype)
         return xp.astype(self._framework.cast(rounded, "float32"), x.dtype)
 
     def quotient(self, number: float, x: Array) -> Array:

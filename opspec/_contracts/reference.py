@@ -5,7 +5,8 @@ from typing import Any
 
 from opspec._adapters.framework import Framework
 from opspec._adapters.symbolic_sizes import describe
-from opspec._base.call import FLOAT_DTYPES, Call, wide_dtype
+from opspec._base.call import Call
+from opspec._base.formats import ALL_FLOAT_DTYPES, computing_dtype
 from opspec._base.trees import Arguments, Array, arrays_of, map_arrays
 from opspec._contracts.contract import Contract, name_results, pack_results
 from opspec._contracts.dropout import with_seed
@@ -43,7 +44,7 @@ class Reference:
         arguments = self.contract.bind(args, kwargs)
         call = describe(self.contract.name, self.framework, arguments)
         with self.framework.plain_arithmetic(call.device):
-            wide = wide_dtype(call.dtype)
+            wide = computing_dtype(call.dtype)
             cotangent = map_arrays(lambda _, x: self.framework.cast(x, wide), {"": cotangent})[""]
             operands = self._operands(arguments, call)
             gradients = self.xp.run(self.contract.gradient, cotangent, **operands)
@@ -54,10 +55,10 @@ class Reference:
 
         def operand(path: str, array: Array) -> Array:
             array = framework.resolve(array)
-            if call.arrays[path].dtype not in FLOAT_DTYPES:
+            if call.arrays[path].dtype not in ALL_FLOAT_DTYPES:
                 return array
             if not self.contract.has_gradient(path):  # Autograd would reach a float mask.
                 array = framework.stop_gradient(array)
-            return framework.cast(array, wide_dtype(call.dtype))
+            return framework.cast(array, computing_dtype(call.dtype))
 
         return map_arrays(operand, arguments)

@@ -10,7 +10,8 @@ from numbers import Number
 from typing import Any, NoReturn
 
 from opspec._adapters import symbolic_sizes as sizes
-from opspec._base.call import FLOAT_DTYPES, ArrayInfo, Call
+from opspec._base.call import ArrayInfo, Call
+from opspec._base.formats import FLOAT_DTYPES
 from opspec._base.trees import root
 
 

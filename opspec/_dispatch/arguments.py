@@ -8,7 +8,8 @@ import numpy as np
 from opspec._adapters.framework import Framework
 from opspec._adapters.operands import SizeUnknown
 from opspec._adapters.symbolic_sizes import collect_runtime_checks, describe
-from opspec._base.call import HALF_DTYPES, Call
+from opspec._base.call import Call
+from opspec._base.formats import HALF_DTYPES
 from opspec._base.trees import Arguments, Array, arrays_of, map_arrays, root, with_arrays
 from opspec._contracts.contract import Contract
 from opspec._dispatch import registry

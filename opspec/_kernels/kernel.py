@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
-from opspec._base.call import FLOAT_DTYPES, Call
+from opspec._base.call import Call
+from opspec._base.formats import FLOAT_DTYPES
 from opspec._base.suggestions import nearest
 
 Precision: TypeAlias = Literal["strict", "relaxed"]

@@ -2,7 +2,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opspec._base.call import HALF_DTYPES, wide_dtype
+from opspec._base.formats import HALF_DTYPES, wide_dtype
 from opspec._contracts import Array, Call, Contract, Namespace, check
 
 STATE = ("params", "exp_avgs", "exp_avg_sqs", "step", "master_params")

@@ -2,7 +2,7 @@ import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from opspec._adapters.symbolic_sizes import same_size
-from opspec._base.call import wide_dtype
+from opspec._base.formats import wide_dtype
 from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
 from opspec.ops.dropout import keep_factor, validate_dropout
 from opspec.ops.softmax import (

@@ -1,8 +1,8 @@
 from typing import Literal, TypeAlias
 
 from opspec._adapters.symbolic_sizes import is_certain
+from opspec._base.formats import FP8_FORMATS
 from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
-from opspec._contracts.primitives import FP8_FORMATS
 
 Fp8Format: TypeAlias = Literal["e4m3", "e5m2"]
 

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opspec._base.call import HALF_DTYPES, wide_dtype
+from opspec._base.formats import HALF_DTYPES, wide_dtype
 from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
 
 

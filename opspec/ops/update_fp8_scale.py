@@ -1,8 +1,8 @@
 import math
 from typing import Literal
 
+from opspec._base.formats import FP8_FORMATS
 from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
-from opspec._contracts.primitives import FP8_FORMATS
 from opspec.ops.quantize_fp8 import Fp8Format
 
 _SMALLEST = 2.0**-126

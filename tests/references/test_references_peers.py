@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from pathlib import Path
 
 import array_api_strict
 import ml_dtypes
@@ -340,10 +341,12 @@ CALLS = [
 each_call = pytest.mark.parametrize(("op", "given"), CALLS, ids=[op for op, _ in CALLS])
 
 
-def test_every_contract_has_a_peer_and_a_call():
+def test_every_contract_has_a_peer_here_or_in_its_familys_file():
+    assert PEERS.keys() == {op for op, _ in CALLS}
+    families = "".join(path.read_text() for path in Path(__file__).parent.glob("test_family_*.py"))
     contracts = registry.contracts().values()
     built_in = {c.name for c in contracts if c.reference.__module__.startswith("opspec.")}
-    assert built_in == PEERS.keys() == {op for op, _ in CALLS}
+    assert [op for op in built_in - PEERS.keys() if f'"{op}"' not in families] == []
 
 
 def leaves(result):

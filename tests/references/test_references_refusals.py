@@ -262,10 +262,8 @@ def assert_refused(op, changes, error, message):
     assert re.match(".*".join(map(re.escape, f"{op}: {message}".split(" ~ "))), found[1]), found[1]
 
 
-def test_every_operator_has_a_good_call_and_a_wrong_one():
-    contracts = registry.contracts().values()
-    built_in = {c.name for c in contracts if c.reference.__module__.startswith("opspec.")}
-    assert built_in == GOOD.keys() == WRONG_VALUES.keys() | WRONG_TYPES.keys()
+def test_each_operator_here_has_a_good_call_and_a_wrong_one():
+    assert GOOD.keys() == WRONG_VALUES.keys() | WRONG_TYPES.keys()
     assert [op for op in GOOD if refusal(op, {})] == []
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 
 RESULT, STATE, COTANGENT = "result", "self.", "the cotangent of "
 
@@ -108,7 +108,7 @@ def first_few(names: Sequence[str], most: int) -> str:
 
 
 def is_float(values: Values) -> bool:
-    return values.dtype.name in FORMATS
+    return values.dtype.name in FLOAT_FORMATS
 
 
 def with_strides(values: Values, strides: tuple[int, ...], offset: int = 0) -> Values:

@@ -15,7 +15,7 @@ from opspec_conformance._diagnosis.causes import Cause, Suggestion
 from opspec_conformance._diagnosis.heat_map import HeatMap
 from opspec_conformance._oracles.recording import Ensembles, roundings
 from opspec_conformance._tolerances.ensemble import COARSEST, Ensemble
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 
 _SECONDS = 5.0
 _EXPLAINED = 0.2  # The most of the kernel's error that a mistake may leave.
@@ -99,7 +99,7 @@ def _rms(x: Values) -> float:
 
 
 def _about_precision(verdict: Verdict, precision: str) -> Iterator[str]:
-    if FORMATS[verdict.case.variation.dtype].bits >= 24:
+    if FLOAT_FORMATS[verdict.case.variation.dtype].bits >= 24:
         tried = list(_NARROWER)
         tried = tried[tried.index(precision) + 1 :] if precision in tried else tried
         ways = {name: _NARROWER[name] for name in tried}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from opspec_conformance._against.call import is_float, like
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 
 Range = tuple[float, float]
 
@@ -152,5 +152,5 @@ def with_non_finite(x: Values, kind: str) -> Values:
 
 def cotangent(y: Values, rng: np.random.Generator) -> Values:
     """Its mean is not zero, so that a sum of it is not lost in noise."""
-    assert y.dtype.name in FORMATS
+    assert y.dtype.name in FLOAT_FORMATS
     return np.asarray(rng.normal(0.25, 1, y.shape)).astype(y.dtype)

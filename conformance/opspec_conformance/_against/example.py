@@ -10,7 +10,7 @@ from opspec import Framework
 from opspec._base.trees import Array, is_array
 from opspec_conformance._against.call import Call, Slot, is_float, like, map_nested
 from opspec_conformance._against.callee import Callee
-from opspec_conformance._tolerances.formats import FORMATS
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS
 
 
 def arrays_and_slots(
@@ -60,7 +60,7 @@ def storage_dtype(call: Call) -> str:
     """The dtype that names the call's cases: the narrowest of its inputs, or else of its state."""
     for arrays in (call.inputs, call.state):
         if dtypes := {x.dtype.name for x in arrays.values() if is_float(x)}:
-            return min(dtypes, key=lambda name: FORMATS[name].bits)
+            return min(dtypes, key=lambda name: FLOAT_FORMATS[name].bits)
     return "float32"
 
 

@@ -23,7 +23,7 @@ from opspec_conformance._judge.execution import has_gradients
 from opspec_conformance._judge.judge import judge
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._report import text
-from opspec_conformance._tolerances.formats import FORMATS
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS
 
 Status = Literal["timed", "declined", "failed"]
 
@@ -196,7 +196,7 @@ class _TimingRun:
         problem = self.problem
         if self.inputs.contract.in_place:  # Both kernels must start from the same state.
             problem, step = problem.copy(), problem.copy().kernel_step(peer)
-        expected, limit = step.outputs(), FORMATS[self.request.dtype].roundoff ** 0.5
+        expected, limit = step.outputs(), FLOAT_FORMATS[self.request.dtype].roundoff ** 0.5
         for name, got in self._ours(problem).outputs().items():
             want = expected[name].astype(np.float32)
             distance = np.linalg.norm(got.astype(np.float32) - want) / (np.linalg.norm(want) or 1)

@@ -6,7 +6,7 @@ An id is `OP/DTYPE/FACTOR=VALUE,...`, with "plain" if every factor is at its bas
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from opspec import Contract
+from opspec._base.formats import FLOAT_DTYPES, FORMATS
 from opspec._base.suggestions import nearest
 from opspec._base.trees import Arguments, arrays_of, map_arrays, root, with_arrays
 from opspec._dispatch import registry
@@ -25,7 +26,7 @@ from opspec_conformance._judge.prepared_case import PreparedCase
 from opspec_conformance._judge.sharing import largest_group
 from opspec_conformance._oracles.evaluation import ContractError
 from opspec_conformance._oracles.inputs import Inputs, numpy_call
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import Values
 
 LARGEST_COST = 2**26
 """Deriving tolerances takes about 200 bytes for each unit of cost."""
@@ -117,8 +118,8 @@ class Case:
         contract = own if own and own.name == op else registry.contract(op)
         suite = suite_for(contract)
         space = suite.space
-        if dtype not in suite.cases.dtypes:
-            raise ValueError(f"In the case {text}: {nearest('dtype', dtype, suite.cases.dtypes)}")
+        if dtype not in suite.dtypes:
+            raise ValueError(f"In the case {text}: {nearest('dtype', dtype, suite.dtypes)}")
         given: Choice = {}
         for item in [] if factors == "plain" else factors.split(","):
             name, _, value = item.partition("=")
@@ -198,9 +199,9 @@ def _prepare(case: Case) -> PreparedCase:
 _prepare_small, _prepare_large = lru_cache(128)(_prepare), lru_cache(1)(_prepare)
 
 
-def check_dtype(dtype: str) -> None:
-    if dtype not in FORMATS:
-        raise ValueError(nearest("dtype", dtype, FORMATS))
+def check_dtype(dtype: str, known: Collection[str] = FLOAT_DTYPES) -> None:
+    if dtype not in known:
+        raise ValueError(nearest("dtype", dtype, known))
 
 
 def check_cost(case: Case) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from opspec._base.formats import FLOAT_DTYPES, FORMATS
 from opspec._base.suggestions import nearest
 from opspec._base.trees import Arguments
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, Factor
 from opspec_conformance._judge.prepared_case import OperatorChecks
 from opspec_conformance._test_kernels.kernel import Fault
-from opspec_conformance._tolerances.formats import FORMATS
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Cases(OperatorChecks):
         cost: About how many elements the reference's largest intermediate has for a choice. By
             default, the product of the sizes.
         shrinkable: Sizes that shrink, in this order, to pay for a large one.
-        dtypes: Those that the operator takes.
+        dtypes: Those that the call may have. A narrow one, such as "int8", is run by default
+            only if it is listed here.
         is_exact: Whether every result must have the bits that the reference gives in float32.
         surrogate_gradient: Whether the gradient is meant to differ from the reference's
             derivative, as a straight-through one does. It is then taken on trust.
@@ -41,6 +42,8 @@ class Cases(OperatorChecks):
             booleans or a `Mask`. `run(arguments)` gives the kernel's first result.
         open_axes: By parameter, a slice of the axes whose sizes a graph need not know. By default,
             all but the last of the first array.
+        choices: `choices(arguments, got)` gives the kernel's answer to each `xp.chosen` of the
+            reference, by name. `got` is a dict of its results.
         narrowing: An example of `fixed` and `sizes`, for the report on a kernel that covers a part.
     """
 
@@ -53,7 +56,7 @@ class Cases(OperatorChecks):
     full: Sequence[Choice] = ()
     cost: Callable[[Choice], int] | None = None
     shrinkable: Sequence[str] = ()
-    dtypes: Sequence[str] = tuple(FORMATS)
+    dtypes: Sequence[str] = FLOAT_DTYPES
     is_exact: bool = False
     surrogate_gradient: bool = False
     faults: Sequence[Fault] = ()

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from opspec import ArrayInfo
+from opspec._base.formats import FORMATS
 from opspec_conformance._cases.factors import Choice
 from opspec_conformance._cases.layouts import LAYOUTS, arranged, laid_out
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 from opspec_conformance._tolerances.repeats import Repeats
 
 PERIOD = 7
@@ -84,13 +85,16 @@ class Draw:
     spoil = inject  # Its released name.
 
     def stored(self, values: Any, dtype: str | None = None) -> Values:
-        """`values` in the case's dtype, or in `dtype`. Finite ones saturate."""
+        """`values` in the case's dtype, or in `dtype`. They saturate, but for a wide infinity."""
         dtype = dtype or self.dtype
         if dtype not in FORMATS:
             raise ValueError(
                 f"stored rounds to {', '.join(FORMATS)}; got {dtype!r}. Use values.astype(dtype)."
             )
-        largest = min(FORMATS[dtype].largest, FORMATS["float32"].largest)
+        if (to := FORMATS[dtype]).width <= 8:
+            nearest = np.rint if to.is_integer else to.nearest
+            return nearest(np.clip(values, to.lowest, to.largest)).astype(dtype, order="C")
+        largest = min(to.largest, FORMATS["float32"].largest)
         clipped = np.where(np.isinf(values), values, np.clip(values, -largest, largest))
         if dtype == "bfloat16":
             clipped = _rounded_to_odd(clipped)
@@ -114,7 +118,7 @@ class Draw:
         """By default random, with a non-zero mean. For all ones, a softmax's gradient is zero."""
         kind = self._choice.get("upstream", "normal")
         cotangents = {}
-        floats = [(name, info) for name, info in results.items() if info.dtype in FORMATS]
+        floats = [(name, info) for name, info in results.items() if info.dtype in FLOAT_FORMATS]
         for name, info in floats[: 1 if kind == "first" else None]:
             values = self.normal(info.shape, mean=0.25)
             if kind in ("ones", "zeros"):

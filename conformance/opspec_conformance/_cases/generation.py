@@ -75,7 +75,7 @@ def generate(
     if level not in LEVELS:
         raise ValueError(nearest("level", level, LEVELS))
     suite = suite_for(contract)
-    if dtype not in suite.cases.dtypes:
+    if dtype not in suite.dtypes:
         return []
     space = suite.space
     narrowed = Narrowed(space, constraints or {})

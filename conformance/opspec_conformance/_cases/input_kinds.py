@@ -14,7 +14,7 @@ from opspec_conformance._judge.execution import Execution
 from opspec_conformance._judge.prepared_case import InputKind
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._test_kernels.kernel import TestKernel
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 
 HUGE = 1e4
 _ALIGNMENT = 16
@@ -48,7 +48,7 @@ def _of_values(
     """The inputs that pass `test` decide whatever changes when they are replaced by `other`."""
 
     def found(path: str, x: Values) -> Values:
-        is_data = x.dtype.name in FORMATS and path != "mask"
+        is_data = x.dtype.name in FLOAT_FORMATS and path != "mask"
         return test(x.astype(np.float64)) if is_data else np.asarray(False)
 
     def replaced(path: str, x: Values) -> Values:
@@ -69,7 +69,7 @@ def _is_strided(x: Values) -> bool:
 
 def _has_mixed_dtypes(inputs: Inputs) -> bool:
     dtypes = {info.dtype for info in inputs.call.arrays.values()}
-    return len(dtypes & FORMATS.keys()) > 1
+    return len(dtypes & FLOAT_FORMATS.keys()) > 1
 
 
 def _has_strided_argument(inputs: Inputs) -> bool:

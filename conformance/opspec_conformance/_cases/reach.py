@@ -47,7 +47,7 @@ def _work(case: Case, most: int) -> int | None:
     """In the units of `cost`, or `None` if it is more, or the contract or its cases fail there."""
     try:
         inputs = replace(case.build(most), needs=())
-        counter = _Counter(inputs.call.dtype, most)
+        counter = _Counter(inputs.storage_dtype, most)
         with suppress(CannotFollow):
             evaluate(counter, inputs)
     except Exception:

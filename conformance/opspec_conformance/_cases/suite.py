@@ -7,6 +7,7 @@ from functools import cache, partial
 from importlib import import_module
 
 from opspec import Contract
+from opspec._base.formats import FLOAT_DTYPES, FORMATS
 from opspec_conformance._cases.cases import Cases
 from opspec_conformance._cases.factors import Choice, Space
 from opspec_conformance._cases.input_kinds import GENERAL_KINDS, KINDS_OF_GRADIENTS
@@ -36,6 +37,12 @@ class Suite:
     trusts_gradient: bool = False
     effort: int = 1
     """How many times as long as most it takes to judge, for its `cost`."""
+
+    @property
+    def dtypes(self) -> Sequence[str]:
+        """Those that have cases. With a third party that names none, its validation decides."""
+        is_open = tuple(self.cases.dtypes) == FLOAT_DTYPES and not self.space.is_built_in
+        return tuple(FORMATS) if is_open else self.cases.dtypes
 
     def prepare(self, name: str, inputs: Inputs) -> PreparedCase:
         make_oracle = partial(ContractOracle, is_exact=self.cases.is_exact)

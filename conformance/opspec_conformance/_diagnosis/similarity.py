@@ -20,7 +20,7 @@ from opspec_conformance._judge.open_inputs import OpenInputs
 from opspec_conformance._oracles.inputs import is_gradient
 from opspec_conformance._results import DROPOUT_RULES, VALUE_RULES, Element, Finding
 from opspec_conformance._test_kernels.kernel import Fault
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 from opspec_conformance._tolerances.rules import MARGIN, Expected
 
 _NEAR = 1 / 8
@@ -233,7 +233,7 @@ def _nearness(theirs: float, at: Element, dtype: str) -> Match | None:
 def _room(dtype: str) -> float:
     """The share of its error by which a wrong output may differ from another's, beyond its
     tolerance. That was derived for the right computation, and so does not fit exactly."""
-    return max(16 * FORMATS[dtype].roundoff, 5e-4)
+    return max(16 * FLOAT_FORMATS[dtype].roundoff, 5e-4)
 
 
 def _are_alike(

@@ -9,7 +9,7 @@ from enum import IntEnum
 from opspec_conformance._cases.case import Case
 from opspec_conformance._oracles.inputs import is_gradient
 from opspec_conformance._results import VALUE_RULES, Finding, Result, Rule
-from opspec_conformance._tolerances.formats import FORMATS
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS
 from opspec_conformance._tolerances.rules import MARGIN
 
 CHEAP = 40_000
@@ -32,10 +32,10 @@ class Grade(IntEnum):
 def grade(finding: Finding, dtype: str) -> Grade:
     if finding.rule == Rule.SPECIAL:
         return Grade.SPECIAL
-    if finding.ratio is None or finding.ratio > _GROSS_RATIO or dtype not in FORMATS:
+    if finding.ratio is None or finding.ratio > _GROSS_RATIO or dtype not in FLOAT_FORMATS:
         return Grade.WRONG
     # In 16 bits, even a doubled value is only some tens of times its tolerance.
-    error = finding.ratio * MARGIN * FORMATS[dtype].roundoff
+    error = finding.ratio * MARGIN * FLOAT_FORMATS[dtype].roundoff
     if finding.rule in (Rule.RMS, Rule.BIAS):  # Their tolerances are tighter than an element's.
         error /= MARGIN
     elif (at := finding.worst) and at.expected:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opspec._base.call import HALF_DTYPES
+from opspec._base.formats import HALF_DTYPES
 from opspec_conformance._cases.case import Case, as_text
 from opspec_conformance._cases.factors import Factor
 

@@ -21,7 +21,7 @@ from opspec_conformance._judge.sharing import buffer_of
 from opspec_conformance._judge.step import with_autograd, with_own_backward
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._results import Finding, Rule
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 
 _COTANGENT = "the cotangent of "
 
@@ -242,6 +242,6 @@ class Execution:
 
 
 def _other_values(values: Values) -> Values:
-    if values.dtype.name not in FORMATS:
+    if values.dtype.name not in FLOAT_FORMATS:
         return values
     return np.asarray(np.roll(values, 1) / 2).astype(values.dtype)

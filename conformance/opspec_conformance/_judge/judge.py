@@ -140,6 +140,7 @@ class _Judge:
         verdict, contract = self.verdict, self.kernel.contract
         execution, first = self._first_call()
         verdict.outputs = first
+        self.case = verdict.case = self.case.with_choices_in(first)
         verdict.findings += execution.illegal_writes()
         verdict.overwritten = execution.overwritten
         drops = contract.dropout_rate and contract.is_random(self.inputs.arguments)

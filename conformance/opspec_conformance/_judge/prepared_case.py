@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from opspec._base.trees import Arguments
+from opspec_conformance._oracles.evaluation import blamed_on_contract
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._oracles.oracle import BoundedOracle
 from opspec_conformance._results import Finding
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 from opspec_conformance._tolerances.mask_statistics import Mask
 
 Probe = Callable[[Arguments], Values]
@@ -49,6 +52,7 @@ class OperatorChecks:
     may_raise: Callable[[Arguments], bool] | None = None
     dropout_mask: Callable[[Probe, Arguments], Mask | Values] | None = None
     open_axes: Mapping[str, slice] | None = None
+    choices: Callable[[Arguments, Outputs], Outputs] | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class PreparedCase:
         inputs, arrays = self.inputs, self.inputs.call.arrays
         named = {name: arrays[to].dtype if to in arrays else to for name, to in declared.items()}
         dtypes = {
-            name: to for name, to in named.items() if name in inputs.outputs and to in FORMATS
+            name: to for name, to in named.items() if name in inputs.outputs and to in FLOAT_FORMATS
         }
         dtypes = {name: to for name, to in dtypes.items() if to != inputs.outputs[name].dtype}
         if not dtypes:
@@ -91,14 +95,27 @@ class PreparedCase:
         narrower = {
             name: to
             for name, to in dtypes.items()
-            if FORMATS[to].bits < FORMATS[inputs.outputs[name].dtype].bits
+            if FLOAT_FORMATS[to].bits < FLOAT_FORMATS[inputs.outputs[name].dtype].bits
         }
         judged = replace(inputs, cotangents=cotangents, result_dtypes=narrower)
         return replace(
             self,
             inputs=replace(judged, result_dtypes=dtypes),
-            make_oracle=lambda _, *setting: self.make_oracle(judged, *setting),
+            make_oracle=lambda own, *setting: self.make_oracle(
+                replace(judged, choices=own.choices), *setting
+            ),
         )
+
+    def with_choices_in(self, outputs: Outputs) -> Self:
+        """The case for the kernel that gave `outputs`, whose own choices decide what is right."""
+        if self.checks.choices is None:
+            return self
+        with (
+            np.errstate(all="ignore"),
+            blamed_on_contract(self.inputs.contract, self.checks.choices),
+        ):
+            choices = self.checks.choices(self.inputs.arguments, outputs)
+        return replace(self, inputs=replace(self.inputs, choices=choices))
 
     def gradient_mistake(
         self, path: str, kept: Values | None, suspect: tuple[int, ...] | None = None

@@ -10,7 +10,7 @@ import numpy as np
 from opspec import Framework
 from opspec._base.trees import Array
 from opspec_conformance._oracles.inputs import Inputs
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 
 _ALIGNMENT = 64
 """In elements, between the parts of a flat buffer."""
@@ -35,7 +35,7 @@ class Buffer(NamedTuple):
 
 def buffer_of(inputs: Inputs, arrays: Mapping[str, Values]) -> Buffer | None:
     """The memory that some of `arrays` share."""
-    floats = {path: x for path, x in arrays.items() if x.dtype.name in FORMATS and x.size > 1}
+    floats = {path: x for path, x in arrays.items() if x.dtype.name in FLOAT_FORMATS and x.size > 1}
     match inputs.memory:
         case "first_two" | "last_two" if group := largest_group(floats, id):
             return Buffer(next(iter(group.values())), dict.fromkeys(group))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opspec._adapters.numpy import NUMPY
+from opspec._base.formats import ALL_FLOAT_DTYPES, FORMATS
 from opspec._base.trees import arrays_of, map_arrays
 from opspec._contracts.contract import name_results
 from opspec._contracts.reference import Reference
@@ -14,10 +15,16 @@ from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._results import Rule
 from opspec_conformance._tolerances import rules
 from opspec_conformance._tolerances.bounds import Bounds, Overflows, Simulation
-from opspec_conformance._tolerances.formats import FORMATS, PRECISIONS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, PRECISIONS, Values
 from opspec_conformance._tolerances.namespace import TrackingNamespace
 from opspec_conformance._tolerances.rules import Expected, Outcome
-from opspec_conformance._tolerances.tracked import CannotFollow, Tracked, Undecided, value_of
+from opspec_conformance._tolerances.tracked import (
+    CannotFollow,
+    Tracked,
+    Undecided,
+    over_ranges,
+    value_of,
+)
 
 _OVERFLOWS = "an intermediate that the kernel may store overflows"
 _UNBOUNDED = "a rounding chooses between a number and an infinity"
@@ -33,14 +40,21 @@ def _exact_results(inputs: Inputs) -> dict[str, Any]:
     return arrays_of(name_results(list(inputs.results), returned))
 
 
+def _as_codes(x: Tracked, dtype: str) -> Any:
+    """A step of so narrow a float is far above any error, so only a near tie may go either way."""
+    reach, format = rules.MARGIN * x.error, FORMATS[dtype]
+    codes = [format.nearest(x.value + side * reach).astype(dtype) for side in (0, -1, 1)]
+    return x.value.astype(dtype) if x.is_fp8 else Undecided(x.xp, *codes)
+
+
 class ContractOracle:
     """`kept` is the kernel's dropout mask. With `is_exact`, every result is judged bit for bit."""
 
     def __init__(self, inputs: Inputs, precision: str, kept: Values | None, is_exact: bool) -> None:
         self._inputs = inputs
-        self._setting = (inputs.call.dtype, PRECISIONS[precision], kept, inputs.repeats)
+        self._setting = (inputs.storage_dtype, PRECISIONS[precision], kept, inputs.repeats)
         self._simulations: dict[int, dict[str, Tracked]] = {}
-        self._bounds = bounds = Bounds(*self._setting)
+        self._bounds = bounds = Bounds(*self._setting, choices=inputs.choices)
         self._exact = _exact_results(inputs) if is_exact else {}
         self.why_unjudged: str | None = None
         try:
@@ -110,7 +124,7 @@ class ContractOracle:
     @cached_property
     def _with_overflows(self) -> dict[str, Any] | None:
         try:
-            return self._run(Overflows(*self._setting))
+            return self._run(Overflows(*self._setting, choices=self._bounds.choices))
         except CannotFollow:
             return None
 
@@ -123,11 +137,13 @@ class ContractOracle:
         if np.isnan(tracked.error).any():
             raise ArithmeticError(f"The bound of {name} is NaN. This is a fault in the suite.")
         bound = np.broadcast_to(tracked.error, tracked.shape)
-        return Expected(name, tracked.value, bound, FORMATS[dtype], partial(self._simulate, name))
+        return Expected(
+            name, tracked.value, bound, FLOAT_FORMATS[dtype], partial(self._simulate, name)
+        )
 
     def _simulate(self, name: str, number: int) -> Values:
         if number not in self._simulations:
-            simulation = Simulation(number, self._bounds.doubts, *self._setting)
+            simulation = Simulation(number, self._bounds, *self._setting)
             self._simulations[number] = self._run(simulation)
         return self._simulations[number][name].value
 
@@ -139,10 +155,14 @@ class ContractOracle:
     def _as_output(self, xp: TrackingNamespace, name: str, x: Any) -> Any:
         """`x` in the output's dtype. What `xp.stored` has rounded is not rounded again."""
         dtype = self._inputs.outputs[name].dtype
-        if dtype in FORMATS:
+        if dtype in FLOAT_FORMATS:
             x = xp.lift(x)
-            is_rounded = x.is_stored and FORMATS[dtype].bits >= xp.storage.bits
-            return x if is_rounded else xp.rounded(x, FORMATS[dtype])
+            is_rounded = x.is_stored and FLOAT_FORMATS[dtype].bits >= xp.storage.bits
+            return x if is_rounded else xp.rounded(x, FLOAT_FORMATS[dtype])
+        if dtype in ALL_FLOAT_DTYPES:
+            return _as_codes(xp.lift(x), dtype)
+        if dtype in FORMATS and np.dtype(dtype).kind not in "iu":  # Integers of 4 bits.
+            return over_ranges(xp, lambda x: x.astype(dtype), xp.astype(x, "int8"))
         if np.dtype(dtype).kind in "biu":
             return xp.astype(x, dtype)
         problem = f"{name} has dtype {dtype}, which has no tolerance. Say Cases(is_exact=True)."

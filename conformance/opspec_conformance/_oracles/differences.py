@@ -15,7 +15,7 @@ from opspec_conformance._oracles.evaluation import evaluate
 from opspec_conformance._oracles.inputs import Inputs, gradient_name
 from opspec_conformance._results import Finding, Rule
 from opspec_conformance._tolerances.bounds import Bounds
-from opspec_conformance._tolerances.formats import FORMATS, STRICT, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, STRICT, Values
 from opspec_conformance._tolerances.rules import MARGIN
 from opspec_conformance._tolerances.tracked import CannotFollow, Tracked
 
@@ -82,7 +82,7 @@ class _Differences:
     def _results(self, outputs: dict[str, Tracked]) -> tuple[Values, Values]:
         """The values and the bounds of the results that have a cotangent, end to end."""
         used = [outputs[name] for name in self.inputs.cotangents]
-        errors = [x.error + FORMATS["float64"].roundoff * np.abs(x.value) for x in used]
+        errors = [x.error + FLOAT_FORMATS["float64"].roundoff * np.abs(x.value) for x in used]
         return _flat([x.value for x in used]), _flat(errors)
 
     def search(self, suspect: tuple[int, ...] | None) -> _Probe | None:
@@ -138,7 +138,7 @@ class _Differences:
 
 
 def _widened(_: str, x: Values) -> Values:
-    return x.astype(np.float64, order="C") if x.dtype.name in FORMATS else x
+    return x.astype(np.float64, order="C") if x.dtype.name in FLOAT_FORMATS else x
 
 
 def _flat(arrays: list[Values]) -> Values:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from opspec._base.formats import ALL_FLOAT_DTYPES, FORMATS
 from opspec._base.trees import arrays_of, map_arrays
 from opspec._contracts.contract import Contract, name_results, pack_results
 from opspec_conformance._oracles.inputs import Inputs, gradient_name
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance._tolerances.namespace import TrackingNamespace
 from opspec_conformance._tolerances.tracked import CannotFollow, Tracked
 
@@ -32,10 +33,13 @@ def evaluate(xp: TrackingNamespace, inputs: Inputs) -> dict[str, Any]:
     contract = inputs.contract
 
     def track(_: str, array: Values) -> Any:
-        if array.dtype.name not in FORMATS:
+        dtype = array.dtype.name
+        if dtype not in ALL_FLOAT_DTYPES:
             return array
-        is_stored = array.dtype.name == inputs.call.dtype
-        return Tracked(xp, array.astype(np.float64, order="C"), is_stored=is_stored)
+        values = array.astype(np.float64, order="C")
+        tracked = Tracked(xp, values, is_stored=dtype == inputs.storage_dtype)
+        tracked.is_fp8 = FORMATS[dtype].width <= 8
+        return tracked
 
     arguments = map_arrays(track, inputs.arguments)
     with blamed_on_contract(contract, contract.reference):

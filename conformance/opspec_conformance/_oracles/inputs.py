@@ -8,6 +8,7 @@ from typing import Any
 from opspec._adapters.numpy import NUMPY
 from opspec._adapters.symbolic_sizes import describe
 from opspec._base.call import ArrayInfo, Call
+from opspec._base.formats import FLOAT_DTYPES
 from opspec._base.trees import Arguments, arrays_of
 from opspec._contracts.contract import Contract
 from opspec_conformance._tolerances.formats import Values
@@ -37,10 +38,18 @@ class Inputs:
     memory: str = "own"
     """With "first_two" or "last_two", arguments that are one object here are one for the kernel.
     With "packed" they lie side by side along their last axis, and with "flat" one after another."""
+    choices: Mapping[str, Values] = field(default_factory=dict)
+    """One kernel's answers where rounding may allow several, by their names in `xp.chosen`."""
 
     @cached_property
     def call(self) -> Call:
         return numpy_call(self.contract, self.arguments)
+
+    @cached_property
+    def storage_dtype(self) -> str:
+        """What a kernel may round intermediates to. Beside quantised data, that of a result."""
+        dtypes = (self.call.dtype, *(info.dtype for info in arrays_of(self.results).values()))
+        return next((dtype for dtype in dtypes if dtype in FLOAT_DTYPES), "float32")
 
     @property
     def uses_generator(self) -> bool:

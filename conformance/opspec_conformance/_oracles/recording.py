@@ -13,7 +13,7 @@ from functools import cached_property
 from opspec._adapters.recording import Recording, Roundings, Unrecordable
 from opspec_conformance._oracles.inputs import is_gradient
 from opspec_conformance._tolerances.ensemble import Ensemble
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 from opspec_conformance._tolerances.rules import Outcome
 
 PRECISIONS = ("strict", "fused", "relaxed", "float16", "bfloat16")
@@ -49,7 +49,7 @@ class Ensembles:
     def __init__(self, recording: Recording, roundings: Roundings, dtypes: Mapping[str, str]):
         self.recording, self._roundings, self._dtypes = recording, roundings, dtypes
         self.is_wide = roundings.operands in _WIDE and all(
-            dtype in _WIDE for dtype in dtypes.values() if dtype in FORMATS
+            dtype in _WIDE for dtype in dtypes.values() if dtype in FLOAT_FORMATS
         )
         self._stages: list[dict[str, Ensemble]] = []
 

@@ -94,7 +94,7 @@ def _capabilities(bound: BoundKernel, device: str) -> Capabilities:
     framework = bound.framework
     return Capabilities(
         bound.kernel.dtypes,
-        _declared.default_dtypes(bound.kernel),
+        _declared.default_dtypes(bound),
         # Only dispatch puts a kernel in a graph.
         graph_kinds(framework) if bound.backend in registry.backends() else (),
         framework.compiles_quickly,

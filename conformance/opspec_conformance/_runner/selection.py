@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from opspec._base.formats import FORMATS, NARROW_DTYPES
 from opspec._base.suggestions import nearest
 from opspec._dispatch import registry
 from opspec._kernels.kernel import check_precision
@@ -23,6 +24,7 @@ from opspec_conformance._search.cases import DEAREST, CaseTerrain
 from opspec_conformance._search.found import FoundFile
 from opspec_conformance._tolerances.formats import TESTED_DTYPES
 
+_IN_ORDER = (*TESTED_DTYPES, "float64", *NARROW_DTYPES)
 _INTERPRETED = 2**17
 """The cost of the largest case under Triton's interpreter."""
 
@@ -91,7 +93,7 @@ class Selection:
         for op in ops:
             registry.contract(op)
         for dtype in dtypes:
-            check_dtype(dtype)
+            check_dtype(dtype, FORMATS)
         if level not in LEVELS:
             raise ValueError(nearest("level", level, LEVELS))
 
@@ -159,7 +161,7 @@ class Selection:
                 groups[repr(subjects[subject].constraints)].append(subject)
             for group in groups.values():
                 usual = [d for subject in group for d in subjects[subject].default_dtypes]
-                dtypes = self._dtypes or [d for d in (*TESTED_DTYPES, "float64") if d in usual]
+                dtypes = self._dtypes or [d for d in _IN_ORDER if d in usual]
                 for case in self._cases(op, dtypes, subjects[group[0]].constraints, untested):
                     suited = [s for s in group if self._suits(case, subjects[s])]
                     plan.setdefault(case.id, (case, []))[1].extend(suited)

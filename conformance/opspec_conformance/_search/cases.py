@@ -38,7 +38,7 @@ class CaseTerrain:
         dearest: int = DEAREST,
     ) -> None:
         self._contract, self._suite, self._seed = contract, suite_for(contract), seed
-        self._dtypes = [dtype for dtype in dtypes if dtype in self._suite.cases.dtypes]
+        self._dtypes = [dtype for dtype in dtypes if dtype in self._suite.dtypes]
         self._space = space = Narrowed(self._suite.space, constraints or {})
         self._plain = space.plain()
         self._dearest = max(dearest, 2 * space.cost_of(self._plain) if self._plain else 0)

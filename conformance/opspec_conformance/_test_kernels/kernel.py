@@ -9,13 +9,14 @@ import numpy as np
 
 from opspec import Contract, Kernel
 from opspec._adapters.numpy import NUMPY
+from opspec._base.formats import ALL_FLOAT_DTYPES, FLOAT_DTYPES
 from opspec._base.trees import Arguments, arrays_of, map_arrays
 from opspec._contracts.contract import name_results, pack_results
 from opspec._contracts.dropout import with_seed
 from opspec._contracts.primitives import Namespace, ReferenceNamespace
 from opspec._kernels.kernel import Precision
 from opspec_conformance._oracles.inputs import Inputs, gradient_name, is_gradient, numpy_call
-from opspec_conformance._tolerances.formats import FORMATS, TESTED_DTYPES, Values
+from opspec_conformance._tolerances.formats import TESTED_DTYPES, Values
 
 Arrays = dict[str, Any]
 
@@ -189,7 +190,7 @@ class _Run:
 class _TestNamespace(ReferenceNamespace):
     def __init__(self, dtype: str) -> None:
         super().__init__(NUMPY)
-        self.dtype = dtype
+        self.dtype = dtype if dtype in FLOAT_DTYPES else "float32"
         self.notes: dict[str, Any] = {}
         """What one replaced function leaves for another, within a pass."""
 
@@ -199,6 +200,10 @@ class _TestNamespace(ReferenceNamespace):
 
 def _widened(trees: Arguments, least: str = "float32") -> Arguments:
     def widen(_: str, x: Values) -> Values:
-        return x.astype(x.dtype if x.itemsize > 4 else least) if x.dtype.name in FORMATS else x
+        return (
+            x.astype(x.dtype if x.itemsize > 4 else least)
+            if x.dtype.name in ALL_FLOAT_DTYPES
+            else x
+        )
 
     return map_arrays(widen, trees)

@@ -1,15 +1,16 @@
 """The ways to run the error model: adding up every allowed rounding, or making it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opspec._base.formats import Format
 from opspec_conformance._tolerances.error_model import Inherited
-from opspec_conformance._tolerances.formats import Format, Values
+from opspec_conformance._tolerances.formats import Values
 from opspec_conformance._tolerances.namespace import TrackingNamespace
-from opspec_conformance._tolerances.rules import SIMULATIONS
-from opspec_conformance._tolerances.tracked import Tracked
+from opspec_conformance._tolerances.rules import MARGIN, SIMULATIONS
+from opspec_conformance._tolerances.tracked import Tracked, limits_of, value_of
 
 _SLIGHT = 2.0**-12
 """A term this far below the other loses half its digits in their sum."""
@@ -23,10 +24,17 @@ class Doubt(NamedTuple):
 
 
 class Bounds(TrackingNamespace):
-    """Carries a bound on each element's error beside its right value."""
+    """Carries a bound on each element's error beside its right value.
 
-    def __init__(self, *args: Any) -> None:
+    Args:
+        choices: The kernel's own answers to the reference's `xp.chosen`, by name.
+    """
+
+    def __init__(self, *args: Any, choices: Mapping[str, Values] | None = None) -> None:
         super().__init__(*args)
+        self._offered = choices or {}
+        self.choices: dict[str, Values] = {}
+        """The answers that the reference has gone on from."""
         self.doubts: list[Doubt | None] = []
         """For each step so far, in order."""
         self.is_unbounded = False
@@ -56,6 +64,26 @@ class Bounds(TrackingNamespace):
         if not (x.is_stored or self.precision.stores_anywhere):
             self.overflowed |= bool(self._overflows(x.value).any())
         return super().stored(x)
+
+    def chosen(self, name: str, right: Any, allows: Callable[[Any], Any] | None = None) -> Any:
+        if name not in self.choices:
+            answer = np.asarray(value_of(right))
+            if name in self._offered:
+                own = np.asarray(self._offered[name]).astype(answer.dtype)
+                answer = np.where(self._may_choose(own, right, allows), own, answer)
+            self.choices[name] = answer
+        return _like(right, self.choices[name])
+
+    def _may_choose(self, own: Values, right: Any, allows: Callable[[Any], Any] | None) -> Any:
+        if allows is not None:
+            steps = len(self.doubts)  # A simulation makes none of the steps of `allows`.
+            allowed = limits_of(allows(_like(right, own)))[1]
+            del self.doubts[steps:]
+            return allowed
+        if isinstance(right, Tracked):
+            return np.abs(own - right.value) <= MARGIN * right.error
+        low, high = limits_of(right)
+        return (low <= own) & (own <= high)
 
     def _unlucky_order(self, terms: Any) -> Any:
         """Vector lanes, or rows that repeat, may keep terms of one sign together. The partial sums
@@ -99,8 +127,8 @@ class Overflows(Bounds):
     # Stands for a sum that overflows to -inf. That is how masks hide, and exp makes it harmless.
     _SUNK = -1e100
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, *args: Any, choices: Mapping[str, Values]) -> None:
+        super().__init__(*args, choices=choices)
         self.is_unbounded = True
 
     def _result(self, value: Values, own: Any, inherited: Inherited, *operands: Tracked) -> Tracked:
@@ -141,13 +169,13 @@ class Simulation(TrackingNamespace):
     """Makes every allowed rounding. Each is a function of the value, so equal inputs err alike.
 
     Args:
-        doubts: Those that `Bounds` met in the same reference.
+        bounds: It has run the same reference, and so has its doubts and its choices.
     """
 
-    def __init__(self, number: int, doubts: Sequence[Doubt | None], *args: Any) -> None:
+    def __init__(self, number: int, bounds: Bounds, *args: Any) -> None:
         super().__init__(*args)
         self._rng = np.random.default_rng(number)
-        self._doubts = iter(doubts)
+        self._doubts, self._choices = iter(bounds.doubts), bounds.choices
         self._keeps = number == SIMULATIONS - 1
         self._share_swayed = 0.5 if number % 2 else 1.0
 
@@ -164,6 +192,9 @@ class Simulation(TrackingNamespace):
             # A term far below that step is always lost whole.
             total = np.where(is_slight, np.where(np.abs(small) < step / 2, large, apart), total)
         return Tracked(self, total)
+
+    def chosen(self, name: str, right: Any, allows: Callable[[Any], Any] | None = None) -> Any:
+        return _like(right, self._choices[name])
 
     def _signed(self, size: Any, by: Values) -> Values:
         """`size`, with a random sign that is the same wherever float32 has `by` the same."""
@@ -194,3 +225,7 @@ class Simulation(TrackingNamespace):
 
     def _either(self, chosen: Tracked, other: Tracked, doubt: Values) -> Tracked:
         return chosen
+
+
+def _like(right: Any, answer: Values) -> Any:
+    return Tracked(right.xp, answer) if isinstance(right, Tracked) else answer

@@ -15,8 +15,9 @@ from typing import Self
 
 import numpy as np
 
+from opspec._base.formats import Format
 from opspec_conformance._results import Element, Finding, Rule
-from opspec_conformance._tolerances.formats import FORMATS, Format, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 from opspec_conformance._tolerances.rules import Outcome, over_tolerance
 
 COARSEST = 0.25
@@ -47,7 +48,7 @@ class Ensemble:
 
     @classmethod
     def around(cls, value: Values, dtype: str) -> Self:
-        return cls(value, FORMATS.get(dtype), np.zeros(value.shape))
+        return cls(value, FLOAT_FORMATS.get(dtype), np.zeros(value.shape))
 
     @np.errstate(all="ignore")
     def with_pairs(self, pairs: Iterable[tuple[Values, Values]]) -> Self:

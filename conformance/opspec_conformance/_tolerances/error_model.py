@@ -7,13 +7,15 @@ it inherits from its operands. `Bounds` adds the two up. A `Simulation` makes th
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from opspec._adapters.numpy import NUMPY
+from opspec._base.formats import Format
 from opspec._contracts.primitives import ReferenceNamespace, Vocabulary
-from opspec_conformance._tolerances.formats import FORMATS, Format, PrecisionClass, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, PrecisionClass, Values
 from opspec_conformance._tolerances.repeats import Repeats
 from opspec_conformance._tolerances.rules import MARGIN
 from opspec_conformance._tolerances.tracked import Tracked, Undecided, value_of
@@ -38,10 +40,10 @@ class ErrorModel(Vocabulary, ABC):
         kept: Values | None = None,
         repeats: Repeats | None = None,
     ) -> None:
-        self.storage = FORMATS[dtype]
+        self.storage = FLOAT_FORMATS[dtype]
         self.precision = precision
         self.roundoff = min(2.0**-precision.accumulator_bits, self.storage.roundoff)
-        self.tiny = min(FORMATS["float32"].tiny, self.storage.tiny)
+        self.tiny = min(FLOAT_FORMATS["float32"].tiny, self.storage.tiny)
         self.is_swamped = False
         """Whether some error is too large for what it enters, as in the softmax of huge scores.
         The bounds that follow from it may be as large as the values."""
@@ -109,6 +111,10 @@ class ErrorModel(Vocabulary, ABC):
                 "`dropout_rate`, and leave xp.kept out when the rate is 0."
             )
         return self._kept.reshape(x.shape)
+
+    @abstractmethod
+    def chosen(self, name: str, right: Any, allows: Callable[[Any], Any] | None = None) -> Any:
+        """The kernel's own choice where rounding allows it, and `right` elsewhere."""
 
     def fp8(self, x: Tracked, scale: Any, format: str) -> Tracked:
         """Kernels must give these very codes, so `x` must be an input, which has no error."""
@@ -293,9 +299,9 @@ class ErrorModel(Vocabulary, ABC):
 
     def _operand(self, x: Tracked) -> Tracked:
         bits = self.precision.operand_bits
-        if self.storage is not FORMATS["float32"] or bits >= self.storage.bits:
+        if self.storage is not FLOAT_FORMATS["float32"] or bits >= self.storage.bits:
             return x
-        return self.rounded(x, Format(bits, self.storage.tiny, self.storage.largest))
+        return self.rounded(x, replace(self.storage, bits=bits))
 
     def _summation(self, total: Values, squares: Values, terms: Any) -> Values:
         """The rounding of a sum in any order.

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from opspec_conformance._tolerances.error_model import ErrorModel
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 from opspec_conformance._tolerances.rules import MARGIN
 from opspec_conformance._tolerances.tracked import (
     CannotFollow,
@@ -251,6 +251,16 @@ class TrackingNamespace(ErrorModel):
 
         return self._by_kind(partial(reduce, **how), of_floats, x)
 
+    def argsort(self, x: Any, /, *, axis: int = -1, descending: Flag = False) -> Any:
+        values = np.asarray(value_of(x)).astype(np.float64 if _is_float(x) else np.int64)
+        order = np.argsort(-values if descending else values, axis, kind="stable")
+        if isinstance(x, Undecided) or (isinstance(x, Tracked) and not x.is_exact):
+            error = np.take_along_axis(MARGIN * self.lift(x).error, order, axis).swapaxes(axis, 0)
+            gaps = np.diff(np.take_along_axis(values, order, axis), axis=axis).swapaxes(axis, 0)
+            if np.any(np.abs(gaps) < error[1:] + error[:-1]):
+                raise CannotFollow
+        return order
+
     def any(self, x: Any, /, *, axis: Axes = None, keepdims: Flag = False) -> Any:
         reduce = partial(np.any, axis=_axes(x, axis), keepdims=keepdims)
         return over_ranges(self, reduce, self.astype(x, self.bool))
@@ -263,10 +273,10 @@ class TrackingNamespace(ErrorModel):
 
     def astype(self, x: Any, dtype: Any, /, *, copy: Flag = True) -> Any:
         dtype = np.dtype(dtype)
-        if dtype.name in FORMATS:
+        if dtype.name in FLOAT_FORMATS:
             x = self.lift(x)
-            is_narrower = FORMATS[dtype.name].bits < FORMATS[x.dtype.name].bits
-            return self.rounded(x, FORMATS[dtype.name]) if is_narrower else x
+            is_narrower = FLOAT_FORMATS[dtype.name].bits < FLOAT_FORMATS[x.dtype.name].bits
+            return self.rounded(x, FLOAT_FORMATS[dtype.name]) if is_narrower else x
         if dtype == self.bool:
             return x if x.dtype == dtype else self.not_equal(x, 0)
         if not _is_float(x):

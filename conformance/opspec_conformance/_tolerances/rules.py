@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opspec._base.formats import Format
 from opspec_conformance._results import Element, Finding, Rule
-from opspec_conformance._tolerances.formats import Format, Values
+from opspec_conformance._tolerances.formats import Values
 
 VERSION = 2
 MARGIN = 4.0

@@ -9,8 +9,9 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from opspec._base.formats import Format
 from opspec._contracts.primitives import FUNCTIONS, Namespace
-from opspec_conformance._tolerances.formats import Format, Values
+from opspec_conformance._tolerances.formats import Values
 
 Move = Callable[[Values], Values]
 

@@ -10,7 +10,7 @@ from opspec._base.trees import Arguments
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, option
 from opspec_conformance._test_kernels.kernel import Fault
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 
 _SHAPES = ("full", "outer", "inner", "matrix")
 _RARE_SHAPES = ("vector", "column", "skip", "second", "ones", "scalar")
@@ -96,7 +96,7 @@ def _mask(choice: Choice, draw: Draw, shape: tuple[int, ...], axis: int) -> Valu
     hidden = _hidden(choice["hides"], draw, shape, axis)
     if kind == "bool":
         return np.asarray(~hidden)
-    lowest = -FORMATS[draw.dtype].largest
+    lowest = -FLOAT_FORMATS[draw.dtype].largest
     fill = {"finite": max(-1e9, lowest / 2), "lowest": lowest}.get(kind, -math.inf)
     rest = draw.normal(shape) if kind in ("float", "float32") else 0.0
     return draw.stored(np.where(hidden, fill, rest), "float32" if kind == "float32" else None)

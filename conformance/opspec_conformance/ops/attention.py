@@ -14,7 +14,7 @@ from opspec_conformance._judge.prepared_case import Outputs, Probe, Violation
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 from opspec_conformance._tolerances.mask_statistics import Mask
 from opspec_conformance._tolerances.rules import MARGIN
 from opspec_conformance.ops import _attending, _flash, _input_kinds
@@ -162,7 +162,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
 
 def weights_sum_to_one(a: Arguments, got: Outputs, expected: Outputs) -> Iterator[Violation]:
     """If the weights sum to 1, each output lies within its column of `v`, or is zero."""
-    v, format = a["v"].astype(np.float64), FORMATS[a["q"].dtype.name]
+    v, format = a["v"].astype(np.float64), FLOAT_FORMATS[a["q"].dtype.name]
     if a["dropout"] or v.size == 0:
         return
     group = expected["output"].shape[1] // v.shape[1]

@@ -10,7 +10,7 @@ from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, option, size
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import TestKernel
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 from opspec_conformance.ops import _input_kinds, _losses, _rows
 
 EDGE_VALUES = ("high", "low", "equal", "zeros", "sure", "mistaken", "rising", "-inf", "nan")
@@ -48,7 +48,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
         case "high" | "low" as kind:
             x = x + (5e3 if kind == "high" else -5e3)
         case "equal":
-            x = np.full_like(x, min(1e8, FORMATS[draw.dtype].largest / 2))
+            x = np.full_like(x, min(1e8, FLOAT_FORMATS[draw.dtype].largest / 2))
         case "sunk":  # Below any finite number that stands in for -inf, where the dtype allows.
             x = np.full_like(x, -1e33)
         case "sure" | "mistaken" as kind:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from opspec._base.formats import FP8_FORMATS
 from opspec._base.trees import Arguments
-from opspec._contracts.primitives import FP8_FORMATS
 from opspec.ops.quantize_fp8 import CONTRACT
 from opspec_conformance._cases.cases import Cases
 from opspec_conformance._cases.data import Draw

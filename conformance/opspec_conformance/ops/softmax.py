@@ -15,7 +15,7 @@ from opspec_conformance._judge.prepared_case import Outputs, Violation
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 from opspec_conformance._tolerances.rules import MARGIN
 from opspec_conformance.ops import _input_kinds, _rows, _scores
 
@@ -103,7 +103,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
     arguments = _scores.mask_and_bias(c, draw, shape, axis)
     x = draw.normal(shape, 2, 0.5)
     place = np.arange(c["width"]).reshape(-1, *(1,) * (-axis - 1))
-    largest = FORMATS[draw.dtype].largest
+    largest = FLOAT_FORMATS[draw.dtype].largest
     match c["values"]:
         case "standard" | "wide" | "tiny" | "zeros" as kind:
             x = draw.normal(shape, {"standard": 1, "wide": 25, "tiny": 1e-39, "zeros": 0}[kind])
@@ -136,7 +136,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
 
 
 def rows_sum_to_one(a: Arguments, got: Outputs, expected: Outputs) -> Iterator[Violation]:
-    axis, format = a["axis"], FORMATS[a["x"].dtype.name]
+    axis, format = a["axis"], FLOAT_FORMATS[a["x"].dtype.name]
     width = expected["y"].shape[axis]
     sums = got["y"].sum(axis)[np.isclose(expected["y"].sum(axis), 1)]
     rounding = 3 * format.roundoff + width * format.tiny + (width / 8 + 8) * 2.0**-24

@@ -11,7 +11,7 @@ from opspec_conformance._cases.factors import Choice, option
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 from opspec_conformance.ops import _lists, _scalars
 
 SPECIALS = ("inf", "-inf", "nan")
@@ -39,7 +39,7 @@ LARGE: list[Choice] = [
 
 
 def build(c: Choice, draw: Draw) -> Arguments:
-    spread = {"small": 1e-3, "zeros": 0, "largest": FORMATS[draw.dtype].largest}.get(
+    spread = {"small": 1e-3, "zeros": 0, "largest": FLOAT_FORMATS[draw.dtype].largest}.get(
         c["values"], 100
     )
     grads = [draw.normal(shape, min(spread, 3e38)) for shape in _lists.shapes(c, draw)]

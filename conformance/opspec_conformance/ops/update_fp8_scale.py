@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from opspec._base.formats import FP8_FORMATS
 from opspec._base.trees import Arguments
-from opspec._contracts.primitives import FP8_FORMATS
 from opspec.ops.update_fp8_scale import CONTRACT
 from opspec_conformance._cases.cases import Cases
 from opspec_conformance._cases.data import Draw
@@ -13,7 +13,7 @@ from opspec_conformance._cases.factors import Choice, around, option, size
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
-from opspec_conformance._tolerances.formats import FORMATS, Values
+from opspec_conformance._tolerances.formats import FLOAT_FORMATS, Values
 from opspec_conformance.ops import _scalars
 
 OPTIONS = ("format", "margin", "algorithm", "power_of_two", "interval")
@@ -84,7 +84,9 @@ def one_by_one(xp: Any, scale: Values, history: Values, **o: Any) -> tuple[Value
         seen = history[(slice(None), *at)]
         amax = seen.max() if o["algorithm"] == "max" else seen[0]
         if amax > 0 and math.isfinite(amax):
-            ratio = min(float(FP8_FORMATS[o["format"]].largest / amax), FORMATS["float32"].largest)
+            ratio = min(
+                float(FP8_FORMATS[o["format"]].largest / amax), FLOAT_FORMATS["float32"].largest
+            )
             fraction, exponent = math.frexp(ratio)
             ratio = math.ldexp(0.5 if o["power_of_two"] else fraction, exponent - o["margin"])
             new[at] = max(ratio, 2.0**-126)

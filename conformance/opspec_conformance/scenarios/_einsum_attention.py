@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opspec import DelayedScaling
+from opspec._base.formats import FORMATS
 from opspec._training.engine import Values
 
 
@@ -16,7 +17,7 @@ class _Quantizer:
 
     def __init__(self, recipe: DelayedScaling, dtype: Any) -> None:
         self._recipe, self._dtype = recipe, dtype
-        self._largest = np.float32(57344 if dtype == ml_dtypes.float8_e5m2 else 448)
+        self._largest = np.float32(FORMATS[np.dtype(dtype).name].largest)
         self._pending: list[float] = []
         self._history: deque[float] = deque(maxlen=recipe.history)
         self.scale = np.float32(1)

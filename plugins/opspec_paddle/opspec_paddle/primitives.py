@@ -133,3 +133,7 @@ def broadcast_to(x: Tensor, shape: Sequence[Any]) -> Tensor:
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return paddle.take_along_axis(x, indices, axis, broadcast=False)
+
+
+def argsort(x: Tensor) -> Tensor:
+    return paddle.argsort(x, stable=True)

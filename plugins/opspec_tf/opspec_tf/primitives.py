@@ -161,3 +161,8 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     starts = arange(0, math.prod(leading), 1, "int64") * width
     offsets = add(reshape(starts, (*leading, 1)), indices)
     return tf.gather_nd(reshape(x, (-1,)), reshape(offsets, (*sizes(offsets), 1)))
+
+
+def argsort(x: Tensor) -> Tensor:
+    # `top_k` puts the first of equal elements first. XLA's ranks -0 below +0, so those are merged.
+    return tf.math.top_k(tf.where(x == 0, tf.zeros_like(x), -x), tf.shape(x)[-1]).indices

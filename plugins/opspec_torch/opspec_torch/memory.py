@@ -12,7 +12,10 @@ from torch import Tensor
 from opspec_torch.cuda import ALIGNMENT
 
 # PyTorch does not know NumPy's extension dtypes, so they cross as integers of the same width.
-_EXTENSIONS = {getattr(torch, name): name for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")}
+_EXTENSIONS = {
+    getattr(torch, name): name
+    for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
+}
 _TORCH_EXTENSIONS = {name: dtype for dtype, name in _EXTENSIONS.items()}
 
 

@@ -8,8 +8,10 @@ import copy
 import itertools
 import os
 import pickle
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,72 +23,11 @@ from opspec._dispatch import registry
 
 WIDTH = 512
 ROWS = {"small": 4, "large": 8192}
-
-
-def normal(*shape):
-    return torch.randn(shape) / 2
-
-
-def matrix(*shape):
-    return normal(*shape) / shape[0] ** 0.5
-
-
-def heads(rows):
-    return normal(2, 2, max(rows // 16, 4), 32)
-
-
-def tokens(rows):
-    return normal(2, max(rows // 16, 4), 64)
-
-
-def compositional_weights():
-    shapes = (64, 64), (64, 64), (64, 12), (64, 6), (7, 1), (8, 5)
-    return opspec.CompositionalWeights(*(matrix(*shape) for shape in shapes))
-
-
-# The arguments and options of a call. Its first array has the rows, or else the length.
+# For each operator, the arguments and options of a call whose first array has n rows or tokens.
 CALLS = {
-    "softmax": lambda n: ((normal(n, WIDTH),), {"bias": normal(WIDTH)}),
-    "attention": lambda n: ((heads(n), heads(n), heads(n)), {"causal": True}),
-    "mha": lambda n: (
-        (tokens(n), opspec.MhaWeights(*(matrix(64, 64) for _ in range(4)))),
-        {"heads": 2, "causal": True},
-    ),
-    "compositional_attention": lambda n: (
-        (tokens(n), tokens(n), tokens(n), compositional_weights()),
-        {"heads": 2, "rules": 3},
-    ),
-    "linear": lambda n: ((normal(n, WIDTH), matrix(WIDTH, 16), normal(16)), {}),
-    "fp8_linear": lambda n: ((normal(n, WIDTH), matrix(WIDTH, 16)), {"weight_scale": 64.0}),
-    "layer_norm": lambda n: ((normal(n, WIDTH), normal(WIDTH), normal(WIDTH)), {}),
-    "rms_norm": lambda n: ((normal(n, WIDTH), normal(WIDTH)), {}),
-    "gelu": lambda n: ((normal(n, WIDTH),), {}),
-    "swiglu": lambda n: ((normal(n, WIDTH), normal(n, WIDTH)), {}),
-    "dropout": lambda n: ((normal(n, WIDTH),), {"rate": 0.25, "seed": 3}),
-    "rotary": lambda n: (
-        (normal(2, 32, max(n // 16, 4), 128), *(normal(max(n // 16, 4), 64) for _ in range(2))),
-        {},
-    ),
-    "cross_entropy": lambda n: ((normal(n, WIDTH), torch.randint(WIDTH, (n,))), {}),
-    "linear_cross_entropy": lambda n: (
-        (normal(n, 16), matrix(16, WIDTH), torch.randint(WIDTH, (n,))),
-        {},
-    ),
-    "quantize_fp8": lambda n: ((normal(n, WIDTH), 32.0), {}),
-    "unscale_gradients": lambda n: (([normal(n, WIDTH).half()], 8.0), {}),
-    "adamw": lambda n: (
-        (
-            *([normal(n, WIDTH).bfloat16()] for _ in range(2)),
-            *([normal(n, WIDTH).square()] for _ in range(2)),
-            torch.tensor(3),
-        ),
-        {"lr": 0.1},
-    ),
-    "update_fp8_scale": lambda n: ((torch.ones(n), torch.rand(4, n)), {}),
-    "update_loss_scale": lambda n: (
-        (torch.tensor(8.0), torch.tensor(1999), torch.tensor(0), torch.tensor(False)),
-        {},
-    ),
+    op: call
+    for path in sorted(Path(__file__).parent.glob("calls/*.py"))
+    for op, call in runpy.run_path(str(path))["CALLS"].items()
 }
 DIFFERENTIABLE = [op for op in CALLS if registry.contract(op).gradient]
 HAS_SIMD = {b.kernel.op for b in registry.kernels("torch") if b.kernel.name == "simd"}
@@ -236,7 +177,11 @@ def test_torch_func(op, size):
 @pytest.mark.parametrize("op", ["cross_entropy", "linear_cross_entropy"])
 def test_under_autocast_a_loss_is_float32_as_pytorchs_is(op, reduction, size):
     rows = 2 * ROWS[size]
-    x, weight, labels = normal(rows, 16), normal(16, WIDTH), torch.randint(WIDTH, (rows,))
+    x, weight, labels = (
+        torch.randn(rows, 16) / 2,
+        torch.randn(16, WIDTH) / 2,
+        torch.randint(WIDTH, (rows,)),
+    )
     labels[::3] = -100
     x.requires_grad_()
     with torch.autocast("cpu", torch.float16):
@@ -307,12 +252,14 @@ def check_sharded_attention(mesh):
     variants = [
         {"causal": True},
         {"window": (3, 0), "softcap": 2.0},
-        {"bias": normal(2, 4, 20, 20), "key_lengths": torch.tensor([9, 20])},
+        {"bias": torch.randn(2, 4, 20, 20), "key_lengths": torch.tensor([9, 20])},
         {"dropout": 0.25, "seed": 3},
     ]
     for place in (Shard(0), Shard(1), Shard(2), Replicate()):
         for kv_heads, options in itertools.product((1, 2), variants):
-            args = [normal(2, n, 20, 8).requires_grad_() for n in (4, kv_heads, kv_heads)]
+            args = [
+                (torch.randn(2, n, 20, 8) / 2).requires_grad_() for n in (4, kv_heads, kv_heads)
+            ]
             sharded = [distribute_tensor(x.detach(), mesh, [place]).requires_grad_() for x in args]
             got, expected = attention(*sharded, **options), attention(*args, **options)
             assert got.placements == (place,)

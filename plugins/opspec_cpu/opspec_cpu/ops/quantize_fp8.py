@@ -5,6 +5,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from opspec.plugin import FP8_FORMATS
 from opspec_cpu.arrays import Array, data_address, zeros
 from opspec_cpu.simd import formats
 from opspec_cpu.simd.compiler import primitive
@@ -24,22 +25,17 @@ class _Format(NamedTuple):
     largest: float
 
 
-_FORMATS = {
-    "e4m3": (ml_dtypes.float8_e4m3fn, _Format(20, 2.0**-6, 448.0)),
-    "e5m2": (ml_dtypes.float8_e5m2, _Format(21, 2.0**-14, 57344.0)),
-}
-
-
 def quantize_fp8(x: Array, scale: float | Array, *, format: str) -> tuple[Array, Array]:
     """Return `x * scale` in fp8, and the largest magnitude in `x`."""
-    dtype, limits = _FORMATS[format]
+    to = FP8_FORMATS[format]
+    limits = _Format(24 - to.bits, to.smallest_normal, to.largest)
     codes, amax = result_like(x, np.uint8), zeros((), np.float32)
     for grid, (x_, codes_) in element_grids([x, codes], x):
         tiling = tiled(grid, codes_, cycles=0.8)
         peaks = np.empty((tiling.tasks, LANES), np.float32)
         tiling.run(_kernel, _Job(tiling, x_, codes_, data_address(peaks), float(scale), limits))
         amax[...] = peaks.max(initial=float(amax))
-    return codes.view(dtype), amax
+    return codes.view(getattr(ml_dtypes, to.dtype)), amax
 
 
 @primitive

@@ -8,10 +8,8 @@ from paddle.incubate.nn.functional import fused_rms_norm
 from paddle.nn import functional
 
 from opspec import Call
-from opspec.plugin import FLOAT_DTYPES
+from opspec.plugin import FLOAT_DTYPES, FP8_FORMATS
 from opspec_paddle.native import declines_layer_norm, stock_kernel
-
-_FP8 = {"e4m3": paddle.float8_e4m3fn, "e5m2": paddle.float8_e5m2}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -52,7 +50,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, **options: Any) -> Tensor:
 def quantize_fp8(x: Tensor, scale: float | Tensor, *, format: str) -> tuple[Tensor, Tensor]:
     x = x.astype("float32")
     scaled = x * paddle.to_tensor(scale, "float32")
-    return scaled.astype(_FP8[format]), x.abs().max()
+    return scaled.astype(getattr(paddle, FP8_FORMATS[format].dtype)), x.abs().max()
 
 
 def declines_fp8(call: Call) -> str | None:

@@ -5,10 +5,9 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from opspec import Call
+from opspec.plugin import FP8_FORMATS
 from opspec_tf.native import native_kernel
 from opspec_tf.stock.binding import call_layer
-
-_FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -58,7 +57,7 @@ def declines_dropout(call: Call) -> str | None:
 
 def quantize_fp8(x: Tensor, scale: float | Tensor, *, format: str) -> tuple[Tensor, Tensor]:
     wide = tf.cast(x, tf.float32)
-    return tf.cast(wide * scale, _FP8_DTYPES[format]), tf.reduce_max(tf.abs(wide))
+    return tf.cast(wide * scale, FP8_FORMATS[format].dtype), tf.reduce_max(tf.abs(wide))
 
 
 def sparse(logits: Tensor, labels: Tensor, *, ignore_index: int, reduction: str) -> Tensor:

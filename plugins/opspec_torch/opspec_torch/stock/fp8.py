@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from opspec import Call
+from opspec.plugin import FP8_FORMATS
 from opspec_torch.stock.binding import stock_kernel
-
-_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
 def quantize_fp8(x: Tensor, scale: float | Tensor, *, format: str) -> tuple[Tensor, Tensor]:
-    return (x.float() * scale).to(_DTYPES[format]), x.abs().max().float()
+    return (x.float() * scale).to(getattr(torch, FP8_FORMATS[format].dtype)), x.abs().max().float()
 
 
 def declines(call: Call) -> str | None:

@@ -8,12 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from opspec import ArrayInfo
+from opspec.plugin import FP8_FORMATS
 from opspec_torch.triton.binding import triton_kernel
 from opspec_torch.triton.casts import fp8_codes
 from opspec_torch.triton.tiles import load, own_tile, pointers
 from opspec_torch.triton.tiling import Tiling, flattened
 
-_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 _TILE = 4096
 
 
@@ -42,11 +42,11 @@ def quantize_fp8(x: Tensor, scale: float | Tensor, *, format: str) -> tuple[Tens
         E4M3=format == "e4m3",
     )
     amax = maxima.amax() if x.numel() else maxima.new_zeros(())
-    return codes.view(getattr(torch, _DTYPES[format])), amax.view(torch.float32)
+    return codes.view(getattr(torch, FP8_FORMATS[format].dtype)), amax.view(torch.float32)
 
 
 def results(arguments: dict[str, Any]) -> list[ArrayInfo]:
-    y = ArrayInfo(tuple(arguments["x"].shape), _DTYPES[arguments["format"]])
+    y = ArrayInfo(tuple(arguments["x"].shape), FP8_FORMATS[arguments["format"]].dtype)
     return [y, ArrayInfo((), "float32")]
 
 
