@@ -226,6 +226,7 @@ def test_a_bad_line_of_the_file_is_named_and_the_file_is_kept(tmp_path):
         "linear/float32/rows=1,inner=33,columns=6,values=tiny,bias=normal@12",
         "linear/float32/rows=3,inner=255,columns=6,values=cancelling,weight=transposed@11",
         "attention/float32/batch=3,heads=1,length=2,depth=1025,values=rising",
+        "attention/float16/batch=1,heads=1,length=65539,keys=2,depth=2,values=overflow,gradients=off@1",
     ],
 )
 def test_pytorchs_kernels_pass_what_searches_have_found(case):

@@ -103,7 +103,8 @@ def _forward(
 ) -> _Forward:
     if scale is None:
         scale = max(q.shape[3], 1) ** -0.5
-    scores = _per_key_head(xp, q, xp.matrix_transpose(k)) * scale
+    # A kernel may scale the keys first, and their roundings are then the same for every query.
+    scores = _per_key_head(xp, q, xp.matrix_transpose(xp.slack(k, 1))) * scale
     capped = None
     if softcap is not None:
         capped = xp.tanh(scores / softcap)

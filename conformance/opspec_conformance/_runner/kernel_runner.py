@@ -11,6 +11,7 @@ from typing import Any
 from opspec._dispatch import registry
 from opspec_conformance._cases.case import Case
 from opspec_conformance._diagnosis.causes import Cause, can_be_diagnosed, find_causes
+from opspec_conformance._oracles.inputs import GRAPH_CALLS
 from opspec_conformance._report.environment import imported_packages
 from opspec_conformance._results import DEVICE_FAILURES, Finding, Result, Rule
 from opspec_conformance._runner import case_worker
@@ -132,6 +133,8 @@ class KernelRunner(Runner[Case]):
         """Huge cases come last, in a single worker, with those that ran out of memory before."""
         for slots, group in self._by_slots().items():
             ordinary = [(c, [s for s in on if s in group]) for c, on in plan if not c.is_huge]
+            # A compiler keeps much memory, which must not add to that of the largest cases.
+            ordinary.sort(key=lambda job: job[0].choice["calls"] in GRAPH_CALLS)
             await distribute(self.run_job, ordinary, slots)
         await self._note_packages(self.workers)  # A kernel may import more when it is called.
         alone = [(case, subjects) for case, subjects in plan if case.is_huge]

@@ -48,7 +48,7 @@ class Bounds(TrackingNamespace):
     ) -> Tracked:
         carried = inherited()
         # An infinity or a NaN must be matched, so it has no error.
-        error = np.where(np.isfinite(value), own + carried, 0.0)
+        error = _where(np.isfinite(value), own + carried, 0.0)
         if self.is_unbounded:
             source = sum(x.error for x in operands) if operands else carried
             error = np.where(np.isfinite(source), error, np.inf)
@@ -206,9 +206,9 @@ class Simulation(TrackingNamespace):
     ) -> Tracked:
         single = np.asarray(value, np.float32)
         # Values that float32 cannot tell apart come out equal, as scores do beside a huge bias.
-        rounded = np.where((own > 0) & np.isfinite(single), single, value)
-        nudged = rounded + self._signed(own, single)
-        return Tracked(self, np.where(np.isfinite(value), nudged, value))
+        rounded = _where((own > 0) & np.isfinite(single), single, value)
+        nudged = rounded.astype(np.float64, copy=False) + self._signed(own, single)
+        return Tracked(self, _where(np.isfinite(value), nudged, value))
 
     def _round(self, x: Tracked, to: Format) -> Tracked:
         # The grid is stretched at random, or all simulations would round alike.
@@ -229,3 +229,8 @@ class Simulation(TrackingNamespace):
 
 def _like(right: Any, answer: Values) -> Any:
     return Tracked(right.xp, answer) if isinstance(right, Tracked) else answer
+
+
+def _where(usual: Values, x: Any, otherwise: Any) -> Values:
+    """`np.where`, which is slow, for a condition that nearly always holds everywhere."""
+    return x if np.shape(x) == usual.shape and usual.all() else np.where(usual, x, otherwise)

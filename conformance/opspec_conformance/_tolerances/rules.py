@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -90,11 +90,12 @@ def _wrong_on_average(got: Values, expected: Expected, judged: Values) -> Findin
     """Such a finding names no element, since each one is within its tolerance."""
     if not judged.any():
         return None
-    got, value, format = got[judged], expected.value[judged], expected.format
+    picked: Any = ... if judged.all() else judged  # A mask would copy each array.
+    got, value, format = got[picked], expected.value[picked], expected.format
 
     def simulations() -> Iterator[Values]:
         for number in range(SIMULATIONS):
-            if not np.isfinite(simulated := expected.simulate(number)[judged]).all():
+            if not np.isfinite(simulated := expected.simulate(number)[picked]).all():
                 raise _NotFinite
             yield simulated
 

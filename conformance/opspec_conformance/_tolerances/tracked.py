@@ -125,7 +125,8 @@ class Tracked(_Array):
         return self.error.ndim == 0 and self.error == 0
 
     def fits(self, format: Format) -> bool:
-        return self.is_exact and np.array_equal(format.nearest(self.value), self.value)
+        parts = self.value.flat[:8], self.value  # The first few nearly always settle it.
+        return self.is_exact and all(np.array_equal(format.nearest(x), x) for x in parts)
 
     def moved(self, move: Move) -> Self:
         error = self.error if self.is_exact else move(self.error)
