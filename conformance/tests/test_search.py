@@ -226,6 +226,11 @@ def test_a_bad_line_of_the_file_is_named_and_the_file_is_kept(tmp_path):
         "linear/float32/rows=1,inner=33,columns=6,values=tiny,bias=normal@12",
         "linear/float32/rows=3,inner=255,columns=6,values=cancelling,weight=transposed@11",
         "attention/float32/batch=3,heads=1,length=2,depth=1025,values=rising",
+        "linear/float32/rank=3,rows=64,inner=1,columns=1,batch=3,layout=expanded@102",
+        "linear/float32/rank=3,rows=14,inner=6,columns=257,batch=3,layout=expanded@107",
+        "linear_cross_entropy/float32/rows=411,width=1,classes=161,layout=expanded@101",
+        "adamw/bfloat16/tensors=68,elements=1,values=sparse,betas=0.0247..0.0766,weight_decay=0.0@101",
+        "mha/bfloat16/batch=1,length=4096,keys=2,width=3,heads=1,depth=2,context=given@2",
         "attention/float16/batch=1,heads=1,length=65539,keys=2,depth=2,values=overflow,gradients=off@1",
     ],
 )

@@ -44,7 +44,7 @@ def adamw(
     gradients hold. Nor does anything change if the call is refused.
 
     Updated in place: `params`, `exp_avgs`, `exp_avg_sqs`, `step` and `master_params`. Each
-    hyperparameter may carry one float32 rounding.
+    hyperparameter may carry one float32 rounding, and so may each 1 - beta.
 
     Left open: a gradient that is infinite or whose square overflows float32, unless skipped;
     a zero `v` with `eps` = 0; a negative `step` or `v`; an updated array that overlaps another
@@ -75,8 +75,9 @@ def adamw(
 
 
 def _average(xp: Namespace, old: Array, new: Array, beta: float) -> Array:
-    # Taking 1 - beta from a rounded beta magnifies the rounding.
-    return old * beta + xp.slack(new * (1 - beta), beta / (1 - beta))
+    # Taking 1 - beta from a rounded beta magnifies the rounding. A `lerp` takes beta from 1 - beta.
+    kept = old * beta if beta >= 0.5 or beta == 0 else xp.slack(old * beta, (1 - beta) / beta)
+    return kept + xp.slack(new * (1 - beta), beta / (1 - beta))
 
 
 def _correction(xp: Namespace, beta: float, t: Array) -> Array:

@@ -52,7 +52,13 @@ class ContractOracle:
 
     def __init__(self, inputs: Inputs, precision: str, kept: Values | None, is_exact: bool) -> None:
         self._inputs = inputs
-        self._setting = (inputs.storage_dtype, PRECISIONS[precision], kept, inputs.repeats)
+        self._setting = (
+            inputs.storage_dtype,
+            PRECISIONS[precision],
+            kept,
+            inputs.repeats,
+            inputs.copies,
+        )
         self._simulations: dict[int, dict[str, Tracked]] = {}
         self._bounds = bounds = Bounds(*self._setting, choices=inputs.choices)
         self._exact = _exact_results(inputs) if is_exact else {}

@@ -1,5 +1,6 @@
 """One call to judge, as NumPy arrays."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -50,6 +51,13 @@ class Inputs:
         """What a kernel may round intermediates to. Beside quantised data, that of a result."""
         dtypes = (self.call.dtype, *(info.dtype for info in arrays_of(self.results).values()))
         return next((dtype for dtype in dtypes if dtype in FLOAT_DTYPES), "float32")
+
+    @property
+    def copies(self) -> int:
+        """The most times that a broadcast repeats an element of an argument."""
+        data = (x for x in arrays_of(self.arguments).values() if x.size)
+        steps = (zip(x.shape, x.strides, strict=True) for x in data)
+        return max((math.prod(n for n, stride in each if stride == 0) for each in steps), default=1)
 
     @property
     def uses_generator(self) -> bool:

@@ -34,8 +34,8 @@ class CaseRunner(KernelRunner):
 
     async def work(self) -> None:
         for index, backends in enumerate(self.selection.by_process()):
-            for worker in self.workers if index else ():
-                worker.restart()
+            if index:
+                self.restart_workers()
             self.progress("Loading backends", self.done, self.total or None)
             subjects = await self._load(backends)
             await self._name_accelerators(subjects)

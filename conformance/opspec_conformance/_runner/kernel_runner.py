@@ -131,12 +131,13 @@ class KernelRunner(Runner[Case]):
 
     async def schedule(self, plan: Plan[Case]) -> None:
         """Huge cases come last, in a single worker, with those that ran out of memory before."""
-        for slots, group in self._by_slots().items():
-            ordinary = [(c, [s for s in on if s in group]) for c, on in plan if not c.is_huge]
-            # A compiler keeps much memory, which must not add to that of the largest cases.
-            ordinary.sort(key=lambda job: job[0].choice["calls"] in GRAPH_CALLS)
-            await distribute(self.run_job, ordinary, slots)
-        await self._note_packages(self.workers)  # A kernel may import more when it is called.
+        ordinary = [(case, subjects) for case, subjects in plan if not case.is_huge]
+        graphs = [job for job in ordinary if job[0].choice["calls"] in GRAPH_CALLS and job[1]]
+        eager = [job for job in ordinary if job[0].choice["calls"] not in GRAPH_CALLS]
+        await self._in_all_workers(eager)
+        if eager and graphs:  # A compiler keeps much memory, which must not add to the kernels'.
+            self.restart_workers()
+        await self._in_all_workers(graphs)
         alone = [(case, subjects) for case, subjects in plan if case.is_huge]
         for subject in self.subjects:
             results = self.results_of(subject)
@@ -148,9 +149,20 @@ class KernelRunner(Runner[Case]):
                 again = [self.cases[r.case] for r in results if r.rules & retried]
                 alone += [(case, [subject]) for case in again]
                 self.total += len(again)
-        for worker in self.workers if alone else ():
-            worker.restart()
+        if alone:
+            self.restart_workers()
         await super().schedule(alone)
+
+    async def _in_all_workers(self, plan: Plan[Case]) -> None:
+        for slots, group in self._by_slots().items():
+            own = [(case, [s for s in subjects if s in group]) for case, subjects in plan]
+            await distribute(self.run_job, own, slots)
+        if plan:
+            await self._note_packages(self.workers)  # A kernel may import more when it is called.
+
+    def restart_workers(self) -> None:
+        for worker in self.workers:
+            worker.restart()
 
     def not_run(self, job: Case, subject: Subject) -> Result | None:
         crashes = self.crashes[subject]

@@ -31,6 +31,7 @@ class ErrorModel(Vocabulary, ABC):
         dtype: The storage dtype.
         kept: The dropout mask that the kernel was seen to use.
         repeats: If given, reductions count each repeated row as often as it occurs.
+        copies: How many equal terms a sum may have, because an input is a broadcast.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class ErrorModel(Vocabulary, ABC):
         precision: PrecisionClass,
         kept: Values | None = None,
         repeats: Repeats | None = None,
+        copies: int = 1,
     ) -> None:
         self.storage = FLOAT_FORMATS[dtype]
         self.precision = precision
@@ -48,7 +50,7 @@ class ErrorModel(Vocabulary, ABC):
         """Whether some error is too large for what it enters, as in the softmax of huge scores.
         The bounds that follow from it may be as large as the values."""
         self._kept = kept
-        self._repeats = repeats
+        self._repeats, self._copies = repeats, copies
 
     @abstractmethod
     def with_error(
@@ -313,7 +315,9 @@ class ErrorModel(Vocabulary, ABC):
         spread = np.sqrt(terms / 2 * squares)
         error = np.abs(total)  # In place from here on, for speed.
         error *= np.maximum(np.sqrt(terms / 3), terms / 10)
-        error += spread * self._unlucky_order(terms)
+        # The copies of a term round the same way, even where the total cancels.
+        alike = np.sqrt(np.clip(terms, 1, self._copies)) - 1
+        error += spread * (self._unlucky_order(terms) + alike)
         error *= self.roundoff
         spread *= 2
         error += np.minimum(spread, terms * self.tiny)

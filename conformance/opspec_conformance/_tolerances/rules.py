@@ -101,6 +101,9 @@ def _wrong_on_average(got: Values, expected: Expected, judged: Values) -> Findin
 
     error, size = _rms(got - value), _rms(value)
     if error > (limit := _rms_limit(error, value, format, simulations())):
+        # Terms that cancel round alike or a whole step apart, which eight simulations may miss.
+        if limit > _NOISE_OVER_SIGNAL * size + 2 * MARGIN * format.tiny:
+            return None
         message = (
             f"the RMS error is {error:.3g}, and {limit:.3g} is allowed "
             f"(the right values' RMS is {size:.3g})"
