@@ -58,7 +58,7 @@ def check_arrays(
     if contract.in_place:
         _check_writable(call, framework, {name: arguments[name] for name in contract.results(call)})
     for name, rule in contract.value_rules.items():
-        values = framework.peek(arguments[name])
+        values = framework.peek(arguments[name]) if name in call.arrays else None
         if values is not None:
             rule(call, values)
 
