@@ -15,7 +15,8 @@ class Binding:
     """Arrays bind by position and options by name.
 
     `None` means "not given", so a parameter with a default keeps its default. A positional
-    parameter with no default needs a value; a keyword-only one receives the `None`.
+    parameter with no default needs a value; a keyword-only one receives the `None`, as does one
+    that has no default in the contract either.
 
     Args:
         leading: How many arguments come before the contract's.
@@ -61,7 +62,9 @@ class Binding:
         self.takes = frozenset([*self.positional, *self.keywords])
         self.keeps_default = frozenset(n for n, p in taken.items() if p.default is not p.empty)
         self.needs_value = tuple(
-            name for name, p in taken.items() if p.default is p.empty and p.kind in _POSITIONAL
+            name
+            for name, p in taken.items()
+            if p.default is p.empty and p.kind in _POSITIONAL and name not in required
         )
 
         unfilled = [
