@@ -30,6 +30,9 @@ _WORKER_ENVIRONMENT = {
     # Several workers run on the same cores. The kernels keep their threads, but must not spin.
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_WAIT_POLICY": "passive",
+    # Each case has new shapes, and oneDNN would keep half a gigabyte of code for the last 1,024.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
+    "LRU_CACHE_CAPACITY": "32",  # PyTorch's own cache of the same.
     # The first worker to start must not take all of a GPU's memory.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
