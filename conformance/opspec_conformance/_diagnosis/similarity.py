@@ -138,7 +138,10 @@ class Comparer:
                 Match.SAME if np.array_equal(np.isnan(ours), np.isnan(theirs)) else Match.DIFFERENT
             )
         if oracle.exact(name) is not None:
-            is_same = np.array_equal(ours, theirs, equal_nan=True)
+            is_same = np.array_equal(ours, theirs, equal_nan=True) or (
+                np.array_equal(ours[we], theirs[we], equal_nan=True)
+                and self._is_free_beyond(we, fault, symptom, theirs)
+            )
         else:
             is_same = _are_alike(ours, theirs, oracle.expected(name), we | they, share)
         if not is_same:
@@ -147,6 +150,16 @@ class Comparer:
             error = np.nan_to_num(abs(ours - right), posinf=0)
             we = error >= error.max() / 2
         return Match.WEAK if is_lost(ours[we]).mean() >= 0.5 else Match.SAME
+
+    def _is_free_beyond(
+        self, wrong: Values, fault: Fault, symptom: Symptom, theirs: Values
+    ) -> bool:
+        """Whether the fault's other elements are right, on its own answers to `xp.chosen`."""
+        if symptom.case.prepared().checks.choices is None or not wrong.any():
+            return False
+        verdict = self.faulty_verdict(fault, symptom.case)
+        oracle = verdict.case.oracle(self.rerun.precision, verdict.kept)
+        return not np.any(oracle.error_ratios(symptom.lead.output or "", theirs)[~wrong] > 1)
 
     def _with_workaround(self, fault: Fault, symptom: Symptom) -> Match:
         assert fault.workaround is not None
