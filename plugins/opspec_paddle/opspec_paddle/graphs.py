@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 from paddle.pir import Value
 
+from opspec_paddle.casts import DTYPE_NAMES, cast
 from opspec_paddle.private_api import accuracy_check
 
 
@@ -15,8 +16,13 @@ def sizes(array: Any) -> tuple[Any, ...]:
     known = tuple(array.shape)
     if -1 not in known:
         return known
-    found = paddle.unbind(paddle.shape(array))
+    found = paddle.unbind(paddle.shape(_without_fp8(array)))
     return tuple(found[axis] if size < 0 else size for axis, size in enumerate(known))
+
+
+def _without_fp8(array: Any) -> Any:
+    """A graph can neither measure nor reshape an fp8 array."""
+    return cast(array, "float32") if DTYPE_NAMES[array.dtype].startswith("float8") else array
 
 
 def guarded(arrays: Mapping[str, Any], checks: Sequence[tuple[Value, str]]) -> Mapping[str, Any]:
@@ -31,7 +37,9 @@ def guarded(arrays: Mapping[str, Any], checks: Sequence[tuple[Value, str]]) -> M
     def after_checks(array: Any) -> Any:
         if -1 not in array.shape:
             return array
-        return array.reshape([s * factor if isinstance(s, Value) else s for s in sizes(array)])
+        wide = _without_fp8(array)
+        shape = [s * factor if isinstance(s, Value) else s for s in sizes(wide)]
+        return cast(wide.reshape(shape), DTYPE_NAMES[array.dtype])
 
     return {path: after_checks(array) for path, array in arrays.items()}
 

@@ -22,6 +22,8 @@ def traced(
         return paddle.jit.to_static(_taking_a_list(function), [specs], full_graph=True)
 
     def kind(tensor: paddle.Tensor, axes: Sequence[int]) -> tuple[Any, ...]:
+        if tensor.dtype == paddle.float8_e5m2:
+            raise NotImplementedError("Paddle's graphs take no float8_e5m2 input")
         shape = tuple(None if axis in axes else size for axis, size in enumerate(tensor.shape))
         return shape, tensor.dtype, tensor.stop_gradient
 
