@@ -7,8 +7,10 @@ from opspec._base.trees import Array
 from opspec._kernels.kernel import Precision
 from opspec._weights import CompositionalWeights, MhaWeights
 from opspec.ops.attention import Causal
+from opspec.ops.block_scaled_linear import OperandFormat
 from opspec.ops.compositional_attention import Scorer
 from opspec.ops.cross_entropy import Reduction
+from opspec.ops.quantize_blocks import BlockFormatName, ScaleRounding
 from opspec.ops.quantize_fp8 import Fp8Format
 
 _Input = TypeVar("_Input")
@@ -88,6 +90,21 @@ class _Attention(Protocol):
         segments: tuple[Array, Array] | None = None,
         return_lse: bool,
     ) -> Any: ...
+
+class _BlockScaledLinear(Protocol):
+    def __call__(
+        self,
+        x: _Input,
+        x_scales: Array | None,
+        weight: Array,
+        weight_scales: Array,
+        bias: Array | None = None,
+        *,
+        x_format: OperandFormat | None,
+        weight_format: OperandFormat,
+        tensor_scale: float | Array = 1.0,
+        dtype: Literal["float32", "bfloat16", "float16", "float64"],
+    ) -> _Input: ...
 
 class _CompositionalAttention(Protocol):
     def __call__(
@@ -225,10 +242,33 @@ class _Mha(Protocol):
         return_lse: bool,
     ) -> Any: ...
 
+class _QuantizeBlocks(Protocol):
+    def __call__(
+        self,
+        x: _Input,
+        *,
+        format: BlockFormatName,
+        rounding: ScaleRounding = "up",
+        tensor_scale: float | Array | None = None,
+    ) -> tuple[_Input, _Input]: ...
+
 class _QuantizeFp8(Protocol):
     def __call__(
         self, x: _Input, scale: float | Array, *, format: Fp8Format = "e4m3"
     ) -> tuple[_Input, _Input]: ...
+
+class _QuantizedLinear(Protocol):
+    def __call__(
+        self,
+        x: _Input,
+        codes: Array,
+        scales: Array,
+        zeros: Array | None = None,
+        bias: Array | None = None,
+        *,
+        bits: int = 4,
+        group_size: int,
+    ) -> _Input: ...
 
 class _RmsNorm(Protocol):
     def __call__(
@@ -298,6 +338,13 @@ def get(
 ) -> _Attention: ...
 @overload
 def get(
+    name: Literal["block_scaled_linear"],
+    *,
+    backend: str | None = None,
+    precision: Precision = "strict",
+) -> _BlockScaledLinear: ...
+@overload
+def get(
     name: Literal["compositional_attention"],
     *,
     backend: str | None = None,
@@ -340,8 +387,19 @@ def get(
 ) -> _Mha: ...
 @overload
 def get(
+    name: Literal["quantize_blocks"], *, backend: str | None = None, precision: Precision = "strict"
+) -> _QuantizeBlocks: ...
+@overload
+def get(
     name: Literal["quantize_fp8"], *, backend: str | None = None, precision: Precision = "strict"
 ) -> _QuantizeFp8: ...
+@overload
+def get(
+    name: Literal["quantized_linear"],
+    *,
+    backend: str | None = None,
+    precision: Precision = "strict",
+) -> _QuantizedLinear: ...
 @overload
 def get(
     name: Literal["rms_norm"], *, backend: str | None = None, precision: Precision = "strict"

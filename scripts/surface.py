@@ -12,7 +12,7 @@ from opspec_conformance._cli import app
 
 HEADER = "# Written by `make generated`. It must keep all that the lists in `releases/` hold."
 MODULES = (
-    *("opspec", "opspec.plugin", "opspec.validation"),
+    *("opspec", "opspec.converters", "opspec.plugin", "opspec.validation"),
     *("opspec_conformance", "opspec_conformance.cases", "opspec_conformance.pytest_plugin"),
     *("opspec_torch.nn", "opspec_torch.optim", "opspec_torch.transformers"),
     *("opspec_tf.layers", "opspec_tf.optimizers"),

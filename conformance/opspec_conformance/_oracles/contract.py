@@ -43,8 +43,10 @@ def _exact_results(inputs: Inputs) -> dict[str, Any]:
 def _as_codes(x: Tracked, dtype: str) -> Any:
     """A step of so narrow a float is far above any error, so only a near tie may go either way."""
     reach, format = rules.MARGIN * x.error, FORMATS[dtype]
+    if x.is_fp8 or (x.is_exact and x.fits(format)):  # Then the sign of a zero counts too.
+        return x.value.astype(dtype)
     codes = [format.nearest(x.value + side * reach).astype(dtype) for side in (0, -1, 1)]
-    return x.value.astype(dtype) if x.is_fp8 else Undecided(x.xp, *codes)
+    return Undecided(x.xp, *codes)
 
 
 class ContractOracle:

@@ -13,7 +13,7 @@ from opspec import Kernel
 from opspec_torch.native import NATIVE
 from opspec_torch.private_api import tree_leaves, tree_map_only
 
-_OPERATORS = ("attention", "mha", "compositional_attention", "dropout")
+_OPERATORS = ("attention", "mha", "compositional_attention", "dropout", "block_scaled_linear")
 
 
 def with_dtensor_support(kernel: Kernel) -> Kernel:

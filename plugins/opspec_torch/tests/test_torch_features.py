@@ -30,6 +30,8 @@ CALLS = {
     for op, call in runpy.run_path(str(path))["CALLS"].items()
 }
 DIFFERENTIABLE = [op for op in CALLS if registry.contract(op).gradient]
+# One's gradient is quantised. The other has its own backward pass, which decodes the weight again.
+ONLY_REVERSE_MODE = ("fp8_linear", "quantized_linear")
 HAS_SIMD = {b.kernel.op for b in registry.kernels("torch") if b.kernel.name == "simd"}
 each_size = pytest.mark.parametrize(
     "size", ["small", pytest.param("large", marks=pytest.mark.extended)]
@@ -163,11 +165,10 @@ def test_torch_func(op, size):
     (expected,) = torch.autograd.grad(loss(leaf), leaf)
     assert_agree([torch.func.grad(loss)(x)], [expected])
     assert_agree(torch.func.vmap(loss)(torch.stack([x, x / 2])), [loss(x), loss(x / 2)])
-    if op != "fp8_linear":
+    if op not in ONLY_REVERSE_MODE:
         assert_agree([torch.func.functionalize(loss)(x)], [loss(x)])
-    # Its gradient is quantised, so it is the transpose of no forward-mode derivative.
     refused = pytest.raises(NotImplementedError, match="Use reverse mode")
-    with refused if op == "fp8_linear" else contextlib.nullcontext():
+    with refused if op in ONLY_REVERSE_MODE else contextlib.nullcontext():
         slope, terms = torch.func.jvp(loss, (x,), (tangent,))[1], expected * tangent
         torch.testing.assert_close(slope, terms.sum(), rtol=0, atol=1e-3 * terms.norm().item())
 

@@ -1,0 +1,636 @@
+"""The operators on block-quantised arrays, and the converters, against their oracles.
+
+`benchmarks/oracles/quantised.py` compares them with torchao, gguf and onnxruntime too.
+"""
+
+import math
+import warnings
+from fractions import Fraction
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from onnx import helper, numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
+
+import opspec
+from opspec._dispatch import registry
+from opspec.converters import from_awq, from_gguf, from_gptq
+from opspec_conformance import check
+from opspec_conformance._cases.suite import suite_for
+
+quantize_blocks = opspec.get("quantize_blocks")
+block_scaled_linear = opspec.get("block_scaled_linear")
+quantized_linear = opspec.get("quantized_linear")
+
+ELEMENTS = {
+    "mxfp8_e4m3": ml_dtypes.float8_e4m3fn,
+    "mxfp8_e5m2": ml_dtypes.float8_e5m2,
+    "mxfp4": ml_dtypes.float4_e2m1fn,
+    "nvfp4": ml_dtypes.float4_e2m1fn,
+}
+MX = list(ELEMENTS)[:3]
+ROUNDINGS = ["up", "down", "even", "ceil"]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def integers(high, *shape):
+    return np.random.default_rng(shape).integers(high, size=shape).astype(np.uint8)
+
+
+def pack(codes):
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def unpack(pairs):
+    return np.stack([pairs % 16, pairs // 16], -1).reshape(*pairs.shape[:-1], -1)
+
+
+def decode(codes, scales):
+    """In float64, with blocks along the last axis."""
+    codes = unpack(codes).view("float4_e2m1fn") if codes.dtype == np.uint8 else codes
+    scales = 2.0 ** (scales - 127.0) if scales.dtype == np.uint8 else scales.astype(float)
+    return codes.astype(float) * scales.repeat(codes.shape[-1] // scales.shape[-1], -1)
+
+
+# quantize_blocks
+
+
+def floor_log2(value):
+    power = value.numerator.bit_length() - value.denominator.bit_length()
+    return power - (Fraction(2) ** power > value)
+
+
+def exponent(amax, format, rounding):
+    """The four rules as they are usually written, in exact arithmetic."""
+    info, a = ml_dtypes.finfo(ELEMENTS[format]), Fraction(float(amax))
+    largest = Fraction(float(info.max))
+    top, significand = floor_log2(largest), a / Fraction(2) ** floor_log2(a)
+    e = {
+        "down": floor_log2(a) - top,
+        "up": -floor_log2(largest / a),
+        "even": floor_log2(a) - top + (significand >= 2 - 2.0 ** -(info.nmant + 1)),
+        "ceil": -floor_log2(1 / a) - top,
+    }[rounding]
+    return min(max(e, -127), 127)
+
+
+def blocks_at_each_threshold(least=-149):
+    """In each binade of float32, blocks whose largest element is on or beside a rule's step."""
+    steps = np.outer(2.0 ** np.arange(least, 128), [1, 1.5, 1.75, 1.875, 1.9375]).ravel()
+    bits = steps.astype(np.float32).view(np.int32)[:, None] + np.int32([-1, 0, 1])
+    amax = bits[bits > 0].view(np.float32)
+    x = amax[:, None] * np.tanh(normal(len(amax), 32))
+    x[:, 7] = -amax
+    return x
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("format", MX)
+def test_mx_bit_for_bit_in_every_binade(format, rounding):
+    x, largest = blocks_at_each_threshold(), float(ml_dtypes.finfo(ELEMENTS[format]).max)
+    e = np.array([[exponent(a, format, rounding)] for a in abs(x).max(-1)])
+    expected = (x * 2.0**-e).clip(-largest, largest).astype(ELEMENTS[format]).view(np.uint8)
+    codes, scales = quantize_blocks(x, format=format, rounding=rounding)
+    np.testing.assert_array_equal(scales, e + 127)
+    np.testing.assert_array_equal(
+        codes.view(np.uint8), pack(expected) if format == "mxfp4" else expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("framework", "calls"),
+    [("torch", "eager"), ("tf", "eager"), ("tf", "compiled"), ("paddle", "eager")],
+)
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8_e5m2"])
+def test_each_framework_gives_those_bits_for_normal_numbers(framework, calls, format):
+    adapter, x = registry.framework(framework), blocks_at_each_threshold(least=-125)
+    x = np.where(abs(x) < 2.0**-126, x * 0, x)
+
+    def run(x):
+        return quantize_blocks(x, format=format)
+
+    got = (adapter.compile(run) if calls == "compiled" else run)(adapter.from_numpy(x))
+    for ours, expected in zip(got, run(x), strict=True):
+        np.testing.assert_array_equal(adapter.to_numpy(ours).view("u1"), expected.view("u1"))
+
+
+def test_fp4_ties_go_to_the_even_code_and_zeros_keep_their_sign():
+    x = np.zeros(32, np.float32)
+    x[:12] = 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6, -0.0, -0.1, -0.75, -5
+    codes, scales = quantize_blocks(x, format="mxfp4")
+    assert (unpack(codes)[:13].tolist(), scales.tolist()) == (
+        [0, 2, 2, 4, 4, 6, 6, 7, 8, 8, 10, 14, 0],
+        [127],
+    )
+
+
+@pytest.mark.parametrize("t", [None, 0.013, np.asarray(7.0, np.float32)])
+def test_nvfp4_follows_its_formula(t):
+    x = normal(64, 48) * 2 ** (4 * normal(64, 1))
+    blocks, wide = x.reshape(64, 3, 16).astype(float), float(np.float32(1 if t is None else t))
+    s = (abs(blocks).max(-1) / 6 / wide).clip(2**-6, 448).astype("float8_e4m3fn")
+    expected = (blocks / (s.astype(float)[..., None] * wide)).clip(-6, 6).astype("float4_e2m1fn")
+    codes, scales = quantize_blocks(x, format="nvfp4", tensor_scale=t)
+    np.testing.assert_array_equal(scales, s, strict=True)
+    np.testing.assert_array_equal(codes, pack(expected.view(np.uint8).reshape(x.shape)))
+
+
+@pytest.mark.parametrize("special", [math.nan, math.inf])
+@pytest.mark.parametrize("format", ELEMENTS)
+def test_a_special_value_spoils_its_own_row_of_a_product(format, special):
+    x, weight = normal(3, 64), quantize_blocks(normal(5, 64), format=format)
+    x[1, 40] = special
+    formats = {"x_format": format, "weight_format": format, "dtype": "float32"}
+    y = block_scaled_linear(*quantize_blocks(x, format=format), *(a.T for a in weight), **formats)
+    assert np.isnan(y).tolist() == [[False] * 5, [True] * 5, [False] * 5]
+
+
+def status(kernel, case):
+    return (
+        check("quantize_blocks", kernel, cases=[f"quantize_blocks/float32/{case}"])
+        .results[0]
+        .status
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "result", "bit", "expected"),
+    [
+        *((f"format={format}", result, 1, "failed") for format in ELEMENTS for result in (0, 1)),
+        ("values=zeros", 1, 64, "passed"),
+        ("values=zeros", 0, 8, "passed"),
+        ("values=zeros", 0, 1, "failed"),
+        ("values=zeros", 1, 255, "failed"),
+        ("values=nan,position=first", 0, 3, "passed"),
+        ("values=nan,position=first", 1, 1, "failed"),
+        ("values=inf,position=first", 1, 1, "passed"),
+    ],
+)
+def test_one_wrong_bit_fails_unless_it_is_left_open(case, result, bit, expected):
+    def kernel(x, format):
+        results = [array.copy() for array in quantize_blocks(x, format=format)]
+        results[result].view(np.uint8)[0, 0] ^= bit
+        return tuple(results)
+
+    assert status(kernel, case) == expected
+
+
+@pytest.mark.parametrize(
+    ("nudge", "follows", "expected"),
+    [(3e-7, True, "passed"), (3e-7, False, "failed"), (0.2, True, "failed")],
+)
+def test_an_nvfp4_scale_may_go_either_way_if_its_codes_follow(nudge, follows, expected):
+    def kernel(x, format):
+        blocks = x.reshape(len(x), -1, 16).astype(float)
+        wanted = abs(blocks).max(-1, keepdims=True) / 6
+        own, usual = (
+            (wanted * factor).clip(2**-6, 448).astype("float8_e4m3fn") for factor in (1 + nudge, 1)
+        )
+        assert (own != usual).any()
+        scaled = blocks / (own if follows else usual).astype(float) * (1 - 1e-7)
+        codes = scaled.clip(-6, 6).astype("float4_e2m1fn").view(np.uint8)
+        return pack(codes.reshape(x.shape)), own[..., 0]
+
+    assert status(kernel, "values=thresholds,format=nvfp4") == expected
+
+
+# block_scaled_linear
+
+
+@pytest.mark.parametrize("weight_format", ELEMENTS)
+@pytest.mark.parametrize("x_format", [*ELEMENTS, None])
+def test_the_product_of_what_quantize_blocks_gives(x_format, weight_format):
+    x, stored, bias = normal(2, 3, 96), normal(7, 96), normal(7)
+    left = quantize_blocks(x, format=x_format) if x_format else (x, None)
+    right = quantize_blocks(stored, format=weight_format)
+    options = {"x_format": x_format, "weight_format": weight_format, "tensor_scale": 0.3}
+    y = block_scaled_linear(*left, *(a.T for a in right), bias, **options, dtype="float64")
+    expected = 0.3 * (decode(*left) if x_format else x.astype(float)) @ decode(*right).T + bias
+    np.testing.assert_allclose(y, expected, rtol=0, atol=1e-12, strict=True)
+    exact = 0.3 * x @ stored.T + bias
+    assert np.linalg.norm(y - exact) < 0.2 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_a_scale_may_be_an_e8m0_array(framework):
+    adapter = registry.framework(framework)
+    codes, scales = quantize_blocks(normal(4, 64), format="mxfp4")
+    scales[0, 0] = 255
+    formats = {"x_format": "mxfp4", "weight_format": "mxfp4", "dtype": "bfloat16"}
+
+    def product(scales):
+        arrays = map(adapter.from_numpy, (codes, scales, codes.T, scales.T))
+        return adapter.to_numpy(block_scaled_linear(*arrays, **formats)).astype(float)
+
+    np.testing.assert_array_equal(product(scales.view("float8_e8m0fnu")), product(scales))
+    assert np.isnan(product(scales)).sum() == 7
+
+
+def test_gpt_oss_weights_as_transformers_decodes_them():
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks, scales = (
+        torch.tensor(integers(256, 1, 6, 3, 16)),
+        torch.tensor(integers(9, 1, 6, 3) + 120),
+    )
+    y = block_scaled_linear(
+        *(torch.eye(96), None, blocks[0].flatten(1).T, scales[0].T),
+        x_format=None,
+        weight_format="mxfp4",
+        dtype="float32",
+    )
+    assert torch.equal(y, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)[0])
+
+
+def test_deepseeks_weights_as_transformers_decodes_them():
+    from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight as decoded
+
+    x, stored = (torch.tensor(normal(n, 300) * 50).to(torch.float8_e4m3fn) for n in (5, 200))
+    x_scales, scales = (torch.tensor(abs(normal(n, 3))) for n in (5, 2))
+    formats = {"x_format": "block_fp8", "weight_format": "block_fp8", "dtype": "float64"}
+    torch.testing.assert_close(
+        block_scaled_linear(x, x_scales, stored.T, scales.T, **formats),
+        decoded(x, x_scales, [1, 128], torch.float64)
+        @ decoded(stored, scales, [128, 128], torch.float64).T,
+    )
+
+
+# quantized_linear
+
+
+def onnx_weight(codes, scales, zeros, bits, group_size):
+    node = helper.make_node(
+        "DequantizeLinear", ["x", "s", "z"], ["y"], axis=0, block_size=group_size
+    )
+    given = {"x": codes.astype(f"uint{bits}"), "s": scales, "z": zeros.astype(f"uint{bits}")}
+    return ReferenceEvaluator(node).run(None, given)[0]
+
+
+@pytest.mark.parametrize(("bits", "group_size"), [(4, 32), (4, 7), (8, 16), (8, 80)])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_values_and_gradients_on_onnxs_weight(bits, group_size, has_zeros):
+    groups = (math.ceil(80 / group_size), 6)
+    codes, scales = integers(2**bits, 80, 6), normal(*groups).astype("float16").astype("float32")
+    zeros = integers(2**bits, *groups) if has_zeros else np.full(groups, 2 ** (bits - 1), "uint8")
+    weight = torch.tensor(onnx_weight(codes, scales, zeros, bits, group_size)).double()
+    x, bias = (torch.tensor(a).double().requires_grad_() for a in (normal(2, 3, 80), normal(6)))
+    given = [torch.tensor(a) for a in (pack(codes.T).T if bits == 4 else codes, scales, zeros)]
+    given[2] = given[2] if has_zeros else None
+    y = quantized_linear(x, *given, bias, bits=bits, group_size=group_size)
+    ours, theirs = (
+        (z, *torch.autograd.grad(z.square().sum(), (x, bias))) for z in (y, x @ weight + bias)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-11, atol=0)
+
+
+def test_autograd_keeps_the_codes_and_not_the_decoded_weight():
+    x, codes = torch.ones(1, 256, requires_grad=True), torch.tensor(integers(256, 128, 256))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(t.nbytes) or t, lambda t: t
+    ):
+        quantized_linear(x, codes, torch.ones(2, 256), group_size=128)
+    assert codes.nbytes <= sum(saved) < 1.2 * codes.nbytes
+
+
+def test_pytorchs_int4_product_conforms():
+    def int4pack(x, codes, scales, zeros=None, *, group_size):
+        wide = torch.stack([codes & 15, codes >> 4], 1).flatten(0, 1).T.int().contiguous()
+        weight = torch.ops.aten._convert_weight_to_int4pack_for_cpu(wide, 1)
+        offsets = scales * (8 - (8 if zeros is None else zeros.float()))
+        pairs = torch.stack([scales, offsets], -1)
+        return torch.ops.aten._weight_int4pack_mm_for_cpu(x, weight, group_size, pairs)
+
+    cases = [f"quantized_linear/float32/columns=64,inner=256{z}" for z in ("", ",zeros=bytes")]
+    report = check("quantized_linear", int4pack, framework="torch", cases=cases, gradients=False)
+    assert [result.status for result in report.results] == ["passed"] * 2, report
+
+
+# Converters
+
+
+def weight_of(arguments, inner):
+    x = np.eye(inner, dtype=np.float32)
+    if "codes" in arguments:
+        return quantized_linear(x, **arguments)
+    return block_scaled_linear(x, None, **arguments, x_format=None, dtype="float32")
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "MXFP4"])
+def test_gguf_on_onnxs_node_cases(kind):
+    with warnings.catch_warnings(action="ignore"):
+        cases = {case.name: case for case in load_model_tests(kind="node")}
+    ((data,), (expected,)), *_ = cases[f"test_dequantizepacked_{kind.lower()}"].data_sets
+    data, expected = (
+        x if isinstance(x, np.ndarray) else numpy_helper.to_array(x) for x in (data, expected)
+    )
+    expected = expected.reshape(-1, 32)
+    got = weight_of(from_gguf(data.reshape(len(expected), -1), kind), 32)
+    np.testing.assert_array_equal(got.T, expected)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("Q4_0", 18), ("Q8_0", 34), ("MXFP4", 17)])
+def test_gguf_on_onnxs_evaluator(kind, size):
+    data = integers(256, 5, 3, size)
+    if kind == "MXFP4":
+        data[..., 0] = 120 + data[..., 0] % 16
+    else:
+        data[..., :2] = normal(5, 3, 1).astype("<f2").view(np.uint8)
+    node = helper.make_node(
+        "DequantizePacked", ["x"], ["y"], format=f"gguf:{kind.lower()}", shape=[5, 96]
+    )
+    (expected,) = ReferenceEvaluator(node).run(None, {"x": data.ravel()})
+    np.testing.assert_array_equal(weight_of(from_gguf(data.reshape(5, -1), kind), 96).T, expected)
+
+
+def words(fields, bits, order=None):
+    """Each row's fields in int32s, as the quantisers' own loops pack them."""
+    count = 32 // bits
+    packed = np.zeros((len(fields), fields.shape[1] // count), np.uint32)
+    for place, source in enumerate(order or range(count)):
+        packed |= fields[:, source::count].astype(np.uint32) << bits * place
+    return packed.view(np.int32)
+
+
+def layer(bits, groups):
+    codes, zeros = integers(2**bits, 64, 16), integers(2**bits, groups.max() + 1, 16)
+    zeros[0, :2] = 0, 2**bits - 1
+    scales = normal(*zeros.shape).astype(np.float16)
+    return codes, zeros, scales, (codes - zeros[groups].astype(float)) * scales[groups]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("bits", "group_size"), [(4, 16), (8, 24), (4, -1)])
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_gptq(version, bits, group_size, is_shuffled):
+    g_idx = np.arange(64) // (group_size % 65)
+    g_idx = np.random.default_rng(0).permutation(g_idx) if is_shuffled else g_idx
+    codes, zeros, scales, weight = layer(bits, g_idx)
+    stored = (zeros.astype(int) - (version == 1)) % 2**bits
+    arrays = words(codes.T, bits).T, words(stored, bits), scales
+    options = {"version": version, "bits": bits, "group_size": group_size}
+    if is_shuffled:
+        options |= {"g_idx": g_idx, "order": np.argsort(g_idx)}
+    x = normal(3, 64).astype(float)
+    y = quantized_linear(x[..., options.get("order", slice(None))], **from_gptq(*arrays, **options))
+    np.testing.assert_allclose(y, x @ weight, rtol=1e-10)
+
+
+def test_awq():
+    codes, zeros, scales, weight = layer(4, np.arange(64) // 32)
+    qweight, qzeros = (words(x, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for x in (codes, zeros))
+    np.testing.assert_array_equal(
+        weight_of(from_awq(qweight, qzeros, scales, group_size=32), 64), weight
+    )
+
+
+# Refusals
+
+X, BYTES, SCALES = normal(2, 64), integers(256, 32, 8), normal(2, 8)
+WORDS = np.zeros((8, 8), np.int32)
+VALID = {
+    quantize_blocks: {"x": X, "format": "mxfp4"},
+    block_scaled_linear: {
+        "x": X,
+        "x_scales": None,
+        "weight": BYTES,
+        "weight_scales": BYTES[:2],
+        "x_format": None,
+        "weight_format": "mxfp4",
+        "dtype": "float32",
+    },
+    quantized_linear: {"x": X, "codes": BYTES, "scales": SCALES, "group_size": 32},
+    from_gptq: {
+        "qweight": WORDS,
+        "qzeros": WORDS[:2, :1],
+        "scales": SCALES,
+        "version": 2,
+        "group_size": 32,
+    },
+    from_awq: {"qweight": WORDS[:, :1], "qzeros": WORDS[:2, :1], "scales": SCALES, "group_size": 4},
+    from_gguf: {"data": np.zeros((2, 18), np.uint8), "kind": "Q4_0"},
+}
+REFUSALS = {
+    quantize_blocks: [
+        ({"x": X[:, :48]}, r"multiple of 32, .* got shape \(2, 48\). Pad"),
+        ({"x": BYTES}, "x must have dtype"),
+        ({"format": "fp4"}, "format must be .* got 'fp4'"),
+        ({"rounding": "floor"}, "rounding must be .* got 'floor'"),
+        ({"format": "nvfp4", "rounding": "down"}, 'rounding is for MX scales, got "down"'),
+        ({"tensor_scale": 2.0}, 'tensor_scale is for "nvfp4", got 2.0'),
+        ({"format": "nvfp4", "tensor_scale": 0.0}, "tensor_scale must be a number from"),
+    ],
+    block_scaled_linear: [
+        ({"dtype": "int8"}, "dtype must be .* got 'int8'"),
+        ({"dtype": torch.float32}, "dtype must be a name"),
+        ({"x_scales": SCALES}, "x_scales is an array .* x_format is None"),
+        ({"x_format": "mxfp4"}, 'x must have dtype uint8 for "mxfp4", got float32'),
+        ({"x": BYTES.T, "x_format": "mxfp4"}, "x_scales must be an array"),
+        ({"x": X[:, :32]}, "in = 32 elements"),
+        ({"weight_format": None}, "weight_format must be"),
+        ({"weight": BYTES.T}, "whole blocks of 32 .* pass its transpose"),
+        ({"weight_scales": BYTES[:2].T}, r"weight_scales must have shape \(2, 8\)"),
+        ({"weight_scales": SCALES}, "weight_scales must have dtype uint8"),
+        ({"bias": X[0]}, r"bias must have shape \(8,\)"),
+        ({"tensor_scale": -1.0}, "tensor_scale must be a number from"),
+    ],
+    quantized_linear: [
+        ({"bits": 3}, "bits must be 4 or 8, got 3"),
+        ({"bits": 8}, r"codes must be \(in, out\) for bits=8"),
+        ({"group_size": 0}, "group_size must be from 1"),
+        ({"group_size": 64}, r"scales must have shape \(1, 8\)"),
+        ({"codes": BYTES.view(np.int8)}, "codes must have dtype uint8, got int8. Add"),
+        ({"zeros": BYTES[:2, :4]}, r"zeros must have shape \(2, 8\)"),
+        ({"zeros": WORDS[:2]}, "zeros must have dtype uint8"),
+        ({"bias": X[0]}, r"bias must have shape \(8,\)"),
+    ],
+    from_gptq: [
+        ({"version": 3}, "version must be 1"),
+        ({"bits": 3}, "bits must be 4 or 8"),
+        ({"group_size": 0}, "group_size must be positive"),
+        ({"group_size": 16}, r"scales must have shape \(4, 8\)"),
+        ({"qweight": BYTES}, "qweight must have dtype int32"),
+        ({"qzeros": WORDS[:2]}, r"qzeros, once unpacked, must have shape \(2, 8\)"),
+        ({"g_idx": np.arange(64) % 2}, r"Pass order=np.argsort\(g_idx\)"),
+        ({"g_idx": np.arange(64) // 40}, "must give each group 32 rows"),
+        ({"g_idx": np.arange(8)}, r"g_idx must have shape \(64,\)"),
+        ({"order": np.zeros(64, int)}, "order must have each of the 64 rows once"),
+    ],
+    from_awq: [
+        ({"qweight": WORDS}, r"scales must have shape \(2, 64\)"),
+        ({"qweight": WORDS[:7, :1]}, "even number of rows"),
+    ],
+    from_gguf: [
+        ({"kind": "Q4_K"}, "kind must be .* got 'Q4_K'"),
+        ({"kind": "Q8_0"}, "whole blocks of 34 bytes"),
+        ({"data": np.zeros(18, np.uint8)}, "data must be a matrix"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "change", "message"),
+    [(function, *each) for function, listed in REFUSALS.items() for each in listed],
+)
+def test_a_refusal_names_the_argument(function, change, message):
+    function(**VALID[function])
+    with pytest.raises((TypeError, ValueError), match=message):
+        function(**VALID[function] | change)
+
+
+# Diagnosis, of kernels that share no code with the suite's
+
+GRID = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def nearest(sizes, last_wins=False):
+    gaps = abs(sizes[..., None] - GRID)
+    return 7 - gaps[..., ::-1].argmin(-1) if last_wins else gaps.argmin(-1)
+
+
+def blackwell(scales):
+    """Where the documented formula puts each scale."""
+    rows, columns = np.indices(scales.shape)
+    tile = rows // 128 * (scales.shape[1] // 4) + columns // 4
+    return tile * 512 + rows % 32 * 16 + rows % 128 // 32 * 4 + columns % 4
+
+
+def fp4_quantiser(mistake):
+    def kernel(x, format, tensor_scale=None):
+        size = 16 if format == "nvfp4" else 32
+        blocks = x.astype(float).reshape(*x.shape[:-1], x.shape[-1] // size, size)
+        amax = abs(blocks).max(-1, keepdims=True)
+        if format == "nvfp4":
+            t = float(tensor_scale or 1) ** (-1 if mistake == "tensor-scale-inverted" else 1)
+            scales = (amax / 6 / t).clip(2**-6, 448).astype("float8_e4m3fn")
+            scaled = blocks / scales.astype(float) / t
+        else:
+            e = {
+                "scale-rounding:down": np.floor(np.log2(amax)) - 2,
+                "scale-rounding:even": np.floor(np.log2(amax / 0.875)) - 2,
+                "scale-rounding:ceil": np.ceil(np.log2(amax)) - 2,
+            }.get(mistake, np.ceil(np.log2(amax / 6))).clip(-127, 127)
+            scales, scaled = np.nan_to_num(e + 127, nan=255).astype(np.uint8), blocks / 2**e
+        codes = scaled.clip(-6, 6).astype("float4_e2m1fn").view(np.uint8)
+        if mistake.startswith("code-ties"):
+            codes = codes & 8 | nearest(abs(scaled), mistake.endswith("away")).astype(np.uint8)
+        if mistake == "zero-sign-dropped":
+            codes[codes == 8] = 0
+        pairs = {
+            "nibble-order:swapped": codes[..., 1::2] | codes[..., ::2] << 4,
+            "nibble-order:halves": codes[..., : size // 2] | codes[..., size // 2 :] << 4,
+        }.get(mistake, pack(codes))
+        scales = scales[..., 0]
+        if mistake == "scale-layout:transposed":
+            scales = scales.ravel("F").reshape(scales.shape)
+        if mistake == "scale-layout:tiled":
+            scales.put(blackwell(scales), scales.copy())
+        return pairs.reshape(*x.shape[:-1], x.shape[-1] // 2), scales
+
+    return np.errstate(all="ignore")(kernel)
+
+
+def misread(pairs, mistake):
+    """Bytes along the last axis, as a kernel with another order of codes takes them."""
+    if mistake == "nibble-order:halves":
+        runs = pairs.reshape(len(pairs), -1, 16)
+        return np.concatenate([runs % 16, runs // 16], -1).reshape(len(pairs), -1)
+    codes = unpack(pairs)
+    return codes[:, np.arange(codes.shape[1]) ^ 1] if mistake == "nibble-order:swapped" else codes
+
+
+def scaled_product(mistake):
+    def kernel(x, x_scales, weight, weight_scales, *, x_format, weight_format, tensor_scale, dtype):
+        scales = weight_scales.T
+        if mistake == "scale-layout:transposed":
+            scales = weight_scales.reshape(scales.shape)
+        if mistake == "scale-layout:tiled":
+            x_scales, scales = (s.take(blackwell(s)) for s in (x_scales, scales))
+        left = x if x_format is None else decode(x, x_scales)
+        right = decode(pack(misread(weight.T, mistake)), scales).T
+        y = left @ right
+        if mistake == "narrow-accumulator:14-bits":
+            y = 0
+            for k in range(0, len(right), 32):
+                fraction, power = np.frexp(y + left[:, k : k + 32] @ right[k : k + 32])
+                y = np.ldexp(np.trunc(fraction * 2**14), power - 14)
+        power = {"tensor-scale-inverted": -1, "tensor-scale-twice": 2}.get(mistake, 1)
+        return (y * float(tensor_scale) ** power).astype(dtype)
+
+    return kernel
+
+
+def int4_product(mistake):
+    def kernel(x, codes, scales, zeros=None, *, group_size):
+        stored = codes.reshape(codes.shape[::-1]) if mistake == "weight-transposed" else codes.T
+        q = misread(stored, mistake).T.astype(float)
+        z = 8 if zeros is None else zeros.repeat(group_size, 0) + (mistake == "zero-off-by-one")
+        if mistake == "nibble-order:awq":
+            q = q.reshape(len(q), -1, 2, 4).swapaxes(2, 3).reshape(q.shape)
+        if mistake == "codes-signed":
+            q, z = q - 16 * (q > 7), 0 if zeros is None else z
+        if mistake == "activations-quantised":
+            step = abs(x).max(-1, keepdims=True) / 127
+            x = (x / step).round().astype(np.int8) * step
+        return (x @ ((q - z) * scales.repeat(group_size, 0))).astype(x.dtype)
+
+    return kernel
+
+
+NIBBLES = ["nibble-order:swapped", "nibble-order:halves"]
+TIES = ["code-ties:toward-zero", "code-ties:away", "zero-sign-dropped"]
+RULES = [f"scale-rounding:{rounding}" for rounding in ROUNDINGS[1:]]
+TILES = ["rows=128,inner=128,columns=128,weight_format=mxfp4"]
+CONVENTIONS = [
+    (
+        *("quantize_blocks", fp4_quantiser),
+        ["plain", "values=spread", "values=ties", "values=thresholds", "values=negative"],
+        [*NIBBLES, *TIES, *RULES, "scale-layout:transposed"],
+    ),
+    (
+        "quantize_blocks",
+        fp4_quantiser,
+        ["format=nvfp4,tensor_scale=0.37"],
+        ["tensor-scale-inverted"],
+    ),
+    ("quantize_blocks", fp4_quantiser, ["values=nan", "values=inf"], ["zero-sign-dropped"]),
+    ("quantize_blocks", fp4_quantiser, ["rows=128,width=256"], ["scale-layout:tiled"]),
+    (
+        *("block_scaled_linear", scaled_product),
+        [f"{x}weight_format=mxfp4,tensor_scale=0.37" for x in ("", "x_format=none,")],
+        [
+            *(*NIBBLES, "tensor-scale-inverted", "tensor-scale-twice"),
+            *("scale-layout:transposed", "narrow-accumulator:14-bits"),
+        ],
+    ),
+    ("block_scaled_linear", scaled_product, TILES, ["scale-layout:tiled"]),
+    (
+        *("quantized_linear", int4_product, ["plain", "zeros=bytes", "zeros=floats"]),
+        [
+            *(*NIBBLES, "nibble-order:awq", "weight-transposed", "zero-off-by-one"),
+            *("codes-signed", "activations-quantised"),
+        ],
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("op", "make", "cases", "mistake"),
+    [(*row, mistake) for *row, mistakes in CONVENTIONS for mistake in ("none", *mistakes)],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_convention_is_named(op, make, cases, mistake):
+    ids = [f"{op}/float32/{case}@{seed}" for case in cases for seed in (1, 2)]
+    report = check(op, make(mistake), cases=ids)
+    if mistake == "none":
+        assert {result.status for result in report.results} == {"passed"}, report
+        return
+    (fault,) = (fault for fault in suite_for(registry.contract(op)).faults if fault.name == mistake)
+    assert f"Differing convention ({mistake.partition(':')[0]})" in str(report)
+    assert [cause.suggestion.mistake for cause in report.causes] == [fault.mistake], report
