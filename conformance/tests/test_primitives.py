@@ -1,13 +1,14 @@
 """All that a reference may use means the same on every framework and in the error model."""
 
 import inspect
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from opspec import ArrayInfo, Contract
-from opspec._adapters.numpy import NUMPY
-from opspec._contracts.primitives import FUNCTIONS, ReferenceNamespace
+from opspec._adapters.numpy import NUMPY, NumpyFramework
+from opspec._contracts.primitives import FUNCTIONS, SUBSET, ReferenceNamespace
 from opspec._dispatch import registry
 from opspec_conformance import check
 from opspec_conformance._tolerances.bounds import Bounds
@@ -113,6 +114,11 @@ USES = {
     "ones_like": lambda xp, x, y, i: xp.ones_like(x, dtype=xp.bool),
     "full_like": lambda xp, x, y, i: xp.full_like(x, 0.1) * y,
     "quotient": lambda xp, x, y, i: xp.quotient(3.0, y),
+    "exponents": lambda xp, x, y, i: xp.exp(xp.exponents(-abs(y), 1, 2)),
+    "recur": lambda xp, x, y, i: xp.recur(y[0], x[..., :1], y * 3),
+    "recur:matrices": lambda xp, x, y, i: xp.recur(x[0], y / 3, x, matrices=True, reverse=True),
+    "recur:one-step": lambda xp, x, y, i: xp.recur(y[0] * 3, x[:1], y[:1]),
+    "unit_inverse": lambda xp, x, y, i: xp.unit_inverse(xp.tril(y[:, :3, :3] * 0.7, k=-1)),
     "shift": lambda xp, x, y, i: xp.stored(y - xp.shift(y, -1)),
     "operators": lambda xp, x, y, i: abs(-x) * +y / 3 - (1 - y) + (2 + 3 * x) + 1 / y,
     "operators:powers": lambda xp, x, y, i: x**2 + abs(y) ** -0.5 + 10.0**x + y**-1 + x**0,
@@ -201,6 +207,16 @@ def test_autograd_through_a_use_agrees_with_pytorchs(name, framework):
 
     got, wanted = (gradient(registry.framework(each)) for each in (framework, "torch"))
     np.testing.assert_allclose(got, wanted, rtol=1e-9, atol=1e-9)
+
+
+def test_an_adapter_with_only_the_subset_runs_a_recurrence():
+    class Bare(NumpyFramework):
+        def namespace(self):
+            return SimpleNamespace(**{name: getattr(NUMPY.namespace(), name) for name in SUBSET})
+
+    xp, steps = ReferenceNamespace(Bare()), (np.ones(1), np.full((3, 1), 2), np.arange(3)[:, None])
+    assert xp.recur(*steps).ravel().tolist() == [1, 2, 5]
+    assert xp.recur(*steps, reverse=True).ravel().tolist() == [9, 4, 1]
 
 
 CARRIERS = {

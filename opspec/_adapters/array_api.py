@@ -47,8 +47,8 @@ class ArrayNamespace:
             counted from the front. A reduction gets `(x, axes, keepdims)`, with at least one
             axis. There is no `device`, and `arange` gets `(start, stop, step, dtype)`. If there
             is a `scalar(value, dtype)`, it makes the operand for a Python number, and may reuse it.
-            `cumulative_sum(x, axis)` is optional too, and so is `argsort(x)`, which is stable,
-            ascending, and along the last axis.
+            `cumulative_sum(x, axis)` and `unstack(x, axis)` are optional too, and so is
+            `argsort(x)`, which is stable, ascending, and along the last axis.
     """
 
     e, inf, nan, newaxis, pi = math.e, math.inf, math.nan, None, math.pi
@@ -345,7 +345,10 @@ class ArrayNamespace:
         return self.concat([self.expand_dims(x, axis=axis) for x in arrays], axis=axis)
 
     def unstack(self, x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
-        before = (slice(None),) * _axis(axis, len(x.shape))
+        axis = _axis(axis, len(x.shape))
+        if hasattr(self._primitives, "unstack"):
+            return tuple(self._primitives.unstack(self._framework.resolve(x), axis))
+        before = (slice(None),) * axis
         return tuple(x[(*before, index)] for index in range(x.shape[axis]))
 
     def take(self, x: Array, indices: Array, /, *, axis: int = 0) -> Array:

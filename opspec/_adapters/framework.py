@@ -85,6 +85,24 @@ class _Operations(_ArrayAccess):
         """The error function, which the Array API lacks."""
         return self.namespace().erf(array)
 
+    def scan(
+        self, step: Callable[..., Array], first: Array, arrays: Arrays, reverse: bool
+    ) -> Array:
+        """The state that enters each step of `state = step(state, *slices)`, stacked.
+
+        The slices are those of `arrays` along their first axis, which is not empty. With `reverse`
+        the last comes first. `step` keeps the state's shape. The default is a Python loop, which a
+        graph unrolls unless the adapter has `opaque`. In a graph it needs no gradient.
+        """
+        xp = self.namespace()
+        # The gradient of each `x[index]` would be as large as `x`.
+        unstack = getattr(xp, "unstack", lambda x: [x[i, ...] for i in range(x.shape[0])])
+        order = slice(None, None, -1 if reverse else 1)
+        states = [first]
+        for slices in list(zip(*map(unstack, arrays), strict=True))[order][:-1]:
+            states.append(step(states[-1], *slices))
+        return xp.stack(states[order])
+
     def autocast_dtype(self, device: str) -> str | None:
         """The dtype that autocast now lowers to on this kind of device, if it is on."""
         return None
@@ -180,6 +198,10 @@ class _Graphs(_ArrayAccess):
     def in_graph(self) -> bool:
         """Whether operations are now being recorded, so that arrays may hold no values."""
         return False
+
+    def is_compiling(self) -> bool:
+        """Whether a graph is being built to run later, and not only watched while it runs."""
+        return self.in_graph()
 
     def guarded(
         self, arrays: Mapping[str, Array], checks: Sequence[tuple[Array, str]]

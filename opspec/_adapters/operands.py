@@ -138,6 +138,7 @@ class OnOperands:
         )
         self.cast, self.erf = self._lifted(framework.cast), self._lifted(framework.erf)
         self.stop_gradient = self._lifted(framework.stop_gradient)
+        self.scan = self._lifted(framework.scan)
 
     def namespace(self) -> Any:
         return self._xp

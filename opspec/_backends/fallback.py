@@ -1,5 +1,6 @@
 """References as kernels, for the calls that no other kernel takes."""
 
+from opspec._backends.loops import without_unrolling
 from opspec._base.formats import FORMATS
 from opspec._contracts.reference import Reference
 from opspec._dispatch import registry
@@ -18,7 +19,7 @@ def fallback_kernels(framework: str) -> list[Kernel]:
 def as_kernel(reference: Reference) -> Kernel:
     contract, framework = reference.contract, reference.framework
     uses_autograd = contract.autograd and framework.provides("vjp")
-    return Kernel(
+    kernel = Kernel(
         contract.name,
         reference.forward,
         framework=framework.name,
@@ -30,3 +31,4 @@ def as_kernel(reference: Reference) -> Kernel:
         name=FALLBACK,
         has_run_on=lambda device: device == "cpu",
     )
+    return without_unrolling(kernel, reference) if contract.loops else kernel

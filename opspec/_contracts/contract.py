@@ -43,6 +43,8 @@ class Contract:
         dtype_from: The array whose dtype is the call's, if that is not the first, as where token
             ids come before a table. It then counts as the first input. Where all arrays are
             quantised, "dtype" names an option of that name.
+        loops: Whether the reference calls `xp.recur`. In a graph the fallback then uses `gradient`,
+            and is one opaque operation if the framework has such.
         version: Rises when the operator's meaning is corrected.
     """
 
@@ -66,6 +68,7 @@ class Contract:
         dropout_rate: str | None = None,
         multiplies_matrices: bool | None = None,
         dtype_from: str | None = None,
+        loops: bool = False,
     ) -> None:
         self.name = reference.__name__
         self.doc = inspect.getdoc(reference) or ""
@@ -75,6 +78,7 @@ class Contract:
         self.gradient = gradient
         self.differentiable = tuple(differentiable)
         self.autograd = autograd
+        self.loops = loops
         self.in_place = in_place
         self.value_rules = dict(value_rules or {})
         self.autocast = tuple(autocast)

@@ -88,8 +88,8 @@ class Vocabulary:
 class ReferenceNamespace(Vocabulary):
     """A framework's `SUBSET`, plus the functions that say what a kernel may do differently.
 
-    Here `stored`, `slack`, `exact` and `chosen` change nothing. The conformance suite has its own
-    namespace, in which they set the tolerance.
+    Here `stored`, `slack`, `exponents`, `exact` and `chosen` change nothing. The conformance suite
+    has its own namespace, in which they set the tolerance.
     """
 
     def __init__(self, framework: Framework) -> None:
@@ -97,7 +97,7 @@ class ReferenceNamespace(Vocabulary):
         # An adapter that was written when the subset was smaller still runs what it ran then.
         names = [name for name in SUBSET if hasattr(framework.namespace(), name)]
         self._framework: Any = OnOperands(framework, names) if wraps else framework
-        self._xp = self._framework.namespace()
+        self._xp, self._own = self._framework.namespace(), framework.namespace()
         self._kept = dropout.opaque_kept(self._framework)
         for name in names:
             if not hasattr(type(self), name):
@@ -131,6 +131,13 @@ class ReferenceNamespace(Vocabulary):
         """
         return x
 
+    def exponents(self, x: Array, axis: int, span: int) -> Array:
+        """Mark the logarithms of factors that are multiplied along `axis`.
+
+        A kernel may apply the factors one by one, or subtract running sums of `span` logarithms.
+        """
+        return x
+
     def exact(self, x: Array) -> Array:
         """Mark a value to be taken as free of error, as where no rounding can sway a comparison."""
         return x
@@ -146,6 +153,42 @@ class ReferenceNamespace(Vocabulary):
 
     def erf(self, x: Array) -> Array:
         return self._framework.erf(x)
+
+    def recur(
+        self,
+        first: Array,
+        factors: Array,
+        terms: Array,
+        *,
+        matrices: bool = False,
+        reverse: bool = False,
+    ) -> Array:
+        """The state that enters each step t of `state = factors[t] * state + terms[t]`, stacked.
+
+        There is at least one step, and each term has the shape of `first`. With `matrices` the
+        product is `@`. With `reverse` the steps are taken from the last to the first.
+        """
+        own = self._own
+
+        def step(state: Array, factor: Array, term: Array) -> Array:
+            return own.add((own.matmul if matrices else own.multiply)(factor, state), term)
+
+        return self._framework.scan(step, first, (factors, terms), reverse)
+
+    def unit_inverse(self, x: Array) -> Array:
+        """The inverse of the identity plus `x`, which is zero on and above its diagonal.
+
+        Blocks double in size, as inv([[A, 0], [B, C]]) has -inv(C) @ B @ inv(A) below.
+        """
+        xp, size = self._xp, x.shape[-1]
+        index = xp.arange(size, device=x.device)
+        inverse = xp.astype(index[:, None] == index[None, :], x.dtype)
+        for level in range(max((size - 1).bit_length(), 1)):
+            block = index // 2**level
+            is_below = (block[:, None] == block[None, :] + 1) & (block[:, None] % 2 == 1)
+            below = x * xp.astype(is_below, x.dtype)
+            inverse = inverse - (inverse @ below @ inverse if level else below)
+        return inverse
 
     def chosen(
         self, name: str, right: Array, allows: Callable[[Array], Array] | None = None

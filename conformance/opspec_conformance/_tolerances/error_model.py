@@ -4,10 +4,12 @@ Every operation gives its float64 value, the rounding that it may make itself, a
 it inherits from its operands. `Bounds` adds the two up. A `Simulation` makes the rounding.
 """
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,9 @@ from opspec_conformance._tolerances.tracked import Tracked, Undecided, value_of
 
 Inherited = Callable[[], Any]
 """Gives the error inherited from the operands. Only `Bounds` pays for working it out."""
+
+_USELESS = 1e30
+"""A bound ignores cancellation, so in a loop it may grow without end. This keeps it finite."""
 
 
 class ErrorModel(Vocabulary, ABC):
@@ -97,6 +102,14 @@ class ErrorModel(Vocabulary, ABC):
     def slack(self, x: Any, roundings: Any, terms: Any = 1) -> Tracked:
         x = self.lift(x)
         own = self.roundoff * value_of(roundings) * max(terms**0.5 / 2, 1) * np.abs(x.value)
+        return self.with_error(x.value, own, lambda: x.error)
+
+    def exponents(self, x: Any, axis: int, span: int) -> Tracked:
+        x = self.lift(x)
+        sums = np.moveaxis(np.cumsum(np.abs(x.value), axis), axis, 0)
+        sums[span:] = sums[span:] - sums[:-span]
+        # Beside the running sum's rounding, two in a factor's exponential and one in its product.
+        own = self.roundoff * (np.moveaxis(sums, 0, axis) + 3)
         return self.with_error(x.value, own, lambda: x.error)
 
     def exact(self, x: Any) -> Any:
@@ -299,6 +312,47 @@ class ErrorModel(Vocabulary, ABC):
             )
         return self._result(value, own, inherited)
 
+    def unit_inverse(self, x: Any) -> Tracked:
+        x = self._operand(self.lift(x))
+        size = x.shape[-1]
+        value = np.broadcast_to(np.eye(size), x.shape).copy()
+        for row in range(1, size):
+            value[..., row, None, :row] = -x.value[..., row, None, :row] @ value[..., :row, :row]
+        squares = value**2
+        # Each row is a sum over the rows before it, and passes its rounding on to those after.
+        local = self._summation(value, x.value**2 @ squares, size)
+        return self._result(
+            value,
+            np.sqrt(squares @ local**2),
+            lambda: 0.0 if x.is_exact else np.abs(value) @ x.error @ np.abs(value),
+        )
+
+    def recur(
+        self, first: Any, factors: Any, terms: Any, *, matrices: bool = False, reverse: bool = False
+    ) -> Tracked:
+        """The loops are over plain arrays, for speed. A step's error enters as its term does."""
+        first, factors, terms = map(self.lift, (first, factors, terms))
+        factors = self._operand(factors) if matrices else factors
+        times: Any = np.matmul if matrices else np.multiply
+        run = partial(_states, times, reverse)
+        states = run(first.value, factors.value, terms.value)
+        products = times(factors.value, states)
+        if matrices:
+            own = self._summation(products, factors.value**2 @ states**2, factors.shape[-1])
+        else:
+            own = self._rounding(products, 1)
+        roundoff = self.storage.roundoff if self.precision.stores_anywhere else self.roundoff
+        own += roundoff * np.abs(products + terms.value)
+
+        def inherited() -> Any:
+            return terms.error + (0.0 if factors.is_exact else times(factors.error, abs(states)))
+
+        entering = self.with_error(terms.value, own, inherited)
+        if entering.is_exact:
+            return Tracked(self, run(first.value, factors.value, entering.value))
+        sizes = np.abs(factors.value) + factors.error
+        return Tracked(self, states, run(first.error, sizes, entering.error, _USELESS))
+
     def _operand(self, x: Tracked) -> Tracked:
         bits = self.precision.operand_bits
         if self.storage is not FLOAT_FORMATS["float32"] or bits >= self.storage.bits:
@@ -338,6 +392,20 @@ class ErrorModel(Vocabulary, ABC):
         size = np.abs(x.value)
         self.is_swamped |= bool(np.any(MARGIN * x.error > size))
         return np.maximum(size - x.error, size * 2.0**-40)
+
+
+def _states(
+    times: Any, reverse: bool, state: Values, factors: Values, terms: Values, most: float = np.inf
+) -> Values:
+    """Those of `xp.recur`. A finite one is held to `most`."""
+    states = np.empty(terms.shape)
+    order = range(len(terms))[:: -1 if reverse else 1]
+    states[order[0]] = state
+    for step, following in itertools.pairwise(order):
+        state = np.add(times(factors[step], states[step]), terms[step], out=states[following, ...])
+        if most < np.inf:
+            np.minimum(state, most, out=state, where=state < np.inf)
+    return states
 
 
 def _times(values: Values, counts: Any) -> Values:

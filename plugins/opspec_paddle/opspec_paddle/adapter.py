@@ -110,6 +110,10 @@ class PaddleFramework(Framework):
     def namespace(self) -> Any:
         return self._namespace
 
+    def scan(self, step: Callable[..., Any], first: Any, arrays: Tensors, reverse: bool) -> Any:
+        loop = graphs.scan if self.in_graph() else super().scan
+        return loop(step, first, arrays, reverse)
+
     def autocast_dtype(self, device: str) -> str | None:
         return paddle.get_autocast_dtype() if paddle.is_autocast_enabled() else None
 

@@ -1,7 +1,7 @@
 """Unknown sizes and parameters in Paddle's static graphs."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -42,6 +42,26 @@ def guarded(arrays: Mapping[str, Any], checks: Sequence[tuple[Value, str]]) -> M
         return cast(wide.reshape(shape), DTYPE_NAMES[array.dtype])
 
     return {path: after_checks(array) for path, array in arrays.items()}
+
+
+def scan(step: Callable[..., Value], first: Value, arrays: Sequence[Value], reverse: bool) -> Value:
+    """`Framework.scan` as one loop of a graph."""
+    count = paddle.shape(arrays[0])[0].astype("int64")
+    shape = sizes(first)
+
+    def body(done: Value, state: Value, states: Value) -> list[Value]:
+        index = count - 1 - done if reverse else done
+        # With one element more, since an array of empty tensors cannot be stacked.
+        written = paddle.concat([state.flatten(), paddle.zeros((1,), state.dtype)])
+        paddle.tensor.array_write(written, done, states)
+        after = step(state, *(paddle.gather(x, index) for x in arrays))
+        return [done + 1, after.reshape(shape), states]
+
+    start = [paddle.zeros((), "int64"), first, paddle.tensor.create_array(first.dtype)]
+    *_, states = paddle.static.nn.while_loop(lambda done, *_: done < count, body, start)
+    stacked, _ = paddle.tensor.manipulation.tensor_array_to_tensor(states, 0, use_stack=True)
+    stacked = stacked.reshape((count, -1))[:, :-1].reshape((sizes(arrays[0])[0], *shape))
+    return stacked.flip(0) if reverse else stacked
 
 
 def in_current_program(value: Value) -> Value:

@@ -38,7 +38,7 @@ logical_not, logical_and, logical_or = paddle.logical_not, paddle.logical_and, p
 logical_xor, bitwise_right_shift = paddle.logical_xor, paddle.bitwise_right_shift
 bitwise_and, bitwise_or, bitwise_xor = paddle.bitwise_and, paddle.bitwise_or, paddle.bitwise_xor
 argmax, max, min, any, all = paddle.argmax, paddle.amax, paddle.amin, paddle.any, paddle.all
-arange, concat, take = paddle.arange, paddle.concat, paddle.index_select
+arange, concat, take, unstack = paddle.arange, paddle.concat, paddle.index_select, paddle.unbind
 reshape, permute_dims, cumulative_sum = paddle.reshape, paddle.transpose, paddle.cumsum
 
 _UNDERFLOW = {float32: -88.7, float64: -709.7}

@@ -140,6 +140,12 @@ class TensorFlowFramework(Framework):
             return array
         return tf.raw_ops.Cast(x=array, DstT=getattr(tf, dtype, dtype))
 
+    def scan(
+        self, step: Callable[..., Tensor], first: Tensor, arrays: Tensors, reverse: bool
+    ) -> Tensor:
+        loop = primitives.scan if self.in_graph() else super().scan
+        return loop(step, first, arrays, reverse)
+
     def draw_seed(self, like: Tensor) -> Tensor:
         if self.in_graph():
             return tf.random.uniform((), maxval=2**_SEED_BITS, dtype=tf.int64)

@@ -146,6 +146,26 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return tf.concat(parts, scalar(axis, "int32"))
 
 
+def unstack(x: Tensor, axis: int) -> list[Tensor]:
+    return tf.unstack(x, axis=axis)
+
+
+def scan(
+    step: Callable[..., Tensor], first: Tensor, arrays: Sequence[Tensor], reverse: builtins.bool
+) -> Tensor:
+    """`Framework.scan` as one loop of a graph."""
+    count = tf.shape(arrays[0])[0]
+
+    def body(done: Tensor, state: Tensor, states: Any) -> tuple[Tensor, Tensor, Any]:
+        index = count - 1 - done if reverse else done
+        after = step(state, *(tf.gather(x, index) for x in arrays))
+        return done + 1, tf.ensure_shape(after, first.shape), states.write(index, state)
+
+    start = 0, first, tf.TensorArray(first.dtype, count, element_shape=first.shape)
+    *_, states = tf.while_loop(lambda done, *_: done < count, body, start, maximum_iterations=count)
+    return tf.ensure_shape(states.stack(), (arrays[0].shape[0], *first.shape))
+
+
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return tf.gather(x, indices, axis=axis)
 

@@ -188,6 +188,9 @@ class TorchFramework(Framework):
     def in_graph(self) -> bool:
         return modes.is_traced()
 
+    def is_compiling(self) -> bool:
+        return torch.compiler.is_compiling()
+
     def trace(
         self, function: Callable[..., tuple[Tensor, ...]], open_axes: Sequence[Sequence[int]]
     ) -> Callable[..., tuple[Tensor, ...]]:

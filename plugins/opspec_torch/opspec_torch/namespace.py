@@ -1,4 +1,4 @@
-"""PyTorch's Array-API namespace: that of `array_api_compat`, with two functions that compile."""
+"""PyTorch's Array-API namespace: that of `array_api_compat`, with a few functions that trace."""
 
 from types import ModuleType
 
@@ -23,5 +23,9 @@ def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
     return x.expand(*others, -1).gather(-1, indices.expand(*others, -1)).movedim(-1, axis)
 
 
+def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    return x.unbind(axis)  # `compat.unstack` calls `moveaxis`, for which `vmap` has no rule.
+
+
 NAMESPACE = ModuleType(compat.__name__)
-vars(NAMESPACE).update(vars(compat), clip=clip, take_along_axis=take_along_axis)
+vars(NAMESPACE).update(vars(compat), clip=clip, take_along_axis=take_along_axis, unstack=unstack)
