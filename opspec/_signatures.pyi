@@ -106,6 +106,17 @@ class _BlockScaledLinear(Protocol):
         dtype: Literal["float32", "bfloat16", "float16", "float64"],
     ) -> _Input: ...
 
+class _CausalConv1D(Protocol):
+    def __call__(
+        self,
+        x: _Input,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        state: Array | None = None,
+        activation: Literal["silu"] | None = None,
+    ) -> tuple[_Input, _Input]: ...
+
 class _CompositionalAttention(Protocol):
     def __call__(
         self,
@@ -150,6 +161,20 @@ class _Fp8Linear(Protocol):
         gradient_scale: float | Array = 1.0,
         format: Literal["hybrid", "e4m3"] = "hybrid",
     ) -> _Input: ...
+
+class _GatedDeltaRule(Protocol):
+    def __call__(
+        self,
+        q: _Input,
+        k: Array,
+        v: Array,
+        log_decay: Array,
+        beta: Array,
+        *,
+        state: Array | None = None,
+        scale: float | None = None,
+        normalize: bool = False,
+    ) -> tuple[_Input, _Input]: ...
 
 class _Gelu(Protocol):
     def __call__(self, x: _Input, *, approximate: bool = False) -> _Input: ...
@@ -280,6 +305,22 @@ class _Rotary(Protocol):
         self, x: _Input, cos: Array, sin: Array, *, interleaved: bool = False
     ) -> _Input: ...
 
+class _SelectiveScan(Protocol):
+    def __call__(
+        self,
+        x: _Input,
+        dt: Array,
+        a: Array,
+        b: Array,
+        c: Array,
+        *,
+        d: Array | None = None,
+        dt_bias: Array | None = None,
+        softplus: bool = False,
+        gate: Array | None = None,
+        state: Array | None = None,
+    ) -> tuple[_Input, _Input]: ...
+
 class _Softmax(Protocol):
     def __call__(
         self,
@@ -345,6 +386,10 @@ def get(
 ) -> _BlockScaledLinear: ...
 @overload
 def get(
+    name: Literal["causal_conv1d"], *, backend: str | None = None, precision: Precision = "strict"
+) -> _CausalConv1D: ...
+@overload
+def get(
     name: Literal["compositional_attention"],
     *,
     backend: str | None = None,
@@ -362,6 +407,13 @@ def get(
 def get(
     name: Literal["fp8_linear"], *, backend: str | None = None, precision: Precision = "strict"
 ) -> _Fp8Linear: ...
+@overload
+def get(
+    name: Literal["gated_delta_rule"],
+    *,
+    backend: str | None = None,
+    precision: Precision = "strict",
+) -> _GatedDeltaRule: ...
 @overload
 def get(
     name: Literal["gelu"], *, backend: str | None = None, precision: Precision = "strict"
@@ -408,6 +460,10 @@ def get(
 def get(
     name: Literal["rotary"], *, backend: str | None = None, precision: Precision = "strict"
 ) -> _Rotary: ...
+@overload
+def get(
+    name: Literal["selective_scan"], *, backend: str | None = None, precision: Precision = "strict"
+) -> _SelectiveScan: ...
 @overload
 def get(
     name: Literal["softmax"], *, backend: str | None = None, precision: Precision = "strict"

@@ -13,7 +13,10 @@ from opspec import Kernel
 from opspec_torch.native import NATIVE
 from opspec_torch.private_api import tree_leaves, tree_map_only
 
-_OPERATORS = ("attention", "mha", "compositional_attention", "dropout", "block_scaled_linear")
+_OPERATORS = (
+    *("attention", "mha", "compositional_attention", "dropout", "block_scaled_linear"),
+    *("causal_conv1d", "selective_scan", "gated_delta_rule"),
+)
 
 
 def with_dtensor_support(kernel: Kernel) -> Kernel:

@@ -159,7 +159,7 @@ def test_torch_func(op, size):
     x, tangent = x.detach(), torch.randn_like(x)
 
     def loss(x):
-        return mixed(opspec.get(op)(x, *rest, **options))
+        return mixed(tree_leaves(opspec.get(op)(x, *rest, **options))[0])
 
     leaf = x.clone().requires_grad_()
     (expected,) = torch.autograd.grad(loss(leaf), leaf)
