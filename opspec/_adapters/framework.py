@@ -81,6 +81,10 @@ class _Operations(_ArrayAccess):
         xp = self.namespace()
         return xp.astype(array, getattr(xp, dtype), copy=False)
 
+    def take_rows(self, array: Array, indices: Array) -> Array:
+        """`array[indices]` for a vector of int64. It should copy or widen no other row."""
+        return self.namespace().take(array, indices, axis=0)
+
     def erf(self, array: Array) -> Array:
         """The error function, which the Array API lacks."""
         return self.namespace().erf(array)

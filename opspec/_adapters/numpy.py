@@ -54,6 +54,9 @@ class NumpyFramework(Framework):
             import ml_dtypes  # noqa: F401  Teaches NumPy these names, and takes a second to load.
         return np.asarray(array, dtype)
 
+    def take_rows(self, array: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
+        return array[indices]  # `take` would first copy all of a view.
+
     def erf(self, array: NDArray[Any]) -> NDArray[Any]:
         return np.vectorize(math.erf, [array.dtype])(array)
 

@@ -139,12 +139,16 @@ class OnOperands:
         self.cast, self.erf = self._lifted(framework.cast), self._lifted(framework.erf)
         self.stop_gradient = self._lifted(framework.stop_gradient)
         self.scan = self._lifted(framework.scan)
+        self.take_rows, self.in_graph = self._lifted(framework.take_rows), framework.in_graph
 
     def namespace(self) -> Any:
         return self._xp
 
     def shape(self, x: Operand) -> tuple[Any, ...]:
         return x.shape
+
+    def peek(self, x: Operand) -> Any:
+        return self._framework.peek(x.array)
 
     def opaque(self, name: str, function: Any, results: Any) -> Any:
         return function

@@ -56,6 +56,12 @@ def at_least(size: Any, lowest: int) -> Any:
     return size + (size < lowest) * (lowest - size) if is_unknown(size) else max(size, lowest)
 
 
+def at_most(size: Any, highest: Any) -> Any:
+    if is_unknown(size) or is_unknown(highest):
+        return size - (size > highest) * (size - highest)
+    return min(size, highest)
+
+
 def every(conditions: Sequence[Any]) -> Any:
     unknown = [condition for condition in conditions if is_unknown(condition)]
     if not all(condition for condition in conditions if not is_unknown(condition)):

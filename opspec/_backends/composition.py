@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from opspec._base.call import Call
-from opspec._contracts.contract import Composite
+from opspec._contracts.contract import Composite, EveryOption
 from opspec._dispatch import registry
 from opspec._kernels.bound import BoundKernel
 from opspec._kernels.kernel import Kernel
@@ -20,7 +20,7 @@ def compose(op: str, *kernels: Kernel) -> Kernel:
     framework, functions = parts[-1].framework, [_as_function(part) for part in parts]
     xp = framework.namespace()
 
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: Any, **kwargs: EveryOption) -> Any:
         return contract.compose(xp, framework.shape, *functions, **contract.bind(args, kwargs))
 
     def declines(call: Call) -> str | None:

@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from opspec._base.call import ArrayInfo, Call
 from opspec._base.suggestions import nearest
 from opspec._base.trees import Arguments, Array, arrays_of, root, with_arrays
 
 Parts: TypeAlias = Mapping[str, Callable[[Call], Sequence[Call]]]
+
+EveryOption: TypeAlias = Annotated[Any, "the later options too"]
+"""The annotation of a kernel's `**options` that handles whatever its contract has."""
 
 
 class Contract:
@@ -27,7 +30,8 @@ class Contract:
         in_place: If true, the results are the new values of the arguments of the same names. The
             reference returns them; the operator and its kernels write them, and return nothing.
         value_rules: By parameter, `rule(call, values)`, which raises for a NumPy array that the
-            operator refuses. They run only in eager calls on the CPU.
+            operator refuses. They run only in eager calls on the CPU, and not for `None`. Under a
+            tuple of parameters, the rule gets the values of each.
         autocast: The parameters that a framework's autocast lowers to 16 bits.
         under_autocast: `under_autocast(xp, operator, *arrays, **options)` then gives the result,
             from the lowered arguments. Autocast is off inside it.
@@ -45,6 +49,10 @@ class Contract:
             quantised, "dtype" names an option of that name.
         loops: Whether the reference calls `xp.recur`. In a graph the fallback then uses `gradient`,
             and is one opaque operation if the framework has such.
+        pools: Arrays of which a call reads only a part, such as a cache. The reference gets them
+            in their own dtype, and reads them with `xp.rows`.
+        later_options: Options that were added after the operator's release. A kernel's
+            `**options` does not take them: it declines such calls until it names the option.
         version: Rises when the operator's meaning is corrected.
     """
 
@@ -58,7 +66,7 @@ class Contract:
         differentiable: Sequence[str] = (),
         autograd: bool = True,
         in_place: bool = False,
-        value_rules: Mapping[str, Callable[[Call, Any], None]] | None = None,
+        value_rules: Mapping[Any, Callable[..., None]] | None = None,
         autocast: Sequence[str] = (),
         saves: Mapping[str, Any] | None = None,
         cases: object = None,
@@ -69,6 +77,8 @@ class Contract:
         multiplies_matrices: bool | None = None,
         dtype_from: str | None = None,
         loops: bool = False,
+        pools: Sequence[str] = (),
+        later_options: Sequence[str] = (),
     ) -> None:
         self.name = reference.__name__
         self.doc = inspect.getdoc(reference) or ""
@@ -86,6 +96,8 @@ class Contract:
         self.saves = dict(saves or {})
         self.cases = cases
         self.version = version
+        self.pools = tuple(pools)
+        self.later_options = tuple(later_options)
         declared = multiplies_matrices
         self.multiplies_matrices = bool(autocast) if declared is None else declared
 

@@ -222,6 +222,26 @@ class ReferenceNamespace(Vocabulary):
         """The sizes of `x`, which may be symbolic."""
         return self._framework.shape(x)
 
+    def rows(self, pool: Array, indices: Array, like: Array) -> Array:
+        """`pool[indices]` for a vector of int64, widened only then to the dtype of `like`."""
+        dtype = "float64" if like.dtype == self._xp.float64 else "float32"
+        return self._framework.cast(self._framework.take_rows(pool, indices), dtype)
+
+    def largest(self, counts: Array, limit: Any) -> Any:
+        """A size that is enough for each of `counts`, which are at most `limit`.
+
+        It is their maximum where that can be read at no cost, and otherwise `limit`.
+        """
+        values = None if self._framework.in_graph() else self._framework.peek(counts)
+        return limit if values is None else min(int(values.max(initial=0)), limit)
+
+    def cleared(self, x: Array, keep: Array) -> Array:
+        """`x` with zeros outside `keep`, where no value should matter, but a kernel's NaN may.
+
+        So the fallback promises more than its contract. The suite takes `x` as it is.
+        """
+        return self._xp.where(keep, x, 0.0)
+
     def kept(self, x: Array, rate: float, seed: int | Array) -> Array:
         """Which elements of `x` dropout keeps."""
         x = self._framework.stop_gradient(x)

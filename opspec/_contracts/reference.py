@@ -8,7 +8,7 @@ from opspec._adapters.symbolic_sizes import describe
 from opspec._base.call import Call
 from opspec._base.formats import ALL_FLOAT_DTYPES, computing_dtype
 from opspec._base.trees import Arguments, Array, arrays_of, map_arrays
-from opspec._contracts.contract import Contract, name_results, pack_results
+from opspec._contracts.contract import Contract, EveryOption, name_results, pack_results
 from opspec._contracts.dropout import with_seed
 from opspec._contracts.primitives import ReferenceNamespace
 
@@ -21,7 +21,7 @@ class Reference:
         self.framework = framework
         self.xp = ReferenceNamespace(framework)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: EveryOption) -> Any:
         arguments = with_seed(self.contract, self.framework, self.contract.bind(args, kwargs))
         call = describe(self.contract.name, self.framework, arguments)
         expected = self.contract.results(call)
@@ -59,6 +59,8 @@ class Reference:
                 return array
             if not self.contract.has_gradient(path):  # Autograd would reach a float mask.
                 array = framework.stop_gradient(array)
+            if path in self.contract.pools:
+                return array
             return framework.cast(array, computing_dtype(call.dtype))
 
         return map_arrays(operand, arguments)

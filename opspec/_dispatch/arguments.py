@@ -57,10 +57,11 @@ def check_arrays(
     """The checks that need the arrays themselves, and so run on cached calls too."""
     if contract.in_place:
         _check_writable(call, framework, {name: arguments[name] for name in contract.results(call)})
-    for name, rule in contract.value_rules.items():
-        values = framework.peek(arguments[name]) if name in call.arrays else None
-        if values is not None:
-            rule(call, values)
+    for key, rule in contract.value_rules.items():
+        names = key if isinstance(key, tuple) else (key,)
+        values = [framework.peek(arguments[n]) if n in call.arrays else None for n in names]
+        if all(each is not None for each in values):
+            rule(call, *values)
 
 
 def resolved(

@@ -1,11 +1,11 @@
 """How a contract's arguments reach a function that may take only some of them."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from inspect import Parameter
 from typing import Any
 
-from opspec._contracts.contract import Contract
+from opspec._contracts.contract import Contract, EveryOption
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -21,6 +21,7 @@ class Binding:
     Args:
         leading: How many arguments come before the contract's.
         extras: Names that the function may take besides the contract's.
+        knows: Those of the contract's `later_options` that the function's `**options` may get.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Binding:
         *,
         leading: int = 0,
         extras: tuple[str, ...] = (),
+        knows: Collection[str] = (),
     ) -> None:
         self.function = function
         self.defaults = contract.defaults
@@ -58,6 +60,8 @@ class Binding:
         self.positional = tuple(name for name in by_position if name not in self.keywords)
         if Parameter.VAR_KEYWORD in kinds:
             others = [n for n in (*contract.positional, *options) if n not in self.positional]
+            if parameters[-1].annotation is not EveryOption:  # It may ignore what it never met.
+                others = [n for n in others if n not in contract.later_options or n in knows]
             self.keywords = {name: name for name in others} | self.keywords
         self.takes = frozenset([*self.positional, *self.keywords])
         self.keeps_default = frozenset(n for n, p in taken.items() if p.default is not p.empty)

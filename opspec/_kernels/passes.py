@@ -30,7 +30,9 @@ class KernelPasses:
         self.forward = Binding(contract, kernel.function)
         self.backward = None
         if kernel.backward is not None:
-            self.backward = Binding(contract, kernel.backward, leading=2, extras=("needs",))
+            self.backward = Binding(
+                contract, kernel.backward, leading=2, extras=("needs",), knows=self.forward.takes
+            )
         self.joins_autograd = self.backward is not None and framework.provides("custom_gradient")
         self.is_bridged = hasattr(kernel.backward, "is_bridged")
         """A bridged kernel checks its own saved arrays, and has the reference's dropout mask."""

@@ -11,7 +11,7 @@ from opspec import Contract, Kernel
 from opspec._adapters.numpy import NUMPY
 from opspec._base.formats import ALL_FLOAT_DTYPES, FLOAT_DTYPES
 from opspec._base.trees import Arguments, arrays_of, map_arrays
-from opspec._contracts.contract import name_results, pack_results
+from opspec._contracts.contract import EveryOption, name_results, pack_results
 from opspec._contracts.dropout import with_seed
 from opspec._contracts.primitives import Namespace, ReferenceNamespace
 from opspec._kernels.kernel import Precision
@@ -147,7 +147,7 @@ class _Run:
     def __init__(self, recipe: TestKernel, contract: Contract) -> None:
         self.recipe, self.contract = recipe, contract
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: EveryOption) -> Any:
         recipe = self.recipe
         given = with_seed(self.contract, NUMPY, self.contract.bind(args, kwargs))
         call = numpy_call(self.contract, given)
@@ -193,6 +193,9 @@ class _TestNamespace(ReferenceNamespace):
         self.dtype = dtype if dtype in FLOAT_DTYPES else "float32"
         self.notes: dict[str, Any] = {}
         """What one replaced function leaves for another, within a pass."""
+
+    def cleared(self, x: Values, keep: Values) -> Values:
+        return x
 
     def narrow(self, x: Values) -> Values:
         return np.asarray(x).astype(self.dtype).astype(np.float32)

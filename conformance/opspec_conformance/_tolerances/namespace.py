@@ -360,6 +360,15 @@ class TrackingNamespace(ErrorModel):
     def take_along_axis(self, x: Any, indices: Any, /, *, axis: int = -1) -> Any:
         return _moved(x, lambda values: np.take_along_axis(values, np.asarray(indices), axis))
 
+    def rows(self, pool: Any, indices: Any, like: Any) -> Any:
+        return self.take(pool, indices, axis=0)
+
+    def largest(self, counts: Any, limit: int) -> int:
+        return builtins.min(int(np.max(limits_of(counts)[1], initial=0)), limit)
+
+    def cleared(self, x: Any, keep: Any) -> Any:
+        return x
+
     def tril(self, x: Any, /, *, k: int = 0) -> Any:
         return _moved(x, lambda values: np.tril(values, k))
 

@@ -114,6 +114,14 @@ class PaddleFramework(Framework):
         loop = graphs.scan if self.in_graph() else super().scan
         return loop(step, first, arrays, reverse)
 
+    def take_rows(self, array: Any, indices: Any) -> Any:
+        if casts.DTYPE_NAMES[array.dtype] not in ("float16", "float8_e4m3fn", "float8_e5m2"):
+            return paddle.index_select(array, indices)
+        # On a CPU, Paddle gathers none of these. Only eager code can view them as bytes.
+        if self.in_graph() or 0 in (*array.shape, *indices.shape):
+            return paddle.index_select(casts.cast(array, "float32"), indices)
+        return paddle.index_select(array.contiguous().view("uint8"), indices).view(array.dtype)
+
     def autocast_dtype(self, device: str) -> str | None:
         return paddle.get_autocast_dtype() if paddle.is_autocast_enabled() else None
 

@@ -146,6 +146,9 @@ class TensorFlowFramework(Framework):
         loop = primitives.scan if self.in_graph() else super().scan
         return loop(step, first, arrays, reverse)
 
+    def take_rows(self, array: Tensor, indices: Tensor) -> Tensor:
+        return tf.gather(array, indices)
+
     def draw_seed(self, like: Tensor) -> Tensor:
         if self.in_graph():
             return tf.random.uniform((), maxval=2**_SEED_BITS, dtype=tf.int64)

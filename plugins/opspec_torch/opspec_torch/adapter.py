@@ -57,7 +57,7 @@ class TorchFramework(Framework):
         )
 
     def peek(self, array: Tensor) -> NDArray[Any] | None:
-        if torch.compiler.is_compiling() or modes.in_transform():
+        if torch.compiler.is_compiling() or modes.in_transform() or torch.jit.is_tracing():
             return None
         return memory.to_numpy(array) if type(array) is Tensor and array.is_cpu else None
 
