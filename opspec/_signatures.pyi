@@ -50,6 +50,7 @@ class _Attention(Protocol):
         softcap: float | None = None,
         key_lengths: Array | None = None,
         segments: tuple[Array, Array] | None = None,
+        sinks: Array | None = None,
         return_lse: Literal[False] = False,
     ) -> _Input: ...
     @overload
@@ -69,6 +70,7 @@ class _Attention(Protocol):
         softcap: float | None = None,
         key_lengths: Array | None = None,
         segments: tuple[Array, Array] | None = None,
+        sinks: Array | None = None,
         return_lse: Literal[True],
     ) -> tuple[_Input, _Input]: ...
     @overload
@@ -88,6 +90,7 @@ class _Attention(Protocol):
         softcap: float | None = None,
         key_lengths: Array | None = None,
         segments: tuple[Array, Array] | None = None,
+        sinks: Array | None = None,
         return_lse: bool,
     ) -> Any: ...
 
@@ -179,6 +182,53 @@ class _GatedDeltaRule(Protocol):
 class _Gelu(Protocol):
     def __call__(self, x: _Input, *, approximate: bool = False) -> _Input: ...
 
+class _LatentAttention(Protocol):
+    @overload
+    def __call__(
+        self,
+        q_latent: _Input,
+        q_rotary: Array,
+        latent_pages: Array,
+        rotary_pages: Array,
+        page_table: Array,
+        key_lengths: Array,
+        *,
+        scale: float,
+        query_starts: Array | None = None,
+        causal: bool = True,
+        return_lse: Literal[False] = False,
+    ) -> _Input: ...
+    @overload
+    def __call__(
+        self,
+        q_latent: _Input,
+        q_rotary: Array,
+        latent_pages: Array,
+        rotary_pages: Array,
+        page_table: Array,
+        key_lengths: Array,
+        *,
+        scale: float,
+        query_starts: Array | None = None,
+        causal: bool = True,
+        return_lse: Literal[True],
+    ) -> tuple[_Input, _Input]: ...
+    @overload
+    def __call__(
+        self,
+        q_latent: _Input,
+        q_rotary: Array,
+        latent_pages: Array,
+        rotary_pages: Array,
+        page_table: Array,
+        key_lengths: Array,
+        *,
+        scale: float,
+        query_starts: Array | None = None,
+        causal: bool = True,
+        return_lse: bool,
+    ) -> Any: ...
+
 class _LayerNorm(Protocol):
     def __call__(
         self,
@@ -205,6 +255,9 @@ class _LinearCrossEntropy(Protocol):
         reduction: Reduction = "mean",
     ) -> _Input: ...
 
+class _MergeAttention(Protocol):
+    def __call__(self, outputs: _Input, lses: Array) -> tuple[_Input, _Input]: ...
+
 class _Mha(Protocol):
     @overload
     def __call__(
@@ -224,6 +277,7 @@ class _Mha(Protocol):
         softcap: float | None = None,
         key_lengths: Array | None = None,
         segments: tuple[Array, Array] | None = None,
+        sinks: Array | None = None,
         return_lse: Literal[False] = False,
     ) -> _Input: ...
     @overload
@@ -244,6 +298,7 @@ class _Mha(Protocol):
         softcap: float | None = None,
         key_lengths: Array | None = None,
         segments: tuple[Array, Array] | None = None,
+        sinks: Array | None = None,
         return_lse: Literal[True],
     ) -> tuple[_Input, _Input]: ...
     @overload
@@ -264,6 +319,66 @@ class _Mha(Protocol):
         softcap: float | None = None,
         key_lengths: Array | None = None,
         segments: tuple[Array, Array] | None = None,
+        sinks: Array | None = None,
+        return_lse: bool,
+    ) -> Any: ...
+
+class _PagedAttention(Protocol):
+    @overload
+    def __call__(
+        self,
+        q: _Input,
+        k_pages: Array,
+        v_pages: Array,
+        page_table: Array,
+        key_lengths: Array,
+        *,
+        query_starts: Array | None = None,
+        causal: bool = True,
+        scale: float | None = None,
+        window: tuple[int, int] | None = None,
+        softcap: float | None = None,
+        sinks: Array | None = None,
+        k_scale: float | Array = 1.0,
+        v_scale: float | Array = 1.0,
+        return_lse: Literal[False] = False,
+    ) -> _Input: ...
+    @overload
+    def __call__(
+        self,
+        q: _Input,
+        k_pages: Array,
+        v_pages: Array,
+        page_table: Array,
+        key_lengths: Array,
+        *,
+        query_starts: Array | None = None,
+        causal: bool = True,
+        scale: float | None = None,
+        window: tuple[int, int] | None = None,
+        softcap: float | None = None,
+        sinks: Array | None = None,
+        k_scale: float | Array = 1.0,
+        v_scale: float | Array = 1.0,
+        return_lse: Literal[True],
+    ) -> tuple[_Input, _Input]: ...
+    @overload
+    def __call__(
+        self,
+        q: _Input,
+        k_pages: Array,
+        v_pages: Array,
+        page_table: Array,
+        key_lengths: Array,
+        *,
+        query_starts: Array | None = None,
+        causal: bool = True,
+        scale: float | None = None,
+        window: tuple[int, int] | None = None,
+        softcap: float | None = None,
+        sinks: Array | None = None,
+        k_scale: float | Array = 1.0,
+        v_scale: float | Array = 1.0,
         return_lse: bool,
     ) -> Any: ...
 
@@ -420,6 +535,13 @@ def get(
 ) -> _Gelu: ...
 @overload
 def get(
+    name: Literal["latent_attention"],
+    *,
+    backend: str | None = None,
+    precision: Precision = "strict",
+) -> _LatentAttention: ...
+@overload
+def get(
     name: Literal["layer_norm"], *, backend: str | None = None, precision: Precision = "strict"
 ) -> _LayerNorm: ...
 @overload
@@ -435,8 +557,16 @@ def get(
 ) -> _LinearCrossEntropy: ...
 @overload
 def get(
+    name: Literal["merge_attention"], *, backend: str | None = None, precision: Precision = "strict"
+) -> _MergeAttention: ...
+@overload
+def get(
     name: Literal["mha"], *, backend: str | None = None, precision: Precision = "strict"
 ) -> _Mha: ...
+@overload
+def get(
+    name: Literal["paged_attention"], *, backend: str | None = None, precision: Precision = "strict"
+) -> _PagedAttention: ...
 @overload
 def get(
     name: Literal["quantize_blocks"], *, backend: str | None = None, precision: Precision = "strict"

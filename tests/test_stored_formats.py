@@ -61,7 +61,11 @@ def digest(case_id):
     inputs = Case.parse(case_id).build()
     arrays = [*arrays_of(inputs.arguments).values(), *inputs.cotangents.values()]
     data = b"".join(np.ascontiguousarray(array).tobytes() for array in arrays)
-    return hashlib.sha256(repr(inputs.call.options).encode() + data).hexdigest()[:12]
+    options, contract = inputs.call.options, inputs.contract
+    for name in contract.later_options:  # The call is the same while these have their defaults.
+        if name in options and options[name] == contract.defaults[name]:
+            del options[name]
+    return hashlib.sha256(repr(options).encode() + data).hexdigest()[:12]
 
 
 def test_an_old_case_id_builds_the_same_call():

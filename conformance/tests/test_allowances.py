@@ -111,12 +111,13 @@ class Attention:
             if added is not None and added.dtype != bool:
                 scores = scores + added
         scores = np.where(visible(options, scores.shape), scores, -np.inf)
-        shift = xp.shift(scores, -1)
-        powers = np.exp(scores - shift)
-        lse = shift + np.log(powers.sum(-1, keepdims=True))
+        sink = -np.inf if options["sinks"] is None else options["sinks"][:, None, None]
+        shift = xp.shift(np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink), -1)
+        powers, spare = np.exp(scores - shift), np.exp(sink - shift)
+        lse = shift + np.log(powers.sum(-1, keepdims=True) + spare)
         rounded = xp.stored(powers)
         total = (rounded if self.sums_rounded_powers else powers).sum(-1, keepdims=True)
-        weights = rounded / np.maximum(total, 1)
+        weights = rounded / np.maximum(total + spare, 1)
         rebuilt = np.where(abs(lse) < 1e4, np.exp(lse - xp.single(lse)), 1)
         factor = 1
         if rate := options["dropout"]:
@@ -130,7 +131,7 @@ class Attention:
 
     def gradient(self, xp, cotangent, q, k, v, **options):
         do, dlse = cotangent if options["return_lse"] else (cotangent, None)
-        output, _, all_k, all_v, weights, factor, slope = self.steps(xp, q, k, v, options)
+        output, lse, all_k, all_v, weights, factor, slope = self.steps(xp, q, k, v, options)
         dweights = do @ all_v.mT * factor
         terms = do * output if self.row_term_from_output else weights * dweights
         row_term = terms.sum(-1, keepdims=True) - (0 if dlse is None else dlse[..., None])
@@ -140,7 +141,9 @@ class Attention:
         def folded(x):
             return x.reshape(*k.shape[:2], q.shape[1] // k.shape[1], *x.shape[2:]).sum(2)
 
+        sinks = np.full(q.shape[1], -np.inf) if options["sinks"] is None else options["sinks"]
         return {
+            "sinks": -np.nansum(np.exp(sinks[:, None] - lse) * row_term[..., 0], (0, 2)),
             "q": dproduct @ all_k,
             "k": folded(dproduct.mT @ q),
             "v": folded(xp.stored(weights * factor).mT @ do),

@@ -32,6 +32,7 @@ def attention(
     softcap: float | None = None,
     key_lengths: Array | None = None,
     segments: tuple[Array, Array] | None = None,
+    sinks: Array | None = None,
     return_lse: bool = False,
 ) -> Array:
     """Scaled dot-product attention.
@@ -61,28 +62,36 @@ def attention(
     A query that sees no key gives zeros, an `lse` of -inf and zero gradients. A NaN among the
     scores that a query sees makes its output NaN.
 
+    `sinks` is (heads,), with the dtype of `q` or float32. Each is one more score for every query
+    of its head, whose value is zero. It is not scaled, capped, masked or dropped, and `lse`
+    includes it: a query that sees no key then has its sink for `lse`. A sink of -inf does nothing.
+
     `dropout` zeroes each weight independently with that probability, and divides the others by
     1 - dropout. Which ones is the kernel's choice, but it may depend only on `seed`, the shapes
     and the options, and the gradient uses the same ones. `seed=None` draws from the framework's
     generator.
 
-    Gradients: `q`, `k`, `v` and `bias`, from both results. A kernel may round the weights, the
-    output and the scores' gradient to the storage dtype: the weights before or after they are
+    Gradients: `q`, `k`, `v`, `bias` and `sinks`, from both results. A kernel may round the weights,
+    the output and the scores' gradient to the storage dtype: the weights before or after they are
     normalised or dropped, but not on their way into `lse`. It may rebuild the weights from a
     float32 `lse` while that is below 1e4 in magnitude, and from scores summed in another order.
 
-    Left open: a NaN or infinity in a hidden key or value; a score of +inf, or one that
-    overflows float32; a depth of 0; gradients where q @ k.T * scale itself passes 1e4.
+    Left open: a NaN or infinity in a hidden key or value (opspec's own kernels ignore whatever
+    lies past `key_lengths`); a score of +inf, or one that overflows float32; a depth of 0;
+    gradients where q @ k.T * scale itself passes 1e4.
     """
     rules = {"causal": causal, "window": window, "key_lengths": key_lengths, "segments": segments}
-    forward = _forward(xp, q, k, v, mask, bias, scale, dropout, seed, softcap, **rules)
+    forward = _forward(xp, q, k, v, mask, bias, scale, dropout, seed, softcap, sinks, **rules)
     return (forward.output, forward.lse[..., 0]) if return_lse else forward.output
 
 
 class _Forward(NamedTuple):
     scale: float
+    k: Array  # With zeros past `key_lengths`, like `v`.
+    v: Array
     capped: Array | None  # tanh(s / softcap)
     weights: Array  # before dropout
+    sink_weights: Array | None
     kept: Array | None
     lse: Array
     output: Array
@@ -99,10 +108,18 @@ def _forward(
     dropout: float,
     seed: int | Array | None,
     softcap: float | None,
+    sinks: Array | None,
+    key_lengths: Array | None,
     **rules: Any,
 ) -> _Forward:
     if scale is None:
         scale = max(q.shape[3], 1) ** -0.5
+    keys = xp.shape(k)[2]
+    key, visible = xp.arange(keys, device=k.device), []
+    if key_lengths is not None:
+        keys = xp.clip(xp.astype(key_lengths, key.dtype), 0, keys)[:, None, None, None]
+        visible.append(key < keys)
+        k, v = (xp.cleared(x, key[:, None] < keys) for x in (k, v))
     # A kernel may scale the keys first, and their roundings are then the same for every query.
     scores = _per_key_head(xp, q, xp.matrix_transpose(xp.slack(k, 1))) * scale
     capped = None
@@ -110,30 +127,39 @@ def _forward(
         capped = xp.tanh(scores / softcap)
         scores = capped * softcap
     scores = bias_and_mask(xp, scores, bias, mask)
-    for allowed in _allowed(xp, scores, **rules):
+    for allowed in visible + _allowed(xp, scores, key, keys, **rules):
         scores = xp.where(allowed, scores, -math.inf)
-    weights, lse = normalise(xp, scores, -1)
+    weights, sink_weights, lse = _normalise(xp, scores, sinks)
     kept = xp.kept(weights, dropout, seed) if dropout > 0 else None
     output = _per_key_head(xp, xp.stored(_drop(xp, xp.stored(weights), kept, dropout)), v)
-    return _Forward(scale, capped, weights, kept, lse, output)
+    return _Forward(scale, k, v, capped, weights, sink_weights, kept, lse, output)
+
+
+def _normalise(
+    xp: Namespace, scores: Array, sinks: Array | None
+) -> tuple[Array, Array | None, Array]:
+    """The keys' weights, the sinks' weights and the log-sum-exp."""
+    if sinks is None:
+        weights, lse = normalise(xp, scores, -1)
+        return weights, None, lse
+    column = xp.broadcast_to(sinks[None, :, None, None], (*xp.shape(scores)[:3], 1))
+    weights, lse = normalise(xp, xp.concat([scores, column], axis=-1), -1)
+    return weights[..., :-1], weights[..., -1:], lse
 
 
 def _allowed(
     xp: Namespace,
     scores: Array,
+    key: Array,
+    keys: int | Array,
     causal: Causal,
     window: tuple[int, int] | None,
-    key_lengths: Array | None,
     segments: tuple[Array, Array] | None,
 ) -> list[Array]:
-    """A boolean mask for each rule that hides keys by their place."""
-    _, _, length, keys = xp.shape(scores)
-    key = xp.arange(keys, device=scores.device)
+    """A boolean mask for each rule that hides keys by their place. `keys` is their count."""
+    length = xp.shape(scores)[2]
     position = xp.arange(length, device=scores.device)[:, None]
     rules = []
-    if key_lengths is not None:
-        keys = xp.clip(xp.astype(key_lengths, key.dtype), 0, keys)[:, None, None, None]
-        rules.append(key < keys)
     if causal == "bottom_right":
         position = position + (keys - length)
     if causal:
@@ -166,6 +192,7 @@ def gradient(
 ) -> dict[str, Array]:
     do, dlse = cotangent if return_lse else (cotangent, None)
     forward = _forward(xp, q, k, v, **options)
+    k, v = forward.k, forward.v
     kept, dropout, kv_heads = forward.kept, options["dropout"], xp.shape(k)[1]
 
     def summed_over_queries(x: Array, y: Array) -> Array:
@@ -184,6 +211,9 @@ def gradient(
     gradients = {"v": summed_over_queries(xp.stored(_drop(xp, weights, kept, dropout)), do)}
     if options["bias"] is not None:
         gradients["bias"] = xp.stored(sum_to_shape(xp, dscores, options["bias"]))
+    if forward.sink_weights is not None:
+        terms = xp.stored(xp.slack(forward.sink_weights, roundings)) * -row_term
+        gradients["sinks"] = xp.stored(xp.sum(xp.stored(terms), axis=(0, 2, 3)))
     if forward.capped is not None:
         dscores = dscores * (1 - forward.capped * forward.capped)
     dproduct = xp.stored(dscores * forward.scale)
@@ -207,21 +237,29 @@ def validate(call: Call) -> None:
 
 def validate_options(call: Call, batch: int, heads: int, length: int, keys: int) -> None:
     validate_masking(call, batch, heads, length, keys)
-    if call["scale"] is not None:
-        check.number(call, "scale")
+    validate_scoring(call, heads)
     validate_dropout(call, "dropout")
-    if call["window"] is not None:
-        check.sequence(call, "window", 2, "left and right")
-        check.integer(call, "window.0", 0, 2**63 - 1)
-        check.integer(call, "window.1", 0, 2**63 - 1)
-    if call["softcap"] is not None:
-        check.number(call, "softcap", 1e-30)
     if call["key_lengths"] is not None:
         check.integers(call, "key_lengths")
         check.shape(call, "key_lengths", (batch,), "one length for each batch item")
     if call["segments"] is not None:
         _validate_segments(call, batch, length, keys)
     check.flag(call, "return_lse")
+
+
+def validate_scoring(call: Call, heads: int) -> None:
+    """The options that `paged_attention` has too."""
+    if call["scale"] is not None:
+        check.number(call, "scale")
+    if call["window"] is not None:
+        check.sequence(call, "window", 2, "left and right")
+        check.integer(call, "window.0", 0, 2**63 - 1)
+        check.integer(call, "window.1", 0, 2**63 - 1)
+    if call["softcap"] is not None:
+        check.number(call, "softcap", 1e-30)
+    if call["sinks"] is not None:
+        check.parameter(call, "sinks")
+        check.shape(call, "sinks", (heads,), "one score for each query head")
 
 
 def validate_causal(call: Call) -> Causal:
@@ -268,10 +306,11 @@ CONTRACT = Contract(
     validate=validate,
     results=results,
     gradient=gradient,
-    differentiable=("q", "k", "v", "bias"),
+    differentiable=("q", "k", "v", "bias", "sinks"),
     autocast=("q", "k", "v"),
     multiplies_matrices=True,
     seed="seed",
     dropout_rate="dropout",
     saves={"return_lse": True},
+    later_options=("sinks",),
 )

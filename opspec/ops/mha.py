@@ -27,6 +27,7 @@ def mha(
     softcap: float | None = None,
     key_lengths: Array | None = None,
     segments: tuple[Array, Array] | None = None,
+    sinks: Array | None = None,
     return_lse: bool = False,
 ) -> Array:
     """Multi-head attention: `attention` between four `linear` maps.
@@ -46,12 +47,12 @@ def mha(
     The other options, `lse` and what is left open are those of `attention`. A query that sees
     no key gives `weights.output_bias`.
 
-    Gradients: `x`, `weights`, `context` and `bias`. A kernel may round what `linear` and
+    Gradients: `x`, `weights`, `context`, `bias` and `sinks`. A kernel may round what `linear` and
     `attention` allow, and each of their results and gradients.
     """
     options: dict[str, Any] = {"mask": mask, "bias": bias, "scale": scale, "softcap": softcap}
     options |= {"dropout": dropout, "seed": seed, "return_lse": return_lse}
-    options |= {"causal": causal, "window": window}
+    options |= {"causal": causal, "window": window, "sinks": sinks}
     options |= {"key_lengths": key_lengths, "segments": segments}
     parts = partial(stored_linear, xp), partial(attention.attention, xp)
     return compose(xp, xp.shape, *parts, x, weights, heads=heads, context=context, **options)
@@ -120,7 +121,7 @@ def gradient(
     source = x if context is None else context
     dx = maps.back("query", dq, x)
     dsource = xp.stored(maps.back("key", dk, source) + maps.back("value", dv, source))
-    gradients = maps.gradients | {name: inner[name] for name in inner if name == "bias"}
+    gradients = maps.gradients | {name: inner[name] for name in inner if name in ("bias", "sinks")}
     if context is None:
         return {"x": dx + dsource, **gradients}
     return {"x": dx, "context": dsource, **gradients}
@@ -199,9 +200,10 @@ CONTRACT = Composite(
     validate=validate,
     results=results,
     gradient=gradient,
-    differentiable=("x", "weights", "context", "bias"),
+    differentiable=("x", "weights", "context", "bias", "sinks"),
     autocast=("x", "weights", "context"),
     multiplies_matrices=True,
     seed="seed",
     dropout_rate="dropout",
+    later_options=("sinks",),
 )

@@ -16,7 +16,7 @@ from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.kernel import Fault
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance._tolerances.mask_statistics import Mask
-from opspec_conformance.ops import _scores
+from opspec_conformance.ops import _scores, _sinks
 
 KV_HEADS = replace(size(SAME, 1, 2, 3, follows="heads", longest=0), is_feature=True)
 NARROWING = 'fixed={"causal": [False, True]} or sizes={"kv_heads": ["same"]}'
@@ -40,6 +40,7 @@ FACTORS = {
     "softcap": option(None, 1.5, alone=(0.01, 30, 1e6)),
     "key_lengths": option(None, "random", "zero", alone=("full", "beyond", "int32")),
     "segments": option(None, "packed", "unsorted", alone=("unmatched", "wide", "int32")),
+    "sinks": _sinks.FACTOR,
     "return_lse": option(False, True),
 }
 
@@ -76,6 +77,8 @@ EDGES: list[Choice] = [
     {"keys": 0, "return_lse": True},
     {"length": 1},
     {"layout": "swapped"},
+    {"sinks": "normal", "softcap": 1.5, "kv_heads": 2},
+    {"sinks": "float32", "return_lse": True, "mask": "bool", "hides": "row"},
 ]
 
 LARGE: list[Choice] = [
@@ -91,6 +94,8 @@ LARGE: list[Choice] = [
     {"dropout": 0.5, "seed": 7, "length": 140, "heads": 2, "depth": 32},
     {"mask": "inf", "hides": "start", "length": 3, "keys": 700},
     {"mask": "bool", "hides": "row", "length": 9, "keys": 300},
+    {"sinks": "normal", "keys": 0, "return_lse": True},
+    {"sinks": "-inf", "key_lengths": "zero", "return_lse": True},
     {"length": 2, "keys": 4099, "values": "positive", "depth": 8},
     {"length": 4099, "keys": 2, "values": "positive", "depth": 8, "upstream": "ones"},
 ]
@@ -123,6 +128,7 @@ def options(c: Choice, draw: Draw) -> Arguments:
         **{name: c[name] for name in PLAIN_OPTIONS},
         "key_lengths": c["key_lengths"] and _key_lengths(c["key_lengths"], draw, batch, keys),
         "segments": c["segments"] and _segments(c["segments"], draw, batch, length, keys),
+        "sinks": _sinks.drawn(c["sinks"], draw, c["heads"], keys),
     }
 
 
@@ -205,7 +211,7 @@ def with_level_scores(a: Arguments) -> Arguments:
             return x
         return np.where(_scores.hidden_by(x), -np.inf, 0).astype(x.dtype)
 
-    return a | {name: level(a[name]) for name in ("mask", "bias") if name in a}
+    return a | {name: level(a[name]) for name in ("mask", "bias", "sinks") if name in a}
 
 
 def _changing(name: str, change: Any) -> Any:
@@ -245,7 +251,7 @@ def _uniform_if_lse(a: Arguments) -> Arguments:
 
 def shared_faults(contract: Contract) -> Iterator[Fault]:
     optional = ("mask", "bias", "causal", "scale", "dropout", "window", "softcap")
-    yield from faults.general_faults(contract, [*optional, "key_lengths", "segments"])
+    yield from faults.general_faults(contract, [*optional, "key_lengths", "segments", "sinks"])
     yield from (*faults.REDUCTION_FAULTS, *_scores.FAULTS)
     for name, beside in (
         ("mask", "causal"),
@@ -255,9 +261,27 @@ def shared_faults(contract: Contract) -> Iterator[Fault]:
     ):
         yield faults.option_dropped(contract, name, beside)
     yield from (faults.dropped_in_backward(contract, n) for n in ("causal", "dropout", "softcap"))
-    yield from FAULTS
+    yield from (*FAULTS, *_sinks.faults(contract), _sinks.MISSED_IN_BACKWARD)
 
 
+def changing_lse(change: Callable[[Values], Values]) -> Callable[..., Arguments]:
+    return lambda results, _: {n: change(x) if n == "lse" else x for n, x in results.items()}
+
+
+LSE_FAULTS = (
+    Fault(
+        "lse-base-two",
+        "`lse` is in base 2. Multiply it by ln 2.",
+        results=changing_lse(lambda lse: lse / np.log(2)),
+        is_convention=True,
+    ),
+    Fault(
+        "empty-lse-positive",
+        "A query that sees no key has an `lse` of +inf. It must be -inf, which a merge ignores.",
+        results=changing_lse(lambda lse: np.where(np.isneginf(lse), np.inf, lse)),
+        is_convention=True,
+    ),
+)
 heads_tiled = partial(
     Fault,
     "head-mapping-tiled",
@@ -317,11 +341,7 @@ FAULTS = (
         "argument.",
         xp={"tanh": _tanh_from_exp},
     ),
-    Fault(
-        "lse-base-two",
-        "`lse` is in base 2. Multiply it by ln 2.",
-        results=lambda r, _: {n: x / np.log(2) if n == "lse" else x for n, x in r.items()},
-    ),
+    *LSE_FAULTS,
     Fault(
         "backward-term-wrong:lse",
         "The cotangent of `lse` is ignored. Subtract it from the row term.",

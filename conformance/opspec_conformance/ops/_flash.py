@@ -42,6 +42,12 @@ class Flash:
             output = (
                 output * decay + xp.narrow(powers * self.dropout[..., keys]) @ self.v[:, :, keys]
             )
+        if options["sinks"] is not None:  # Last, as a rescaling of what the keys gave.
+            self.sinks = options["sinks"][:, None, None]
+            previous, self.peak = self.peak, np.maximum(self.peak, self.sinks)
+            self.shift = np.where(np.isneginf(self.peak), 0, self.peak)
+            decay = np.exp(previous - self.shift)
+            total, output = total * decay + np.exp(self.sinks - self.shift), output * decay
         self.total = np.where(total == 0, 1, total)
         self.output = output * (1 / self.total)
         self.lse = self.peak + np.log(self.total)
@@ -82,6 +88,8 @@ class Flash:
         gradients = {"q": dq * self.scale, "k": self.folded(dk * self.scale), "v": self.folded(dv)}
         if self.options["bias"] is not None:
             gradients["bias"] = sum_to_shape(self.xp, dscores, self.options["bias"])
+        if self.options["sinks"] is not None:
+            gradients["sinks"] = -(np.exp(self.sinks - shift) / total * row_term).sum((0, 2, 3))
         return gradients
 
     def folded(self, x: Values) -> Values:

@@ -167,6 +167,8 @@ def weights_sum_to_one(a: Arguments, got: Outputs, expected: Outputs) -> Iterato
         return
     group = expected["output"].shape[1] // v.shape[1]
     low, high = (np.repeat(x, group, 1) for x in (v.min(2, keepdims=True), v.max(2, keepdims=True)))
+    if a["sinks"] is not None:  # A sink's value is zero.
+        low, high = np.minimum(low, 0), np.maximum(high, 0)
     keys = v.shape[2]
     rounding = 4 * format.roundoff + keys * format.tiny + (keys / 4 + 8) * 2.0**-24
     slack = MARGIN * (rounding * np.maximum(abs(low), abs(high)) + format.tiny)

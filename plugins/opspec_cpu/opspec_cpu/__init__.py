@@ -49,9 +49,14 @@ def _simd_kernel(op: str) -> Kernel:
 
         return function
 
+    forward = on_demand(op)
+
+    def with_sinks(*arrays: Any, sinks: Any = None, **options: Any) -> Any:
+        return forward(*arrays, sinks=sinks, **options)
+
     return Kernel(
         op,
-        on_demand(op),
+        with_sinks if op == "attention" else forward,  # `**options` takes no later option.
         backward=on_demand(f"{op}_backward") if op in _DIFFERENTIABLE else None,
         reads_result=op in ("attention", "softmax"),
         framework="numpy",

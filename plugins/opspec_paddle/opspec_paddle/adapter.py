@@ -120,7 +120,7 @@ class PaddleFramework(Framework):
         # On a CPU, Paddle gathers none of these. Only eager code can view them as bytes.
         if self.in_graph() or 0 in (*array.shape, *indices.shape):
             return paddle.index_select(casts.cast(array, "float32"), indices)
-        return paddle.index_select(array.contiguous().view("uint8"), indices).view(array.dtype)
+        return paddle.gather(array.contiguous().view("uint8"), indices).view(array.dtype)
 
     def autocast_dtype(self, device: str) -> str | None:
         return paddle.get_autocast_dtype() if paddle.is_autocast_enabled() else None

@@ -57,7 +57,9 @@ class TorchFramework(Framework):
         )
 
     def peek(self, array: Tensor) -> NDArray[Any] | None:
-        if torch.compiler.is_compiling() or modes.in_transform() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or modes.in_transform():
+            return None
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return None
         return memory.to_numpy(array) if type(array) is Tensor and array.is_cpu else None
 

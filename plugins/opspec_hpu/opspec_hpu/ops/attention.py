@@ -9,7 +9,7 @@ from opspec import Call
 from opspec_hpu.device import fused_kernel
 from opspec_torch.autograd import twice_differentiable
 from opspec_torch.fused_attention import plain_bool, unfused
-from opspec_torch.ops.attention import one_mask, place_rules
+from opspec_torch.ops.attention import cleared, one_mask, place_rules
 
 
 def attention(
@@ -27,6 +27,7 @@ def attention(
     segments: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     dtype = q.dtype
+    k, v = cleared(k, v, key_lengths)
     terms = [term.dtype for term in (mask, bias) if term is not None and term.dtype != torch.bool]
     # Neither the merged mask, which takes the dtype of q, nor the scores may be rounded. The bridge
     # offers a float32 softmax for bfloat16, but not for float16.

@@ -36,6 +36,7 @@ def attention(
     segments: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     dtype = q.dtype
+    k, v = cleared(k, v, key_lengths)
     if q.is_cpu:  # Few CPUs multiply in 16 bits, and in float32 any mask can be added.
         q, k, v = widened(q), widened(k), widened(v)
 
@@ -88,6 +89,14 @@ def _with_strides(cotangent: Tensor | None, strides: tuple[int, ...]) -> Tensor 
     if cotangent is None or (cotangent.stride() == strides and starts_aligned(cotangent)):
         return cotangent
     return cotangent.new_empty_strided(cotangent.shape, strides).copy_(cotangent)
+
+
+def cleared(k: Tensor, v: Tensor, key_lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    """With zeros past `key_lengths`: a cache may hold NaN there, which no mask hides."""
+    if key_lengths is None:
+        return k, v
+    is_used = torch.arange(k.shape[2], device=k.device)[:, None] < key_lengths[:, None, None, None]
+    return torch.where(is_used, k, 0), torch.where(is_used, v, 0)
 
 
 def place_rules(

@@ -19,17 +19,17 @@ _ZERO, _ONE = np.zeros((1, 1, 1), np.float32), np.ones((1, 1, 1), np.float32)
 
 
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: bool, **options: Any
+    q: Array, k: Array, v: Array, *, return_lse: bool, sinks: Array | None = None, **options: Any
 ) -> Array | tuple[Array, Array]:
     """Return the attention output, and its log-sum-exp if asked."""
     shape = (*q.shape[:3], v.shape[3])
     if 0 in (*shape[:3], k.shape[2]):
         output, lse = zeros(shape, q.dtype), empty(shape[:3], np.float32)
-        lse.fill(-math.inf)
+        lse[...] = -math.inf if sinks is None else sinks[:, None]
         return (output, lse) if return_lse else output
     output = empty(shape, q.dtype)
     problem = _Problem(q, k, **options)
-    peaks, totals = forward.run(problem.scores, v, output)
+    peaks, totals = forward.run(problem.scores, v, output, sinks)
     if not return_lse:
         return output
     with np.errstate(all="ignore"):
@@ -45,17 +45,32 @@ def attention_backward(
     *,
     needs: Collection[str],
     return_lse: bool,
+    sinks: Array | None = None,
     **options: Any,
 ) -> dict[str, Array]:
     """Return the gradients named in `needs`, from the output, its `lse` and their cotangents."""
     (do, dlse), (output, lse) = cotangent, result
     inputs = {"q": q, "k": k, "v": v, "bias": options["bias"]}
-    if lse.size == 0 or k.shape[2] == 0:
-        return {name: zeros(inputs[name].shape, inputs[name].dtype) for name in needs}
-    problem = _Problem(q, k, **options)
     dlse = _ZERO if dlse is None else np.asarray(dlse, np.float32)
-    saved = backward.Saved(output, do, *_normalisers(problem, v, lse), dlse)
-    return backward.run(problem.scores, problem.spans, inputs, saved, needs)
+    if lse.size == 0 or k.shape[2] == 0:
+        saved = backward.Saved(output, do, np.where(lse == -math.inf, _ZERO, lse), _ONE, dlse)
+        found = {n: zeros(inputs[n].shape, inputs[n].dtype) for n in needs if n in inputs}
+    else:
+        problem = _Problem(q, k, **options)
+        saved = backward.Saved(output, do, *_normalisers(problem, v, lse, sinks), dlse)
+        found = backward.run(problem.scores, problem.spans, inputs, saved, needs)
+    if sinks is not None and "sinks" in needs:
+        found["sinks"] = _sinks_gradient(sinks, saved)
+    return found
+
+
+@np.errstate(all="ignore")
+def _sinks_gradient(sinks: Array, saved: backward.Saved) -> Array:
+    weights = np.exp(sinks.astype(np.float32)[:, None] - saved.shifts) * saved.norms
+    row_terms = np.vecdot(*(np.asarray(x, np.float32) for x in (saved.do, saved.output)))
+    gradient = empty(sinks.shape, sinks.dtype)
+    gradient[...] = (weights * (saved.dlse - row_terms)).sum((0, 2))
+    return gradient
 
 
 class _Problem:
@@ -108,7 +123,9 @@ class _Problem:
         )
 
 
-def _normalisers(problem: _Problem, v: Array, lse: Array) -> tuple[Array, Array]:
+def _normalisers(
+    problem: _Problem, v: Array, lse: Array, sinks: Array | None
+) -> tuple[Array, Array]:
     """Return the shift and the factor that turn each row's scores back into weights."""
     if np.abs(lse).max() <= _LARGE_LSE:
         return lse, _ONE
@@ -121,6 +138,6 @@ def _normalisers(problem: _Problem, v: Array, lse: Array) -> tuple[Array, Array]
     spans = problem.spans * large[..., None]
     scores = problem.scores._replace(spans=view(spans))
     nothing = empty((*lse.shape, 0), v.dtype)
-    peaks, totals = forward.run(scores, v[..., :0], nothing, as_backward=True)
+    peaks, totals = forward.run(scores, v[..., :0], nothing, sinks, as_backward=True)
     with np.errstate(all="ignore"):
         return np.where(large, peaks, shifts), np.where(large, 1 / totals, np.float32(1))

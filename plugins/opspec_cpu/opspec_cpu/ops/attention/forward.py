@@ -53,7 +53,9 @@ _SPLIT = 2048  # The fewest keys in a split, to amortise merging the splits.
 _PEAK, _TOTAL = 0, LANES  # A row's state: a vector of its running peak, and one of partial totals.
 
 
-def run(s: Scores, v: Array, output: Array, *, as_backward: bool = False) -> tuple[Array, Array]:
+def run(
+    s: Scores, v: Array, output: Array, sinks: Array | None = None, *, as_backward: bool = False
+) -> tuple[Array, Array]:
     """Fill `output`. Return each row's largest score, and its sum of `exp(score - largest)`.
 
     `as_backward` asks for the very bits of the backward pass's scores, even for a few rows.
@@ -69,14 +71,16 @@ def run(s: Scores, v: Array, output: Array, *, as_backward: bool = False) -> tup
 
     # The splits lie end to end, as a longer batch.
     shape = splits * s.batch, *output.shape[1:3]
-    parts = output if splits == 1 else empty((*shape, v.shape[3]), np.float32)
+    parts = output if splits == 1 and sinks is None else empty((*shape, v.shape[3]), np.float32)
     peaks, totals = np.empty((*shape, 1), np.float32), np.empty((*shape, 1), np.float32)
     job = _Job(s, plan, at, view(v), view(parts), view(peaks), view(totals))
     _attend.run(job, tasks=units * plan.chunks * splits, threads=threads, scratch=scratch)
-    if splits > 1:
-        by_split = (x.reshape(splits, s.batch, *x.shape[1:]) for x in (parts, peaks, totals))
+    if parts is not output:
+        parts, peaks, totals = (
+            x.reshape(splits, s.batch, *x.shape[1:]) for x in (parts, peaks, totals)
+        )
         with np.errstate(all="ignore"):
-            output[...], peaks, totals = _merge(*by_split)
+            output[...], peaks, totals = _merge(parts, peaks, totals, sinks)
     return peaks[..., 0], totals[..., 0]
 
 
@@ -88,11 +92,15 @@ def _chunk_size(rows: int, units: int, threads: int) -> int:
     return math.ceil(rows / (chunks * TILE_ROWS)) * TILE_ROWS
 
 
-def _merge(outputs: Array, peaks: Array, totals: Array) -> tuple[Array, Array, Array]:
-    """Combine the results of the key splits, which lie along the first axis."""
-    peak = peaks.max(0)
-    weights = totals * np.exp(peaks - np.where(peak == -math.inf, 0, peak))
-    total = weights.sum(0)
+def _merge(
+    outputs: Array, peaks: Array, totals: Array, sinks: Array | None
+) -> tuple[Array, Array, Array]:
+    """Combine the results of the key splits, which lie along the first axis, and the sinks."""
+    sink = np.float32(-math.inf) if sinks is None else sinks.astype(np.float32)[:, None, None]
+    peak = np.maximum(peaks.max(0), sink)
+    shift = np.where(peak == -math.inf, 0, peak)
+    weights = totals * np.exp(peaks - shift)
+    total = weights.sum(0) + np.exp(sink - shift)
     return (outputs * (weights / np.where(total == 0, 1, total))).sum(0), peak, total
 
 
