@@ -167,7 +167,8 @@ def scan(
 
 
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    return tf.gather(x, indices, axis=axis)
+    # The reshape sums the gradient's slices here. A cast would otherwise round each one first.
+    return tf.gather(reshape(x, sizes(x)), indices, axis=axis)
 
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
