@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from enum import IntEnum
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -47,11 +48,15 @@ class Comparer:
         self._open: Callable[[Case], dict[str, Values]] = lru_cache(32)(
             lambda case: OpenInputs(case.prepared(), own.leaves_open).elements
         )
+        self._choices: Callable[[Case], Mapping[str, Values]] = lru_cache(256)(
+            lambda case: rerun.verdict(case).case.inputs.choices
+        )
 
     def faulty_outputs(self, fault: Fault, case: Case, name: str) -> dict[str, Values]:
         """Unjudged, and so cheap. Empty if the fault cannot run this case."""
         try:
-            return self._with_same_mask(fault, case).outputs(case.prepared().inputs, name)
+            fault = self._with_same_choices(self._with_same_mask(fault, case), case)
+            return fault.outputs(case.prepared().inputs, name)
         except Exception:  # A fitted option may have a value that the reference cannot take.
             return {}
 
@@ -68,6 +73,19 @@ class Comparer:
         if kept is None or fault.changes_mask:
             return fault
         return replace(fault, xp={"kept": lambda xp, x, *_: kept.reshape(x.shape), **fault.xp})
+
+    def _with_same_choices(self, fault: Fault, case: Case) -> Fault:
+        """The fault takes the kernel's answer wherever it allows that, as an order of experts."""
+        if case.prepared().checks.choices is None or case.is_huge:
+            return fault
+        own = self._choices(case)
+
+        def chosen(xp: Any, name: str, right: Values, allows: Any = None) -> Values:
+            if allows is None or name not in own:
+                return right
+            return np.where(allows(own[name]), own[name], right)
+
+        return replace(fault, xp={"chosen": chosen, **fault.xp})
 
     def clearly_wrong(self, fault: Fault, case: Case) -> set[str]:
         """The outputs that any kernel with this fault would fail."""
