@@ -30,7 +30,13 @@ def _gain(xp: Namespace, weight: Array, offset: float) -> Array:
 def gradient(
     xp: Namespace, dy: Array, x: Array, weight: Array | None, *, eps: float, offset: float
 ) -> dict[str, Array]:
-    spread = deviation(xp, x, eps)
+    return gradient_at(xp, dy, x, deviation(xp, x, eps), weight, offset)
+
+
+def gradient_at(
+    xp: Namespace, dy: Array, x: Array, spread: Array, weight: Array | None, offset: float
+) -> dict[str, Array]:
+    """`spread` is what the forward pass divided by."""
     normal = xp.stored(x / spread)
     dnormal = dy if weight is None else xp.stored(dy * _gain(xp, weight, offset))
     gradients = {"x": (dnormal - normal * mean(xp, dnormal * normal)) / spread}

@@ -14,18 +14,23 @@ def swiglu(xp: Namespace, gate: Array, up: Array) -> Array:
 
     Left open: an infinity; a product of the inputs and the cotangent that overflows.
     """
-    return xp.stored(gate * _sigmoid(xp, gate)) * up
+    return xp.stored(gate * sigmoid(xp, gate)) * up
 
 
-def _sigmoid(xp: Namespace, x: Array) -> Array:
+def sigmoid(xp: Namespace, x: Array) -> Array:
     small = xp.exp(xp.where(x < 0, x, -x))
     return xp.where(x < 0, small, 1.0) / (1 + small)
 
 
+def silu_slope(x: Array, share: Array) -> Array:
+    """`share` is the sigmoid of `x`."""
+    return share * (1 + x * (1 - share))
+
+
 def gradient(xp: Namespace, dy: Array, gate: Array, up: Array) -> dict[str, Array]:
-    sigmoid = _sigmoid(xp, gate)
-    slope = sigmoid * (1 + gate * (1 - sigmoid))
-    return {"gate": xp.stored(dy * up) * slope, "up": dy * xp.stored(gate * sigmoid)}
+    share = sigmoid(xp, gate)
+    slope = silu_slope(gate, share)
+    return {"gate": xp.stored(dy * up) * slope, "up": dy * xp.stored(gate * share)}
 
 
 def validate(call: Call) -> None:

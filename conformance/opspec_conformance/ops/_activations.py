@@ -1,4 +1,4 @@
-"""What the cases of `gelu` and `swiglu` share."""
+"""What the cases of `gelu`, `swiglu` and `glu` share."""
 
 import math
 from collections.abc import Callable

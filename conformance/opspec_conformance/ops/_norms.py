@@ -1,8 +1,9 @@
-"""What the cases and faults of `layer_norm` and `rms_norm` share."""
+"""What the cases and faults of the norms share."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,63 @@ EDGE_VALUES = ("offset", "far", "small", "large", "zeros", "constant", "sparse",
 VECTOR = option(None, "normal", "float32", alone=("zeros", "sparse"))
 
 
+def valid(c: Choice) -> bool:
+    width = c.get("group_size") or c["width"]
+    has_spread = c["values"] in ("normal", "positive", "small") and width > 2
+    has_spread &= c["rank"] > 1 or c["layout"] != "broadcast"
+    fits = c.get("offset", 0) == 0 or c["weight"] is not None
+    return _rows.valid(c) and fits and (c["eps"] > 1e-7 or has_spread)
+
+
+def fused_cases(
+    options: dict[str, Factor],
+    build: Callable[[Choice, Draw], Arguments],
+    second: str,
+    edges: Sequence[Choice],
+    large: Sequence[Choice],
+    faults: Sequence[Fault],
+    allows: Callable[[Choice], bool] = lambda c: True,
+) -> Cases:
+    """For an RMS norm that is fused with a step on the array `second`, which is like `x`."""
+    weighted = {"weight": "normal"}
+    patterns = ("small", "large", "zeros", "sparse", "outlier", "nan")
+    return Cases(
+        {
+            **_rows.FEWER,
+            "values": option("normal", "positive", alone=patterns),
+            "weight": option(None, "normal", "float32"),
+            **options,
+            "eps": option(1e-6, 1e-3, alone=(0.0, 1e-5, 0.25)),
+        },
+        build,
+        cost=_rows.cost,
+        valid=lambda c: valid(c) and allows(c),
+        edges=[
+            *_rows.EDGES,
+            *(weighted | {"values": values} for values in patterns),
+            weighted | {"rows": 0},
+            {"rows": 2, "width": 2049, "values": "positive"},
+            {"values": "small", "eps": 1e-3},
+            {"values": "small", "width": 18},
+            *edges,
+        ],
+        large=[
+            weighted | {"rows": 4099, "width": 5, "values": "positive", "upstream": "ones"},
+            *(weighted | choice for choice in large),
+        ],
+        full=_rows.FULL,
+        shrinkable=("rows",),
+        open_axes=dict.fromkeys(["x", second], slice(-1)),
+        faults=faults,
+    )
+
+
 def cases(
     contract: Contract,
     options: dict[str, Factor],
     build: Callable[[Choice, Draw], Arguments],
     **rest: Any,
 ) -> Cases:
-    def valid(c: Choice) -> bool:
-        has_spread = c["values"] in ("normal", "positive", "small") and c["width"] > 2
-        has_spread &= c["rank"] > 1 or c["layout"] != "broadcast"
-        fits = c.get("offset", 0) == 0 or c["weight"] is not None
-        return _rows.valid(c) and fits and (c["eps"] > 1e-7 or has_spread)
-
     weighted = dict.fromkeys(contract.differentiable[1:], "normal")
     return Cases(
         {
@@ -146,6 +192,12 @@ def _overflowing(xp: Any, x: Values) -> Values:
 
 def shared_faults(contract: Contract) -> Iterator[Fault]:
     yield from faults.general_faults(contract, list(contract.defaults))
+    yield from deviation_faults(contract)
+    yield padding_counted(partial(_padded, contract))
+    yield projection_lost(_without_projection(contract))
+
+
+def deviation_faults(contract: Contract) -> Iterator[Fault]:
     yield from faults.REDUCTION_FAULTS
     yield faults.dropped_in_backward(contract, "eps")
     overflows = Fault(
@@ -168,15 +220,36 @@ def shared_faults(contract: Contract) -> Iterator[Fault]:
         "`eps` is added outside the square root. It belongs inside.",
         forward=_eps_as(contract, lambda variance, eps: np.sqrt(variance) + eps),
     )
-    yield faults.for_each_block(
+
+
+def padding_counted(forward: Callable[[int], Any]) -> Fault:
+    """`forward(block)` is a forward pass that pads to a multiple of `block`."""
+    return faults.for_each_block(
         lambda block: Fault(
             "block-tail-wrong:padding",
             "The last block's padding lanes count in a mean. Mask them, and divide by the width.",
-            forward=_padded(contract, block),
+            forward=forward(block),
         )
     )
-    yield Fault(
+
+
+def with_padded_mean(contract: Contract, block: int) -> Any:
+    """For an RMS norm, whose only sum is that of the squares."""
+
+    def forward(xp: Any, **arguments: Any) -> Any:
+        def total(x: Values, **how: Any) -> Values:
+            width = max(x.shape[-1], 1)
+            return np.sum(x, **how) * (width / (width + -width % block))
+
+        xp.sum = total
+        return contract.reference(xp, **arguments)
+
+    return forward
+
+
+def projection_lost(gradient: Any) -> Fault:
+    return Fault(
         "backward-term-wrong:projection",
         "The gradient of `x` lacks the term normal * mean(dy * weight * normal).",
-        gradient=_without_projection(contract),
+        gradient=gradient,
     )

@@ -15,6 +15,17 @@ FACTORS: dict[str, Factor] = {
 }
 ELEMENTWISE = FACTORS | {"rank": size(2, 0, 1, 3, 4, alone=(5,), longest=0)}
 
+# For a variant of another operator, whose own cases have the longest axes.
+FEWER: dict[str, Factor] = {
+    "rank": size(2, 1, 3, longest=0),
+    "rows": size(5, 1, 2, 17, alone=(0, 64, 65), longest=2**10),
+    "width": size(
+        *(48, 1, 2, 3, 8, 18, 64, 96, 129, 300),
+        alone=(*around(32, 128, 512), 2880, 4096),
+        longest=2**14,
+    ),
+}
+
 EDGES: list[Choice] = [
     {"rows": 0},
     {"width": 1},
