@@ -107,7 +107,23 @@ def gelu(x, *, approximate=b"none"):
 
 
 def swiglu(gate, up, *, alpha=1.0):
-    return [reference("swiglu")(gate * alpha, up) / alpha]
+    y = reference("glu")(gate, up, alpha=alpha)
+    np.testing.assert_allclose(reference("swiglu")(gate * alpha, up) / alpha, y, rtol=1e-6)
+    return [y]
+
+
+def geglu(gate, up, *, approximate=b"none"):
+    activation = {b"none": "gelu", b"tanh": "gelu_tanh"}[approximate]
+    return [reference("glu")(gate, up, activation=activation)]
+
+
+def grouped_mat_mul(x, weight, indices, bias=None, *, transB=0):
+    """ONNX names each token's groups. opspec takes the rows sorted by group."""
+    order = np.argsort(indices, axis=None)
+    rows = x.repeat(indices.shape[1], axis=0)[order]
+    sizes = np.bincount(indices.ravel(), minlength=len(weight))
+    y = reference("grouped_linear")(rows, weight.mT if transB else weight, sizes, bias)
+    return [y[np.argsort(order)].reshape(*indices.shape, y.shape[1])]
 
 
 def quantize_linear(x, scale, zero_point=None, **attributes):
@@ -122,7 +138,9 @@ def quantize_linear(x, scale, zero_point=None, **attributes):
 # An operator's glue, how many cases onnx 1.24 has of it, and the outputs that no contract has.
 OPERATORS = {
     "Attention": (attention, 93, {"scores before the softmax": 12}),
+    "GeGLU": (geglu, 6, {}),
     "Gelu": (gelu, 4, {}),
+    "GroupedMatMul": (grouped_mat_mul, 18, {}),
     "LayerNormalization": (layer_normalization, 19, {"row statistics": 38}),
     "QuantizeLinear": (quantize_linear, 13, {"a format other than fp8": 11}),
     "RMSNormalization": (rms_normalization, 19, {}),

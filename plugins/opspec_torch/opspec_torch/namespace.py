@@ -1,6 +1,7 @@
 """PyTorch's Array-API namespace: that of `array_api_compat`, with a few functions that trace."""
 
 from types import ModuleType
+from typing import Any
 
 import array_api_compat.torch as compat
 import torch
@@ -13,6 +14,12 @@ def clip(x: Tensor, /, min: Bound = None, max: Bound = None) -> Tensor:
     if isinstance(min, Tensor) or isinstance(max, Tensor) or (min is None and max is None):
         return compat.clip(x, min, max)
     return x.clamp(min, max)  # `compat.clip` calls `math.isnan`, which a symbolic number fails.
+
+
+def cumulative_sum(x: Tensor, /, *, axis: int | None = None, **options: Any) -> Tensor:
+    if axis is None or options:  # Dynamo warns of each cached function that this one calls.
+        return compat.cumulative_sum(x, axis=axis, **options)
+    return x.cumsum(axis)
 
 
 def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
@@ -28,4 +35,5 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 
 
 NAMESPACE = ModuleType(compat.__name__)
-vars(NAMESPACE).update(vars(compat), clip=clip, take_along_axis=take_along_axis, unstack=unstack)
+_REPLACED = (clip, cumulative_sum, take_along_axis, unstack)
+vars(NAMESPACE).update(vars(compat), **{function.__name__: function for function in _REPLACED})

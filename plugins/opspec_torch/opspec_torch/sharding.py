@@ -17,6 +17,7 @@ _OPERATORS = (
     *("attention", "mha", "compositional_attention", "dropout", "block_scaled_linear"),
     *("causal_conv1d", "selective_scan", "gated_delta_rule"),
     *("paged_attention", "latent_attention"),
+    *("route", "grouped_linear"),
 )
 
 
