@@ -10,6 +10,7 @@ from opspec.ops.attention import Causal
 from opspec.ops.block_scaled_linear import OperandFormat
 from opspec.ops.compositional_attention import Scorer
 from opspec.ops.cross_entropy import Reduction
+from opspec.ops.glu import Activation
 from opspec.ops.quantize_blocks import BlockFormatName, ScaleRounding
 from opspec.ops.quantize_fp8 import Fp8Format
 
@@ -31,6 +32,17 @@ class _Adamw(Protocol):
         master_params: Sequence[Array] | None = None,
         skip: Array | None = None,
     ) -> Any: ...
+
+class _AddRmsNorm(Protocol):
+    def __call__(
+        self,
+        x: _Input,
+        residual: Array,
+        weight: Array | None = None,
+        *,
+        eps: float = 1e-06,
+        offset: float = 0.0,
+    ) -> tuple[_Input, _Input]: ...
 
 class _Attention(Protocol):
     @overload
@@ -152,6 +164,17 @@ class _CrossEntropy(Protocol):
 class _Dropout(Protocol):
     def __call__(self, x: _Input, *, rate: float, seed: int | Array | None = None) -> _Input: ...
 
+class _FilterLogits(Protocol):
+    def __call__(
+        self,
+        logits: _Input,
+        *,
+        temperature: float | Array = 1.0,
+        top_k: int | Array | None = None,
+        top_p: float | Array | None = None,
+        min_p: float | Array | None = None,
+    ) -> _Input: ...
+
 class _Fp8Linear(Protocol):
     def __call__(
         self,
@@ -179,8 +202,38 @@ class _GatedDeltaRule(Protocol):
         normalize: bool = False,
     ) -> tuple[_Input, _Input]: ...
 
+class _GatedRmsNorm(Protocol):
+    def __call__(
+        self,
+        x: _Input,
+        gate: Array,
+        weight: Array | None = None,
+        *,
+        eps: float = 1e-06,
+        group_size: int | None = None,
+        gate_first: bool = False,
+        activation: Literal["silu", "sigmoid"] = "silu",
+    ) -> _Input: ...
+
 class _Gelu(Protocol):
     def __call__(self, x: _Input, *, approximate: bool = False) -> _Input: ...
+
+class _Glu(Protocol):
+    def __call__(
+        self,
+        gate: _Input,
+        up: Array,
+        *,
+        activation: Activation = "silu",
+        alpha: float = 1.0,
+        limit: float | None = None,
+        up_offset: float = 0.0,
+    ) -> _Input: ...
+
+class _GroupedLinear(Protocol):
+    def __call__(
+        self, x: _Input, weight: Array, group_sizes: Array, bias: Array | None = None
+    ) -> _Input: ...
 
 class _LatentAttention(Protocol):
     @overload
@@ -420,6 +473,20 @@ class _Rotary(Protocol):
         self, x: _Input, cos: Array, sin: Array, *, interleaved: bool = False
     ) -> _Input: ...
 
+class _Route(Protocol):
+    def __call__(
+        self,
+        logits: _Input,
+        *,
+        k: int,
+        score: Literal["softmax", "sigmoid"] = "softmax",
+        bias: Array | None = None,
+        groups: int = 1,
+        keep_groups: int = 1,
+        normalize: bool = True,
+        scale: float = 1.0,
+    ) -> tuple[_Input, _Input]: ...
+
 class _SelectiveScan(Protocol):
     def __call__(
         self,
@@ -490,6 +557,10 @@ def get(
 ) -> _Adamw: ...
 @overload
 def get(
+    name: Literal["add_rms_norm"], *, backend: str | None = None, precision: Precision = "strict"
+) -> _AddRmsNorm: ...
+@overload
+def get(
     name: Literal["attention"], *, backend: str | None = None, precision: Precision = "strict"
 ) -> _Attention: ...
 @overload
@@ -520,6 +591,10 @@ def get(
 ) -> _Dropout: ...
 @overload
 def get(
+    name: Literal["filter_logits"], *, backend: str | None = None, precision: Precision = "strict"
+) -> _FilterLogits: ...
+@overload
+def get(
     name: Literal["fp8_linear"], *, backend: str | None = None, precision: Precision = "strict"
 ) -> _Fp8Linear: ...
 @overload
@@ -531,8 +606,20 @@ def get(
 ) -> _GatedDeltaRule: ...
 @overload
 def get(
+    name: Literal["gated_rms_norm"], *, backend: str | None = None, precision: Precision = "strict"
+) -> _GatedRmsNorm: ...
+@overload
+def get(
     name: Literal["gelu"], *, backend: str | None = None, precision: Precision = "strict"
 ) -> _Gelu: ...
+@overload
+def get(
+    name: Literal["glu"], *, backend: str | None = None, precision: Precision = "strict"
+) -> _Glu: ...
+@overload
+def get(
+    name: Literal["grouped_linear"], *, backend: str | None = None, precision: Precision = "strict"
+) -> _GroupedLinear: ...
 @overload
 def get(
     name: Literal["latent_attention"],
@@ -590,6 +677,10 @@ def get(
 def get(
     name: Literal["rotary"], *, backend: str | None = None, precision: Precision = "strict"
 ) -> _Rotary: ...
+@overload
+def get(
+    name: Literal["route"], *, backend: str | None = None, precision: Precision = "strict"
+) -> _Route: ...
 @overload
 def get(
     name: Literal["selective_scan"], *, backend: str | None = None, precision: Precision = "strict"
