@@ -1,6 +1,6 @@
 """flash-linear-attention's kernels, which opspec does not depend on: install `fla-core`.
 
-    opspec conform benchmarks/oracles/recurrences.py --interpret --level quick
+    opspec conform benchmarks/oracles/recurrences.py:chunked --interpret --level quick
 
 Its Triton kernels were not written with the suite, so they test the allowances for chunks.
 """

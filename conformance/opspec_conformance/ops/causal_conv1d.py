@@ -15,8 +15,8 @@ from opspec_conformance._tolerances.formats import Values
 EDGE_VALUES = ("sparse", "large", "nan")
 FACTORS = {
     "batch": size(2, 1, 3, alone=(0, 70), longest=0),
-    "length": size(11, 1, 2, 3, 40, 130, alone=(0, *around(16, 64, 128)), longest=2**12),
-    "channels": size(10, 1, 4, 33, 64, alone=(0, 2, *around(128)), longest=2**10),
+    "length": size(11, 1, 2, 3, 40, 130, alone=(0, *around(16, 64, 128)), longest=2**10),
+    "channels": size(10, 1, 4, 33, 64, alone=(0, 2, *around(128)), longest=2**8),
     "taps": size(4, 2, 3, 1, alone=(5, 8, 17), longest=0),
     "values": option("normal", "positive", alone=EDGE_VALUES),
     "weight": option("plain", "transposed", "float32"),
@@ -34,6 +34,7 @@ EDGES: list[Choice] = [
 ]
 LARGE: list[Choice] = [
     {"length": 10, "taps": 3},
+    WHOLE | {"length": 4099, "channels": 4},
     {"length": 33, "channels": 33, "bias": "normal"},
     {"channels": 4, "bias": "normal"},
     {"channels": 3, "taps": 3, "state": "normal"},
