@@ -159,6 +159,9 @@ class _CrossEntropy(Protocol):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
     ) -> _Input: ...
 
 class _Dropout(Protocol):
@@ -306,6 +309,9 @@ class _LinearCrossEntropy(Protocol):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
     ) -> _Input: ...
 
 class _MergeAttention(Protocol):

@@ -179,29 +179,39 @@ class Norm:
 
 
 class CrossEntropy:
-    def log_p(self, xp, logits):
+    def steps(self, xp, logits, logit_scale, softcap, z_loss):
+        """The log-probabilities, the z-loss, its factor in the gradient, and the logits' slope."""
+        logits, slope = logits * logit_scale, logit_scale
+        if softcap is not None:
+            logits, slope = (
+                softcap * np.tanh(logits / softcap),
+                slope / np.cosh(logits / softcap) ** 2,
+            )
         shift = xp.shift(logits, -1)
         shifted = logits - shift
         logarithm = np.log(np.exp(shifted).sum(-1, keepdims=True))
-        is_small = abs(shift) < 1e4
-        return np.where(is_small, logits - xp.single(shift + logarithm), shifted - logarithm)
+        lse = xp.single(shift + logarithm)
+        log_p = np.where(abs(shift) < 1e4, logits - lse, shifted - logarithm)
+        return log_p, z_loss * lse[..., 0] ** 2, 1 + 2 * z_loss * lse, slope
 
     def targets(self, logits, labels, smoothing):
         classes = logits.shape[-1]
         return (np.arange(classes) == labels[..., None]) * (1 - smoothing) + smoothing / classes
 
-    def reference(self, xp, logits, labels, ignore_index, label_smoothing, reduction):
+    def reference(self, xp, logits, labels, ignore_index, label_smoothing, reduction, **more):
         targets = self.targets(logits, labels, label_smoothing)
-        losses = -np.where(targets > 0, targets * self.log_p(xp, logits), 0).sum(-1)
+        log_p, penalties, _, _ = self.steps(xp, logits, **more)
+        losses = penalties - np.where(targets > 0, targets * log_p, 0).sum(-1)
         is_stray = (labels < 0) | (labels >= logits.shape[-1])
         losses = np.where(is_stray | np.isnan(logits).any(-1), np.nan, losses)
         losses = xp.stored(np.where(labels.astype(int) == ignore_index, 0, losses))
         return cross_entropy.reduce(xp, losses, labels, ignore_index, reduction)
 
-    def gradient(self, xp, dloss, logits, labels, ignore_index, label_smoothing, reduction):
+    def gradient(self, xp, dloss, logits, labels, ignore_index, label_smoothing, reduction, **more):
         drows = cross_entropy.row_cotangents(xp, dloss, labels, ignore_index, reduction)
-        excess = np.exp(self.log_p(xp, logits)) - self.targets(logits, labels, label_smoothing)
-        return {"logits": excess * drows[..., None]}
+        log_p, _, growth, slope = self.steps(xp, logits, **more)
+        excess = np.exp(log_p) * growth - self.targets(logits, labels, label_smoothing)
+        return {"logits": excess * slope * drows[..., None]}
 
 
 class AdamW:

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -8,6 +8,17 @@ from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
 from opspec.ops.softmax import lse_roundings
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
+
+LATER_OPTIONS = ("logit_scale", "softcap", "z_loss")
+
+
+class Formula(NamedTuple):
+    """The options that shape one row's loss."""
+
+    smoothing: float
+    logit_scale: float
+    softcap: float | None
+    z_loss: float
 
 
 def cross_entropy(
@@ -18,16 +29,24 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: Reduction = "mean",
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Array:
     """The negative log-likelihood of integer labels under a softmax.
 
-        log_p = logits - log(sum(exp(logits)))
+        z = logits * logit_scale
+        z = softcap * tanh(z / softcap)     if softcap is given
+        lse = log(sum(exp(z)))
+        log_p = z - lse
         loss = -(1 - label_smoothing) * log_p[label] - label_smoothing * mean(log_p)
+               + z_loss * lse**2
 
     `logits` is (..., classes) and `labels` is (...). A row whose label is `ignore_index` has zero
     loss and zero gradient. "none" returns each row's loss, "sum" their sum, and "mean" their sum
     over the number of rows that are not ignored; a mean over no labels is zero. A logit may be
-    -inf. A NaN in a row that counts makes its loss NaN.
+    -inf, which `softcap` turns into -softcap. A NaN in a row that counts makes its loss NaN.
+    `logit_scale` and `softcap` are positive, and `z_loss` is not negative.
 
     Any other label must be in [0, classes). One that is not raises `ValueError` in an eager call
     on the CPU, and elsewhere makes its row's loss NaN. A kernel may do either.
@@ -39,33 +58,49 @@ def cross_entropy(
     cotangent to the dtype of `logits`.
 
     Left open: a NaN in an ignored row; a logit of +inf; a row of nothing but -inf; -inf with
-    `label_smoothing`; the gradient when a label is out of range.
+    `label_smoothing`; the gradient when a label is out of range; a `z` or `lse**2` that overflows
+    float32.
     """
-    losses = row_losses(xp, logits, labels, ignore_index, label_smoothing)
+    formula = Formula(label_smoothing, logit_scale, softcap, z_loss)
+    losses = row_losses(xp, logits, labels, ignore_index, formula)
     return reduce(xp, losses, labels, ignore_index, reduction)
 
 
 def row_losses(
-    xp: Namespace, logits: Array, labels: Array, ignore_index: int, smoothing: float
+    xp: Namespace, logits: Array, labels: Array, ignore_index: int, formula: Formula
 ) -> Array:
-    classes = logits.shape[-1]
+    classes, smoothing = logits.shape[-1], formula.smoothing
     labels = xp.astype(labels, xp.int64)[..., None]
-    shifted, _, total = _normalised(xp, logits)
+    shift, shifted, _, total = _normalised(xp, adjusted(xp, logits, formula)[0])
     target = xp.take_along_axis(shifted, xp.clip(labels, 0, classes - 1), axis=-1)
     if smoothing > 0:
         average = xp.sum(shifted, axis=-1, keepdims=True) / classes
         target = target * (1 - smoothing) + average * smoothing
-    losses = xp.where((labels < 0) | (labels >= classes), math.nan, xp.log(total) - target)
+    log_total = xp.log(total)
+    losses = log_total - target
+    if formula.z_loss > 0:
+        losses = losses + xp.square(log_total + shift) * formula.z_loss
+    losses = xp.where((labels < 0) | (labels >= classes), math.nan, losses)
     return xp.stored(xp.where(labels == ignore_index, 0.0, losses)[..., 0])
 
 
-def _normalised(xp: Namespace, logits: Array) -> tuple[Array, Array, Array]:
-    """The shifted logits, their exponentials, and the sum of those."""
+def adjusted(xp: Namespace, logits: Array, formula: Formula) -> tuple[Array, Array | None]:
+    """The logits once they are scaled and capped, and the cap's tanh."""
+    if formula.logit_scale != 1:
+        logits = logits * formula.logit_scale
+    if formula.softcap is None:
+        return logits, None
+    capped = xp.tanh(logits / formula.softcap)
+    return capped * formula.softcap, capped
+
+
+def _normalised(xp: Namespace, logits: Array) -> tuple[Array, Array, Array, Array]:
+    """The shift, the shifted logits, their exponentials, and the sum of those."""
     shift = xp.shift(logits, -1)
     shifted = logits - shift
     powers = xp.exp(shifted)
     total = xp.slack(xp.sum(powers, axis=-1, keepdims=True), lse_roundings(xp, shift))
-    return shifted, powers, total
+    return shift, shifted, powers, total
 
 
 def reduce(xp: Namespace, losses: Array, labels: Array, ignore_index: int, reduction: str) -> Array:
@@ -93,13 +128,20 @@ def row_cotangents(
 
 
 def logit_gradient(
-    xp: Namespace, drows: Array, logits: Array, labels: Array, smoothing: float
+    xp: Namespace, drows: Array, logits: Array, labels: Array, formula: Formula
 ) -> Array:
-    classes = logits.shape[-1]
-    _, powers, total = _normalised(xp, logits)
-    excess = powers / total - smoothing / classes
+    classes, smoothing = logits.shape[-1], formula.smoothing
+    logits, capped = adjusted(xp, logits, formula)
+    shift, _, powers, total = _normalised(xp, logits)
+    shares = powers / total
+    if formula.z_loss > 0:
+        shares = shares * (1 + (xp.log(total) + shift) * (2 * formula.z_loss))
+    excess = shares - smoothing / classes
     is_label = xp.arange(classes, device=logits.device) == xp.astype(labels, xp.int64)[..., None]
-    return xp.where(is_label, excess - (1 - smoothing), excess) * drows[..., None]
+    dlogits = xp.where(is_label, excess - (1 - smoothing), excess) * drows[..., None]
+    if capped is not None:
+        dlogits = dlogits * (1 - xp.square(capped))
+    return dlogits if formula.logit_scale == 1 else dlogits * formula.logit_scale
 
 
 def gradient(
@@ -111,9 +153,13 @@ def gradient(
     ignore_index: int,
     label_smoothing: float,
     reduction: Reduction,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
 ) -> dict[str, Array]:
     drows = row_cotangents(xp, dloss, labels, ignore_index, reduction)
-    return {"logits": logit_gradient(xp, drows, logits, labels, label_smoothing)}
+    formula = Formula(label_smoothing, logit_scale, softcap, z_loss)
+    return {"logits": logit_gradient(xp, drows, logits, labels, formula)}
 
 
 def validate_labels(call: Call, source: str, classes: int) -> None:
@@ -132,6 +178,10 @@ def validate_labels(call: Call, source: str, classes: int) -> None:
     check.integer(call, "ignore_index", -(2**63), 2**63 - 1)
     check.number(call, "label_smoothing", 0, 1)
     check.word(call, "reduction", ("mean", "sum", "none"))
+    check.number(call, "logit_scale", 1e-30)
+    if call["softcap"] is not None:
+        check.number(call, "softcap", 1e-30)
+    check.number(call, "z_loss", 0)
 
 
 def validate(call: Call) -> None:
@@ -179,4 +229,5 @@ CONTRACT = Contract(
     differentiable=("logits",),
     value_rules={"labels": labels_in_range("logits")},
     under_autocast=under_autocast,
+    later_options=LATER_OPTIONS,
 )

@@ -4,7 +4,7 @@ from typing import Any
 from opspec._adapters.symbolic_sizes import is_unknown
 from opspec._contracts import Array, Call, Contract, Namespace, check
 from opspec.ops import cross_entropy, linear
-from opspec.ops.cross_entropy import Reduction
+from opspec.ops.cross_entropy import Formula, Reduction
 
 _TYPICAL_LENGTH = 256
 
@@ -19,6 +19,9 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: Reduction = "mean",
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Array:
     """A linear map and its cross entropy, without holding all the logits at once.
 
@@ -32,10 +35,10 @@ def linear_cross_entropy(
     logits and their gradient.
     """
     rows, targets = _flattened(xp, x, labels)
-    losses = []
+    formula, losses = Formula(label_smoothing, logit_scale, softcap, z_loss), []
     for part in _chunks(rows, weight):
         logits, chunk = _logits(xp, rows[part, :], weight, bias), targets[part]
-        losses.append(cross_entropy.row_losses(xp, logits, chunk, ignore_index, label_smoothing))
+        losses.append(cross_entropy.row_losses(xp, logits, chunk, ignore_index, formula))
     losses = xp.reshape(xp.concat(losses, axis=0), xp.shape(labels))
     return cross_entropy.reduce(xp, losses, labels, ignore_index, reduction)
 
@@ -73,17 +76,18 @@ def gradient(
     ignore_index: int,
     label_smoothing: float,
     reduction: Reduction,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
 ) -> dict[str, Array]:
     rows, targets = _flattened(xp, x, labels)
     drows = cross_entropy.row_cotangents(xp, dloss, labels, ignore_index, reduction)
     drows = xp.reshape(drows, xp.shape(targets))
-    dx = []
+    formula, dx = Formula(label_smoothing, logit_scale, softcap, z_loss), []
     totals: dict[str, Array] = {}
     for part in _chunks(rows, weight):
         logits = _logits(xp, rows[part, :], weight, bias)
-        dlogits = cross_entropy.logit_gradient(
-            xp, drows[part], logits, targets[part], label_smoothing
-        )
+        dlogits = cross_entropy.logit_gradient(xp, drows[part], logits, targets[part], formula)
         found = linear.gradient(xp, xp.stored(dlogits), rows[part, :], weight, bias)
         dx.append(found.pop("x"))
         totals = {name: totals[name] + g if totals else g for name, g in found.items()}
@@ -119,4 +123,5 @@ CONTRACT = Contract(
     multiplies_matrices=True,
     value_rules={"labels": cross_entropy.labels_in_range("weight")},
     under_autocast=under_autocast,
+    later_options=cross_entropy.LATER_OPTIONS,
 )

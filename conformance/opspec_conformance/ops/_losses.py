@@ -7,7 +7,8 @@ import numpy as np
 
 from opspec import Contract
 from opspec._base.trees import Arguments
-from opspec.ops.cross_entropy import reduce
+from opspec.ops.cross_entropy import LATER_OPTIONS, Formula, adjusted, reduce
+from opspec.ops.linear import linear
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, option
 from opspec_conformance._test_kernels import faults
@@ -15,7 +16,7 @@ from opspec_conformance._test_kernels.kernel import Fault
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _scores
 
-OPTIONS = ("ignore_index", "label_smoothing", "reduction")
+OPTIONS = ("ignore_index", "label_smoothing", "reduction", *LATER_OPTIONS)
 
 
 FACTORS = {
@@ -29,6 +30,9 @@ FACTORS = {
     "ignore_index": option(-100, 0, -1, alone=(1, 255, -(2**40))),
     "label_smoothing": option(0.0, 0.2, alone=(1e-3, 1.0)),
     "reduction": option("mean", "sum", "none"),
+    "logit_scale": option(1.0, 0.3, alone=(4,)),
+    "softcap": option(None, 3.0, alone=(30.0,), blinding=[3.0]),
+    "z_loss": option(0.0, 0.05, alone=(1e-4,)),
 }
 
 EDGES: list[Choice] = [
@@ -38,6 +42,8 @@ EDGES: list[Choice] = [
     {"labels": "ignored", "ignore_index": 0},
     *({"labels": "ignored", "ignore_index": index} for index in (255, -(2**40))),
     {"labels": "ignored", "label_smoothing": 0.2},
+    {"logit_scale": 0.3, "softcap": 3.0},
+    {"labels": "ignored", "z_loss": 0.05},
     {"labels": "too_large", "reduction": "none"},
     {"classes": 1},
     {"rows": 8, "classes": 8},
@@ -54,6 +60,8 @@ def valid(c: Choice) -> bool:
         and c["classes"] > 0
         and (c["gradients"] == "off" or not is_special)
         and (c["values"] != "nan" or (c["labels"] == "random" and c["ignore_index"] < 0))
+        # Such logits have no digits left once they are scaled, and their squares may overflow.
+        and (c["values"] not in ("equal", "sunk") or (c["logit_scale"], c["z_loss"]) == (1, 0))
     )
 
 
@@ -132,13 +140,73 @@ def _ignoring_by_product(contract: Contract) -> Any:
     return forward
 
 
+def _capping_first(a: Arguments) -> Arguments:
+    return a if a["softcap"] is None else a | {"softcap": a["softcap"] * a["logit_scale"]}
+
+
+def _with_own_z_loss(contract: Contract, of_all_rows: bool, is_shifted: bool) -> Any:
+    def forward(xp: Any, z_loss: float, **a: Any) -> Values:
+        loss = contract.reference(xp, **a)
+        if z_loss == 0:
+            return loss
+        logits = a["logits"] if "logits" in a else linear(xp, a["x"], a["weight"], a["bias"])
+        logits, _ = adjusted(xp, logits, Formula(0, a["logit_scale"], a["softcap"], 0))
+        lse = np.logaddexp.reduce(logits - logits.max(-1, keepdims=True), -1)
+        penalties = z_loss * (lse if is_shifted else lse + logits.max(-1)) ** 2
+        counts = (a["labels"] != a["ignore_index"]) | of_all_rows
+        return loss + reduce(xp, penalties * counts, counts, 0, a["reduction"])
+
+    return forward
+
+
+def _faults_of_later_options(contract: Contract) -> Iterator[Fault]:
+    yield from (faults.dropped_in_backward(contract, name) for name in LATER_OPTIONS)
+    yield Fault(
+        "softcap-misplaced",
+        "The logits are capped and then scaled. Scale them first.",
+        arguments=_capping_first,
+    )
+    yield Fault(
+        "logit-scale-inverted",
+        "The logits are divided by `logit_scale`, as by Granite's `logits_scaling`. Multiply them.",
+        arguments=lambda a: a | {"logit_scale": 1 / a["logit_scale"]},
+        is_convention=True,
+    )
+    yield Fault(
+        "z-loss-over-all-rows",
+        "The z-loss counts ignored rows too, as Bamba's does. Leave them out of its sum and mean.",
+        forward=_with_own_z_loss(contract, of_all_rows=True, is_shifted=False),
+        is_convention=True,
+    )
+    yield Fault(
+        "z-loss-shifted",
+        "The z-loss squares the log-sum-exp of shifted logits. Add the maximum back first.",
+        forward=_with_own_z_loss(contract, of_all_rows=False, is_shifted=True),
+    )
+    yield Fault(
+        "backward-term-wrong:softcap",
+        "The gradient passes straight through the cap. Multiply it by 1 - tanh(z / softcap)**2.",
+        gradient=_without_slope(contract),
+    )
+
+
+def _without_slope(contract: Contract) -> Any:
+    def gradient(xp: Any, *args: Any, **kwargs: Any) -> Arguments:
+        assert contract.gradient is not None
+        xp.square = np.zeros_like  # The cap's slope has the only square.
+        return contract.gradient(xp, *args, **kwargs)
+
+    return gradient
+
+
 def _note_peak(xp: Any, x: Values, axis: int) -> Values:
     xp.notes["peak"] = xp.shift(x, axis)
     return xp.notes["peak"]
 
 
 def shared_faults(contract: Contract) -> Iterator[Fault]:
-    yield from faults.general_faults(contract, ["label_smoothing"])
+    yield from faults.general_faults(contract, ["label_smoothing", *LATER_OPTIONS])
+    yield from _faults_of_later_options(contract)
     yield from (*faults.REDUCTION_FAULTS, *_scores.SHIFT_FAULTS)
     yield from (fault for fault in _scores.FAULTS if fault.name == "masked-block-nan")
     yield faults.dropped_in_backward(contract, "label_smoothing")

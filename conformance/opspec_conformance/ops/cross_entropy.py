@@ -30,6 +30,7 @@ EDGES: list[Choice] = [
     {"values": "-inf", "labels": "ignored", "rows": 64},
     {"values": "mistaken", "reduction": "none"},
     {"values": "high", "label_smoothing": 0.2},
+    {"values": "-inf", "softcap": 3.0},
     {"rows": 8192, "classes": 2, "values": "mistaken"},
     {"rows": 3, "classes": 4099},
 ]
@@ -71,17 +72,27 @@ def from_logsumexp(
     ignore_index: int,
     label_smoothing: float,
     reduction: str,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
 ) -> Values:
     """As fused kernels do it, while the logits are small enough for that."""
     counted = labels != ignore_index
+    if softcap is None:
+        logits = logits * np.float32(logit_scale)
+    else:
+        logits = softcap * (1 - 2 / (np.exp(logits * np.float32(2 * logit_scale / softcap)) + 1))
     peak = logits.max(-1, keepdims=True)
-    logits = np.where(abs(peak) < 1e4, logits, logits - peak)
+    shift = np.where(abs(peak) < 1e4, 0, peak)
+    logits = logits - shift
     peak = logits.max(-1)
     lse = peak + np.log(np.exp(logits - peak[..., None]).sum(-1))
     losses = lse - np.take_along_axis(logits, np.where(counted, labels, 0)[..., None], -1)[..., 0]
     if label_smoothing:
         spread = (lse[..., None] - logits).mean(-1)
         losses = losses * (1 - label_smoothing) + spread * label_smoothing
+    if z_loss:
+        losses = losses + z_loss * (lse + shift[..., 0]) ** 2
     losses = np.where(counted, np.where(labels < 0, np.nan, losses), 0)
     if reduction == "none":
         return losses

@@ -54,6 +54,7 @@ LARGE: list[Choice] = [
         "label_smoothing": 0.2,
     },
     {"rows": 1100, "classes": 70, "labels": "ignored", "bias": "normal"},
+    {"rows": 130, "classes": 1025, "logit_scale": 0.3, "softcap": 3.0, "z_loss": 0.05},
 ]
 FULL: list[Choice] = [
     *_losses.FULL,

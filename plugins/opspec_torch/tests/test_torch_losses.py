@@ -7,6 +7,7 @@ from torch.nn import functional
 import opspec
 
 ROWS, WIDTH, CLASSES = 301, 8, 4200  # Two chunks, of unequal length.
+ADJUSTED = {"logit_scale": 0.7, "softcap": 4.0, "z_loss": 0.05}
 
 
 def inputs(transposed=False):
@@ -20,8 +21,13 @@ def fused(x, weight, bias, labels, **options):
     return opspec.get("linear_cross_entropy")(x, weight, labels, bias=bias, **options)
 
 
-def plain(x, weight, bias, labels, **options):
-    return functional.cross_entropy(x @ weight + bias, labels, **options)
+def plain(x, weight, bias, labels, logit_scale=1.0, softcap=None, z_loss=0.0, **options):
+    logits = (x @ weight + bias) * logit_scale
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    penalties = z_loss * logits.logsumexp(-1).square() * (labels >= 0)
+    if options["reduction"] != "none":
+        penalties = penalties.sum() / ((labels >= 0).sum() if options["reduction"] == "mean" else 1)
+    return functional.cross_entropy(logits, labels, **options) + penalties
 
 
 @pytest.mark.parametrize(
@@ -34,9 +40,11 @@ def plain(x, weight, bias, labels, **options):
         ("none", False, True),
     ],
 )
-def test_loss_and_gradients(reduction, transposed, compiles, near):
+@pytest.mark.parametrize("more", [{}, ADJUSTED], ids=["plain", "adjusted"])
+def test_loss_and_gradients(reduction, transposed, compiles, more, near):
     torch.compiler.reset()
     (leaves, labels), options = inputs(transposed), {"reduction": reduction, "label_smoothing": 0.1}
+    options |= more
     function = torch.compile(fused, fullgraph=True, backend="aot_eager") if compiles else fused
     got, expected = function(*leaves, labels, **options), plain(*leaves, labels, **options)
     near(got, expected)
@@ -65,8 +73,17 @@ def test_second_derivatives_with_a_frozen_weight(reduction, near):
     near(second(fused), second(plain), 1e-4)
 
 
-def test_a_scalar_loss_takes_three_products_a_chunk():
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_adjusted_logits_are_not_kept(reduction):
+    (leaves, labels), saved = inputs(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        fused(*leaves, labels, reduction=reduction, **ADJUSTED)
+    assert max(tensor.numel() for tensor in saved) == WIDTH * CLASSES
+
+
+@pytest.mark.parametrize("options", [{}, ADJUSTED], ids=["plain", "adjusted"])
+def test_a_scalar_loss_takes_three_products_a_chunk(options):
     leaves, labels = inputs()
     with torch.profiler.profile() as profile:
-        fused(*leaves, labels).backward()
+        fused(*leaves, labels, **options).backward()
     assert sum(event.name in ("aten::mm", "aten::addmm_") for event in profile.events()) == 3 * 2

@@ -22,13 +22,17 @@ def run(*command, **variables):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_kernels_conform_and_decline_nothing(tmp_path, dtype):
+def test_the_kernels_conform_and_decline_only_the_later_options(tmp_path, dtype):
     report = tmp_path / "report.json"
     options = ("--level", "quick", "--dtype", dtype, "--jobs", "1", "--json", report)
     run(OPSPEC, "conform", "triton", *options, TRITON_INTERPRET="1")
     results = json.loads(report.read_text())["results"]
     assert {result["op"] for result in results} == OPERATORS
-    assert {result["status"] for result in results} == {"passed"}
+    for result in results:
+        is_later = any(
+            f"{name}=" in result["case"] for name in ("logit_scale", "softcap", "z_loss")
+        )
+        assert result["status"] == ("declined" if is_later else "passed"), result["case"]
 
 
 @pytest.mark.extended

@@ -30,9 +30,13 @@ def linear_cross_entropy(
     ignore_index: int,
     label_smoothing: float,
     reduction: str,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
 ) -> Tensor:
     parameters = (weight,) if bias is None else (weight, bias)
     options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+    options |= {"logit_scale": logit_scale, "softcap": softcap, "z_loss": z_loss}
     is_plain = modes.is_plain(x) and modes.is_plain(weight)  # The chunks go in plain buffers.
     if _cannot_chunk() or not is_plain or labels.numel() * weight.shape[1] <= _FEW_LOGITS:
         return _unfused(labels, x, *parameters, **options, reduction=reduction)
@@ -125,6 +129,9 @@ def _run_chunks(
     layout: str,
     ignore_index: int,
     label_smoothing: float,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
 ) -> tuple[Tensor, ...]:
     """Return the tensors that `_results` describes."""
     x, weight, *bias = inputs
@@ -138,6 +145,7 @@ def _run_chunks(
     length = -(-rows // chunks)
     buffer = x.new_empty((length, classes), dtype=wide)
     narrow = buffer if operand == wide else x.new_empty((length, classes))
+    tanh_buffer = buffer if softcap is None else torch.empty_like(buffer)
 
     for begin in range(0, rows, length):
         part, size = slice(begin, begin + length), min(length, rows - begin)
@@ -145,15 +153,24 @@ def _run_chunks(
         logits.copy_(torch.mm(as_dtype(x[part], operand), weight, out=operands))
         if bias:
             logits += bias[0]
+        if logit_scale != 1:
+            logits *= logit_scale
+        if softcap is not None:
+            capped = torch.div(logits, softcap, out=tanh_buffer[:size]).tanh_()
+            torch.mul(capped, softcap, out=logits)
+        peak = logits.amax(-1) if z_loss > 0 else None
         log_p = torch.log_softmax(logits, -1, out=logits)
-        losses[part] = row_losses(log_p, labels[part], ignore_index, label_smoothing)
+        lse = None if peak is None else peak - log_p.amax(-1)
+        penalties = None if lse is None else lse.square() * z_loss
+        losses[part] = row_losses(log_p, labels[part], ignore_index, label_smoothing, penalties)
         if drows is None:
             continue
+        growth = None if lse is None else 1 + 2 * z_loss * lse[:, None]
+        dlogits = _dlogits_(log_p, labels[part], label_smoothing, growth)
+        if softcap is not None:
+            dlogits *= capped.square_().neg_().add_(1)
         # The rows' cotangents multiply the smaller operand or result of each product.
-        dlogits, dlosses = (
-            _dlogits_(log_p, labels[part], label_smoothing),
-            drows[part, None].to(wide),
-        )
+        dlosses = drows[part, None].to(wide) * logit_scale
         if "x" in needs:
             torch.mul(operands.copy_(dlogits) @ weight.t(), dlosses, out=found["x"][part])
         if "weight" in needs:
@@ -169,9 +186,11 @@ def _max_chunk_rows(width: int, classes: int) -> int:
     return max(width // 2, 128, 2**20 // classes)
 
 
-def _dlogits_(log_p: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    """Overwrite `log_p` with the probabilities less their targets."""
+def _dlogits_(log_p: Tensor, labels: Tensor, smoothing: float, growth: Tensor | None) -> Tensor:
+    """Overwrite `log_p` with the probabilities, times the z-loss's `growth`, less their targets."""
     classes, dlogits = log_p.shape[1], log_p.exp_()
+    if growth is not None:
+        dlogits *= growth
     if smoothing > 0:
         dlogits -= smoothing / classes
     places = labels.clamp(0, classes - 1)[:, None]
