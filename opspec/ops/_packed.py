@@ -1,5 +1,6 @@
 """What the operators on block-quantised arrays share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from opspec._contracts import Array, Namespace
 
 E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 """The value of each code."""
+E8M0 = (*(2.0 ** (byte - 127) for byte in range(255)), math.nan)
 
 
 def holder(format: Format) -> str:
@@ -26,6 +28,11 @@ def count(sizes: Sequence[Any]) -> Any:
 def block_count(length: Any, block: int) -> Any:
     """The last block may be short."""
     return (length + block - 1) // block
+
+
+def looked_up(xp: Namespace, table: Sequence[float], codes: Array, dtype: Any) -> Array:
+    values, shape = xp.asarray(table, dtype=dtype, device=codes.device), xp.shape(codes)
+    return xp.reshape(xp.take(values, xp.reshape(codes, (count(shape),)), axis=0), shape)
 
 
 def unpacked(xp: Namespace, pairs: Array, axis: int) -> Array:

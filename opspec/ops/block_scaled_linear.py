@@ -1,5 +1,3 @@
-import math
-from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from opspec._base.formats import BLOCK_FORMATS, FLOAT_DTYPES, FORMATS, BlockFormat
@@ -11,7 +9,6 @@ OperandFormat: TypeAlias = Literal["mxfp8_e4m3", "mxfp8_e5m2", "mxfp4", "nvfp4",
 OPERAND_FORMATS = BLOCK_FORMATS | {
     "block_fp8": BlockFormat(FORMATS["float8_e4m3fn"], 128, FORMATS["float32"])
 }
-_E8M0 = (*(2.0 ** (byte - 127) for byte in range(255)), math.nan)
 
 
 def block_scaled_linear(
@@ -71,18 +68,13 @@ def _decoded(
     """A matrix whose blocks run along `axis`."""
     element, block, _ = OPERAND_FORMATS[format]
     if element.width == 4:
-        codes = _looked_up(xp, _packed.E2M1, _packed.unpacked(xp, codes, axis), wide)
+        codes = _packed.looked_up(xp, _packed.E2M1, _packed.unpacked(xp, codes, axis), wide)
     if scales.dtype == xp.uint8:
-        scales = _looked_up(xp, _E8M0, xp.astype(scales, xp.int32), wide)
+        scales = _packed.looked_up(xp, _packed.E8M0, xp.astype(scales, xp.int32), wide)
     if format == "block_fp8" and axis == 0:
         scales = _packed.spread(xp, scales, block, codes, axis=1)
     values = codes * _packed.spread(xp, scales, block, codes, axis)
     return values if format == "block_fp8" else xp.exact(values)
-
-
-def _looked_up(xp: Namespace, table: Sequence[float], codes: Array, dtype: Any) -> Array:
-    values, shape = xp.asarray(table, dtype=dtype, device=codes.device), xp.shape(codes)
-    return xp.reshape(xp.take(values, xp.reshape(codes, (_packed.count(shape),)), axis=0), shape)
 
 
 def _validate_operand(call: Call, name: str, axes: str, axis: int) -> Any:

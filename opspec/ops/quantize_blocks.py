@@ -1,5 +1,4 @@
 import math
-from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from opspec._base.formats import BLOCK_FORMATS, FORMATS, Format
@@ -71,7 +70,7 @@ def quantize_blocks(
         scales = _e4m3_scales(xp, amax, tensor_scale)
         scaled, is_open = sizes / tensor_scale / scales, is_open | (scales == 0)
     else:
-        scales, inverse = _e8m0_scales(xp, amax, _overflow_test(element, rounding))
+        scales, inverse = _e8m0_scales(xp, amax, element, rounding)
         scaled = xp.exact((sizes if element.width == 4 else blocks) * inverse)
 
     def may_differ(is_zero: Array) -> Array:
@@ -88,31 +87,35 @@ def quantize_blocks(
     return codes, xp.reshape(scales, (*leading, width // block))
 
 
-def _overflow_test(element: Format, rounding: str) -> Callable[[Array], Array]:
-    """Each rule takes the least scale under which a block's largest element passes a test."""
+def _limit(element: Format, rounding: str) -> float:
+    """Each rule takes the least scale under which a block keeps within a limit."""
     top = 2.0 ** (math.frexp(element.largest)[1] - 1)
-    if rounding in ("up", "ceil"):
-        return lambda scaled: scaled > (element.largest if rounding == "up" else top)
-    return lambda scaled: scaled >= top * (2 if rounding == "down" else 2 - element.roundoff)
+    limits = {"up": element.largest, "ceil": top, "down": 2 * top}
+    return limits.get(rounding, (2 - element.roundoff) * top)
 
 
-def _e8m0_scales(
-    xp: Namespace, amax: Array, overflows: Callable[[Array], Array]
-) -> tuple[Array, Array]:
-    """The scales' bytes and their reciprocals, by bisection: no logarithm is exact everywhere."""
-    grows = overflows(xp.exact(amax * 2.0))
-    scales = 127 * xp.astype(grows, xp.int32)
-    inverse = xp.where(grows, 1.0, xp.full_like(amax, 2.0**127))
-    for step in (64, 32, 16, 8, 4, 2, 1):
-        just_short = xp.exact(inverse * 2.0 ** (1 - step))
-        grows = overflows(xp.exact(amax * just_short))
-        scales = scales + step * xp.astype(grows, xp.int32)
-        inverse = xp.where(grows, xp.exact(just_short * 0.5), inverse)
+def _e8m0_scales(xp: Namespace, amax: Array, element: Format, rounding: str) -> tuple[Array, Array]:
+    """The scales' bytes and their reciprocals.
+
+    No logarithm is exact everywhere. But the nearest integer to one is right or one too low, and
+    a product with a power of two tells which.
+    """
+
+    def inverse(scales: Array) -> Array:
+        return xp.exact(_packed.looked_up(xp, _packed.E8M0, 254 - scales, amax.dtype))
+
+    limit, is_finite = _limit(element, rounding), xp.isfinite(amax)
+    logs = xp.log(xp.where(is_finite, xp.clip(amax, _SMALLEST_NORMAL, None), 1.0))
+    guess = xp.exact(logs / math.log(2) + (127.5 - math.log2(limit)))
+    guess = xp.astype(xp.clip(guess, 0.0, 253.0), xp.int32)
+    peak = xp.exact(amax * inverse(guess))
+    is_short = peak > limit if rounding in ("up", "ceil") else peak >= limit
+    scales = guess + xp.astype(is_short, xp.int32)
 
     def allows(own: Array) -> Array:
         return xp.isinf(amax) | ((amax < _SMALLEST_NORMAL) & (own < 255))
 
-    return xp.chosen("scales", xp.where(xp.isfinite(amax), scales, 255), allows), inverse
+    return xp.chosen("scales", xp.where(is_finite, scales, 255), allows), inverse(scales)
 
 
 def _e4m3_scales(xp: Namespace, amax: Array, tensor_scale: float | Array) -> Array:

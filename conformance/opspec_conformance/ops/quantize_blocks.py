@@ -14,7 +14,6 @@ from opspec_conformance._cases.factors import Choice, option, size
 from opspec_conformance._judge.prepared_case import InputKind, Outputs
 from opspec_conformance._oracles.inputs import Inputs
 from opspec_conformance._test_kernels import faults
-from opspec_conformance._test_kernels.correct import ROUNDS_EVERY_STORE
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _packed, _scalars
@@ -340,7 +339,8 @@ INPUT_KINDS = [
     )
 ]
 CORRECT = [
-    ROUNDS_EVERY_STORE,
+    TestKernel("high-logarithm", xp={"log": lambda xp, x: xp.log(x) + 0.3}),
+    TestKernel("low-logarithm", xp={"log": lambda xp, x: xp.log(x) - 0.3}),
     TestKernel("from-fields", forward=from_fields),
     TestKernel(
         "flushing-search",

@@ -14,7 +14,8 @@ from opspec_torch.native import NATIVE
 from opspec_torch.private_api import tree_leaves, tree_map_only
 
 _OPERATORS = (
-    *("attention", "mha", "compositional_attention", "dropout", "block_scaled_linear"),
+    *("attention", "mha", "compositional_attention", "dropout"),
+    *("quantize_blocks", "block_scaled_linear"),
     *("causal_conv1d", "selective_scan", "gated_delta_rule"),
     *("paged_attention", "latent_attention"),
     *("route", "grouped_linear"),
