@@ -1,6 +1,7 @@
 from typing import Literal
 
 from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
+from opspec.ops.swiglu import sigmoid, silu_slope
 
 
 def causal_conv1d(
@@ -36,17 +37,6 @@ def causal_conv1d(
     last = padded[:, -history:] if history else padded[:, :0]
     # A view would keep the whole sequence alive.
     return y * sigmoid(xp, y) if activation else y, xp.astype(last, x.dtype, copy=True)
-
-
-def sigmoid(xp: Namespace, x: Array) -> Array:
-    is_negative = xp.exact(x) < 0  # Both branches are the same function.
-    small = xp.exp(xp.where(is_negative, x, -x))
-    return xp.where(is_negative, small, 1.0) / (1 + small)
-
-
-def silu_slope(xp: Namespace, x: Array) -> Array:
-    share = sigmoid(xp, x)
-    return share * (1 + x * (1 - share))
 
 
 def sum_of_steps(xp: Namespace, x: Array) -> Array:
@@ -100,7 +90,8 @@ def gradient(
     (dy, dlast), taps = cotangent, weight.shape[0]
     padded, blank = _padded(xp, x, weight, state), _blank(xp, x, weight)
     if activation:
-        dy = xp.stored(dy * silu_slope(xp, _filtered(xp, padded, weight, bias)))
+        y = _filtered(xp, padded, weight, bias)
+        dy = xp.stored(dy * silu_slope(y, sigmoid(xp, y)))
     dpadded = _weighted(xp, _windows(xp.concat([blank, dy, blank], axis=1), taps)[::-1], weight)
     if dlast is not None:
         dpadded = dpadded + xp.concat([xp.zeros_like(x), dlast], axis=1)

@@ -4,7 +4,8 @@ from opspec._adapters import symbolic_sizes as sizes
 from opspec._contracts import Array, ArrayInfo, Call, Contract, Namespace, check
 from opspec.ops import _recurrence
 from opspec.ops._recurrence import Chunks, chunked, for_each_group, for_each_head, joined, or_zeros
-from opspec.ops.causal_conv1d import sigmoid, silu_slope, sum_of_steps
+from opspec.ops.causal_conv1d import sum_of_steps
+from opspec.ops.swiglu import sigmoid, silu_slope
 
 
 def selective_scan(
@@ -160,8 +161,9 @@ def gradient(
     if gate is not None:
         y = scan.results()[0]
         y = y if d is None else xp.stored(y) + xp.stored(d[:, None] * x)
-        gradients["gate"] = xp.stored(dy * xp.stored(y)) * silu_slope(xp, gate)
-        dy = xp.stored(dy * xp.stored(gate * sigmoid(xp, gate)))
+        share = sigmoid(xp, gate)
+        gradients["gate"] = xp.stored(dy * xp.stored(y)) * silu_slope(gate, share)
+        dy = xp.stored(dy * xp.stored(gate * share))
     dc, db, dlog, du, gradients["state"] = scan.gradients(dy, dlast)
     gradients["b"], gradients["c"] = (for_each_group(xp, g, b.shape[2]) for g in (db, dc))
     gradients["a"] = xp.reshape(sum_of_steps(xp, dlog * step), xp.shape(a))

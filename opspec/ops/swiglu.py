@@ -18,8 +18,9 @@ def swiglu(xp: Namespace, gate: Array, up: Array) -> Array:
 
 
 def sigmoid(xp: Namespace, x: Array) -> Array:
-    small = xp.exp(xp.where(x < 0, x, -x))
-    return xp.where(x < 0, small, 1.0) / (1 + small)
+    is_negative = xp.exact(x) < 0  # Both branches are the same function.
+    small = xp.exp(xp.where(is_negative, x, -x))
+    return xp.where(is_negative, small, 1.0) / (1 + small)
 
 
 def silu_slope(x: Array, share: Array) -> Array:

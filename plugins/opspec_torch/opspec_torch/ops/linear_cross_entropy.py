@@ -171,8 +171,10 @@ def _run_chunks(
             dlogits *= capped.square_().neg_().add_(1)
         # The rows' cotangents multiply the smaller operand or result of each product.
         dlosses = drows[part, None].to(wide) * logit_scale
-        if "x" in needs:
-            torch.mul(operands.copy_(dlogits) @ weight.t(), dlosses, out=found["x"][part])
+        if "x" in needs and operand == wide:
+            torch.mul(dlogits @ weight.t(), dlosses, out=found["x"][part])
+        elif "x" in needs:  # A 16-bit product, scaled afterwards, would be rounded twice.
+            found["x"][part] = torch.mul(dlogits, dlosses, out=operands) @ weight.t()
         if "weight" in needs:
             dweight = found["weight"].t() if layout == "transposed" else found["weight"]
             dweight.addmm_((x[part] * dlosses).t(), dlogits)
