@@ -150,3 +150,32 @@ def replace_attention(config: Any, old: str, new: str) -> None:
     """Change one config and none inside it. `set_attn_implementation` refuses some models."""
     if config._attn_implementation == old:
         config._attn_implementation_internal = new
+
+
+def experts_of(config: Any) -> str | None:
+    return config._experts_implementation
+
+
+def set_experts(config: Any, name: str) -> None:
+    """Change one config and none inside it."""
+    config._experts_implementation_internal = name
+
+
+# The steps that transformers leaves to a layer of experts, whichever implementation runs it.
+GATE = "_apply_gate"
+
+
+def gate_of(experts: Any) -> Callable[..., Tensor]:
+    return experts._apply_gate
+
+
+def norm_after_experts(experts: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    return experts._apply_post_expert_norm
+
+
+def kernel_slots(module: nn.Module) -> dict[str, nn.Module]:
+    """The layer's own wrapper of each function that `kernelize` may replace, by the kernel's name.
+
+    `kernelize` itself would load from the Hub, and reset every layer that it has no kernel for.
+    """
+    return vars(module).get("_kernel_funcs", {})

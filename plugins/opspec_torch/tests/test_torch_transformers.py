@@ -413,6 +413,17 @@ def test_the_last_queries_see_their_past_when_a_model_drops_the_others():
         torch.testing.assert_close(got, stock(IDS).logits[:, -3:], rtol=0, atol=1e-4)
 
 
+CHANGES = {
+    "chain": lambda x: (3 * (x * 2 / 5).tanh()).float() / 2,
+    "in place, then scaled": lambda x: x.div_(3) * 2,
+    "capped twice": lambda x: x.tanh().tanh(),
+    "negated": lambda x: x * -1,
+    "learned scale": lambda x: x * torch.tensor(2.0, requires_grad=True),
+    "rounded": lambda x: torch.div(x, 2, rounding_mode="floor"),
+    "reciprocal": lambda x: 2 / x,
+}
+
+
 class OwnConfig(transformers.LlamaConfig):
     model_type = "own"
 
@@ -424,7 +435,7 @@ class OwnModel(transformers.LlamaForCausalLM):
         logits = self.lm_head(self.model(input_ids)[0])
         if use == "in place":
             logits /= 3
-        loss = self.loss_function(logits, labels, 97)
+        loss = self.loss_function(CHANGES[use](logits) if use in CHANGES else logits, labels, 97)
         return loss + logits.square().sum() if use == "further loss" else loss
 
 
@@ -464,14 +475,32 @@ def test_a_training_step_can_leave_out_its_logits(dtype, tolerance):
     assert ours(IDS).logits.shape == ours.eval()(IDS, labels=IDS).logits.shape == (2, 12, 97)
 
 
-def test_logits_that_the_model_caps_cannot_be_left_out():
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma2", **TINY)).train()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gemma2", {"final_logit_softcapping": 1.5}),
+        ("cohere", {"logit_scale": 0.3}),
+        ("granite", {"logits_scaling": 4}),
+    ],
+)
+def test_logits_that_the_model_caps_or_scales_are_left_out(kind, options, dtype):
+    model = tiny(kind, **options).to(dtype).train()
     patch(model, keep_logits=False)
-    with pytest.raises(NotImplementedError, match="keep_logits=True"):
-        model(IDS, labels=IDS)
+    assert model(IDS, labels=IDS).logits.shape == (2, 12, 0)
+    verdict = verify(model, {"input_ids": IDS, "labels": IDS})
+    assert verdict, str(verdict)
+    assert "loss without logits" in verdict.errors
 
 
-@pytest.mark.parametrize("use", ["in place", "further loss"])
+def test_any_chain_of_scales_around_a_cap_is_followed():
+    model = OwnModel(OwnConfig(**TINY))
+    expected = model(IDS, labels=IDS, use="chain")
+    patch(model, keep_logits=False)
+    torch.testing.assert_close(model(IDS, labels=IDS, use="chain"), expected)
+
+
+@pytest.mark.parametrize("use", ["in place", "further loss", *sorted(CHANGES.keys() - {"chain"})])
 def test_logits_that_have_another_use_cannot_be_left_out(use):
     model = OwnModel(OwnConfig(**TINY))
     patch(model, keep_logits=False)
@@ -492,7 +521,7 @@ def test_a_later_hook_on_the_head_gets_the_logits():
 
 @pytest.mark.extended
 def test_a_step_without_logits_compiles():
-    model = tiny("llama").train()
+    model = tiny("gemma2", final_logit_softcapping=1.5).train()
     expected = model(IDS, labels=IDS).loss
     patch(model, keep_logits=False)
     got = torch.compile(model, fullgraph=True, backend="aot_eager")(IDS, labels=IDS)
@@ -522,7 +551,9 @@ def test_a_window_of_w_sees_w_keys(length):
     assert weights[0, -1, 0].tolist() == pytest.approx([0] * 6 + [1 / 3] * 3)
 
 
-@pytest.mark.parametrize(("name", "value"), [("s_aux", torch.ones(1)), ("output_attentions", True)])
+@pytest.mark.parametrize(
+    ("name", "value"), [("indices", torch.ones(1)), ("output_attentions", True)]
+)
 def test_an_argument_that_is_not_implemented_raises(name, value):
     with pytest.raises(NotImplementedError, match=f"passes {name} to attention"):
         attention(torch.nn.Module(), *torch.ones(3, 1, 1, 2, 4), None, **{name: value})

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, modeling_utils
+from transformers import PreTrainedModel, modeling_utils
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 import opspec
 from opspec_torch import modes, private_api
+from opspec_torch.transformers.operands import beside
 
 _attention = opspec.get("attention")
 
@@ -25,13 +26,6 @@ _IGNORED = frozenset(
         *("max_length_q", "max_length_k", "deterministic"),
     }
 )
-
-
-def register() -> None:
-    """Let models be loaded with `attn_implementation="opspec"`."""
-    AttentionInterface.register("opspec", attention)
-    # Without a mask function, transformers would pass no mask, and padding would be ignored.
-    AttentionMaskInterface.register("opspec", mask)
 
 
 def mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
@@ -118,6 +112,7 @@ def attention(
     position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     for name, given in others.items():
@@ -128,9 +123,11 @@ def attention(
             )
     length, keys = query.shape[2], key.shape[2]
     options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": softcap or None}
-    biases = [] if position_bias is None else [_as_addend(query, position_bias)]
+    if s_aux is not None:
+        options["sinks"] = beside(query, s_aux)
+    biases = [] if position_bias is None else [beside(query, position_bias)]
     if attention_mask is not None:  # It holds causality, windows, padding and packing.
-        added = _as_addend(query, attention_mask[..., :keys])
+        added = beside(query, attention_mask[..., :keys])
         if added.requires_grad:  # Some models add a learned bias to it, and a mask has no gradient.
             biases.append(added)
         else:
@@ -168,11 +165,6 @@ def _without_mask(
     if window:  # Theirs counts the query's own position.
         options["window"] = (window - 1, window - 1)
     return options
-
-
-def _as_addend(query: Tensor, added: Tensor) -> Tensor:
-    fits = not added.is_floating_point() or added.dtype in (query.dtype, torch.float32)
-    return added if fits else added.float()
 
 
 def _segments(

@@ -13,16 +13,12 @@ from transformers import GenerationMixin
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import opspec
-from opspec_torch import modes, private_api
+from opspec_torch import private_api
 from opspec_torch.private_api import has_global_hooks, has_hooks
+from opspec_torch.transformers.logits import stand_in, take_formula
 
 _cross_entropy = opspec.get("cross_entropy")
 _linear_cross_entropy = opspec.get("linear_cross_entropy")
-
-_NEEDS_LOGITS = (
-    "The logits are changed or used outside the model's loss, so they cannot be left out. "
-    "Call unpatch(model), and patch it with keep_logits=True."
-)
 
 
 def replace(model: Any, keep_logits: bool) -> tuple[str | None, dict[str, str]]:
@@ -81,18 +77,7 @@ def _project(head: Any, hidden: Tensor) -> Tensor:
     if not getattr(head, "waits_for_loss", False):
         return type(head).forward(head, hidden)
     head.waits_for_loss = False
-    stand_in: Any = hidden.new_empty(*hidden.shape[:-1], 0)
-    if hidden.requires_grad and not modes.is_traced():
-        # A further loss on the logits would otherwise count for nothing.
-        stand_in = stand_in.requires_grad_().clone()
-        stand_in.register_hook(_refuse_gradient)
-    stand_in.factors = hidden, head
-    return stand_in
-
-
-def _refuse_gradient(cotangent: Tensor | None) -> None:
-    if cotangent is not None:
-        raise NotImplementedError(_NEEDS_LOGITS)
+    return stand_in(hidden, head)
 
 
 def causal_lm_loss(
@@ -112,9 +97,9 @@ def causal_lm_loss(
     options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction}
     if logits.shape[-1] > 0:
         loss = _cross_entropy(logits.float().reshape(-1, vocab_size), targets, **options)
-    elif (factors := getattr(logits, "factors", None)) is not None:
-        modes.require_unwritten(logits, _NEEDS_LOGITS)
-        (hidden, head), logits.factors = factors, None  # type: ignore[attr-defined]
+    else:
+        hidden, head, scale, softcap = take_formula(logits)
+        options |= {"logit_scale": scale, "softcap": softcap}
         # Row by row for 16-bit data, whose sum would be rounded to 16 bits.
         is_wide = hidden.itemsize > 2
         loss = _linear_cross_entropy(
@@ -127,8 +112,6 @@ def causal_lm_loss(
         if not is_wide:
             count = (targets != ignore_index).sum().clamp(min=1) if reduction == "mean" else 1
             loss = loss.float().sum() / count
-    else:
-        raise NotImplementedError(_NEEDS_LOGITS)
     if num_items_in_batch is None:
         return loss
     return loss / torch.as_tensor(num_items_in_batch).to(loss.device)

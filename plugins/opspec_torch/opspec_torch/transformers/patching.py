@@ -6,9 +6,9 @@ the same values and gradients as its replacement on a small input.
 A pickle of a patched model names the functions that replace `forward`, so never rename those.
 """
 
-import inspect
+import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,18 +17,13 @@ import torch
 from torch import Tensor, nn
 
 import opspec
-from opspec_torch.private_api import (
-    has_global_hooks,
-    has_hooks,
-    own_buffers,
-    own_modules,
-    own_parameters,
-)
-from opspec_torch.transformers import loss, probing, rotary
-from opspec_torch.transformers.probing import sample
+from opspec_torch.private_api import own_modules, own_parameters
+from opspec_torch.transformers import experts, loss, probing, rotary, routers, slots
+from opspec_torch.transformers.probing import CannotPatch, sample
 
 _OPERATORS = {
-    name: opspec.get(name) for name in ("rms_norm", "layer_norm", "gelu", "swiglu", "dropout")
+    name: opspec.get(name)
+    for name in ("rms_norm", "layer_norm", "gated_rms_norm", "gelu", "swiglu", "dropout")
 }
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 _RANKS = (1, 2, 3, 4, 5)
@@ -50,7 +45,7 @@ class Patch:
 
 
 def patch(model: nn.Module, *, keep_logits: bool = True) -> Patch:
-    """Run `model`'s norms, activations, dropout and loss on opspec, in place.
+    """Run `model`'s norms, activations, dropout, experts, recurrences and loss on opspec, in place.
 
     Its parameters and their names stay as they are, and no other model changes.
 
@@ -61,13 +56,13 @@ def patch(model: nn.Module, *, keep_logits: bool = True) -> Patch:
     check_model(model)
     replaced, skipped = {}, {}
     for name, module in model.named_modules():
-        if candidates := _candidates(module):
+        for part, replace in _replacements(module):
+            path = f"{name}.{part}".strip(".")
             try:
-                replaced[name], forward = _find_match(module, candidates)
-                module.forward = partial(_on_its_input, forward, module)
-                vars(module)["_runs_opspec"] = True
-            except _CannotPatch as reason:
-                skipped[name] = str(reason)
+                with probing.trial(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+                    replaced[path] = replace()
+            except CannotPatch as reason:
+                skipped[path] = str(reason)
         loss_op, left = loss.replace(module, keep_logits)
         if loss_op:
             replaced[f"{name}.loss_function".lstrip(".")] = loss_op
@@ -80,6 +75,8 @@ def unpatch(model: nn.Module) -> None:
     check_model(model)
     for module in model.modules():
         loss.restore(module)
+        experts.restore_gate(module)
+        slots.restore(module)
         if _is_patched(module):
             del module.forward
             vars(module).pop("_runs_opspec", None)
@@ -93,11 +90,33 @@ def check_model(model: object) -> None:
 
 
 def _is_patched(module: nn.Module) -> bool:
-    return getattr(vars(module).get("forward"), "func", None) in (_on_its_input, rotary._forward)
+    wrappers = _on_its_input, _on_its_inputs, rotary._forward
+    return getattr(vars(module).get("forward"), "func", None) in wrappers
 
 
-class _CannotPatch(Exception):
-    pass
+def _replacements(module: nn.Module) -> Iterator[tuple[str, Callable[[], str]]]:
+    """Each part's name within `module`, and a function that replaces it and names the operator."""
+    if routers.is_router(module):
+        yield "", partial(_replace_forward, module, routers.match)
+    elif experts.is_experts(module):
+        yield "", partial(_replace_forward, module, experts.match)
+        if _is_patched(module) and module.has_gate:  # Its own forward may not call the gate.
+            yield "gate", partial(experts.replace_gate, module)
+    elif candidates := _candidates(module):
+        yield "", partial(_replace_forward, module, partial(_find_match, candidates=candidates))
+    yield from slots.replacements(module)
+
+
+def _replace_forward(module: nn.Module, match: Callable[[Any], tuple[str, Forward]]) -> str:
+    if "forward" in vars(module):
+        raise CannotPatch.patched(by_opspec=_is_patched(module))
+    op, forward = match(module)
+    if len(names := probing.input_names(module)) == 1:
+        module.forward = partial(_on_its_input, forward, module)
+    else:
+        module.forward = partial(_on_its_inputs, forward, names, module)
+    vars(module)["_runs_opspec"] = True
+    return op
 
 
 def _candidates(module: nn.Module) -> list[tuple[str, Forward]]:
@@ -106,6 +125,9 @@ def _candidates(module: nn.Module) -> list[tuple[str, Forward]]:
     if type(module) is nn.Dropout and module.p > 0 and not module.inplace:
         return [("dropout", _dropout)]
     if "norm" in kind and not children and _is_a_vector(getattr(module, "weight", None)):
+        if probing.input_names(module)[1:] == ("gate",):
+            forms = itertools.product((False, True), ("silu", "sigmoid"))
+            return [("gated_rms_norm", partial(_gated_rms_norm, *form)) for form in forms]
         rms = [("rms_norm", partial(_rms_norm, offset=offset)) for offset in (0.0, 1.0)]
         return [*rms, ("layer_norm", _layer_norm)]
     if "gelu" in kind and not children:
@@ -117,31 +139,19 @@ def _candidates(module: nn.Module) -> list[tuple[str, Forward]]:
 
 def _find_match(module: nn.Module, candidates: list[tuple[str, Forward]]) -> tuple[str, Forward]:
     """The candidate that gives what `module` does. The trial leaves no trace on the model."""
-    if "forward" in vars(module):
-        raise _CannotPatch(
-            f"{'opspec' if _is_patched(module) else 'another library'} has patched it"
-        )
     if type(module) is nn.Dropout:
         return candidates[0]
-    if len(inspect.signature(module.forward).parameters) != 1:
-        raise _CannotPatch("it takes more than one input")
-    activation = getattr(module, "act_fn", None)
-    if isinstance(activation, nn.Module):
-        if has_hooks(activation) or own_parameters(activation) or own_buffers(activation):
-            raise _CannotPatch("its activation has hooks or state")
-        if own_modules(activation) or "forward" in vars(activation):
-            raise _CannotPatch("its activation is wrapped or patched")
+    probing.check_inputs(module, 2 if candidates[0][0] == "gated_rms_norm" else 1)
+    probing.check_activation(module)
     if any(True for _ in module.buffers(recurse=False)):
-        raise _CannotPatch("it has buffers")
-    with probing.trial(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        for op, forward in candidates:
-            agrees = partial(_agrees, module, _gated if op == "swiglu" else forward)
-            if agrees(3, training=True) and agrees(3, training=False):
-                # A norm may take an image's channels from its second axis.
-                ranks = tuple(rank for rank in _RANKS if rank == 3 or agrees(rank, training=True))
-                return op, forward if ranks == _RANKS else partial(_at_ranks, ranks, forward)
-    operators = " or ".join(dict.fromkeys(op for op, _ in candidates))
-    raise _CannotPatch(f"on a small input, it does not give what {operators} does")
+        raise CannotPatch("it has buffers")
+    for op, forward in candidates:
+        agrees = partial(_agrees, module, _gated if op == "swiglu" else forward)
+        if agrees(3, training=True) and agrees(3, training=False):
+            # A norm may take an image's channels from its second axis.
+            ranks = tuple(rank for rank in _RANKS if rank == 3 or agrees(rank, training=True))
+            return op, forward if ranks == _RANKS else partial(_at_ranks, ranks, forward)
+    raise CannotPatch.unlike(" or ".join(dict.fromkeys(op for op, _ in candidates)))
 
 
 def _agrees(module: nn.Module, forward: Forward, rank: int, *, training: bool) -> bool:
@@ -164,11 +174,9 @@ def _agrees(module: nn.Module, forward: Forward, rank: int, *, training: bool) -
     rows = sample(2, 8, width) * torch.logspace(-3, 4, 8)[:, None]
     x = rows[0, 3] if rank == 1 else rows[0] if rank == 2 else rows[(None,) * (rank - 3)]
     weights = [weight for weight in parameters.values() if weight is not None]
-    before = [probing.snapshot(part) for part in copies]
-    agrees = probing.agree(model.forward, partial(forward, model), x, weights)
-    if [probing.snapshot(part) for part in copies] != before:
-        raise _CannotPatch("it records something at each call")
-    return agrees
+    gates = [3 * sample(*x.shape, seed=2) for _ in probing.input_names(module)[1:]]
+    with probing.watching(*copies):
+        return probing.agree(model.forward, partial(forward, model), [x, *gates], weights)
 
 
 def _on_its_input(forward: Forward, module: nn.Module, *args: Any, **named: Any) -> Tensor:
@@ -180,8 +188,19 @@ def _on_its_input(forward: Forward, module: nn.Module, *args: Any, **named: Any)
     return type(module).forward(module, *args, **named)
 
 
-def _at_ranks(ranks: tuple[int, ...], forward: Forward, module: nn.Module, x: Tensor) -> Tensor:
-    return forward(module, x) if x.ndim in ranks else type(module).forward(module, x)
+def _on_its_inputs(
+    forward: Forward, names: tuple[str, ...], module: nn.Module, *args: Any, **named: Any
+) -> Tensor:
+    """Call `forward` on the module's inputs in their order, if the model passes them all."""
+    inputs = (*args, *[named.get(name) for name in names[len(args) :]])
+    are_dense = all(isinstance(x, Tensor) and not x.is_nested for x in inputs)
+    if are_dense and len(args) + len(named) == len(names) and getattr(module, "_runs_opspec", True):
+        return forward(module, *inputs)
+    return type(module).forward(module, *args, **named)
+
+
+def _at_ranks(ranks: tuple[int, ...], forward: Forward, module: nn.Module, *xs: Tensor) -> Tensor:
+    return forward(module, *xs) if xs[0].ndim in ranks else type(module).forward(module, *xs)
 
 
 def _is_a_vector(weight: Any) -> bool:
@@ -205,6 +224,17 @@ def _layer_norm(module: nn.Module, x: Tensor) -> Tensor:
     return _OPERATORS["layer_norm"](x, module.weight, bias, eps=_eps(module))
 
 
+def _gated_rms_norm(
+    gate_first: bool, activation: str, module: Any, x: Tensor, gate: Tensor
+) -> Tensor:
+    if not x.dtype == gate.dtype == module.weight.dtype or x.shape != gate.shape:
+        return type(module).forward(module, x, gate)
+    size = getattr(module, "group_size", len(module.weight) // getattr(module, "n_groups", 1))
+    options: dict[str, Any] = {"gate_first": gate_first, "activation": activation}
+    norm = _OPERATORS["gated_rms_norm"]
+    return norm(x, gate, module.weight, eps=_eps(module), group_size=size, **options)
+
+
 def _gelu(module: nn.Module, x: Tensor, *, approximate: bool) -> Tensor:
     return _OPERATORS["gelu"](x, approximate=approximate)
 
@@ -215,11 +245,9 @@ def _dropout(module: Any, x: Tensor) -> Tensor:
 
 def _swiglu(module: Any, x: Tensor, *, activation: nn.Module | None = None) -> Tensor:
     """A pickle of version 0.1.0 names no `activation`, so it runs the model's own."""
-    now: nn.Module = module.act_fn
-    # The activation may have been swapped, hooked or patched since `patch` checked it.
-    if now is not activation or has_hooks(now) or has_global_hooks() or "forward" in now.__dict__:
-        return type(module).forward(module, x)
-    return _gated(module, x)
+    if probing.still_has(module, activation):
+        return _gated(module, x)
+    return type(module).forward(module, x)
 
 
 def _gated(module: Any, x: Tensor) -> Tensor:

@@ -1,16 +1,71 @@
 """Tests whether two functions compute the same thing, without side effects on the model."""
 
 import copy
+import inspect
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from opspec_torch import private_api
+from opspec_torch.private_api import (
+    has_global_hooks,
+    has_hooks,
+    own_buffers,
+    own_modules,
+    own_parameters,
+)
+
+
+class CannotPatch(Exception):
+    """Why a part stays as it is."""
+
+    @classmethod
+    def unlike(cls, operators: str) -> Self:
+        return cls(f"on a small input, it does not give what {operators} does")
+
+    @classmethod
+    def patched(cls, *, by_opspec: bool) -> Self:
+        return cls(f"{'opspec' if by_opspec else 'another library'} has patched it")
+
+
+def input_names(module: nn.Module) -> tuple[str, ...]:
+    return tuple(inspect.signature(module.forward).parameters)
+
+
+def check_inputs(module: nn.Module, count: int) -> None:
+    if (found := len(input_names(module))) != count:
+        raise CannotPatch(f"it takes {found} inputs, and not {count}")
+
+
+def check_activation(module: nn.Module) -> None:
+    activation = getattr(module, "act_fn", None)
+    if isinstance(activation, nn.Module):
+        if has_hooks(activation) or own_parameters(activation) or own_buffers(activation):
+            raise CannotPatch("its activation has hooks or state")
+        if own_modules(activation) or "forward" in vars(activation):
+            raise CannotPatch("its activation is wrapped or patched")
+
+
+def still_has(module: nn.Module, activation: Any) -> bool:
+    """Whether the activation has not been swapped, hooked or patched since it was probed."""
+    now = getattr(module, "act_fn", None)
+    if now is not activation or not isinstance(now, nn.Module):
+        return now is activation
+    return not (has_hooks(now) or has_global_hooks() or "forward" in now.__dict__)
+
+
+def plain_tensors(module: nn.Module) -> set[str]:
+    """The names of the module's own parameters and buffers, which must all be ordinary floats."""
+    tensors = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
+    for name, x in tensors.items():
+        if type(x) not in (Tensor, nn.Parameter) or not x.is_floating_point() or x.itemsize < 2:
+            raise CannotPatch(f"its {name} is quantised, sharded or not of floats")
+    return set(tensors)
 
 
 def sample(*shape: int, seed: int = 0) -> Tensor:
@@ -38,19 +93,27 @@ def trial(devices: Iterable[torch.device] = ()) -> Iterator[None]:
 
 
 def agree(
-    theirs: Callable[..., Any], ours: Callable[..., Any], x: Tensor, weights: Sequence[Tensor]
+    theirs: Callable[..., Any],
+    ours: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    *,
+    has_gradients: bool = True,
 ) -> bool:
     """Whether values and gradients match, and no random number is drawn, as by any dropout."""
 
-    def step(function: Callable[..., Any]) -> tuple[Tensor, ...]:
-        leaf = x.clone().requires_grad_()
-        y = function(leaf.clone())
-        cotangent = sample(*y.shape, seed=1)
-        return y, *torch.autograd.grad(y, [leaf, *weights], cotangent, materialize_grads=True)
+    def step(function: Callable[..., Any]) -> tuple[Any, Sequence[Tensor]]:
+        leaves = [x.clone().requires_grad_(has_gradients) for x in inputs]
+        result = function(*(leaf.clone() for leaf in leaves))
+        if not has_gradients:
+            return result, ()
+        ends = [y for y in (result if isinstance(result, tuple) else [result]) if y.requires_grad]
+        mix = [sample(*y.shape, seed=seed) for seed, y in enumerate(ends, 1)]
+        return result, torch.autograd.grad(ends, [*leaves, *weights], mix, materialize_grads=True)
 
     state = torch.get_rng_state()
     try:
-        (got, *gradients), (expected, *expected_gradients) = step(ours), step(theirs)
+        (got, gradients), (expected, expected_gradients) = step(ours), step(theirs)
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
         for got, expected in zip(gradients, expected_gradients, strict=True):
             margin = 1e-4 * expected.abs().max().item()
@@ -71,7 +134,27 @@ def shallow_copy(module: nn.Module) -> Any:
     return made
 
 
-def snapshot(module: nn.Module) -> dict[str, Any]:
+def with_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> Any:
+    """A shallow copy, with these in place of its parameters and buffers of the same names."""
+    made = shallow_copy(module)
+    for name, x in tensors.items():
+        if own_parameters(made).get(name) is not None:
+            own_parameters(made)[name] = x.requires_grad_()
+        elif own_buffers(made).get(name) is not None:
+            own_buffers(made)[name] = x
+    return made
+
+
+@contextmanager
+def watching(*copies: nn.Module) -> Iterator[None]:
+    """Refuse a part if a call writes to its copy."""
+    before = [*map(_snapshot, copies)]
+    yield
+    if [*map(_snapshot, copies)] != before:
+        raise CannotPatch("it records something at each call")
+
+
+def _snapshot(module: nn.Module) -> dict[str, Any]:
     """A summary of `module`'s attributes, which changes if a call writes to any."""
 
     def mark(value: Any) -> Any:
@@ -81,4 +164,5 @@ def snapshot(module: nn.Module) -> dict[str, Any]:
             return [*map(id, value.values() if isinstance(value, dict) else value)]
         return value if isinstance(value, int | float) else id(value)
 
-    return {name: mark(value) for name, value in vars(module).items()}
+    held = vars(module) | own_parameters(module) | own_buffers(module)
+    return {name: mark(value) for name, value in held.items()}

@@ -174,6 +174,8 @@ def _make_stock(model: nn.Module, attention: str, dtypes: set[torch.dtype]) -> N
     for config in _configs(model):  # As in a stock load, each tower has `sdpa` only if it can.
         own = attention if declares_sdpa(config) else "eager"
         private_api.replace_attention(config, "opspec", own)
+        if private_api.experts_of(config) == "opspec":
+            private_api.set_experts(config, "eager")
 
 
 def _configs(model: nn.Module) -> Iterator[PreTrainedConfig]:
