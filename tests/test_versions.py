@@ -32,6 +32,7 @@ OPTIMISER_TESTS = sorted(map(str, ROOT.glob("plugins/*/tests/test_*_optim*.py"))
 OTHER_TESTS = [
     "conformance/tests/test_against_recording.py",
     "plugins/opspec_torch/tests/test_torch_transformers.py",
+    "plugins/opspec_torch/tests/test_torch_transformers_families.py",
     "tests/test_stored_formats.py::test_an_old_case_id_builds_the_same_call",
 ]
 

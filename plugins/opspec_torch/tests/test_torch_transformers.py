@@ -394,6 +394,15 @@ def test_a_sample_of_the_sweep_of_architectures(sweep, model_type):
     assert sweep["outcome"](model_type) == ("matches", "")
 
 
+def test_experts_with_a_norm_and_no_gate_can_be_loaded_on_opspec(sweep):
+    register()
+    model = sweep["build"](sweep["tiny"]("ergo")[0], "eager")
+    model.set_experts_implementation("opspec")
+    verdict = verify(model, {"input_ids": IDS})
+    assert verdict
+    assert verdict.errors["last_hidden_state"] > 0  # Another implementation rounds differently.
+
+
 @pytest.mark.parametrize("fault", ["future", "gradient", "slight"])
 def test_the_sweep_calls_a_fault_wrong(monkeypatch, sweep, fault):
     break_attention(monkeypatch, fault)

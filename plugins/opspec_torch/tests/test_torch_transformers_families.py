@@ -6,7 +6,10 @@ from collections import Counter
 
 import pytest
 import torch
+from kernels import use_kernel_forward_from_hub, use_kernelized_func
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1RMSNormGated
+from transformers.models.mamba2.modeling_mamba2 import causal_conv1d_fn
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts, MixtralTopKRouter
 
 from opspec_torch.private_api import kernel_slots
@@ -347,6 +350,40 @@ def test_a_slot_that_another_library_has_filled_stays():
     assert patch(model).skipped == {"backbone.layers.0.mixer.causal_conv1d_fn": reason}
     unpatch(model)
     assert slot.forward is theirs
+
+
+def convolving_layer(function):
+    @use_kernelized_func(function)
+    class Layer(torch.nn.Module):
+        def forward(self, *args, **named):
+            return function(*args, **named)
+
+    return Layer()
+
+
+def test_a_function_with_an_unknown_argument_stays():
+    @use_kernel_forward_from_hub("causal_conv1d_fn")
+    def scaled(hidden_states, weight, bias=None, activation=None, gain=1):
+        return gain * causal_conv1d_fn(hidden_states, weight, bias, activation)
+
+    assert "has arguments" in patch(convolving_layer(scaled)).skipped["causal_conv1d_fn"]
+
+
+def test_a_dilated_convolution_runs_the_stock_function(calls):
+    layer, x, weight = convolving_layer(causal_conv1d_fn), torch.randn(1, 3, 9), torch.randn(3, 4)
+    assert patch(layer).replaced == {"causal_conv1d_fn": "causal_conv1d"}
+    calls.clear()
+    assert torch.equal(layer(x, weight, dilation=2), causal_conv1d_fn(x, weight, dilation=2))
+    assert not calls
+
+
+@pytest.mark.parametrize("gates_last", [False, True])
+def test_a_gated_norm_keeps_its_groups_and_its_order(gates_last):
+    norm = FalconH1RMSNormGated(8, n_groups=2, norm_before_gate=gates_last)
+    x, gate = torch.randn(2, 3, 5, 8)
+    expected = norm(x, gate), norm(x)
+    assert patch(norm).replaced == {"": "gated_rms_norm"}
+    torch.testing.assert_close((norm(gate=gate, hidden_states=x), norm(x)), expected)
 
 
 def test_limits_on_the_step_and_another_activation_are_kept():

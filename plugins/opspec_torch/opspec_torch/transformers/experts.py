@@ -42,7 +42,7 @@ def experts(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     if module.has_post_expert_norm:
         rows = private_api.norm_after_experts(module)(rows, owners.clamp(max=count - 1))
     # A sum over each token's rows is repeatable and works in float32, unlike `index_add`.
-    by_token = rows.index_select(0, order.argsort()).unflatten(0, (tokens, k))
+    by_token = rows.index_select(0, order.argsort()).view(tokens, k, rows.shape[1])
     return (by_token * weights[..., None]).sum(1).to(x.dtype)
 
 
@@ -138,5 +138,5 @@ def _gate(
 
 
 def _gated(options: dict[str, Any], module: Any, x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, -1) if module.is_concatenated else x.unflatten(-1, (-1, 2)).unbind(-1)
+    gate, up = x.chunk(2, -1) if module.is_concatenated else (x[..., ::2], x[..., 1::2])
     return _glu(gate, up, **options) if options else _swiglu(gate, up)

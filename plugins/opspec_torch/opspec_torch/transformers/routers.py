@@ -56,10 +56,11 @@ def match(module: nn.Module) -> tuple[str, Callable[..., Any]]:
 def _forward(recipe: _Recipe, module: Any, x: Tensor) -> Any:
     if x.ndim not in recipe.ranks or _settings(module) != recipe.settings:
         return type(module).forward(module, x)
-    operands = [x.flatten(0, -2), module.weight, getattr(module, "bias", None)]
+    rows, weight, offset = x.flatten(0, -2), module.weight, getattr(module, "bias", None)
     if recipe.widens == "operands":
-        operands = [None if each is None else each.float() for each in operands]
-    logits = nn.functional.linear(*operands)
+        rows, weight = rows.float(), weight.float()
+        offset = None if offset is None else offset.float()
+    logits = nn.functional.linear(rows, weight, offset)
     if recipe.widens == "product":
         logits = logits.float()
     wide, bias = widened(logits), getattr(module, _BIAS, None)
@@ -111,7 +112,7 @@ def _agrees(module: nn.Module, recipe: _Recipe, rank: int, *, training: bool) ->
     ours = partial(in_any_order, partial(_forward, recipe, router))
     with probing.watching(router):
         return probing.agree(
-            theirs, ours, [x if rank == 2 else x.unflatten(0, (2, -1))], [*router.parameters()]
+            theirs, ours, [x if rank == 2 else x.view(2, -1, _WIDTH)], [*router.parameters()]
         )
 
 
