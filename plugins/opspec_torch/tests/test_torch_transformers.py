@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import opspec
-from opspec_torch.transformers import patch, patching, register, rotary, unpatch, verify
+from opspec_torch.transformers import experts, patch, patching, register, rotary, unpatch, verify
 from opspec_torch.transformers.attention import attention
 
 TINY = {
@@ -394,13 +394,13 @@ def test_a_sample_of_the_sweep_of_architectures(sweep, model_type):
     assert sweep["outcome"](model_type) == ("matches", "")
 
 
-def test_experts_with_a_norm_and_no_gate_can_be_loaded_on_opspec(sweep):
+def test_experts_with_a_norm_and_no_gate_can_be_loaded_on_opspec(monkeypatch, sweep):
     register()
     model = sweep["build"](sweep["tiny"]("ergo")[0], "eager")
     model.set_experts_implementation("opspec")
-    verdict = verify(model, {"input_ids": IDS})
-    assert verdict
-    assert verdict.errors["last_hidden_state"] > 0  # Another implementation rounds differently.
+    assert verify(model, {"input_ids": IDS})
+    monkeypatch.setattr(experts, "_grouped_linear", lambda x, weight, *_: x @ weight[0])
+    assert not verify(model, {"input_ids": IDS})
 
 
 @pytest.mark.parametrize("fault", ["future", "gradient", "slight"])
