@@ -318,6 +318,18 @@ def test_a_kernel_may_leave_its_convention_open(op, kernel, kind):
     assert report.ok, report
 
 
+def test_padding_that_is_left_open_hides_no_other_row():
+    def kernel(x, weight, group_sizes):
+        y = torch_grouped(rest="stale")(x, weight, group_sizes)
+        return y + y[-1:].abs().sum(1, keepdim=True) * (group_sizes.sum() < len(x))
+
+    cases = ["grouped_linear/float32/group_sizes=gaps"]
+    report = check(
+        "grouped_linear", kernel, framework="torch", leaves_open=["padding"], cases=cases
+    )
+    assert [result.status for result in report.results] == ["failed"]
+
+
 def ones(*shape):
     return np.ones(shape, np.float32)
 

@@ -10,6 +10,7 @@ from opspec_conformance._cases.cases import Cases
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, around, option, size
 from opspec_conformance._judge.prepared_case import InputKind
+from opspec_conformance._oracles.inputs import Inputs, gradient_name
 from opspec_conformance._test_kernels import faults
 from opspec_conformance._test_kernels.correct import PLAIN_LOOPS, ROUNDS_EVERY_STORE, in_order
 from opspec_conformance._test_kernels.kernel import Fault, TestKernel
@@ -79,6 +80,12 @@ def padding(a: Arguments) -> Values:
     """A column that marks the padding rows."""
     rows = len(a["x"])
     return np.arange(rows)[:, None] >= edges(a["group_sizes"], rows)[-1]
+
+
+def padding_rows(inputs: Inputs) -> dict[str, Values]:
+    rows, x = padding(inputs.arguments), inputs.arguments["x"]
+    shapes = {"y": inputs.outputs["y"].shape, gradient_name("x"): x.shape}
+    return {name: np.broadcast_to(rows, shape) for name, shape in shapes.items()}
 
 
 # A correct kernel, with a product for each group
@@ -157,8 +164,9 @@ INPUT_KINDS = (
     ),
     InputKind(
         "padding",
-        "A call with rows past the last group.",
+        "The rows past the last group, in the result and in the gradient of `x`.",
         occurs=lambda inputs: bool(padding(inputs.arguments).any()),
+        decides=padding_rows,
     ),
 )
 FAULTS = [
