@@ -95,3 +95,14 @@ def test_a_nan_is_not_said_to_meet_relaxed():
     rounded = "attention/float16/values=high,mask=bool"
     causes = check("attention", attention, cases=[nan, rounded]).causes
     assert [(c.cases, c.within_relaxed) for c in causes] == [((nan,), False), ((rounded,), True)]
+
+
+@pytest.mark.parametrize(
+    "names", [("Float", "BFloat16"), ("float", "MLFloat16"), ("Half", "Double")]
+)
+def test_one_refusal_is_one_group_however_it_spells_the_dtype(names):
+    def kernel(x):
+        raise TypeError(f"{names[x.itemsize == 2]} exceeds what was expected")
+
+    report = check("softmax", kernel, dtypes=["float32", "float16"], level="quick")
+    assert len(report.causes) == 1

@@ -79,7 +79,9 @@ def kind(finding: Finding) -> str:
 
 
 def without_numbers(text: str) -> str:
-    return re.sub(r"\.?-?\d[\d.,e+x -]*|b?float|half", "", text, flags=re.IGNORECASE)
+    """Nor the names of float types, which libraries spell as `BFloat16`, `MLFloat16` or `Half`."""
+    untyped = re.sub(r"\w*float\w*|half|double", "", text, flags=re.IGNORECASE)
+    return re.sub(r"\.?-?\d[\d.,e+x -]*", "", untyped)
 
 
 def by_wording(alike: list[Symptom]) -> list[list[Symptom]]:
