@@ -189,7 +189,7 @@ def shared_faults(
     )
     yield Fault(
         "heads-interleaved",
-        f"Head h reads head h % groups of `{grouped[0]}` and `{grouped[1]}`. It reads h // ratio.",
+        f"Head h reads head h % groups of `{grouped[0]}` and `{grouped[1]}`, and not h // ratio.",
         forward=interleaved,
         is_convention=True,
     )

@@ -159,7 +159,7 @@ def with_eps(eps: float) -> Fault:
         q, k = (x * reciprocal_norm(x, eps) if normalize else x for x in (q, k))
         return gated_delta_rule(xp, q, k, **a)
 
-    mistake = f"`normalize` adds {eps:g} to the sum of squares. It adds 1e-06."
+    mistake = f"`normalize` adds {eps:g} to the sum of squares. It must add 1e-06."
     return Fault("eps-wrong", mistake, forward=forward, is_convention=True)
 
 
