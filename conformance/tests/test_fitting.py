@@ -137,3 +137,16 @@ def test_a_fused_multiply_add_is_not_taken_for_a_missing_maximum():
     assert not check(
         "attention", declare(leaves_open=["huge-scores"])(fused_flash), cases=cases
     ).failures
+
+
+def test_a_count_is_not_fitted_to_a_value_that_the_contract_refuses():
+    """With no group kept, the reference too would give the first k experts."""
+
+    def first_experts(logits, k):
+        experts = np.tile(np.arange(k), (len(logits), 1))
+        return softmax(logits[:, :k]), experts
+
+    cases = [f"route/float32/{factors}" for factors in ("plain", "k=3", "tokens=33")]
+    report = check("route", first_experts, cases=cases)
+    assert not report.ok
+    assert not any("keep_groups" in (mistake or "") for mistake in mistakes(report))

@@ -15,7 +15,7 @@ from opspec._base.trees import Arguments, map_arrays
 from opspec_conformance._cases.suite import suite_for
 from opspec_conformance._diagnosis.similarity import Comparer
 from opspec_conformance._diagnosis.symptoms import Symptom
-from opspec_conformance._oracles.inputs import gradient_name
+from opspec_conformance._oracles.inputs import gradient_name, numpy_call
 from opspec_conformance._test_kernels.kernel import Arrays, Fault
 from opspec_conformance._tolerances.formats import Values
 
@@ -146,7 +146,8 @@ def _misread(fit: "_Fit", name: str, given: Any, known: Sequence[Any]) -> Iterat
     elif type(given) in (int, float):
         takes_fractions = any(type(value) is float for value in numbers)
         yield from _misread_number(fit, slot, float(given) if takes_fractions else given)
-        yield from (slot.constant(value) for value in numbers if type(value) is int)
+        constants = (slot.constant(value) for value in numbers if type(value) is int)
+        yield from filter(fit.is_defined, constants)
 
 
 def _offsets() -> list[int]:
@@ -156,10 +157,12 @@ def _offsets() -> list[int]:
 def _misread_number(fit: "_Fit", slot: _Slot, given: float) -> Iterator[Fault]:
     """One case gives the value that was used, but not how it came from the one that was given."""
     if isinstance(given, int):
-        for by in filter(lambda by: fit.explains(slot.shifted(by)), _offsets()):
+        allowed = (by for by in _offsets() if fit.is_defined(slot.shifted(by)))
+        for by in filter(lambda by: fit.explains(slot.shifted(by)), allowed):
             yield from (slot.constant(given + by), slot.shifted(by))
-        yield slot.as_if("half what it is", lambda value: value // 2)
-        yield slot.as_if("twice what it is", lambda value: value * 2)
+        halved = slot.as_if("half what it is", lambda value: value // 2)
+        doubled = slot.as_if("twice what it is", lambda value: value * 2)
+        yield from filter(fit.is_defined, (halved, doubled))
         return
     if (number := fit.best(slot.constant, given)) is not None:
         yield from fit.rounded(slot.constant, number)
@@ -204,6 +207,15 @@ class _Fit:
     @np.errstate(all="ignore")
     def _distance(self, values: Values) -> float:
         return float(np.nan_to_num(np.linalg.norm(values - self._got), nan=np.inf, posinf=np.inf))
+
+    def is_defined(self, fault: Fault) -> bool:
+        """What the reference gives for a call that the contract refuses means nothing."""
+        contract, arguments = self._case.contract, self._case.prepared().inputs.arguments
+        try:
+            contract.validate(numpy_call(contract, fault.arguments(arguments)))
+        except (TypeError, ValueError):
+            return False
+        return True
 
     def explains(self, fault: Fault) -> bool:
         return self._distance(self._play(fault)) < _EXPLAINED * self._error
