@@ -7,6 +7,7 @@ case with an input or attribute that is new to them fails. It is never passed ov
 import warnings
 from collections import Counter
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
@@ -135,9 +136,49 @@ def quantize_linear(x, scale, zero_point=None, **attributes):
     return reference("quantize_fp8")(x, 1 / scale, format=formats[zero_point.dtype.name])[:1]
 
 
+def in_pairs(codes):
+    return codes[::2] | codes[1::2] << 4
+
+
+def dequantize_floats(x, scale, format):
+    """As one column of one MX block, whose own scale is 1."""
+    codes, one = np.pad(x, (0, 32 - len(x)))[:, None], np.uint8([[127]])
+    return reference("block_scaled_linear")(
+        np.eye(len(x), 32, dtype=scale.dtype), None,
+        in_pairs(codes.view("u1")) if format == "mxfp4" else codes, one,
+        x_format=None, weight_format=format, tensor_scale=float(scale), dtype=scale.dtype.name,
+    )[:, 0]  # fmt: skip
+
+
+def dequantize_linear(x, scale, zero_point=None, *, axis=1, block_size=0):
+    """A product with the identity. Signed codes and their zeros are moved up alike."""
+    floats = {"float8_e4m3fn": "mxfp8_e4m3", "float8_e5m2": "mxfp8_e5m2", "float4_e2m1fn": "mxfp4"}
+    if x.dtype.name in floats:
+        assert zero_point is None or zero_point == 0
+        return [dequantize_floats(x, scale, floats[x.dtype.name])]
+    if (info := ml_dtypes.iinfo(x.dtype)).bits not in (4, 8):
+        return ["integers of 2 or 16 bits"]
+    x = np.moveaxis(x, axis := axis if scale.ndim else 0, 0)
+    size = block_size or (1 if scale.ndim else 2 * len(x))
+
+    def rows(a):
+        a = np.moveaxis(a, axis, 0) if a.ndim > 1 else a
+        return np.broadcast_to(a.reshape(-1, 1) if a.ndim < 2 else a.reshape(len(a), -1), shape)
+
+    shape = -(-len(x) // size), x[0].size
+    codes, zeros = ((a.astype(int) - info.min).astype("u1") for a in (x, zero_point))
+    codes = codes.reshape(len(x), -1)
+    codes = in_pairs(np.pad(codes, [(0, len(x) % 2), (0, 0)])) if info.bits == 4 else codes
+    identity = np.eye(len(x), len(codes) * 8 // info.bits, dtype=scale.dtype)
+    options = {"bits": info.bits, "group_size": size}
+    y = reference("quantized_linear")(identity, codes, rows(scale), rows(zeros), **options)
+    return [np.moveaxis(y.reshape(x.shape), 0, axis)]
+
+
 # An operator's glue, how many cases onnx 1.24 has of it, and the outputs that no contract has.
 OPERATORS = {
     "Attention": (attention, 93, {"scores before the softmax": 12}),
+    "DequantizeLinear": (dequantize_linear, 14, {"integers of 2 or 16 bits": 4}),
     "GeGLU": (geglu, 6, {}),
     "Gelu": (gelu, 4, {}),
     "GroupedMatMul": (grouped_mat_mul, 18, {}),
