@@ -1,6 +1,7 @@
 """A report hides no fault behind another, puts the most harmful first, and says what is true."""
 
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -8,6 +9,9 @@ import pytest
 
 import opspec
 from opspec_conformance import check
+from opspec_conformance._cases.case import Case
+from opspec_conformance._diagnosis.causes import find_causes
+from opspec_conformance._results import Finding, Rule
 
 QUICK = {"dtypes": ["float32"], "level": "quick"}
 softmax, rms_norm = (opspec.get(op, backend="reference") for op in ("softmax", "rms_norm"))
@@ -106,3 +110,17 @@ def test_one_refusal_is_one_group_however_it_spells_the_dtype(names):
 
     report = check("softmax", kernel, dtypes=["float32", "float16"], level="quick")
     assert len(report.causes) == 1
+
+
+def test_cases_that_were_not_run_have_no_trait_and_count_in_none():
+    def outcome(result):
+        if result.dtype == "float32":
+            return result
+        is_late = "width" in result.case
+        finding = Finding(Rule.NOT_RUN if is_late else Rule.CRASHED, "lost")
+        return replace(result, status="crashed", findings=(finding,), share=None)
+
+    results = check("softmax", lambda x: softmax(x), dtypes=["float32", "float16"], level="quick")
+    crashed, not_run = find_causes({Case.parse(r.case): outcome(r) for r in results.results})
+    assert crashed.shared.endswith("(every such case)")
+    assert not_run.shared is None

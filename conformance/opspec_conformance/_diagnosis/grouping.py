@@ -72,8 +72,11 @@ class Grouper:
         An `unexplained` symptom like the group's, in a case without its traits, may have the same
         cause. The traits are then not the only ones.
         """
+        if group.symptoms[0].lead.rule == Rule.NOT_RUN:  # They share only their place in the queue.
+            return None
         failing = set(group.cases)
-        others = [case for case in self.having(group.traits, self.results) if case not in failing]
+        ran = (case for case, result in self.results.items() if Rule.NOT_RUN not in result.rules)
+        others = [case for case in self.having(group.traits, ran) if case not in failing]
         if group.traits:
             some = f"{len(failing)} of the {len(failing) + len(others)} such cases"
             traits = ", ".join(trait.text for trait in group.traits)
