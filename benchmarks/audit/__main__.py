@@ -2,7 +2,8 @@
 
     python -m benchmarks.audit [LIBRARY ...] [--reports FOLDER]
 
-Each library must be installed, as docs/evidence/defects-libraries.md says.
+Each library must be installed, as defects-libraries.md and defects-model-kernels.md in
+docs/evidence say.
 """
 
 import argparse
@@ -33,6 +34,17 @@ AUDITS = {
     "jax": Audit("jax_nn.py:KERNELS", "jax", "--level quick"),
     "flex": Audit("flex.py:KERNELS", "torch", "--level quick"),
     "flex-compiled": Audit("flex.py:COMPILED", "torch", "--level quick --dtype float32"),
+    "torch-products": Audit("torch_products.py:KERNELS", "torch", "--level standard"),
+    "torch-int8-bfloat16": Audit(
+        "torch_products.py:int8pack_mm_bfloat16", "torch", "--level quick"
+    ),
+    "onnxruntime-contrib": Audit("ort_contrib.py:KERNELS", "onnxruntime", "--level standard"),
+    "torchao": Audit("ao.py:KERNELS", "torchao", "--level standard"),
+    "fla": Audit(
+        "flash_linear.py:KERNELS",
+        "fla-core",
+        "--interpret --level quick --dtype float32 --dtype bfloat16",
+    ),
 }
 COMMAND = [sys.executable, "-c", "from opspec_conformance._cli import app; app()", "conform"]
 TIMEOUT = "300"  # The interpreter and the C++ compiler are slow on a busy machine.
@@ -58,10 +70,16 @@ def declaration(report: dict[str, Any], kernel: str) -> str:
     return f"`{line}`" if line else ""
 
 
+def has_run(result: dict[str, Any]) -> bool:
+    """After many crashes in a row, a kernel's other cases count as crashed too."""
+    return all(finding["rule"] != "not run" for finding in result["findings"])
+
+
 def rows(audit: Audit, report: dict[str, Any]) -> Iterator[list[str]]:
     version = f"{audit.package} {report['environment']['packages'][audit.package]}"
     for kernel in dict.fromkeys(result["kernel"] for result in report["results"]):
-        counts = Counter(r["status"] for r in report["results"] if r["kernel"] == kernel)
+        own = (r for r in report["results"] if r["kernel"] == kernel)
+        counts = Counter(r["status"] for r in own if has_run(r))
         failed = counts["failed"] + counts["crashed"] + counts["timeout"]
         judged = failed + counts["passed"]
         verdict = f"**fails {failed}** of {judged}" if failed else f"passes {judged}"

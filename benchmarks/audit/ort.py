@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from opspec_conformance import declare
 
@@ -16,10 +16,21 @@ onnxruntime.set_default_logger_severity(4)  # It logs each error that it also ra
 
 
 def run(op: str, *arrays: Array, domain: str = "", outputs: int = 1, **attributes: Any) -> Array:
-    """The node's first output. An array or attribute that is `None` is left out."""
-    feed = {f"x{n}": np.array(x, order="C") for n, x in enumerate(arrays) if x is not None}
+    """The node's first output."""
+    return run_all(op, *arrays, domain=domain, outputs=outputs, **attributes)[0]
+
+
+def run_all(
+    op: str, *arrays: Array, domain: str, outputs: int, stored: bool = False, **attributes: Any
+) -> list[Array]:
+    """An array or attribute that is `None` is left out.
+
+    If `stored`, all arrays but the first are in the model, as weights are, and may be prepacked.
+    """
+    given = {f"x{n}": np.array(x, order="C") for n, x in enumerate(arrays) if x is not None}
     last = max(n for n, x in enumerate(arrays) if x is not None)
-    names = [f"x{n}" if f"x{n}" in feed else "" for n in range(last + 1)]
+    names = [f"x{n}" if f"x{n}" in given else "" for n in range(last + 1)]
+    feed = {"x0": given["x0"]} if stored else given
     results = [f"y{n}" for n in range(outputs)]
     # ONNX types its attributes, and each of these may come as an int.
     for name in {"epsilon", "scale", "softcap"} & attributes.keys():
@@ -32,13 +43,14 @@ def run(op: str, *arrays: Array, domain: str = "", outputs: int = 1, **attribute
             for name, x in feed.items()
         ],
         [helper.make_empty_tensor_value_info(name) for name in results],
+        [numpy_helper.from_array(x, name) for name, x in given.items() if name not in feed],
     )
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid(CONTRIB, 1)]
     model = helper.make_model(graph, ir_version=11, opset_imports=opsets).SerializeToString()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    return session.run(None, feed)[0]
+    return session.run(None, feed)
 
 
 @declare(op="softmax", dtypes=DTYPES)

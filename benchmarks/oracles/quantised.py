@@ -1,54 +1,33 @@
 """The quantised operators and the converters against torchao, gguf and onnxruntime.
 
-Install those three, and run `python benchmarks/oracles/quantised.py`.
+Install those three, and run `python -m benchmarks.oracles.quantised`.
 """
 
 from typing import Any
 
 import gguf
 import numpy as np
-import onnxruntime
 import torch
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
 
 import opspec
+from benchmarks.audit.ao import ELEMENTS, MODES, nvfp4_quantize, to_mx
+from benchmarks.audit.ort_contrib import matmul_nbits
 from opspec.converters import from_gguf
-from opspec_conformance import check
+
+from . import relative_error
 
 quantize_blocks = opspec.get("quantize_blocks")
 block_scaled_linear = opspec.get("block_scaled_linear")
 quantized_linear = opspec.get("quantized_linear")
 
-ELEMENTS = {
-    "mxfp8_e4m3": torch.float8_e4m3fn,
-    "mxfp8_e5m2": torch.float8_e5m2,
-    "mxfp4": torch.float4_e2m1fn_x2,
-}
-MODES = {"up": "RCEIL", "down": "FLOOR", "even": "EVEN", "ceil": "CEIL"}
 RNG = np.random.default_rng(0)
 
 
-def torchao(
-    x: Tensor, *, format: Any, rounding: Any = "up", tensor_scale: Any = None
-) -> tuple[Tensor, Tensor]:
-    if not x.numel():
-        raise NotImplementedError
-    rows = x.reshape(-1, x.shape[-1]).contiguous()
-    if format == "nvfp4":
-        scale = None if tensor_scale is None else torch.as_tensor(tensor_scale).float()
-        scales, codes = nvfp4_tensor.nvfp4_quantize(rows, 16, scale)
-    else:
-        mode = mx_tensor.ScaleCalculationMode[MODES[rounding]]
-        scales, codes = mx_tensor.to_mx(rows, ELEMENTS[format], 32, mode)
-        scales = scales.view(torch.uint8)
-    return codes.reshape(*x.shape[:-1], -1), scales.reshape(*x.shape[:-1], -1)
-
-
-def relative_error(got: Any, expected: Any) -> str:
-    return f"{float(abs(got - expected).max() / abs(expected).max()):.1e}"
+def torchao(x: Tensor, format: str, **options: Any) -> tuple[Tensor, Tensor]:
+    return nvfp4_quantize(x, **options) if format == "nvfp4" else to_mx(x, format, **options)
 
 
 def against_torchao() -> None:
@@ -66,7 +45,12 @@ def against_torchao() -> None:
         e8m0 = scales.view(torch.float8_e8m0fnu)
         decoded = mx_tensor.to_dtype(codes, e8m0, element, 32, torch.float32).double()
         print(f"torchao {format} product: {relative_error(got, decoded @ decoded.T)}")
-    print(check("quantize_blocks", torchao, framework="torch", dtypes=["float32", "bfloat16"]))
+    stored = nvfp4_tensor.NVFP4Tensor.to_nvfp4(x, per_tensor_scale=x.abs().max() / 2688)
+    codes, scales, decoded = stored.qdata, stored.scale, stored.dequantize(torch.float32).double()
+    formats = {"x_format": "nvfp4", "weight_format": "nvfp4", "dtype": "float32"}
+    both = stored.per_tensor_scale**2
+    got = block_scaled_linear(codes, scales, codes.T, scales.T, **formats, tensor_scale=both)
+    print(f"torchao nvfp4 product: {relative_error(got, decoded @ decoded.T)}")
 
 
 def decoded(arguments: dict[str, Any], inner: int) -> NDArray[Any]:
@@ -89,42 +73,6 @@ def against_gguf() -> None:
     print(f"gguf's MXFP4 quantiser: {(ours != expected).sum()} of {ours.size} values differ")
 
 
-def matmul_nbits(
-    x: NDArray[Any],
-    codes: NDArray[Any],
-    scales: NDArray[Any],
-    zeros: NDArray[Any] | None = None,
-    *,
-    bits: int,
-    group_size: int,
-    accuracy_level: int = 0,
-) -> NDArray[Any]:
-    groups, columns = scales.shape
-    is_supported = group_size in (16, 32, 64, 128) and scales.dtype == x.dtype
-    if not (is_supported and x.size and columns) or (zeros is not None and zeros.dtype != np.uint8):
-        raise NotImplementedError
-    padded = np.pad(codes.T, [(0, 0), (0, groups * group_size * bits // 8 - len(codes))])
-    weights = {"codes": padded.reshape(columns, groups, -1), "scales": scales.T}
-    if zeros is not None:
-        even = np.pad(zeros.T, [(0, 0), (0, groups % 2)])
-        weights["zeros"] = even[:, ::2] | even[:, 1::2] << 4 if bits == 4 else zeros.T
-    sizes: Any = {"K": x.shape[-1], "N": columns, "bits": bits, "block_size": group_size}
-    sizes |= {"domain": "com.microsoft", "accuracy_level": accuracy_level}
-    graph = helper.make_graph(
-        [helper.make_node("MatMulNBits", ["x", *weights], ["y"], **sizes)],
-        "product",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, None)],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
-        initializer=[numpy_helper.from_array(a.copy(), name) for name, a in weights.items()],
-    )
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return session.run(None, {"x": x.copy()})[0]
-
-
 def against_onnxruntime() -> None:
     x, scales = (RNG.standard_normal(shape, np.float32) for shape in ((8, 512), (16, 64)))
     for bits in (4, 8):
@@ -134,7 +82,6 @@ def against_onnxruntime() -> None:
             f(*arrays, bits=bits, group_size=32) for f in (quantized_linear, matmul_nbits)
         )
         print(f"MatMulNBits, {bits} bits: {relative_error(ours, theirs)}")
-    print(check("quantized_linear", matmul_nbits, framework="numpy", dtypes=["float32"]))
 
 
 if __name__ == "__main__":

@@ -1,44 +1,30 @@
-"""flash-linear-attention's kernels, which opspec does not depend on: install `fla-core`.
+"""The delta rule with a decay for each row against Kimi's, in `fla-core`, which must be installed.
 
-    opspec conform benchmarks/oracles/recurrences.py:chunked --interpret --level quick
-
-Its Triton kernels were not written with the suite, so they test the allowances for chunks.
+python -m benchmarks.oracles.recurrences
 """
 
-from importlib import import_module
+import torch
+from fla.ops.kda.naive import naive_recurrent_kda
 
-from torch import Tensor
+import opspec
 
-from opspec_conformance import declare
-
-Results = tuple[Tensor, Tensor]
-
-
-@declare(op="gated_delta_rule", fixed={"decays": "row"}, leaves_open=["empty"], gradients=False)
-def naive_kda(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    log_decay: Tensor,
-    beta: Tensor,
-    state: Tensor | None = None,
-    scale: float | None = None,
-) -> Results:
-    function = import_module("fla.ops.kda.naive").naive_recurrent_kda
-    return function(q, k, v, log_decay, beta, scale, state, output_final_state=True)
+from . import relative_error
 
 
-@declare(op="gated_delta_rule", fixed={"decays": "head"}, leaves_open=["empty"])
-def chunked(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    log_decay: Tensor,
-    beta: Tensor,
-    state: Tensor | None = None,
-    scale: float | None = None,
-    normalize: bool = False,
-) -> Results:
-    function = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
-    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": normalize}
-    return function(q, k, v, log_decay, beta, scale=scale, initial_state=state, **options)
+def main() -> None:
+    torch.manual_seed(0)
+    q, k, log_decay = torch.randn(3, 2, 150, 4, 16)
+    v, beta, state = torch.randn(2, 150, 4, 24), torch.rand(2, 150, 4), torch.randn(2, 4, 16, 24)
+    arrays = [q, k / k.norm(dim=-1, keepdim=True), v, -log_decay.abs() / 10, beta]
+    leaves = [x.clone().requires_grad_() for x in (*arrays, state)]
+    ours = opspec.get("gated_delta_rule")(*leaves[:5], state=leaves[5])
+    theirs = naive_recurrent_kda(*leaves[:5], initial_state=leaves[5], output_final_state=True)
+    cotangents = [torch.randn_like(x) for x in ours]
+    gradients = (torch.autograd.grad(each, leaves, cotangents) for each in (ours, theirs))
+    with torch.no_grad():
+        print("Results:", *map(relative_error, ours, theirs))
+        print("Gradients:", *map(relative_error, *gradients))
+
+
+if __name__ == "__main__":
+    main()

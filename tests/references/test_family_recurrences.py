@@ -280,7 +280,7 @@ def onnx_attention(
 
 @pytest.mark.parametrize(
     ("operator", "glue", "least"),
-    [("CausalConvWithState", onnx_conv, 17), ("LinearAttention", onnx_attention, 22)],
+    [("CausalConvWithState", onnx_conv, 17), ("LinearAttention", onnx_attention, 24)],
 )
 def test_onnx_node_cases(operator, glue, least):
     with warnings.catch_warnings(action="ignore"):  # Building the cases overflows on purpose.
