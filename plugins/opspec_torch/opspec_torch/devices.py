@@ -24,8 +24,8 @@ def device_declines(call: Call, is_native: bool) -> str | None:
         return "a Gaudi computes float64 as float32"
     if call.op in _FP8_OPERATORS:
         return "fp8 differs from one Gaudi to another, so it is left to the plugin opspec-hpu"
-    if any(info.dtype == "float8_e4m3fn" for p, info in call.arrays.items() if "_pages" in p):
-        return "e4m3 ends at 240 on some Gaudis, and at 448 in the contract's cache"
+    if any(info.dtype == "float8_e4m3fn" for info in call.arrays.values()):
+        return "e4m3 ends at 240 on some Gaudis, and at 448 in the contract"
     if is_native and call.op == "gelu" and not call["approximate"]:
         return "on a Gaudi, PyTorch's gelu takes the tanh form by default"
     return None
