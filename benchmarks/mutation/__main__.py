@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mutants import Definition, Mutant, mutants_of, reached_by
-from trials import Difference, Kill, differences, kills
+from trials import Difference, Kill, differences, kills, limit_memory
 
 from opspec import Contract
 from opspec._dispatch import registry
@@ -38,11 +38,13 @@ def main() -> int:
     homes = homes_of(contracts)
     chosen = [d for d in homes if homes[d] in (options.op or names)]
     mutants = {mutant: homes[d] for d in chosen for mutant in mutants_of(d)}
+    verdicts = read_verdicts()
+    harmless = {mutant for mutant in mutants if verdicts.get(mutant.name, "missed") != "missed"}
+    limit_memory()
     killed: dict[Mutant, Kill] = {}
     for contract, batch in schedule(contracts, mutants, lambda mutant: mutant not in killed):
-        killed.update(kills(contract, batch))
+        killed.update(kills(contract, batch, harmless))
 
-    verdicts = read_verdicts()
     outcomes = {
         mutant: outcome(killed.get(mutant), verdicts.get(mutant.name)) for mutant in mutants
     }

@@ -3,6 +3,7 @@
 import ast
 import copy
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ OPERATORS: dict[type[ast.AST], tuple[type[Any], ...]] = {
     ast.FloorDiv: (ast.Mult, ast.Mod),
     ast.Mod: (ast.FloorDiv,),
     ast.Pow: (ast.Mult,),
+    ast.MatMult: (ast.Mult,),
+    ast.BitXor: (ast.BitOr,),
     ast.BitAnd: (ast.BitOr,),
     ast.BitOr: (ast.BitAnd,),
     ast.And: (ast.Or,),
@@ -27,7 +30,7 @@ OPERATORS: dict[type[ast.AST], tuple[type[Any], ...]] = {
     ast.Eq: (ast.NotEq,),
     ast.NotEq: (ast.Eq,),
 }
-COMMUTATIVE = (ast.Add, ast.Mult, ast.BitAnd, ast.BitOr)
+COMMUTATIVE = (ast.Add, ast.Mult, ast.BitAnd, ast.BitOr, ast.BitXor)
 SIBLINGS = {
     "xp.sum": "xp.max",
     "xp.max": "xp.sum",
@@ -35,7 +38,12 @@ SIBLINGS = {
     "xp.expm1": "xp.exp",
     "xp.erf": "xp.tanh",
     "xp.tanh": "xp.erf",
+    "xp.log1p": "xp.log",
+    "xp.any": "xp.all",
+    "xp.tril": "xp.triu",
+    "xp.minimum": "xp.maximum",
     "max": "min",
+    "min": "max",
     "math.inf": "1e4",
     "math.nan": "0.0",
     "xp.int64": "'int32'",
@@ -45,8 +53,16 @@ SIBLINGS = {
     "True": "False",
     "False": "True",
 }
-MARKERS = ("xp.stored", "xp.slack")
-"""They widen the tolerance and change no value in a kernel. Only their first argument counts."""
+MARKERS = {
+    **dict.fromkeys(("xp.stored", "xp.slack", "xp.exponents", "xp.exact", "xp.cleared"), 0),
+    "xp.chosen": 1,
+}
+"""They set the tolerance, and a kernel under test gets this one of their arguments unchanged."""
+TOLERANCES_ONLY = (
+    *("lse_roundings", "allows", "may_differ"),
+    *("may_exclude", "may_hold", "_are_enough_without", "_last"),
+)
+"""Functions that only the markers use."""
 CONTEXT = ("xp", "xp.shape", "shape", "maps")
 """Arguments that hold no data."""
 
@@ -55,11 +71,11 @@ def parts(node: ast.AST) -> list[ast.AST]:
     """The children of `node` that bear on what a kernel computes."""
     match node:
         case ast.FunctionDef():
-            return [*node.body]
+            return [] if node.name in TOLERANCES_ONLY else [*node.body]
         case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value):
             return [value]
         case ast.Call() if _text(node.func) in MARKERS:
-            return [node.args[0]]
+            return [node.args[MARKERS[_text(node.func)]]]
         case ast.keyword(arg="strict" | "device"):
             return []
     return [] if number(node) is not None else list(ast.iter_child_nodes(node))
@@ -153,7 +169,7 @@ def _is_data(node: ast.expr) -> bool:
 
 
 def _text(node: ast.expr) -> str:
-    return ast.unparse(node).removeprefix("self.")
+    return re.sub(r"^self\.(_(?=xp))?", "", ast.unparse(node))
 
 
 def _parsed(source: str) -> ast.expr:

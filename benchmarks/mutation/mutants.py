@@ -10,18 +10,19 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from edits import edits, is_condition, parts
+from edits import TOLERANCES_ONLY, edits, is_condition, parts
 
 from opspec import Contract
 from opspec._contracts.primitives import ReferenceNamespace
 
-OWN_FUNCTIONS = ("shift", "fp8", "quotient")
+OWN_FUNCTIONS = ("shift", "fp8", "quotient", "recur", "unit_inverse", "rows", "largest")
 """Those of `xp` that opspec defines. It also has `kept`, whose bits no contract fixes."""
-TOLERANCES_ONLY = ("lse_roundings",)
+
+Replacement = CodeType | float | tuple[float, ...]
 
 
 class Definition(NamedTuple):
-    """A function, a method or a numeric constant."""
+    """A function, a method or a constant: a float or a table of them."""
 
     module: ModuleType
     owner: Any
@@ -37,7 +38,10 @@ class Definition(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.stem}.{self.name}"
+        if self.owner is ReferenceNamespace:
+            return f"xp.{self.name}"
+        place = self.owner.__name__ if isinstance(self.owner, type) else None
+        return ".".join(filter(None, (self.stem, place, self.name)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +49,7 @@ class Mutant:
     name: str
     """Its definition and its change. Edits elsewhere in the file leave this as it is."""
     definition: Definition
-    replacement: CodeType | float
+    replacement: Replacement
     lines: frozenset[tuple[str, int]]
     """The statement that must run for it to matter. A constant has none."""
 
@@ -77,7 +81,7 @@ def mutants_of(definition: Definition) -> Iterator[Mutant]:
     root, filename = _source(definition), inspect.getfile(definition.module)
     is_function = isinstance(root, ast.FunctionDef)
     sources, names = {ast.unparse(root)}, collections.Counter[str]()
-    for *ancestors, node in _paths([root]):
+    for *ancestors, node in _live_paths(root):
         statement = [a for a in ancestors if isinstance(a, ast.stmt)][-1]
         span = range(statement.lineno, (statement.end_lineno or 0) + 1) if is_function else ()
         if is_condition(node, ancestors[-1]):
@@ -89,12 +93,16 @@ def mutants_of(definition: Definition) -> Iterator[Mutant]:
             if source in sources:
                 continue
             sources.add(source)
+            try:
+                replacement = _compiled(source, definition)
+            except (ArithmeticError, TypeError):  # A constant that would stop the import.
+                continue
             change = f"{before} -> {ast.unparse(_replaced(shown, node, edit))}"
             names[change] += 1
             repeat = f" #{names[change]}" if names[change] > 1 else ""
             name = f"{definition.label}: {change}{repeat}"
             lines = frozenset((filename, line) for line in span)
-            yield Mutant(name, definition, _compiled(source, definition), lines)
+            yield Mutant(name, definition, replacement, lines)
 
 
 def _definition(function: Callable[..., Any]) -> Definition:
@@ -106,22 +114,28 @@ def _definition(function: Callable[..., Any]) -> Definition:
 
 def _used_by(definition: Definition) -> Iterator[Definition]:
     module = definition.module
-    for *_, node in _paths([_source(definition)]):
+    owner: Any
+    for *_, node in _live_paths(_source(definition)):
         match node:
             case ast.Name(id=name):
-                value = vars(module).get(name)
-                if isinstance(value, float):
-                    yield Definition(module, module, name)
+                owner = module
             case ast.Attribute(value=ast.Name(id="xp"), attr=name) if name in OWN_FUNCTIONS:
                 yield _definition(getattr(ReferenceNamespace, name))
                 continue
             case ast.Attribute(value=ast.Name(id=holder), attr=name):
-                value = getattr(vars(module).get(holder), name, None)
+                owner = vars(module).get(holder)
             case _:
                 continue
+        value = getattr(owner, name, None)
+        if _is_constant(value) and getattr(owner, "__package__", None) == "opspec.ops":
+            yield Definition(owner, owner, name)
         for member in vars(value).values() if isinstance(value, type) else [value]:
             if isinstance(member, FunctionType) and member.__module__.startswith("opspec.ops."):
-                yield from [] if name in TOLERANCES_ONLY else [_definition(member)]
+                yield from [] if member.__name__ in TOLERANCES_ONLY else [_definition(member)]
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value[0] if isinstance(value, tuple) and value else value, float)
 
 
 @functools.cache
@@ -150,6 +164,30 @@ def _paths(path: list[ast.AST]) -> Iterator[list[ast.AST]]:
         yield from _paths([*path, child])
 
 
+def _live_paths(root: ast.AST) -> list[list[ast.AST]]:
+    """Without those into the value of a variable that only the markers read."""
+    paths = [(path, _assigned(path)) for path in _paths([root])]
+    read = {
+        node.id
+        for (*_, node), name in paths
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id != name
+    }
+    return [path for path, name in paths if name is None or name in read]
+
+
+def _assigned(path: list[ast.AST]) -> str | None:
+    """The local variable whose value the path leads into, if it is one alone."""
+    for node in path[1:]:
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)]):
+                return name
+            case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+                for target, value in zip(targets, values, strict=False):
+                    if value in path and isinstance(target, ast.Name):
+                        return target.id
+    return None
+
+
 def _with_context(node: ast.AST, ancestors: list[ast.AST]) -> ast.AST:
     """`node`, or enough around it to tell which one it is."""
     for ancestor in reversed(ancestors):
@@ -171,7 +209,7 @@ def _replaced(tree: Any, old: ast.AST, new: ast.AST) -> Any:
     return ast.copy_location(type(tree)(**fields), tree)
 
 
-def _compiled(source: str, definition: Definition) -> CodeType | float:
+def _compiled(source: str, definition: Definition) -> Replacement:
     scope = dict(vars(definition.module))
     exec(source, scope)
     value = scope[definition.name]

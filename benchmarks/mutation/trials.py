@@ -2,8 +2,12 @@
 
 import math
 import random
+import resource
+import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -25,6 +29,9 @@ from opspec_conformance._tolerances.formats import FLOAT_FORMATS, TESTED_DTYPES,
 
 CRASHES = ("raised", "type", "shape", "dtype")
 LARGEST_COMPARED = 200_000
+CASES_FOR_HARMLESS = 200
+"""A mutant whose verdict says that no case can reject it gets only so many."""
+MOST_BYTES = 4 * 2**30
 
 
 class Kill(NamedTuple):
@@ -39,16 +46,26 @@ class Difference(NamedTuple):
     case: str
 
 
-def kills(contract: Contract, mutants: Sequence[Mutant]) -> dict[Mutant, Kill]:
+def limit_memory() -> None:
+    """So that a mutant that asks for a huge array gets a `MemoryError`."""
+    if sys.platform == "linux":
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + MOST_BYTES,) * 2)
+
+
+def kills(
+    contract: Contract, mutants: Sequence[Mutant], harmless: Collection[Mutant] = ()
+) -> dict[Mutant, Kill]:
     """The first case of the default level that each mutant fails."""
     found: dict[Mutant, Kill] = {}
-    kernels = {mutant: _kernel(contract, mutant) for mutant in mutants}
-    for case in _cheap_first(contract, "standard", seed=0):
+    for count, case in enumerate(_cheap_first(contract, "standard", seed=0)):
+        if count == CASES_FOR_HARMLESS:
+            mutants = [mutant for mutant in mutants if mutant not in harmless]
         if not (alive := [mutant for mutant in mutants if mutant not in found]):
             break
         prepared = case.prepared()
-        for mutant, _ in _differing(prepared.inputs, alive, "float32"):
-            if findings := judge(kernels[mutant], prepared, only_once=True).findings:
+        for mutant, _ in _differing(case, prepared.inputs, alive, "float32"):
+            if findings := judge(_kernel(case, mutant), prepared, only_once=True).findings:
                 found[mutant] = Kill(case.id, findings[0].rule not in CRASHES)
     return found
 
@@ -58,7 +75,7 @@ def differences(contract: Contract, mutants: Sequence[Mutant]) -> dict[Mutant, D
     found: dict[Mutant, Difference] = {}
     for case in _cheap_first(contract, "full", seed=1) if mutants else ():
         if case.dtype == "float32" and case.cost <= LARGEST_COMPARED and not case.is_huge:
-            for mutant, size in _differing(case.build(), mutants, "float64"):
+            for mutant, size in _differing(case, case.build(), mutants, "float64"):
                 if mutant not in found or size > found[mutant].size:
                     found[mutant] = Difference(size, case.id)
     return found
@@ -71,17 +88,34 @@ def _cheap_first(contract: Contract, level: str, seed: int) -> list[Case]:
     return sorted(cases, key=lambda case: (case.cost > 20_000, case.dtype != "float32"))
 
 
-def _kernel(contract: Contract, mutant: Mutant) -> BoundKernel:
-    def mutated(function: Callable[..., Any]) -> Callable[..., Any]:
-        return mutant.applied()(function)
+@contextmanager
+def _running(mutant: Mutant, case: Case) -> Iterator[None]:
+    """It raises if the mutant takes far more processor time than any reference would."""
 
+    def stop(*_: Any) -> None:
+        raise TimeoutError("the mutant does not end")
+
+    signal.signal(signal.SIGPROF, stop)
+    with mutant.applied():
+        signal.setitimer(signal.ITIMER_PROF, 1 + case.cost / 20_000)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _kernel(case: Case, mutant: Mutant) -> BoundKernel:
+    def mutated(function: Callable[..., Any]) -> Callable[..., Any]:
+        return _running(mutant, case)(function)
+
+    contract = case.contract
     gradient = contract.gradient and mutated(contract.gradient)
     mutant_kernel = TestKernel("mutant", forward=mutated(contract.reference), gradient=gradient)
     return registry.bind(mutant_kernel.kernel(contract), "mutation")
 
 
 def _differing(
-    inputs: Inputs, mutants: Sequence[Mutant], dtype: str
+    case: Case, inputs: Inputs, mutants: Sequence[Mutant], dtype: str
 ) -> Iterator[tuple[Mutant, float]]:
     """The mutants whose outputs are not the original's, bit for bit. Only they need judging."""
     run = _runner(inputs, dtype)
@@ -90,7 +124,7 @@ def _differing(
         if mutant.lines and mutant.lines.isdisjoint(lines):
             continue
         try:
-            with mutant.applied():
+            with _running(mutant, case):
                 pairs = list(zip(run(), original, strict=True))
             sizes = [_distance(got, wanted) for got, wanted in pairs if not _same(got, wanted)]
         except Exception:
