@@ -37,7 +37,7 @@ MOST_BYTES = 4 * 2**30
 class Kill(NamedTuple):
     case: str
     by_value: bool
-    """False if it raised, or returned an array of the wrong shape: any test would see that."""
+    """False if it raised, did not end, or returned the wrong shape: any test would see that."""
 
 
 class Difference(NamedTuple):
@@ -58,14 +58,19 @@ def kills(
 ) -> dict[Mutant, Kill]:
     """The first case of the default level that each mutant fails."""
     found: dict[Mutant, Kill] = {}
+    spared: set[Mutant] = set()
     for count, case in enumerate(_cheap_first(contract, "standard", seed=0)):
         if count == CASES_FOR_HARMLESS:
-            mutants = [mutant for mutant in mutants if mutant not in harmless]
-        if not (alive := [mutant for mutant in mutants if mutant not in found]):
+            spared.update(harmless)
+        if not (alive := [m for m in mutants if m not in found and m not in spared]):
             break
         prepared = case.prepared()
-        for mutant, _ in _differing(case, prepared.inputs, alive, "float32"):
-            if findings := judge(_kernel(case, mutant), prepared, only_once=True).findings:
+        for mutant, size in _differing(case, prepared.inputs, alive, "float32"):
+            if size is None and mutant in harmless:  # Wasteful, as with huge tiles, but right.
+                spared.add(mutant)
+            elif size is None:
+                found[mutant] = Kill(case.id, by_value=False)
+            elif findings := judge(_kernel(case, mutant), prepared, only_once=True).findings:
                 found[mutant] = Kill(case.id, findings[0].rule not in CRASHES)
     return found
 
@@ -76,7 +81,9 @@ def differences(contract: Contract, mutants: Sequence[Mutant]) -> dict[Mutant, D
     for case in _cheap_first(contract, "full", seed=1) if mutants else ():
         if case.dtype == "float32" and case.cost <= LARGEST_COMPARED and not case.is_huge:
             for mutant, size in _differing(case, case.build(), mutants, "float64"):
-                if mutant not in found or size > found[mutant].size:
+                if size is None:
+                    mutants = [other for other in mutants if other is not mutant]
+                elif mutant not in found or size > found[mutant].size:
                     found[mutant] = Difference(size, case.id)
     return found
 
@@ -116,8 +123,11 @@ def _kernel(case: Case, mutant: Mutant) -> BoundKernel:
 
 def _differing(
     case: Case, inputs: Inputs, mutants: Sequence[Mutant], dtype: str
-) -> Iterator[tuple[Mutant, float]]:
-    """The mutants whose outputs are not the original's, bit for bit. Only they need judging."""
+) -> Iterator[tuple[Mutant, float | None]]:
+    """The mutants whose outputs are not the original's, bit for bit. Only they need judging.
+
+    Each comes with its distance, or with `None` if it ran out of time or memory.
+    """
     run = _runner(inputs, dtype)
     original, lines = _traced(run)
     for mutant in mutants:
@@ -127,6 +137,9 @@ def _differing(
             with _running(mutant, case):
                 pairs = list(zip(run(), original, strict=True))
             sizes = [_distance(got, wanted) for got, wanted in pairs if not _same(got, wanted)]
+        except (MemoryError, TimeoutError):
+            yield mutant, None
+            continue
         except Exception:
             sizes = [math.inf]
         if sizes:

@@ -21,7 +21,7 @@ _UNLIMITED = 2**40  # A side of a window that no cache reaches, and no sum of po
 
 
 class _Tiles(NamedTuple):
-    owners: Array  # (tiles,): the sequence.
+    owners: Array  # (tiles,): the sequence. A spare tile's is past the last.
     from_end: Array  # (tiles,): how many of its queries are in this tile or a later one.
     rows: Array  # (tiles, height): in q. A last tile is padded with any rows.
     places: Array  # (tokens,): each token's place among all the tiles' rows.
@@ -54,7 +54,7 @@ def _tiles(xp: Namespace, q: Array, query_starts: Array | None) -> _Tiles:
     shifts = (tile_ends - counts) * height - starts
 
     tile = arange(xp.largest(tile_ends, (tokens + batch * (height - 1)) // height))
-    owners = xp.clip(_runs_of(xp, tile_ends, tile), 0, batch - 1)
+    owners = _runs_of(xp, tile_ends, tile)
     first_rows = tile * height - _at(xp, shifts, owners)
     rows = first_rows[:, None] + arange(height)
     places = token + _at(xp, shifts, _runs_of(xp, ends, token))

@@ -36,7 +36,7 @@ OPTIONS = {
     "unused": option("stale", "nan", alone=("huge",), crossed=["nan"]),
     "entries": option("pages", "negative", alone=("wild", "fewest"), crossed=["negative"]),
     "cache": option("same", "e4m3", alone=("e5m2", "float32"), crossed=["e4m3"]),
-    "indices": option("int32", alone=["int64"], crossed=()),
+    "indices": option("int32", alone=("int64", "uint8"), crossed=()),
     "query_starts": option(None, "ragged", alone=("equal", "mixed", "zero"), crossed=["ragged"]),
     "causal": option(True, False),
     "return_lse": option(False, True),
@@ -59,6 +59,8 @@ EDGES: list[Choice] = [
 LARGE: list[Choice] = [
     {"batch": 2, "query_starts": "mixed", "length": 140, "keys": 270, "heads": 2},
     {"batch": 5, "keys": 600, "lengths": "skewed", "unused": "nan", "return_lse": True},
+    *({"query_starts": "equal", "batch": batch, "length": 0} for batch in (0, 1)),
+    {"query_starts": "ragged", "indices": "uint8"},
 ]
 OPEN_AXES = {"page_table": slice(None), "key_lengths": slice(None), "query_starts": slice(None)}
 
@@ -66,6 +68,11 @@ OPEN_AXES = {"page_table": slice(None), "key_lengths": slice(None), "query_start
 def valid(c: Choice) -> bool:
     # A broadcast would put what is unused to use, and make all the starts alike.
     is_plain = (c["unused"], c["entries"], c["query_starts"]) == ("stale", "pages", None)
+    largest = max(c["batch"] * c["length"], c["keys"] + c["page_size"])
+    pages = c["batch"] * (c["keys"] // max(c["page_size"], 1) + 1) + _SPARE_PAGES
+    fits_bytes = max(largest, pages) < 2**8 and c["entries"] in ("pages", "fewest")
+    if c["indices"] == "uint8" and not fits_bytes:
+        return False
     return c["page_size"] > 0 and c["heads"] > 0 and (c["layout"] != "broadcast" or is_plain)
 
 

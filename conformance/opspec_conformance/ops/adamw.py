@@ -52,6 +52,7 @@ EDGES: list[Choice] = [
 LARGE: list[Choice] = [
     *_lists.LARGE,
     {"tensors": 70, "weight_decay": "each", "lr": 0.1, "master_params": "given"},
+    {"betas": (0.1, 0.3)},
 ]
 
 

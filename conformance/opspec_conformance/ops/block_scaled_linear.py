@@ -67,7 +67,8 @@ def _elements(shape: tuple[int, ...], format: str, kind: str, draw: Draw) -> tup
         first.flat[:1] = 0
         places = (first + draw.rng.integers(8, size=shape)).clip(0, len(listed) - 1)
         values = np.sign(values) * listed[places]
-    return draw.stored(abs(values) if kind == "positive" else values, element.dtype), usual
+    # Among terms of both signs, an infinity in place of a NaN scale would give NaN as well.
+    return draw.stored(abs(values) if kind in ("positive", "nan") else values, element.dtype), usual
 
 
 def operand(
@@ -101,7 +102,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
         x = draw.normal(shape, mean=0.25)
         x, x_scales = draw.stored(abs(x) if kind == "positive" else x), None
     else:
-        x, x_scales = operand(shape, x_format, apart, "normal" if kind == "nan" else kind, draw)
+        x, x_scales = operand(shape, x_format, apart, "positive" if kind == "nan" else kind, draw)
     size, tile = max(c["inner"], 1) ** -0.5 / apart, weight_format == "block_fp8"
     stored = operand((c["columns"], c["inner"]), weight_format, size, kind, draw, tile)
     weight, weight_scales = (a.T if c["weight"] == "transposed" else a.T.copy() for a in stored)

@@ -24,9 +24,10 @@ def for_each_row(name: str, c: Choice, draw: Draw) -> Values:
     """Among them the value that turns the option off, and the most severe."""
     rows, count = c["rows"], c["vocabulary"]
     if name == "top_k":
-        return draw.rng.choice([1, 2, 5, 20, count // 2 + 1, count, count + 7], rows).astype(
-            "int32"
-        )
+        ks = draw.rng.choice([1, 2, 5, 20, count // 2 + 1, count, count + 7], rows)
+        if c[name] == "rows_int64":  # In 32 bits it would be 1.
+            return np.where(np.arange(rows) % 2, ks, 2**32 + 1)
+        return ks.astype("int32")
     values = {
         "temperature": [1, 0.3, 0.7, 1.5],
         "top_p": [1, 0, 0.3, 0.5, 0.8, 0.9, 0.95],
@@ -49,10 +50,11 @@ def build(c: Choice, draw: Draw) -> Arguments:
             logits = logits * 30
         case "offset":  # An exponential overflows, unless the maximum is subtracted.
             logits = logits + 100
-        case "-inf":
+        case "-inf" | "masked":  # A finite mask is an ordinary logit.
+            mask = -1e4 if c["values"] == "masked" else -np.inf
             is_barred = draw.placed(draw.chance(shape, 0.7), axis=1)
-            logits = np.where(is_barred & (logits < logits.max(1, keepdims=True)), -np.inf, logits)
-    options = {n: for_each_row(n, c, draw) if c[n] == "rows" else c[n] for n in OPTIONS}
+            logits = np.where(is_barred & (logits < logits.max(1, keepdims=True)), mask, logits)
+    options = {n: for_each_row(n, c, draw) if isinstance(c[n], str) else c[n] for n in OPTIONS}
     return {"logits": draw.stored(logits), **options}
 
 
@@ -252,15 +254,19 @@ CASES = Cases(
         "vocabulary": size(
             *(50, 1, 2, 3, 8, 64, 129, 500), alone=(*around(32, 128, 1024), 4096), longest=2**14
         ),
-        "values": option("normal", "ties", alone=PATTERNS),
+        "values": option(
+            "normal", "ties", alone=(*PATTERNS, "masked"), crossed=("ties", *PATTERNS)
+        ),
         "temperature": option(1.0, 0.7, "rows", alone=(2, 0.05)),
-        "top_k": option(None, 5, "rows", alone=(1, 20, 50, 10**6)),
+        "top_k": option(
+            None, 5, "rows", alone=(1, 20, 50, 10**6, "rows_int64"), crossed=(5, "rows")
+        ),
         "top_p": option(None, 0.9, "rows", alone=(0.0, 0.1, 0.5, 0.999, 1)),
         "min_p": option(None, 0.05, "rows", alone=(0.0, 0.5, 1)),
     },
     build,
     cost=lambda c: 2 * c["rows"] * c["vocabulary"],
-    valid=lambda c: c["vocabulary"] > 0,
+    valid=lambda c: c["vocabulary"] > 0 and (c["values"] != "masked" or c["temperature"] == 1),
     edges=[
         ALL_FILTERS,
         *(ALL_FILTERS | {"values": values} for values in ("ties", *PATTERNS)),
@@ -279,6 +285,7 @@ CASES = Cases(
     large=[
         {"rows": 1, "vocabulary": 151936, "temperature": 0.7, "top_p": 0.9},
         ALL_FILTERS | {"rows": 2, "vocabulary": 50257},
+        {"values": "masked", "top_k": 20},
     ],
     full=[dict.fromkeys(OPTIONS, "rows") | {"rows": 17, "vocabulary": 262144}],
     shrinkable=("rows",),

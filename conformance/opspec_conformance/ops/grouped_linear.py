@@ -33,7 +33,8 @@ def group_sizes(c: Choice, draw: Draw) -> Values:
     used = rows * 3 // 4 if kind == "gaps" else rows * (kind != "zeros")
     sizes = draw.rng.multinomial(used, shares / shares.sum())
     if kind in ("negative", "excess"):
-        sizes[draw.rng.integers(groups)] = -3 if kind == "negative" else 2**31 - 1
+        excess = 2**32 if c["index_dtype"] == "int64" else 2**31 - 1
+        sizes[draw.rng.integers(groups)] = -3 if kind == "negative" else excess
     return sizes
 
 
@@ -69,6 +70,14 @@ def build(c: Choice, draw: Draw) -> Arguments:
         "group_sizes": sizes.astype(c["index_dtype"]),
         "bias": c["bias"] and weight_as(c["bias"], bias, draw),
     }
+
+
+def valid(c: Choice) -> bool:
+    if c["groups"] < 1 or (c["values"] == "nan" and c["gradients"] != "off"):
+        return False
+    largest = c["rows"] // c["groups"] if c["group_sizes"] == "equal" else c["rows"]
+    fits_bytes = largest < 2**8 and c["group_sizes"] not in ("negative", "excess")
+    return fits_bytes or c["index_dtype"] != "uint8"
 
 
 def has_bad_sizes(a: Arguments) -> bool:
@@ -245,7 +254,7 @@ CASES = Cases(
         "inner": size(24, 1, 3, 8, 17, 64, alone=(0, *TILES), longest=2**12),
         "columns": size(13, 1, 2, 8, 32, alone=(0, *TILES), longest=2**12),
         "group_sizes": option("uneven", "gaps", alone=SHARES, crossed=("gaps", "equal", "one")),
-        "index_dtype": option("int32", "int64"),
+        "index_dtype": option("int32", "int64", alone=["uint8"], crossed=["int64"]),
         "values": option("normal", "positive", alone=PATTERNS),
         "weight": option("plain", "transposed", "float32"),
         "bias": option(None, "normal", "float32"),
@@ -255,7 +264,7 @@ CASES = Cases(
         c["rows"] * (2 * c["inner"] + 2 * c["columns"] + c["groups"] // 8)
         + c["groups"] * (c["inner"] * c["columns"] * 4 + c["groups"] // 8)
     ),
-    valid=lambda c: c["groups"] > 0 and (c["values"] != "nan" or c["gradients"] == "off"),
+    valid=valid,
     edges=[
         GAPS,
         GAPS | {"values": "unused_nan"},
@@ -274,6 +283,8 @@ CASES = Cases(
         | {"bias": "normal", "values": "positive"},
         GAPS | {"rows": 300, "inner": 136, "columns": 130, "weight": "transposed"},
         {"rows": 8, "groups": 32, "inner": 32, "columns": 32},
+        {"group_sizes": "excess", "index_dtype": "int64"},
+        {"rows": 300, "inner": 3, "group_sizes": "equal", "index_dtype": "uint8"},
     ],
     full=[GAPS | {"rows": 1031, "groups": 8, "inner": 768, "columns": 512}],
     faults=FAULTS,

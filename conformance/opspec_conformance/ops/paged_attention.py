@@ -44,6 +44,10 @@ LARGE: list[Choice] = [
     {"batch": 2, "keys": 600, "heads": 8, "kv_heads": 2, "depth": 128, "cache": "e4m3"},
     {"batch": 2, "keys": 600, "window": (128, 0), "query_starts": "ragged", "sinks": "normal"},
     {"batch": 1, "keys": 2**15 + 1, "heads": 1, "depth": 5, "sinks": "normal", "return_lse": True},
+    *(
+        {"window": window, "causal": False, "query_starts": "mixed", "length": 19, "page_size": 4}
+        for window in ((1, 2**40), (2**63 - 1, 2**63 - 1))
+    ),
 ]
 
 

@@ -19,6 +19,8 @@ from opspec_conformance._tolerances.formats import Values
 
 OPTIONS = ("k", "score", "groups", "keep_groups", "normalize", "scale")
 PATTERNS = ("near", "zeros", "low", "huge", "-inf", "nan")
+BIAS_MEANS = {"negative": -2, "far_below": -3e4, "far_above": 3e4}
+"""The far ones pass a finite stand-in for an infinity."""
 GROUPED = {"groups": 4, "keep_groups": 2}
 DEEPSEEK = {"score": "sigmoid", "bias": "float32", "scale": 2.5}
 _PLAIN = ReferenceNamespace(NUMPY)
@@ -54,7 +56,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
         case "nan":
             logits = draw.inject(logits, np.nan)
     usual = 0.3 if c["score"] == "sigmoid" else 1 / shape[1]
-    bias = draw.normal(shape[1:], usual, -2 * (c["bias"] == "negative"))
+    bias = draw.normal(shape[1:], usual, BIAS_MEANS.get(c["bias"], 0))
     if c["values"] in ("ties", "near"):
         bias = np.round(bias / usual) * usual
     stored = draw.stored(bias, None if c["bias"] == "normal" else "float32")
@@ -291,7 +293,13 @@ CASES = Cases(
         "k": size(2, 1, 3, 8, alone=(4, 6, 10, 16), longest=0),
         "values": option("normal", "ties", alone=PATTERNS),
         "score": option("softmax", "sigmoid"),
-        "bias": option(None, "normal", "float32", alone=["negative"]),
+        "bias": option(
+            None,
+            "normal",
+            "float32",
+            alone=[*BIAS_MEANS],
+            crossed=("normal", "float32", "negative"),
+        ),
         # The numbers of experts that are crossed with options are seldom multiples of it.
         "groups": option(1, 4, alone=(2, 8), crossed=()),
         "keep_groups": option(1, 2, alone=(3, 4), needs="groups", crossed=()),
@@ -322,6 +330,8 @@ CASES = Cases(
         *(GROUPED | {"values": values, "k": 8} for values in ("zeros", "huge", "-inf")),
         *({"values": values, "score": "sigmoid"} for values in ("huge", "-inf")),
         {"experts": 512, "k": 10, "normalize": False},
+        GROUPED | {"bias": "far_below", "score": "sigmoid"},
+        {"bias": "far_above", "score": "sigmoid", "values": "nan", "gradients": "off"},
     ],
     shrinkable=("tokens",),
     faults=FAULTS,

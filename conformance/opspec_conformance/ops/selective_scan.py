@@ -56,6 +56,9 @@ LARGE: list[Choice] = [
     SMALL | {"length": 2, "columns": 2049, "state": "normal"},
     {"columns": SAME},
     {"ratio": 3, "length": 2},
+    {"ratio": 2, "length": 4},
+    SMALL | {"length": 0},
+    MAMBA | {"upstream": "first"},
 ]
 FULL: list[Choice] = [
     SMALL | {"length": 16385, "dt": "weak", "state": "normal"},
