@@ -1,6 +1,6 @@
 """Mutate the references, and count the mutants that the default level rejects.
 
-    python benchmarks/mutation [--op NAME] [--compare]
+    python benchmarks/mutation [--op NAME] [--compare [CASES]]
 
 It fails if a survivor has no entry in survivors.toml, or if an entry names no survivor.
 """
@@ -30,8 +30,12 @@ def main() -> int:
     parser.add_argument("--op", action="append", choices=names, metavar="NAME", help="repeatable")
     parser.add_argument(
         "--compare",
-        action="store_true",
-        help="also measure how far each survivor strays from the original, in float64",
+        nargs="?",
+        type=int,
+        const=sys.maxsize,
+        metavar="CASES",
+        help="also measure how far each survivor strays from the original, in float64, "
+        "on all of an operator's cases or on so many",
     )
     options = parser.parse_args()
 
@@ -51,7 +55,7 @@ def main() -> int:
     print_table(mutants, outcomes)
     survivors = {mutant: home for mutant, home in mutants.items() if mutant not in killed}
     if options.compare:
-        print_differences(contracts, survivors, outcomes)
+        print_differences(contracts, survivors, outcomes, options.compare)
 
     problems = [f"unexplained: {m.name}" for m in survivors if m.name not in verdicts]
     judged, alive = {d.label for d in chosen}, {mutant.name for mutant in survivors}
@@ -125,11 +129,14 @@ def print_table(homes: Mapping[Mutant, str], outcomes: Mapping[Mutant, str]) -> 
 
 
 def print_differences(
-    contracts: Sequence[Contract], survivors: Mapping[Mutant, str], outcomes: Mapping[Mutant, str]
+    contracts: Sequence[Contract],
+    survivors: Mapping[Mutant, str],
+    outcomes: Mapping[Mutant, str],
+    most_cases: int,
 ) -> None:
     largest: dict[Mutant, Difference] = {}
     for contract, batch in schedule(contracts, survivors, lambda _: True):
-        for mutant, difference in differences(contract, batch).items():
+        for mutant, difference in differences(contract, batch, most_cases).items():
             largest[mutant] = max(difference, largest.get(mutant, difference))
     print(f"\n{len(survivors) - len(largest)} survivors match the original bit for bit. The rest:")
     for mutant, (size, case) in sorted(largest.items(), key=lambda item: item[1], reverse=True):

@@ -75,10 +75,12 @@ def kills(
     return found
 
 
-def differences(contract: Contract, mutants: Sequence[Mutant]) -> dict[Mutant, Difference]:
+def differences(
+    contract: Contract, mutants: Sequence[Mutant], most_cases: int
+) -> dict[Mutant, Difference]:
     """How far each mutant strays in float64, on other cases and data. No tolerance takes part."""
     found: dict[Mutant, Difference] = {}
-    for case in _cheap_first(contract, "full", seed=1) if mutants else ():
+    for case in _cheap_first(contract, "full", seed=1)[:most_cases] if mutants else ():
         if case.dtype == "float32" and case.cost <= LARGEST_COMPARED and not case.is_huge:
             for mutant, size in _differing(case, case.build(), mutants, "float64"):
                 if size is None:
