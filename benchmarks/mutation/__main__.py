@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mutants import Definition, Mutant, mutants_of, reached_by
-from trials import Difference, Kill, differences, kills, limit_memory
+from trials import Difference, Kill, differences, kills
 
 from opspec import Contract
 from opspec._dispatch import registry
@@ -44,7 +44,6 @@ def main() -> int:
     mutants = {mutant: homes[d] for d in chosen for mutant in mutants_of(d)}
     verdicts = read_verdicts()
     harmless = {mutant for mutant in mutants if verdicts.get(mutant.name, "missed") != "missed"}
-    limit_memory()
     killed: dict[Mutant, Kill] = {}
     for contract, batch in schedule(contracts, mutants, lambda mutant: mutant not in killed):
         killed.update(kills(contract, batch, harmless))

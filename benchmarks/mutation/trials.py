@@ -46,13 +46,6 @@ class Difference(NamedTuple):
     case: str
 
 
-def limit_memory() -> None:
-    """So that a mutant that asks for a huge array gets a `MemoryError`."""
-    if sys.platform == "linux":
-        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + MOST_BYTES,) * 2)
-
-
 def kills(
     contract: Contract, mutants: Sequence[Mutant], harmless: Collection[Mutant] = ()
 ) -> dict[Mutant, Kill]:
@@ -99,18 +92,30 @@ def _cheap_first(contract: Contract, level: str, seed: int) -> list[Case]:
 
 @contextmanager
 def _running(mutant: Mutant, case: Case) -> Iterator[None]:
-    """It raises if the mutant takes far more processor time than any reference would."""
+    """It raises if the mutant takes far more time or memory than any reference would."""
 
     def stop(*_: Any) -> None:
         raise TimeoutError("the mutant does not end")
 
     signal.signal(signal.SIGPROF, stop)
-    with mutant.applied():
+    with _limited_memory(), mutant.applied():
         signal.setitimer(signal.ITIMER_PROF, 1 + case.cost / 20_000)
         try:
             yield
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+@contextmanager
+def _limited_memory() -> Iterator[None]:
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    if sys.platform == "linux" and before[0] == resource.RLIM_INFINITY:
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + MOST_BYTES, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 def _kernel(case: Case, mutant: Mutant) -> BoundKernel:
