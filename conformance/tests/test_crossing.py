@@ -129,6 +129,28 @@ def test_each_size_class_meets_each_pattern_and_layout(contract):
 
 
 @each_contract
+def test_a_long_axis_makes_the_arrays_long(contract):
+    cases = generate(contract, "float32", "standard")
+    space = suite_for(contract).space
+    for axis, case in itertools.product(axes(contract), cases):
+        if 256 < space.resolved(case.choice)[axis] < 512 and case.choice.get("empty") != "some":
+            arrays = arrays_of(case.build().arguments).values()
+            assert max(len(arrays), *(x.size for x in arrays)) > 256, case.id
+
+
+@pytest.mark.parametrize("op", ["attention", "mha", "paged_attention"])
+def test_a_group_of_heads_passes_each_tile_edge(op):
+    found = (c for dtype in TESTED_DTYPES for c in choices(registry.contract(op), dtype))
+    groups = {c["heads"] // c["kv_heads"] for c in found if c["kv_heads"] > 1}
+    assert all(any(n > tile and n % tile for n in groups) for tile in (4, 8, 16, 32, 64))
+
+
+@pytest.mark.parametrize("op", ["linear", "softmax", "layer_norm", "cross_entropy"])
+def test_the_rows_outnumber_what_one_launch_takes(op):
+    assert max(c["rows"] for c in choices(registry.contract(op), "float32")) > 65535 * 16
+
+
+@each_contract
 def test_an_axis_of_one_meets_every_layout(contract):
     dtypes = TESTED_DTYPES if contract.name in LAYERS else ["float32"]
     found = [choice for dtype in dtypes for choice in choices(contract, dtype)]

@@ -10,6 +10,10 @@ from opspec_conformance._cases.factors import SIZE_CLASSES, Choice
 from opspec_conformance._cases.long_axes import LongAxes
 from opspec_conformance._cases.packing import Pack, Packer
 
+_GROUP_SIZES = (5, 7, 12, 17, 24, 33, 72)
+_FULL_GRID = 2**20
+"""A launch may have only 65,535 blocks, and a block seldom takes more than 16 rows."""
+
 
 class Crossing:
     def __init__(self, allotment: Allotment) -> None:
@@ -30,6 +34,8 @@ class Crossing:
         for sizes in self._space.typical()[:2]:
             found += self._with_each_option(plain, sizes)
         found += [*self._two_long_axes(plain), *self._as_in_models(plain)]
+        found += self._share(list(self._wide_groups(plain)), self._limits.unshared)
+        found += self._past_a_full_grid(plain)
         long_axes = LongAxes(self._allotment, plain)
         for axis in self._space.axes():
             found += long_axes.along(axis)
@@ -110,6 +116,25 @@ class Crossing:
             choice = base and space.longest_within(self._limits.patterns, base, *pair)
             found += [self._with_optional_arrays(choice)] if choice else []
         return self._share(found, self._limits.options)
+
+    def _past_a_full_grid(self, plain: Choice) -> list[Choice]:
+        """One case, in float32 alone, since it is the dearest."""
+        space = self._space
+        if not ("rows" in space.axes() and space.whole.is_built_in):
+            return []
+        choice = space.tiny(plain, "rows", space.past("rows", _FULL_GRID, 1))
+        is_affordable = choice and space.cost_of(choice) <= 5 * _FULL_GRID
+        return [choice] if choice and is_affordable and self._allotment.dtype == "float32" else []
+
+    def _wide_groups(self, plain: Choice) -> Iterator[Choice]:
+        """A kernel may tile the heads that share a key head, so a group has tile edges too."""
+        space = self._space
+        for name, factor in self._factors.items():
+            for group in _GROUP_SIZES if factor.is_feature and factor.follows else ():
+                heads = {name: 2, factor.follows: 2 * group}
+                if base := space.tiny(plain, factor.follows, 2 * group):
+                    for sizes in ({}, *space.typical()[:1]):
+                        yield from filter(None, [space.nearest(base, **sizes | heads)])
 
     def _as_in_models(self, plain: Choice) -> Iterator[Choice]:
         """Fast paths take only some head depths, or only some numbers of heads in a group."""

@@ -49,7 +49,8 @@ def valid(c: Choice) -> bool:
     # A broadcast would hand an empty part's outputs to one that counts.
     keeps_places = c["layout"] != "broadcast" or c["empty"] is None or c["unused"] != "inf"
     is_forward = c["gradients"] == "off" or not c["values"].startswith("nan")
-    return 2 <= c["rank"] <= 5 and keeps_places and is_forward
+    has_tokens = c["rank"] > 2 or c["tokens"] == FACTORS["tokens"].baseline
+    return 2 <= c["rank"] <= 5 and keeps_places and is_forward and has_tokens
 
 
 def _empty(kind: str | None, draw: Draw, rows: tuple[int, ...]) -> Values:
