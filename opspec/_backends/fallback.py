@@ -1,5 +1,6 @@
 """References as kernels, for the calls that no other kernel takes."""
 
+from opspec._backends import ragged
 from opspec._backends.loops import without_unrolling
 from opspec._base.formats import FORMATS
 from opspec._contracts.reference import Reference
@@ -31,4 +32,6 @@ def as_kernel(reference: Reference) -> Kernel:
         name=FALLBACK,
         has_run_on=lambda device: device == "cpu",
     )
+    if contract.reference.__module__ in ragged.QUERIES:
+        return ragged.with_little_padding(kernel, reference)
     return without_unrolling(kernel, reference) if contract.loops else kernel

@@ -356,6 +356,53 @@ def test_a_prefill_does_not_gather_the_keys_for_each_query():
     assert used < len(q) * pool.nbytes / 8
 
 
+def skewed_call(op, dtype, prefill):
+    """One sequence of 4,096 keys among 48 short ones, of which some have no query or no key."""
+    lengths = np.insert(np.resize([16, 3, 0, 9], 48), [20, 40], [4096, prefill])
+    counts = np.insert(np.resize([1, 0, 1, 2], 48), [20, 40], [1, prefill])
+    table = np.random.default_rng(0).integers(256, size=(50, 256))
+    q, pool = normal(counts.sum(), 2, 32).astype(dtype), normal(256, 16, 32).astype(dtype)
+    if op == "paged_attention":
+        arrays = {"q": q, "k_pages": pool[:, :, None], "v_pages": pool[::-1, :, None]}
+    else:
+        arrays = {"q_latent": q, "q_rotary": q[..., :4]}
+        arrays |= {"latent_pages": pool, "rotary_pages": pool[..., :4]}
+    starts = np.cumulative_sum(counts, include_initial=True).astype(np.int16)
+    return arrays | {"page_table": table, "key_lengths": lengths, "query_starts": starts}
+
+
+@pytest.mark.parametrize("prefill", [1, 200])
+@pytest.mark.parametrize("op", ["paged_attention", "latent_attention"])
+def test_a_long_sequence_does_not_pad_the_others(op, prefill):
+    call = skewed_call(op, np.float32, prefill)
+    one_gather = 4096 * 32 * 4
+    assert peak_bytes(lambda: opspec.get(op)(**call, scale=0.2)) < 24 * one_gather
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize(
+    ("op", "dtype", "options"),
+    [
+        ("paged_attention", np.float32, {"return_lse": True}),
+        ("paged_attention", np.float16, {"window": (2000, 1), "causal": False}),
+        ("latent_attention", ml_dtypes.bfloat16, {"return_lse": True}),
+    ],
+)
+def test_runs_of_sequences_give_what_the_whole_batch_does(framework, op, dtype, options):
+    adapter, ragged = registry.framework(framework), skewed_call(op, dtype, 5)
+    decoding = {name: x[:50] if name.startswith("q") else x for name, x in ragged.items()}
+    del decoding["query_starts"]
+    for call in (ragged, decoding):
+        expected = Reference(registry.contract(op), NUMPY).forward(**call, scale=0.2, **options)
+        own = {name: adapter.from_numpy(x.copy()) for name, x in call.items()}
+        got = opspec.get(op)(**own, scale=0.2, **options)
+        pairs = zip(got, expected, strict=True) if "return_lse" in options else [(got, expected)]
+        for ours, theirs in pairs:
+            ours = adapter.to_numpy(ours)
+            assert ours.dtype == theirs.dtype
+            close(ours.astype(float), theirs.astype(float), 1e-5 if ours.itemsize > 2 else 1e-2)
+
+
 # Refusals
 
 
