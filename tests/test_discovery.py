@@ -87,6 +87,30 @@ def test_a_third_party_contract_runs_on_every_framework(run_python):
     assert run_python(script, {"square": plugin}).stdout.strip() == "[18.] tensor([9.])"
 
 
+OWN_OPERATOR = """
+def {0}(xp, x):
+    return x + 1
+
+@hookimpl
+def opspec_contracts():
+    results = lambda call: {{"y": opspec.ArrayInfo(call["x"].shape, call.dtype)}}
+    return [opspec.Contract({0}, validate=lambda call: None, results=results)]
+"""
+
+
+def test_a_plugin_keeps_an_operator_whose_name_opspec_took_later(run_python):
+    script = """
+        import numpy as np, opspec
+        print(*(opspec.get(op)(np.zeros(1)) for op in ("glu", "paged_attention", "gelu")))
+    """
+    names = {"a": "glu", "b": "paged_attention", "c": "gelu", "d": "glu"}
+    done = run_python(script, {plugin: OWN_OPERATOR.format(op) for plugin, op in names.items()})
+    assert done.stdout.strip() == "[1.] [1.] [0.]"
+    assert done.stderr.count("the operator glu of the plugin a hides opspec's own") == 1
+    assert "c failed to load: ValueError: the name 'gelu' is already taken" in done.stderr
+    assert "d failed to load: ValueError: the name 'glu' is already taken" in done.stderr
+
+
 def test_discovery_starts_again_after_ctrl_c(run_python):
     plugin = """
         import os

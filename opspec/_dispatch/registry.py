@@ -28,6 +28,15 @@ _INSTALL_HINTS = {  # By the name of an adapter, a backend or an array's module.
     "paddle": "opspec-paddle",
     "jax": "opspec-jax, with `pip install ./examples/opspec_jax` in opspec's repository",
 }
+_FIRST_OPERATORS = frozenset(
+    {
+        *("adamw", "attention", "compositional_attention", "cross_entropy", "dropout"),
+        *("fp8_linear", "gelu", "layer_norm", "linear", "linear_cross_entropy", "mha"),
+        *("quantize_fp8", "rms_norm", "rotary", "softmax", "swiglu", "unscale_gradients"),
+        *("update_fp8_scale", "update_loss_scale"),
+    }
+)
+"""Those of the first release. A plugin may know of no other, so never add to them."""
 
 
 class Unavailable(Exception):
@@ -106,11 +115,23 @@ def _register(name: str, plugin: ModuleType) -> None:
 
     offered = offered_by(plugin)
     for table, item in offered:
-        if item.name in getattr(_state, table):
+        may_replace = table == "contracts" and is_later_operator(item.name)
+        if item.name in getattr(_state, table) and not may_replace:
             raise ValueError(f"the name {item.name!r} is already taken. Choose another.")
     for table, item in offered:
+        if table == "contracts" and is_later_operator(item.name):
+            _log(
+                f"the operator {item.name} of the plugin {name} hides opspec's own, which is "
+                "newer. To use both, rename the plugin's."
+            )
         getattr(_state, table)[item.name] = item
         _state.plugin_of[table, item.name] = name
+
+
+def is_later_operator(name: str) -> bool:
+    """Whether it is built in, and was added after the first release."""
+    is_built_in = name in _state.contracts and _state.plugin_of["contracts", name] == "opspec"
+    return is_built_in and name not in _FIRST_OPERATORS
 
 
 def contracts() -> Mapping[str, Contract]:
