@@ -1,5 +1,10 @@
 """What every framework's adapter must do. NumPy's namespace is the yardstick."""
 
+import re
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +12,7 @@ import pytest
 from opspec._adapters.framework import gaps
 from opspec._contracts.primitives import SUBSET
 from opspec._dispatch import registry
+from opspec.plugin import ArrayNamespace, fallback_kernels
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(2, 2, 3, 4)).astype(np.float32)
@@ -51,6 +57,26 @@ def test_no_interface_is_implemented_in_part(adapter):
 
 def test_the_namespace_has_all_that_references_use(adapter):
     assert [name for name in SUBSET if not hasattr(adapter.namespace(), name)] == []
+
+
+@pytest.mark.parametrize("kind", ["namespace", "primitives"])
+def test_an_adapter_of_the_first_release_gets_only_the_references_of_that_release(
+    monkeypatch, kind
+):
+    def without_sorting(module):
+        names = {*dir(module), *SUBSET} - {"argsort"}
+        return SimpleNamespace(**{n: getattr(module, n) for n in names if hasattr(module, n)})
+
+    adapter = registry.framework("numpy" if kind == "namespace" else "tf")
+    assert len(fallback_kernels(adapter.name)) == len(registry.contracts())
+    if kind == "namespace":
+        xp = without_sorting(adapter.namespace())
+    else:
+        xp = ArrayNamespace(adapter, without_sorting(import_module("opspec_tf.primitives")))
+    monkeypatch.setattr(adapter, "namespace", lambda: xp)
+    listing = (Path(__file__).parent / "releases/c41c1b4/public_api.txt").read_text()
+    released = re.findall(r"^operator (\w+)", listing, re.MULTILINE)
+    assert sorted(kernel.op for kernel in fallback_kernels(adapter.name)) == sorted(released)
 
 
 GLUE = {

@@ -220,8 +220,11 @@ class ArrayNamespace:
         order = self._compute(self._optional("argsort"), self.negative(x) if descending else x)
         return self.moveaxis(self.astype(order, "int64", copy=False), -1, axis)
 
+    def _lacks(self, name: str) -> bool:
+        return name in ("argsort", "cumulative_sum") and not hasattr(self._primitives, name)
+
     def _optional(self, name: str) -> Callable[..., Array]:
-        if not hasattr(self._primitives, name):
+        if self._lacks(name):
             raise TypeError(f"The primitives of {self._framework.name} lack: {name}.")
         return getattr(self._primitives, name)
 
@@ -393,6 +396,11 @@ def _default_dtype(scalar: Any) -> str:
 
 def _sizes(shape: Shape) -> tuple[Any, ...]:
     return (shape,) if isinstance(shape, int) else tuple(shape)
+
+
+def has_function(xp: Any, name: str) -> bool:
+    """Whether a namespace has it. An `ArrayNamespace` may have a method but not its primitive."""
+    return hasattr(xp, name) and not (isinstance(xp, ArrayNamespace) and xp._lacks(name))
 
 
 def _axis(axis: int, rank: int) -> int:

@@ -1,8 +1,10 @@
 """References as kernels, for the calls that no other kernel takes."""
 
+from opspec._adapters.array_api import has_function
 from opspec._backends import ragged
 from opspec._backends.loops import without_unrolling
 from opspec._base.formats import FORMATS
+from opspec._contracts.primitives import SUBSET
 from opspec._contracts.reference import Reference
 from opspec._dispatch import registry
 from opspec._kernels.kernel import Kernel
@@ -12,9 +14,16 @@ FALLBACK = "reference"
 
 
 def fallback_kernels(framework: str) -> list[Kernel]:
-    """Every contract's reference as a kernel of the lowest priority on `framework`'s arrays."""
-    adapter = registry.framework(framework)
-    return [as_kernel(Reference(contract, adapter)) for contract in registry.contracts().values()]
+    """Every contract's reference as a kernel of the lowest priority on `framework`'s arrays.
+
+    Built-in operators from after the first release are left out, unless the adapter's namespace has
+    every function that references may now use.
+    """
+    adapter, contracts = registry.framework(framework), list(registry.contracts().values())
+    xp = adapter.namespace()
+    if not all(has_function(xp, name) for name in SUBSET):
+        contracts = [each for each in contracts if not registry.is_later_operator(each.name)]
+    return [as_kernel(Reference(contract, adapter)) for contract in contracts]
 
 
 def as_kernel(reference: Reference) -> Kernel:
