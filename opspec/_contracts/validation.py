@@ -6,6 +6,7 @@ symbolic size specialises a compiled graph on it.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from numbers import Number
 from typing import Any, NoReturn
 
@@ -200,3 +201,14 @@ def scale(call: Call, name: str) -> None:
         scalar(call, name, ("float32",))
     else:
         number(call, name, 2.0**-126)
+
+
+def positive_scales(*names: str) -> dict[str, Callable[[Call, Any], None]]:
+    """The `value_rules` that hold a `scale` to the same range when it is an array."""
+
+    def rule(name: str, call: Call, value: Any) -> None:
+        if not 2.0**-126 <= value <= FLOAT32_MAX:
+            problem = f"{name} must be positive and finite, got {value}."
+            refuse(call, f"{problem} If it comes from data that is all zeros, pass 1.")
+
+    return {name: partial(rule, name) for name in names}

@@ -146,6 +146,7 @@ CONTRACT = Contract(
     block_scaled_linear,
     validate=validate,
     results=linear.results,
+    value_rules=check.positive_scales("tensor_scale"),
     dtype_from="dtype",
     multiplies_matrices=True,
 )

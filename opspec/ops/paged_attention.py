@@ -83,7 +83,7 @@ CONTRACT = Contract(
     paged_attention,
     validate=validate,
     results=lambda call: _paging.results(call, "q", call["v_pages"].shape[3]),
-    value_rules=_paging.value_rules("q", "k_pages"),
+    value_rules=_paging.value_rules("q", "k_pages") | check.positive_scales("k_scale", "v_scale"),
     autocast=("q",),
     pools=("k_pages", "v_pages"),
 )

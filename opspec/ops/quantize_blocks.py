@@ -176,4 +176,9 @@ def results(call: Call) -> dict[str, ArrayInfo]:
     }
 
 
-CONTRACT = Contract(quantize_blocks, validate=validate, results=results)
+CONTRACT = Contract(
+    quantize_blocks,
+    validate=validate,
+    results=results,
+    value_rules=check.positive_scales("tensor_scale"),
+)

@@ -425,8 +425,10 @@ REFUSALS = {
         ({"format": "nvfp4", "rounding": "down"}, 'rounding is for MX scales, got "down"'),
         ({"tensor_scale": 2.0}, 'tensor_scale is for "nvfp4", got 2.0'),
         ({"format": "nvfp4", "tensor_scale": 0.0}, "tensor_scale must be a number from"),
+        ({"format": "nvfp4", "tensor_scale": np.zeros((), np.float32)}, "got 0.0. If .* pass 1"),
     ],
     block_scaled_linear: [
+        ({"tensor_scale": np.array(-1, np.float32)}, "tensor_scale must be positive"),
         ({"dtype": "int8"}, "dtype must be .* got 'int8'"),
         ({"dtype": torch.float32}, "dtype must be a name"),
         ({"x_scales": SCALES}, "x_scales is an array .* x_format is None"),

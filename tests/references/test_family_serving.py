@@ -453,6 +453,8 @@ REFUSALS = {
         ({"q": Q[:, :3]}, "must divide the 3 heads of q, got 2"),
         ({"causal": "bottom_right"}, "causal must be True or False"),
         ({"window": (-1, 0)}, "window.0 must be from 0"),
+        ({"k_scale": np.array(np.nan, np.float32)}, "k_scale must be positive ~ got nan"),
+        ({"v_scale": np.array(0, np.float32)}, "v_scale must be positive ~ got 0.0"),
         ({"k_scale": 0.0}, "k_scale must be a number from"),
         ({"v_scale": np.ones(2, np.float32)}, "v_scale must have shape ()"),
         *OUT_OF_RANGE,
