@@ -10,6 +10,7 @@ from opspec._contracts import Array, Namespace
 E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 """The value of each code."""
 E8M0 = (*(2.0 ** (byte - 127) for byte in range(255)), math.nan)
+HOW_TO_PACK = "Pack two 4-bit codes to a byte along `in`, with the first in its low half."
 
 
 def holder(format: Format) -> str:

@@ -131,6 +131,12 @@ class Paging:
 def validate_pool(call: Call, name: str, axes: str) -> tuple[Any, ...]:
     """Returns its shape."""
     dtypes = (call.dtype, "float32", *(format.dtype for format in FP8_FORMATS.values()))
+    if (dtype := check.array(call, name).dtype) in ("uint8", "int8"):  # A cast would be wrong.
+        problem = (
+            f"{name} must have dtype {' or '.join(dict.fromkeys(dtypes))}, got {dtype}. If it "
+            "holds the bytes of fp8 codes, view them as their format."
+        )
+        check.refuse(call, problem, TypeError)
     shape = check.of_dtype(call, name, dtypes, f"pages, page_size, {axes}").shape
     check.require(
         call,

@@ -107,11 +107,11 @@ def _of_format(
     """`check.of_dtype`, whose advice to cast would change the meaning of codes."""
     info = check.array(call, name, axes)
     if info.dtype not in dtypes:
-        problem = (
-            f'{name} must have dtype {dtypes[0]} for "{format}", got {info.dtype}. Quantise it, '
-            "name its own format, or view its bytes as that dtype."
-        )
-        check.refuse(call, problem, TypeError)
+        remedy = "Quantise it, name its own format, or view its bytes as that dtype."
+        if info.dtype == "float4_e2m1fn":
+            remedy = _packed.HOW_TO_PACK
+        problem = f'{name} must have dtype {dtypes[0]} for "{format}", got {info.dtype}.'
+        check.refuse(call, f"{problem} {remedy}", TypeError)
     return info
 
 

@@ -79,9 +79,10 @@ def validate(call: Call) -> None:
         check.refuse(call, f"bits must be 4 or 8, got {bits}. Store the codes in one of those.")
     codes = check.array(call, "codes", "in, out")
     if codes.dtype != "uint8":
+        packing = f"{_packed.HOW_TO_PACK} " if bits == 4 else ""
         problem = (
             f"codes must have dtype uint8, got {codes.dtype}. Add 2**(bits - 1) to signed codes. "
-            "For a checkpoint's own layout, see opspec.converters."
+            f"{packing}For a checkpoint's own layout, see opspec.converters."
         )
         check.refuse(call, problem, TypeError)
     rows, columns = codes.shape

@@ -446,7 +446,7 @@ REFUSALS = {
         ({"query_starts": STARTS[1:]}, "query_starts must have shape (7,)"),
         ({"key_lengths": LENGTHS[1:]}, "key_lengths must have shape (6,)"),
         ({"page_table": TABLE.ravel()}, "page_table must have the axes (batch, most_pages)"),
-        ({"k_pages": K.view(np.uint8)}, "k_pages must have dtype ~ got uint8"),
+        ({"k_pages": K.view(np.uint8)}, "k_pages must have dtype ~ got uint8 ~ view them"),
         ({"k_pages": K[:0], "v_pages": V[:0]}, "k_pages has no slot"),
         ({"k_pages": V}, "k_pages must have shape (23, 4, 2, 8), with the depth of q"),
         ({"v_pages": V[1:]}, "v_pages must have shape (23, 4, 2, 6)"),
