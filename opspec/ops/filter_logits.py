@@ -138,14 +138,20 @@ def validate(call: Call) -> None:
             (check.integers if name == "top_k" else check.parameter)(call, name)
             check.shape(call, name, shape[:1], "one value for each row of logits")
         elif call[name] is not None or name == "temperature":
-            value = (check.integer if name == "top_k" else check.number)(call, name, -(2**63))
-            if not low <= value <= high:
+            value = call[name]
+            if isinstance(value, int | float) and not low <= value <= high:
                 _refuse(call, name, value)
+            if name == "top_k":
+                check.integer(call, name, 1)
+            else:
+                check.number(call, name, low, high)
 
 
 def _refuse(call: Call, name: str, value: Any) -> None:
     low, high, remedy = _RANGES[name]
-    limits = {"temperature": "positive", "top_k": "at least 1"}.get(name, f"from {low} to {high}")
+    limits = {"temperature": "positive and finite", "top_k": "at least 1"}.get(
+        name, f"from {low} to {high}"
+    )
     check.refuse(call, f"{name} must be {limits}, got {value}. {remedy}")
 
 
