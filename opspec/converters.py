@@ -47,14 +47,12 @@ def from_gptq(
         )
     if bits not in (4, 8):
         raise ValueError(f"from_gptq: bits must be 4 or 8, got {bits!r}. Repack the codes.")
-    if group_size < 1 and group_size != -1:
-        raise ValueError(f"from_gptq: group_size must be positive or -1, got {group_size}.")
     codes = _fields(_matrix("from_gptq", "qweight", qweight, "int32").T, bits).T
     zeros = _fields(_matrix("from_gptq", "qzeros", qzeros, "int32"), bits)
     if version == 1:
         zeros = (zeros + 1) & (2**bits - 1)
     rows = np.arange(len(codes))
-    group_size = max(len(rows), 1) if group_size == -1 else group_size
+    group_size = _group_size("from_gptq", group_size, len(rows))
     groups = rows if g_idx is None else np.asarray(g_idx)
     _check_shape("from_gptq", "g_idx", groups, rows.shape, "a group for each row")
     groups = rows // group_size if g_idx is None else groups
@@ -95,12 +93,10 @@ def from_awq(
         places = np.arange(fields.shape[1]).reshape(-1, 8)[:, np.argsort(_AWQ_ORDER)]
         return fields[:, places.ravel()]
 
-    if group_size < 1 and group_size != -1:
-        raise ValueError(f"from_awq: group_size must be positive or -1, got {group_size}.")
     codes, zeros = columns("qweight", qweight), columns("qzeros", qzeros)
     if len(codes) % 2:
         raise ValueError(f"from_awq: qweight must have an even number of rows, got {len(codes)}.")
-    group_size = max(len(codes), 1) if group_size == -1 else group_size
+    group_size = _group_size("from_awq", group_size, len(codes))
     return _integer_arguments("from_awq", codes, scales, zeros, 4, group_size)
 
 
@@ -130,6 +126,14 @@ def from_gguf(data: NDArray[Any], kind: Literal["Q4_0", "Q8_0", "MXFP4"]) -> dic
     scales = heads.copy().view("<f2")[..., 0].T.astype(np.float16)
     bits = 8 if kind == "Q8_0" else 4
     return _integer_arguments("from_gguf", codes, scales, None, bits, _GGUF_BLOCK)
+
+
+def _group_size(caller: str, given: Any, rows: int) -> int:
+    if not isinstance(given, int | np.integer) or (given < 1 and given != -1):
+        raise ValueError(
+            f"{caller}: group_size must be a positive integer, or -1 for one group; got {given!r}."
+        )
+    return max(rows, 1) if given == -1 else int(given)
 
 
 def _integer_arguments(

@@ -457,7 +457,8 @@ REFUSALS = {
     from_gptq: [
         ({"version": 3}, "version must be 1"),
         ({"bits": 3}, "bits must be 4 or 8"),
-        ({"group_size": 0}, "group_size must be positive"),
+        ({"group_size": 0}, "group_size must be a positive integer"),
+        ({"group_size": 32.0}, "group_size must be a positive integer, .* got 32.0"),
         ({"group_size": 16}, r"scales must have shape \(4, 8\)"),
         ({"qweight": BYTES}, "qweight must have dtype int32"),
         ({"qzeros": WORDS[:2]}, r"qzeros, once unpacked, must have shape \(2, 8\)"),
@@ -467,6 +468,7 @@ REFUSALS = {
         ({"order": np.zeros(64, int)}, "order must have each of the 64 rows once"),
     ],
     from_awq: [
+        ({"group_size": None}, "group_size must be a positive integer, .* got None"),
         ({"qweight": WORDS}, r"scales must have shape \(2, 64\)"),
         ({"qweight": WORDS[:7, :1]}, "even number of rows"),
     ],
