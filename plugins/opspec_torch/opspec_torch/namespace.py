@@ -17,9 +17,9 @@ def clip(x: Tensor, /, min: Bound = None, max: Bound = None) -> Tensor:
 
 
 def cumulative_sum(x: Tensor, /, *, axis: int | None = None, **options: Any) -> Tensor:
-    if axis is None or options:  # Dynamo warns of each cached function that this one calls.
+    if (axis is None and x.ndim != 1) or options:  # Dynamo warns of the cached functions in this.
         return compat.cumulative_sum(x, axis=axis, **options)
-    return x.cumsum(axis)
+    return x.cumsum(axis or 0)
 
 
 def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:

@@ -11,6 +11,7 @@ import pickle
 import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -129,6 +130,15 @@ def compiled(operator):
 def test_a_feature_changes_no_result(op, feature, size):
     operator, call = opspec.get(op), call_of(op, size)
     assert_agree(outcome(feature(operator), *call), outcome(operator, *call))
+
+
+def test_packed_queries_compile_without_a_warning():
+    (args, _), paged = call_of("paged_attention", "small"), opspec.get("paged_attention")
+    options = {"query_starts": torch.tensor([0, 0, 1, 3, 4])}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        got = torch.compile(paged, fullgraph=True, backend="eager")(*args, **options)
+    assert_agree([got], [paged(*args, **options)])
 
 
 @pytest.mark.extended
