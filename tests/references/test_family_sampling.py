@@ -140,6 +140,16 @@ def test_a_verdict_passes_only_if_rounding_or_a_tie_allows_it(case, keeps, statu
     )
 
 
+def test_a_kernel_with_room_for_few_candidates_fails():
+    def capped(logits, top_k=None):
+        if top_k is not None:
+            k = torch.as_tensor(top_k).long().expand(len(logits))
+            top_k = k.where(k >= logits.shape[1], k.clamp(max=2**14))
+        return filter_logits(logits, top_k=top_k)
+
+    assert not check("filter_logits", capped, framework="torch", dtypes=["float32"]).ok
+
+
 def jointly(row, options):
     return in_order("temperature", "top_k", "min_p")(row, options).minimum(
         in_order("temperature", "top_p")(row, options)

@@ -286,6 +286,7 @@ CASES = Cases(
         {"rows": 1, "vocabulary": 151936, "temperature": 0.7, "top_p": 0.9},
         ALL_FILTERS | {"rows": 2, "vocabulary": 50257},
         {"values": "masked", "top_k": 20},
+        {"rows": 2, "vocabulary": 50257, "top_k": 20000},  # Kernels keep only so many candidates.
     ],
     full=[dict.fromkeys(OPTIONS, "rows") | {"rows": 17, "vocabulary": 262144}],
     shrinkable=("rows",),
