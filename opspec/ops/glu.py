@@ -33,8 +33,8 @@ def glu(
     NaN gives NaN.
 
     Gradients: `gate` and `up`. They are zero for a limited element, and "relu" has no slope at 0.
-    A kernel may round `limit`, `activation(g)`, `u + up_offset` and their gradients to the
-    storage dtype.
+    A kernel may round `limit`, `up_offset`, `activation(g)`, `u + up_offset` and their gradients
+    to the storage dtype.
 
     Left open: which slope an element has exactly at the limit; an infinity; a product of the
     inputs, `alpha` and the cotangent that overflows.
@@ -73,7 +73,7 @@ def _capped(xp: Namespace, x: Array, limit: float | None) -> Array:
 def _offset(xp: Namespace, up: Array, limit: float | None, offset: float) -> Array:
     if limit is not None:
         up = _capped(xp, xp.where(up < -limit, -limit, up), limit)
-    return up if offset == 0 else xp.stored(up + offset)
+    return up if offset == 0 else xp.stored(up + xp.stored(offset))
 
 
 def gradient(

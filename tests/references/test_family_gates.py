@@ -102,6 +102,17 @@ def test_the_gated_norms_of_transformers(layer, options):
     assert_same_with_gradients(ours, layer(x, gate), [x, gate, layer.weight])
 
 
+def test_a_kernel_may_round_the_offset_as_pytorchs_addition_does():
+    def narrow(gate, up, up_offset=0.0):
+        return F.silu(gate) * (up + up_offset)
+
+    cases = [
+        f"glu/{d}/up_offset=-0.3@{seed}" for d in ("bfloat16", "float16") for seed in (1, 2, 3)
+    ]
+    report = check("glu", narrow, framework="torch", cases=cases)
+    assert {result.status for result in report.results} == {"passed"}, report
+
+
 def read_as_alternating(gate, up):
     return torch.cat([gate, up], -1).unflatten(-1, (-1, 2)).unbind(-1) if gate.ndim else (gate, up)
 
