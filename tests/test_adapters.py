@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import opspec
 from opspec._adapters.framework import gaps
 from opspec._contracts.primitives import SUBSET
 from opspec._dispatch import registry
@@ -77,6 +78,21 @@ def test_an_adapter_of_the_first_release_gets_only_the_references_of_that_releas
     listing = (Path(__file__).parent / "releases/c41c1b4/public_api.txt").read_text()
     released = re.findall(r"^operator (\w+)", listing, re.MULTILINE)
     assert sorted(kernel.op for kernel in fallback_kernels(adapter.name)) == sorted(released)
+
+
+def test_the_namespace_of_the_first_release_runs_the_losses_later_options(monkeypatch):
+    adapter, loss = registry.framework("numpy"), opspec.get("cross_entropy", backend="reference")
+    call = {"logits": X[0], "labels": np.arange(3), "softcap": 2.0, "z_loss": 0.1}
+    expected, whole = loss(**call), adapter.namespace()
+    names = (
+        "abs exp expm1 log sqrt tanh isfinite where clip sum max any matmul reshape permute_dims "
+        "matrix_transpose broadcast_to concat stack take_along_axis arange zeros_like astype bool "
+        "int64 asarray int32 float32"
+    )
+    xp = SimpleNamespace(**{name: getattr(whole, name) for name in names.split()})
+    monkeypatch.setattr(adapter, "namespace", lambda: xp)
+    (kernel,) = (each for each in fallback_kernels("numpy") if each.op == "cross_entropy")
+    assert kernel.function(**call) == expected
 
 
 GLUE = {

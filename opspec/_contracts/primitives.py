@@ -151,6 +151,10 @@ class ReferenceNamespace(Vocabulary):
         peak = xp.max(x, axis=axis, keepdims=True)
         return xp.where(peak == -math.inf, 0.0, peak)
 
+    def square(self, x: Array) -> Array:
+        """An adapter of the first release may lack it, and the losses' later options use it."""
+        return x * x
+
     def erf(self, x: Array) -> Array:
         return self._framework.erf(x)
 
