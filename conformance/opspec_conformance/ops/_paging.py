@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opspec import Contract
+from opspec._base.formats import FP8_FORMATS
 from opspec._base.trees import Arguments
 from opspec_conformance._cases.data import Draw
 from opspec_conformance._cases.factors import Choice, around, option, size
@@ -16,7 +17,7 @@ from opspec_conformance._test_kernels.kernel import Fault
 from opspec_conformance._tolerances.formats import Values
 from opspec_conformance.ops import _attending, _scores
 
-_POOL_DTYPES = {"same": None, "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "float32": "float32"}
+_POOL_DTYPES = {"same": None, "float32": "float32"} | {n: f.dtype for n, f in FP8_FORMATS.items()}
 _SPARE_PAGES = 2
 _SPLIT = 48
 

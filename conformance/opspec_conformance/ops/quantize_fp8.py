@@ -107,7 +107,7 @@ def toward_zero(xp: Any, z: Values, format: str) -> Values:
 
 def flushed(xp: Any, z: Values, format: str) -> Values:
     y = xp.fp8(z, 1, format)
-    return y * (abs(y) >= {"e4m3": 2.0**-6, "e5m2": 2.0**-14}[format])
+    return y * (abs(y) >= FP8_FORMATS[format].smallest_normal)
 
 
 def amax_as(amax: Callable[[Arguments], Values]) -> Any:
