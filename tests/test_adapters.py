@@ -52,6 +52,14 @@ def test_arrays_cross_unchanged(adapter, shape, dtype):
     assert adapter.to_numpy(array).tobytes() == values.tobytes()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float8_e4m3fn"])
+def test_rows_are_taken_from_a_pool_that_begins_inside_its_memory(adapter, dtype):
+    cache = np.arange(96).reshape(4, 3, 8).astype(dtype)
+    pool, indices = adapter.from_numpy(cache)[1], adapter.from_numpy(np.array([2, 0]))
+    rows = adapter.to_numpy(adapter.take_rows(pool, indices))
+    assert rows.tobytes() == cache[1, [2, 0]].tobytes()
+
+
 def test_no_interface_is_implemented_in_part(adapter):
     assert gaps(adapter) == []
 

@@ -117,10 +117,12 @@ class PaddleFramework(Framework):
     def take_rows(self, array: Any, indices: Any) -> Any:
         if casts.DTYPE_NAMES[array.dtype] not in ("float16", "float8_e4m3fn", "float8_e5m2"):
             return paddle.index_select(array, indices)
-        # On a CPU, Paddle gathers none of these. Only eager code can view them as bytes.
+        # On a CPU, Paddle gathers none of these. Only eager code can view them as integers.
         if self.in_graph() or 0 in (*array.shape, *indices.shape):
             return paddle.index_select(casts.cast(array, "float32"), indices)
-        return paddle.gather(array.contiguous().view("uint8"), indices).view(array.dtype)
+        # A view as a narrower dtype would multiply the array's offset, and read other memory.
+        carrier = "int16" if array.dtype == paddle.float16 else "uint8"
+        return paddle.gather(array.contiguous().view(carrier), indices).view(array.dtype)
 
     def autocast_dtype(self, device: str) -> str | None:
         return paddle.get_autocast_dtype() if paddle.is_autocast_enabled() else None
