@@ -357,6 +357,24 @@ def test_a_graph_of_unknown_length_loops_in_both_passes(form, framework):
     assert [(result.status, result.gradients) for result in report.results] == [("passed", True)]
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        "selective_scan/float16/length=0,gate=normal,state=normal",
+        "selective_scan/float32/batch=0",
+        "selective_scan/bfloat16/length=0,width=1,a=column",
+        "gated_delta_rule/bfloat16/length=0,state=normal",
+        "gated_delta_rule/float32/length=0",
+        "gated_delta_rule/bfloat16/batch=0",
+    ],
+)
+def test_a_paddle_graph_takes_gradients_of_an_empty_batch_or_sequence(case):
+    op = case.partition("/")[0]
+    (kernel,) = (each.kernel for each in registry.kernels("paddle") if each.kernel.op == op)
+    report = check(kernel, cases=[f"{case},calls=traced"])
+    assert [(result.status, result.gradients) for result in report.results] == [("passed", True)]
+
+
 def test_a_graph_of_known_length_does_not_grow_with_it():
     import tensorflow as tf
 

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import paddle
 from paddle import Tensor
 
+from opspec_paddle.casts import cast
+from opspec_paddle.graphs import sizes
 from opspec_paddle.private_api import StaticPyLayerContext, constant
 
 Tensors: TypeAlias = tuple[Tensor, ...]
@@ -25,22 +27,50 @@ def apply(
 
 
 def _in_graph(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors:
+    """`static_pylayer` returns no empty tensor, so each result and gradient crosses it padded."""
     ctx, count = StaticPyLayerContext(), len(tensors)
     wanted = [not tensor.stop_gradient for tensor in tensors]
+    input_axes = [[] if x.stop_gradient else _may_be_empty(x) for x in tensors]
+    output_axes: list[list[int]] = []
 
     def run(*inputs: Tensor) -> Tensors:
-        outputs = forward(inputs)
+        outputs = forward(tuple(map(_unpadded, inputs, input_axes)))
+        output_axes[:] = map(_may_be_empty, outputs)
+        outputs = tuple(map(_padded, outputs, output_axes))
         ctx.save_for_backward(*inputs, *outputs)
         return outputs
 
     def gradients(*cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensor()
-        return backward(saved[:count], saved[count:], cotangents, wanted, False)
+        saved = tuple(map(_unpadded, ctx.saved_tensor(), input_axes + output_axes))
+        cotangents = tuple(map(_unpadded, cotangents, output_axes))
+        found = backward(saved[:count], saved[count:], cotangents, wanted, False)
+        return tuple(map(_padded, found, input_axes))
 
-    outputs = paddle.utils.flatten(paddle.static.nn.static_pylayer(run, list(tensors), gradients))
+    inputs = list(map(_padded, tensors, input_axes))
+    outputs = paddle.utils.flatten(paddle.static.nn.static_pylayer(run, inputs, gradients))
     for output in outputs:  # Paddle infers the flag from `forward`, which may be opaque.
         output.stop_gradient = False
-    return tuple(outputs)
+    return tuple(map(_unpadded, outputs, output_axes))
+
+
+def _may_be_empty(x: Tensor) -> list[int]:
+    return [axis for axis, size in enumerate(x.shape) if size <= 0]
+
+
+def _padded(x: Any, axes: list[int]) -> Any:
+    """With one more slice of zeros on each of `axes`."""
+    if x is None or not axes:
+        return x
+    if x.dtype == paddle.bfloat16:  # On a CPU, its `concat` has no gradient for an empty part.
+        return cast(_padded(cast(x, "float32"), axes), "bfloat16")
+    for axis in axes:
+        shape = [1 if other == axis else size for other, size in enumerate(sizes(x))]
+        x = paddle.concat([x, paddle.zeros(shape, x.dtype)], axis)
+    return x
+
+
+def _unpadded(x: Any, axes: list[int]) -> Any:
+    return x if x is None or not axes else paddle.slice(x, axes, [0] * len(axes), [-1] * len(axes))
 
 
 class _Anchor(paddle.autograd.PyLayer):
