@@ -206,7 +206,7 @@ def test_expect_holds_known_failures_and_declines_and_notices_any_change(install
         (["conform", "--jobs", "0"], "--jobs"),
         (["conform", "--json", "no/such/folder.json"], "cannot be written"),
         (["conform", "--expect", "no/such/file"], "cannot be read"),
-        (["show", "gleu"], "Did you mean 'gelu'"),
+        (["show", "gellu"], "Did you mean 'gelu'"),
     ],
 )
 def test_wrong_usage_exits_2(arguments, message):

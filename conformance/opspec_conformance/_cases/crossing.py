@@ -129,12 +129,12 @@ class Crossing:
     def _wide_groups(self, plain: Choice) -> Iterator[Choice]:
         """A kernel may tile the heads that share a key head, so a group has tile edges too."""
         space = self._space
-        for name, factor in self._factors.items():
-            for group in _GROUP_SIZES if factor.is_feature and factor.follows else ():
-                heads = {name: 2, factor.follows: 2 * group}
-                if base := space.tiny(plain, factor.follows, 2 * group):
-                    for sizes in ({}, *space.typical()[:1]):
-                        yield from filter(None, [space.nearest(base, **sizes | heads)])
+        pairs = [(n, f.follows) for n, f in self._factors.items() if f.is_feature and f.follows]
+        for (name, leader), group in itertools.product(pairs, _GROUP_SIZES):
+            heads = {name: 2, leader: 2 * group}
+            if base := space.tiny(plain, leader, 2 * group):
+                for sizes in ({}, *space.typical()[:1]):
+                    yield from filter(None, [space.nearest(base, **sizes | heads)])
 
     def _as_in_models(self, plain: Choice) -> Iterator[Choice]:
         """Fast paths take only some head depths, or only some numbers of heads in a group."""
