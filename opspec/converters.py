@@ -57,10 +57,10 @@ def from_gptq(
     _check_shape("from_gptq", "g_idx", groups, rows.shape, "a group for each row")
     groups = rows // group_size if g_idx is None else groups
     if order is not None:
-        if not np.array_equal(np.sort(order), rows):
+        if np.asarray(order).dtype.kind not in "iu" or not np.array_equal(np.sort(order), rows):
             raise ValueError(
-                f"from_gptq: order must have each of the {len(rows)} rows once, got {order}. "
-                "Pass np.argsort(g_idx)."
+                f"from_gptq: order must have each of the {len(rows)} rows once, as an integer; "
+                f"got {order}. Pass np.argsort(g_idx)."
             )
         codes, groups = codes[order], groups[order]
     if not np.array_equal(np.sort(groups), rows // group_size):

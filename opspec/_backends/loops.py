@@ -8,7 +8,7 @@ from opspec._adapters.framework import Arrays
 from opspec._adapters.symbolic_sizes import describe
 from opspec._base.call import ArrayInfo
 from opspec._base.trees import Arguments, Array, arrays_of
-from opspec._contracts.contract import pack_outputs
+from opspec._contracts.contract import EveryOption, pack_outputs
 from opspec._contracts.reference import Reference
 from opspec._kernels.bound import BoundKernel
 from opspec._kernels.kernel import Kernel
@@ -29,7 +29,7 @@ def without_unrolling(kernel: Kernel, reference: Reference) -> Kernel:
         return own
     in_graphs = BoundKernel(own, contract, framework, framework.name)
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(*args: Any, **kwargs: EveryOption) -> Any:
         if framework.is_compiling():
             return in_graphs.run(contract.bind(args, kwargs))
         return reference.forward(*args, **kwargs)
@@ -47,13 +47,13 @@ class _Passes:
         self._forward = opaque(name, self._results, self._result_infos)
         self._backward = opaque(f"{name}_backward", self._gradients, self._gradient_infos)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: EveryOption) -> Any:
         arguments = self.contract.bind(args, kwargs)
         call = describe(self.contract.name, self.framework, arguments)
         return pack_outputs(self.contract.results(call), self._forward(arguments))
 
     def backward(
-        self, cotangent: Any, result: Any, *args: Any, needs: tuple[str, ...], **kwargs: Any
+        self, cotangent: Any, result: Any, *args: Any, needs: tuple[str, ...], **kwargs: EveryOption
     ) -> dict[str, Array]:
         arguments = self.contract.bind(args, kwargs)
         gradients = self._backward({**arguments, "cotangent": cotangent, "needs": needs})

@@ -466,6 +466,7 @@ REFUSALS = {
         ({"g_idx": np.arange(64) // 40}, "must give each group 32 rows"),
         ({"g_idx": np.arange(8)}, r"g_idx must have shape \(64,\)"),
         ({"order": np.zeros(64, int)}, "order must have each of the 64 rows once"),
+        ({"order": np.arange(64.0)}, "order must have each of the 64 rows once, as an integer"),
     ],
     from_awq: [
         ({"group_size": None}, "group_size must be a positive integer, .* got None"),
