@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from habana_frameworks.torch import hpu
 
-from opspec import Kernel
+from opspec import Call, Kernel
 from opspec.plugin import Unavailable, compose_mha, fallback_kernels
 from opspec_hpu.device import lacks_format, on_gaudi
 from opspec_hpu.ops import adamw, attention, fp8_linear, quantize_fp8, rms_norm, rotary, softmax
@@ -23,5 +23,7 @@ def kernels() -> list[Kernel]:
 
 
 def _reference(kernel: Kernel) -> Kernel:
-    casts_to_fp8 = kernel.op in ("quantize_fp8", "fp8_linear")
-    return on_gaudi(replace(kernel, declines=lacks_format) if casts_to_fp8 else kernel)
+    def declines(call: Call) -> str | None:
+        return lacks_format(call) or (kernel.declines(call) if kernel.declines else None)
+
+    return on_gaudi(replace(kernel, declines=declines))

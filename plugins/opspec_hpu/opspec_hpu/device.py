@@ -11,6 +11,7 @@ from habana_frameworks.torch import hpu
 from opspec import Call, Kernel
 from opspec_hpu.private_api import IS_LAZY, constant_when_compiled
 from opspec_torch import modes
+from opspec_torch.devices import FP8_OPERATORS, fp8_dtypes
 
 DTYPES = ("float32", "bfloat16", "float16")  # The bridge takes float64, and computes in float32.
 
@@ -32,7 +33,13 @@ def lacks_fp8(call: Call) -> str | None:
 
 def lacks_format(call: Call) -> str | None:
     """The decline rule of a kernel that stores the contract's fp8 in the device's own formats."""
-    if call["format"] != "e5m2" and has_narrow_e4m3():
+    if call.op in FP8_OPERATORS:
+        has_e4m3 = call["format"] != "e5m2"
+    elif dtypes := fp8_dtypes(call):
+        has_e4m3 = "float8_e4m3fn" in dtypes
+    else:
+        return None
+    if has_e4m3 and has_narrow_e4m3():
         return "e4m3 ends at 240 on Gaudi2, and at 448 in the contract"
     return lacks_fp8(call)
 
