@@ -232,11 +232,14 @@ def test_a_bad_line_of_the_file_is_named_and_the_file_is_kept(tmp_path):
         "adamw/bfloat16/tensors=68,elements=1,values=sparse,betas=0.0247..0.0766,weight_decay=0.0@101",
         "mha/bfloat16/batch=1,length=4096,keys=2,width=3,heads=1,depth=2,context=given@2",
         "attention/float16/batch=1,heads=1,length=65539,keys=2,depth=2,values=overflow,gradients=off@1",
+        "linear/float32/rows=2,inner=65544,columns=2,values=cancelling,layout=transposed,upstream=ones@5",
+        "layer_norm/float16/rows=1,width=32776,values=constant@5",
         "linear_cross_entropy/bfloat16/rows=65539,width=3,classes=2,values=wide,bias=float32,ignore_index=0,reduction=none,layout=transposed@3",
     ],
 )
-def test_pytorchs_kernels_pass_what_searches_have_found(case):
+@pytest.mark.parametrize("backend", ["torch", "paddle"])
+def test_our_kernels_pass_what_searches_have_found(case, backend):
     case = Case.parse(case)
-    for kernel in registry.kernels("torch"):
+    for kernel in registry.kernels(backend):
         if kernel.kernel.op == case.contract.name and kernel.runs_on("cpu"):
             assert judge(kernel, case.prepared()).findings == [], kernel.kernel.name

@@ -176,7 +176,7 @@ class Simulation(TrackingNamespace):
         super().__init__(*args)
         self._rng = np.random.default_rng(number)
         self._doubts, self._choices = iter(bounds.doubts), bounds.choices
-        self._keeps = number == SIMULATIONS - 1
+        self._is_last = number == SIMULATIONS - 1
         self._share_swayed = 0.5 if number % 2 else 1.0
 
     def _add(self, a: Tracked, b: Tracked) -> Tracked:
@@ -196,6 +196,13 @@ class Simulation(TrackingNamespace):
     def chosen(self, name: str, right: Any, allows: Callable[[Any], Any] | None = None) -> Any:
         return _like(right, self._choices[name])
 
+    def _drift(self, total: Values, squares: Values, terms: Any) -> Any:
+        """One simulation has the worst of equal terms, as no margin covers that once squared."""
+        usual = super()._drift(total, squares, terms)
+        if not self._is_last:
+            return usual
+        return np.where(total**2 > (1 - 1e-9) * terms * squares, 3 / 8, usual)
+
     def _signed(self, size: Any, by: Values) -> Values:
         """`size`, with a random sign that is the same wherever float32 has `by` the same."""
         odd = np.uint32(2 * self._rng.integers(2**31) + 1)
@@ -214,7 +221,7 @@ class Simulation(TrackingNamespace):
         # The grid is stretched at random, or all simulations would round alike.
         rounded = to.nearest(x.value, grid=2 ** self._rng.random())
         # A kernel need not round, and may then keep the errors that a flush to zero would hide.
-        return Tracked(self, np.where(rounded == 0, x.value, rounded) if self._keeps else rounded)
+        return Tracked(self, np.where(rounded == 0, x.value, rounded) if self._is_last else rounded)
 
     def _decide(self, value: Values, low: Values, high: Values) -> tuple[Values, Values, Values]:
         # Left to their own roundings, all eight could miss a side that a kernel may take.

@@ -368,7 +368,7 @@ class ErrorModel(Vocabulary, ABC):
         """
         spread = np.sqrt(terms / 2 * squares)
         error = np.abs(total)  # In place from here on, for speed.
-        error *= np.maximum(np.sqrt(terms / 3), terms / 10)
+        error *= np.maximum(np.sqrt(terms / 3), terms * self._drift(total, squares, terms))
         # The copies of a term round the same way, even where the total cancels.
         alike = np.sqrt(np.clip(terms, 1, self._copies)) - 1
         error += spread * (self._unlucky_order(terms) + alike)
@@ -376,6 +376,10 @@ class ErrorModel(Vocabulary, ABC):
         spread *= 2
         error += np.minimum(spread, terms * self.tiny)
         return error
+
+    def _drift(self, total: Values, squares: Values, terms: Any) -> Any:
+        """How much of a rounding each term may add to a sum's error, all in one direction."""
+        return 0.1
 
     def _unlucky_order(self, terms: Any) -> Any:
         """How many times the usual spread a sum's error may have."""

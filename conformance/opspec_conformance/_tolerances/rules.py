@@ -104,6 +104,9 @@ def _wrong_on_average(got: Values, expected: Expected, judged: Values) -> Findin
         # Terms that cancel round alike or a whole step apart, which eight simulations may miss.
         if limit > _NOISE_OVER_SIGNAL * size + 2 * MARGIN * format.tiny:
             return None
+        # Lanes that keep their signs apart, which no simulation does, also show only there.
+        if limit > size and error <= (limit := MARGIN * limit):
+            return None
         message = (
             f"the RMS error is {error:.3g}, and {limit:.3g} is allowed "
             f"(the right values' RMS is {size:.3g})"
