@@ -235,9 +235,12 @@ def test_a_bad_line_of_the_file_is_named_and_the_file_is_kept(tmp_path):
         "linear/float32/rows=2,inner=65544,columns=2,values=cancelling,layout=transposed,upstream=ones@5",
         "layer_norm/float16/rows=1,width=32776,values=constant@5",
         "linear_cross_entropy/bfloat16/rows=65539,width=3,classes=2,values=wide,bias=float32,ignore_index=0,reduction=none,layout=transposed@3",
+        "compositional_attention/bfloat16/batch=0,width=1,key_width=9,heads=1,depth=1,rule_width=1,gradients=key@303",
+        "quantize_fp8/bfloat16/rows=16,width=2,values=binades@303",
+        "quantize_fp8/float32/rank=1,width=2,values=codes,scale=1e+36@303",
     ],
 )
-@pytest.mark.parametrize("backend", ["torch", "paddle"])
+@pytest.mark.parametrize("backend", ["torch", "tf", "paddle"])
 def test_our_kernels_pass_what_searches_have_found(case, backend):
     case = Case.parse(case)
     for kernel in registry.kernels(backend):

@@ -24,6 +24,8 @@ def quantize_fp8(
     for an empty `x`.
 
     Both results are judged bit for bit. There are no gradients.
+
+    Left open: whether an element below 2**-126 counts as a zero, as it does in TensorFlow.
     """
     is_empty = any(is_certain(size == 0) for size in x.shape)
     # A graph may find `x` empty only when it runs, and its maximum is then -inf.

@@ -78,7 +78,14 @@ def build(c: Choice, draw: Draw) -> Arguments:
         case "last":
             x.flat[-1:] = -40
     scale = np.asarray(c["scale"], np.float32) if c["scale_as"] == "array" else c["scale"]
-    return {"x": draw.stored(x), "scale": scale, "format": c["format"]}
+    return {"x": draw.stored(_decided(x, c["scale"])), "scale": scale, "format": c["format"]}
+
+
+def _decided(x: Values, scale: float) -> Values:
+    """`x` with zeros for float32's subnormal numbers, if flushing those would change a result."""
+    is_subnormal = abs(x) < 2.0**-126
+    matter = is_subnormal.all() or scale * 2.0**-126 >= 2.0**-17  # Half of e5m2's smallest.
+    return np.where(is_subnormal, np.copysign(0, x), x) if matter else x
 
 
 def casting(cast: Callable[[Any, Values, str], Values]) -> dict[str, Any]:

@@ -91,7 +91,11 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 @_widened
 def dropout(x: Tensor, *, rate: float) -> Tensor:
-    return functional.dropout(x, rate) if rate > 0 else paddle.assign(x)
+    if rate == 0:
+        return paddle.assign(x)
+    # Paddle's own factor comes from a float32 rate, and so loses digits as that nears 1.
+    kept = functional.dropout(x, rate, mode="downscale_in_infer")
+    return kept * (1 / (1 - rate) if rate < 1 else 0.0)
 
 
 def adamw(

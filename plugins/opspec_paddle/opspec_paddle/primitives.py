@@ -99,12 +99,15 @@ def _broadcast_size(a: Any, b: Any) -> Any:
 
 
 def matmul(x1: Tensor, x2: Tensor) -> Tensor:
-    is_empty = paddle.in_dynamic_mode() and 0 in (*x1.shape, *x2.shape)
-    if is_empty and x1.stop_gradient != x2.stop_gradient:
-        # The backward pass of an empty product raises unless both gradients are wanted.
-        x1, x2 = (x.detach() if x.stop_gradient else x for x in (x1, x2))
-        x1.stop_gradient = x2.stop_gradient = False
-    return paddle.matmul(x1, x2)
+    if not (paddle.in_dynamic_mode() and 0 in (*x1.shape, *x2.shape)):
+        return paddle.matmul(x1, x2)
+    # The backward pass of an empty product raises unless both gradients are wanted. They are zero,
+    # like those of a sum over none of an operand's elements.
+    product = paddle.matmul(x1.detach(), x2.detach())
+    for x in (x1, x2):
+        if not x.stop_gradient:
+            product = product + x.flatten()[:0].sum()
+    return product
 
 
 def sum(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:
