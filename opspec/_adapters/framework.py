@@ -138,6 +138,15 @@ class _DispatchCaching(_ArrayAccess):
         """A cheap value that is equal for two arrays only if `describe` cannot tell them apart."""
         return self.describe(array)
 
+    def recognizer(self, arrays: Arrays) -> Callable[..., bool]:
+        """A quick test of whether other arrays differ from these only in shape and strides.
+
+        It gets any objects, and checks their exact types. Provides quick calls at new sizes.
+        """
+        raise NotImplementedError(
+            f"The {self.name} adapter tells arrays apart only by fingerprint."
+        )
+
     def modes(self) -> Hashable:
         """All else that `describe` and the kernels' rules read, such as a gradient mode.
 
@@ -303,6 +312,13 @@ class _Bridge(_ArrayAccess):
     def mark_written(self, arrays: Sequence[Array]) -> None:
         """Tell autograd of writes through `to_numpy`. Provides bridged updates in place."""
         raise NotImplementedError(f"The {self.name} adapter allows no writes through NumPy.")
+
+    def empty(self, like: Array, shape: tuple[int, ...]) -> Array:
+        """A new C-contiguous array with the dtype and device of `like`.
+
+        Provides bridged calls without NumPy views, if the `plain_types` have DLPack's C interface.
+        """
+        raise NotImplementedError(f"The {self.name} adapter cannot allocate a kernel's result.")
 
     def thread_count(self) -> int | None:
         """How many threads the framework allows one operation on the CPU."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,7 +10,7 @@ import array_api_compat.numpy
 import numpy as np
 from numpy.typing import NDArray
 
-from opspec._adapters.framework import Framework
+from opspec._adapters.framework import Arrays, Framework
 from opspec._base.call import ArrayInfo
 
 
@@ -42,6 +42,13 @@ class NumpyFramework(Framework):
 
     def fingerprint(self, array: NDArray[Any]) -> Hashable:
         return array.shape, array.strides, array.dtype
+
+    def recognizer(self, arrays: Arrays) -> Callable[..., bool]:
+        dtypes = [array.dtype for array in arrays]
+        return lambda *others: [x.dtype for x in others if type(x) is np.ndarray] == dtypes
+
+    def empty(self, like: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+        return np.empty(shape, like.dtype)
 
     def modes(self) -> Hashable:
         return ()

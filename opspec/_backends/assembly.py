@@ -18,15 +18,22 @@ def framework_kernels(
 
     Args:
         native: The framework's own kernels. A composite operator gets a kernel for each kernel
-            of its main part, and runs its other parts on the first kernel that each has.
+            of its main part, and runs its other parts on the first of these that each has.
         defers: Says when a bridged kernel would be slower than the others.
     """
     composites = {op: c for op, c in registry.contracts().items() if isinstance(c, Composite)}
     bridged = [k for k in bridged_kernels(framework) if k.op not in composites]
-    tuned = [*(replace(kernel, defers=defers) for kernel in bridged), *native]
-    references, composed = fallback_kernels(framework), []
+    own, references = list(native), fallback_kernels(framework)
+    tuned, composed = [*(_deferring(kernel, defers) for kernel in bridged), *own], []
     for op, composite in composites.items():
         *others, main = composite.parts
-        helpers = [next(k for k in (*tuned, *references) if k.op == part) for part in others]
+        helpers = [next(k for k in (*own, *references) if k.op == part) for part in others]
         composed += [compose(op, *helpers, kernel) for kernel in tuned if kernel.op == main]
     return [*tuned, *composed, *references]
+
+
+def _deferring(kernel: Kernel, defers: DeclineRule | None) -> Kernel:
+    own = kernel.defers
+    if own is None or defers is None:
+        return replace(kernel, defers=own or defers)
+    return replace(kernel, defers=lambda call: own(call) or defers(call))

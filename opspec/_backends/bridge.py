@@ -18,7 +18,7 @@ from opspec._contracts.dropout import signed, with_seed
 from opspec._dispatch import registry
 from opspec._kernels.bound import BoundKernel
 from opspec._kernels.kernel import Kernel
-from opspec._kernels.passes import changed_since_forward
+from opspec._kernels.passes import changed_since_forward, direct_of
 
 _local = threading.local()
 
@@ -82,6 +82,7 @@ def bridge(source: BoundKernel, framework: Framework) -> Kernel:
         gradients = run_backward({**bind(args, kwargs), **extras})
         return {path: gradients[index] for index, path in enumerate(needs)}
 
+    vars(forward).update(is_bridged=True, direct=direct_of(source.kernel.function))
     backward.is_bridged = True  # type: ignore[attr-defined]
     # The bridged kernel takes the options that the source takes, and no others.
     forward.__signature__ = inspect.signature(source.kernel.function)  # type: ignore[attr-defined]

@@ -28,8 +28,16 @@ def depends_on_settings(chosen: BoundKernel, call: Call) -> bool:
     return chosen.kernel.caveat is not None or _multiplies_in_float32(chosen, call)
 
 
+def warn_of_settings(chosen: BoundKernel, call: Call) -> None:
+    """For a cached call, whose frame and the operator's lie between this and the caller's."""
+    if found := caveat(chosen, call):
+        warn_once(found, 3)
+
+
 def _multiplies_in_float32(chosen: BoundKernel, call: Call) -> bool:
-    return chosen.contract.multiplies_matrices and call.dtype == "float32"
+    """With the framework's own products, which a bridged kernel does not use."""
+    is_float32 = chosen.contract.multiplies_matrices and call.dtype == "float32"
+    return is_float32 and not chosen.is_bridged
 
 
 @runs_while_tracing

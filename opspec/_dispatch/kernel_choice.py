@@ -10,6 +10,8 @@ from opspec._dispatch import caveats, registry
 from opspec._kernels.bound import BoundKernel
 from opspec._kernels.kernel import NEVER_RUN, Precision
 
+BACKENDS_VARIABLE = "OPSPEC_BACKENDS"
+
 
 def choose(
     call: Call, framework: str, backend: str | None, precision: Precision
@@ -39,7 +41,7 @@ def _device_of(call: Call) -> str:
 def _candidates(
     op: str, framework: str, backend: str | None, device: str
 ) -> tuple[BoundKernel, ...]:
-    return _ranked(op, framework, backend or os.environ.get("OPSPEC_BACKENDS", ""), device)
+    return _ranked(op, framework, backend or os.environ.get(BACKENDS_VARIABLE, ""), device)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from opspec._dispatch import caveats, registry
 from opspec._dispatch.arguments import prepare, size_needed
 from opspec._dispatch.cache import DispatchCache, observers
 from opspec._dispatch.kernel_choice import Explanation, choose, explain_choice
+from opspec._dispatch.shortcuts import MISSED
 from opspec._kernels.kernel import Precision, check_precision
 
 
@@ -50,7 +51,7 @@ def validate(name: str, arguments: Arguments) -> None:
 
 @functools.cache
 def _cache(name: str, backend: str | None, precision: Precision) -> DispatchCache:
-    return DispatchCache(is_strict=precision == "strict")
+    return DispatchCache(backend, precision)
 
 
 @functools.cache
@@ -60,8 +61,12 @@ def _operator(name: str, backend: str | None, precision: Precision) -> Callable[
     @unconverted
     def operator(*args: Any, **kwargs: Any) -> Any:
         frame_fallback()(recursive=True)
-        if runs_eagerly() and (cached := cache.find(args, kwargs)):
-            return cached(args, kwargs)
+        if runs_eagerly() and not observers:
+            for shortcut in cache.shortcuts:
+                if (result := shortcut(args, kwargs)) is not MISSED:
+                    return result
+            if cached := cache.find(args, kwargs):
+                return cached(args, kwargs)
         framework, arguments, call = prepare(contract, args, kwargs)
         if contract.under_autocast is not None and framework.autocast_dtype(call.device):
             xp = framework.namespace()
@@ -72,7 +77,8 @@ def _operator(name: str, backend: str | None, precision: Precision) -> Callable[
         if precision == "strict" and (caveat := caveats.caveat(chosen, call)):
             caveats.warn_once(caveat, 1)
         if runs_eagerly():
-            cache.add(args, kwargs, chosen, call)
+            if not observers:
+                cache.add(args, kwargs, chosen, call)
             for observe in observers:
                 observe(call)
         return _run(framework, call, chosen.run, arguments, call)

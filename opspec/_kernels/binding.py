@@ -102,14 +102,20 @@ class Binding:
     def __call__(self, arguments: Mapping[str, Any], *leading: Any) -> Any:
         return self.for_calls_like(arguments)(arguments, *leading)
 
-    def for_calls_like(self, example: Mapping[str, Any]) -> Callable[..., Any]:
-        """`__call__`, specialised for arguments that are `None` in the same places as `example`."""
-        function, positional = self.function, self.positional
-        keywords = [
+    def named(self, example: Mapping[str, Any]) -> list[tuple[str, str]]:
+        """The function's name and the contract's for each argument that is passed by name."""
+        return [
             (own, name)
             for name, own in self.keywords.items()
             if example[name] is not None or name not in self.keeps_default
         ]
+
+    def for_calls_like(
+        self, example: Mapping[str, Any], stand_in: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        """`__call__`, specialised for arguments that are `None` in the same places as `example`."""
+        function = self.function if stand_in is None else stand_in
+        positional, keywords = self.positional, self.named(example)
 
         def call(arguments: Mapping[str, Any], *leading: Any) -> Any:
             by_name = {}

@@ -8,7 +8,8 @@ from opspec._adapters.operands import SizeUnknown
 from opspec._adapters.symbolic_sizes import describe
 from opspec._base.call import Call
 from opspec._base.signals import uninterrupted
-from opspec._base.trees import Arguments
+from opspec._base.tracer_marks import runs_eagerly
+from opspec._base.trees import Arguments, arrays_of
 from opspec._kernels.kernel import DeclineRule
 from opspec._kernels.passes import KernelPasses
 
@@ -39,23 +40,38 @@ class BoundKernel(KernelPasses):
 
     def run(self, arguments: Arguments, call: Call | None = None) -> Any:
         """Run a call that the kernel accepts. Passing its `call` saves describing it again."""
-        if self.joins_autograd:
+        if self.joins_autograd or self._direct is not None:
             call = call or describe(self.contract.name, self.framework, arguments)
-            if self._is_differentiated(call):
+            if self.is_differentiated(call):
                 return self.run_with_gradient(arguments, call)
+            if self._may_go_directly(arguments):
+                return self.runner(call)(arguments)
         if self.contract.in_place:
             return uninterrupted(self.forward, arguments)
         return self.forward(arguments)
 
     def runner(self, call: Call) -> Callable[[Arguments], Any]:
-        """`run`, specialised ahead of time for calls with the same metadata as `call`."""
-        if self.joins_autograd and self._is_differentiated(call):
+        """`run`, specialised ahead of time for eager calls with the same metadata as `call`."""
+        if self.is_differentiated(call):
             return lambda arguments: self.run_with_gradient(arguments, call)
-        run = self.forward.for_calls_like(call.arguments)
+        run = self.forward.for_calls_like(call.arguments, self.direct_function(call))
         return functools.partial(uninterrupted, run) if self.contract.in_place else run
 
-    def _is_differentiated(self, call: Call) -> bool:
-        return any(self.contract.has_gradient(path) for path in call.needs_gradient)
+    def is_differentiated(self, call: Call) -> bool:
+        """Whether autograd is to call the kernel's own `backward`."""
+        return self.joins_autograd and any(
+            self.contract.has_gradient(p) for p in call.needs_gradient
+        )
+
+    def direct_function(self, call: Call) -> Callable[..., Any] | None:
+        """A quicker stand-in for the kernel's function, for eager calls like `call`."""
+        return None if self._direct is None else self._direct(call, self.framework)
+
+    def _may_go_directly(self, arguments: Arguments) -> bool:
+        framework = self.framework
+        if self._direct is None or not runs_eagerly() or framework.modes() is None:
+            return False
+        return all(type(array) in framework.plain_types for array in arrays_of(arguments).values())
 
 
 def _ask(rule: DeclineRule | None, call: Call) -> str | None:

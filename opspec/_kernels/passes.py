@@ -1,6 +1,6 @@
 """A kernel's forward and backward passes, and how they join a framework's autograd."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opspec._adapters.framework import Arrays, Framework
@@ -14,6 +14,14 @@ from opspec._kernels.binding import Binding
 from opspec._kernels.kernel import Kernel
 
 _PLACEHOLDER = ArrayInfo((), "")  # Marks the place of an array in a tree.
+
+
+def direct_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """A SIMD kernel's `direct(call, framework)`, which may give a function that needs no views.
+
+    A wrapper may have copied the attribute, but must not be bypassed.
+    """
+    return None if hasattr(function, "__wrapped__") else getattr(function, "direct", None)
 
 
 class KernelPasses:
@@ -34,8 +42,9 @@ class KernelPasses:
                 contract, kernel.backward, leading=2, extras=("needs",), knows=self.forward.takes
             )
         self.joins_autograd = self.backward is not None and framework.provides("custom_gradient")
-        self.is_bridged = hasattr(kernel.backward, "is_bridged")
+        self.is_bridged = hasattr(kernel.backward or kernel.function, "is_bridged")
         """A bridged kernel checks its own saved arrays, and has the reference's dropout mask."""
+        self._direct = direct_of(kernel.function)
 
     def for_backward(self, arguments: Arguments) -> Arguments:
         """The arguments for a forward pass that the kernel's own `backward` will follow."""

@@ -74,8 +74,10 @@ class TorchFramework(Framework):
             array.is_neg(),
         )
 
-    def modes(self) -> Hashable:
-        return modes.eager_state()
+    def recognizer(self, arrays: tuple[Tensor, ...]) -> Callable[..., bool]:
+        return private_api.tensor_guard(arrays)
+
+    modes = staticmethod(modes.eager_state)
 
     def devices(self) -> Sequence[str]:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -235,6 +237,9 @@ class TorchFramework(Framework):
 
     def mark_written(self, arrays: Sequence[Tensor]) -> None:
         torch.autograd.graph.increment_version(arrays)
+
+    def empty(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return like.new_empty(size=shape)  # By position, it takes half as long again.
 
     def thread_count(self) -> int:
         return torch.get_num_threads()

@@ -64,26 +64,26 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or in_transform() or private_api.dispatch_mode_count() > 0
 
 
-def _is_eager() -> bool:
-    """`not (is_traced() or is_exporting())`, inlined because every eager call asks."""
-    return not (
+def eager_state() -> tuple[bool, int] | None:
+    """The gradient mode and the thread count, unless something else may affect a call.
+
+    Every eager call asks, so `is_traced` and `is_exporting` are written out.
+    """
+    if (
         torch.compiler.is_compiling()
         or in_transform()
         or private_api.dispatch_mode_count()
         or private_api.in_jit_trace()
-    )
-
-
-def eager_state() -> tuple[bool, int] | None:
-    """The gradient mode and the thread count, unless something else may affect a call."""
-    if not _is_eager() or private_api.any_autocast_enabled() or in_forward_mode():
+        or private_api.any_autocast_enabled()
+        or in_forward_mode()
+    ):
         return None
     return torch.is_grad_enabled(), torch.get_num_threads()
 
 
 def may_read_values(tensor: Tensor) -> bool:
     """Whether a branch on the values of `tensor` is cheap, and hides nothing from a tracer."""
-    is_host = _is_eager() and tensor.is_cpu
+    is_host = not (is_traced() or is_exporting()) and tensor.is_cpu
     return is_host and type(tensor) in _PLAIN and private_api.has_storage(tensor)
 
 

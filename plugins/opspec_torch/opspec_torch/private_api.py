@@ -4,7 +4,7 @@ Those that each eager call reaches are aliases, which cost nothing and which Dyn
 """
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any, Self, TypeVar
 
 import torch
@@ -71,12 +71,29 @@ def mark_dynamic(tensor: Tensor, axes: Sequence[int]) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
 
 
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Dynamo's test of their types, dispatch keys, dtypes, devices, `requires_grad` and ranks."""
+    if len({*map(id, tensors)}) < len(tensors):  # It would refuse one tensor in two places.
+        checks = [tensor_guard([tensor]) for tensor in tensors]
+        return lambda *others: all(map(call, checks, others))
+    free = [[None] * tensor.ndim for tensor in tensors]
+    guards: Any = _C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
+
+
 def cpu_multiplies_in(precision: str) -> bool:
     """Whether oneDNN can multiply float32 matrices in "bf16" or "tf32" on this CPU."""
     if precision == "bf16":
         has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
         return has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return torch.cpu._is_amx_fp16_supported()
+
+
+def cpu_has_products_of(dtype: str) -> bool:
+    """Whether this CPU has instructions that multiply matrices of "bfloat16" or "float16"."""
+    if dtype == "float16":
+        return torch.cpu._is_amx_fp16_supported()
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 class FixedDtypeBuffers(nn.Module):

@@ -222,3 +222,13 @@ def test_a_schema_names_the_arguments_and_those_that_are_written():
 def test_a_negated_view_shares_memory():
     view = private_api.negated_view(X)
     assert (view.data_ptr(), view.tolist()) == (X.data_ptr(), [-1, -2])
+
+
+def test_a_tensor_guard_takes_any_sizes_and_nothing_else():
+    x = torch.zeros(2, 3)
+    for guard in (private_api.tensor_guard([x, x.clone()]), private_api.tensor_guard([x, x])):
+        assert guard(x, torch.zeros(5, 1).T)
+        others = [x.half(), x.to("meta"), x.to_sparse(), private_api.negated_view(x), x[0], None]
+        others += [x.clone().requires_grad_(), torch.nn.Parameter(x, requires_grad=False)]
+        assert not any(guard(x, other) for other in others)
+    assert guard(x, x)
