@@ -8,7 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, rand, randn
 
-import opspec
+from opspec._backends.fallback import FALLBACK
+from opspec._dispatch import registry
 
 STEPS = (1, 2048)
 DATA = (*STEPS, 16, 128)
@@ -39,9 +40,10 @@ def measure(name: str, gradients: bool) -> None:
     op, make = CALLS[name]
     arrays = [x.requires_grad_(gradients) for x in make()]
     options = {"normalize": True} if op == "gated_delta_rule" else {}
-    opspec.explain(op, *arrays)  # Loads the backend.
+    kernels = (k for k in registry.kernels("torch") if k.kernel.op == op)
+    fallback = next(k for k in kernels if k.kernel.name == FALLBACK)
     before, start = peak_gigabytes(), time.process_time()
-    y, state = opspec.get(op)(*arrays, **options)
+    y, state = fallback.run(fallback.contract.bind(arrays, options))
     if gradients:
         (y.sum() + state.sum()).backward()
     seconds, held = time.process_time() - start, peak_gigabytes() - before

@@ -114,7 +114,7 @@ def test_an_unavailable_backend_is_listed_with_its_reason_and_runs_nothing(insta
     assert status == 0
     assert "absent is unavailable: this machine has no [x] card" in output
     assert "new numpy right: softmax On cpu, never run on this hardware: right" in output
-    assert "cpu numpy simd: adamw, attention, cross_entropy," in output
+    assert "cpu numpy simd: adamw, add_rms_norm, attention," in output
     assert installation.run("conform", "absent", "--jobs", "1")[0] == 2
 
 

@@ -33,6 +33,11 @@ SEQUENCES = ("x", "dt", "b", "c", "gate", "q", "k", "v", "log_decay", "beta")
 each_form = pytest.mark.parametrize("case", WHOLE.values(), ids=WHOLE)
 
 
+def fallback_of(op, framework):
+    kernels = (each.kernel for each in registry.kernels(framework))
+    return next(each for each in kernels if (each.op, each.name) == (op, "reference"))
+
+
 def reference(name):
     return opspec.get(name.partition("/")[0], backend="reference")
 
@@ -352,7 +357,7 @@ def test_refusals(form, name, change, message):
 def test_a_graph_of_unknown_length_loops_in_both_passes(form, framework):
     case = WHOLE[form].replace("float64", "float32") + ",calls=traced"
     op = case.partition("/")[0]
-    (kernel,) = (each.kernel for each in registry.kernels(framework) if each.kernel.op == op)
+    kernel = fallback_of(op, framework)
     report = check(kernel, cases=[case])
     assert [(result.status, result.gradients) for result in report.results] == [("passed", True)]
 
@@ -370,7 +375,7 @@ def test_a_graph_of_unknown_length_loops_in_both_passes(form, framework):
 )
 def test_a_paddle_graph_takes_gradients_of_an_empty_batch_or_sequence(case):
     op = case.partition("/")[0]
-    (kernel,) = (each.kernel for each in registry.kernels("paddle") if each.kernel.op == op)
+    kernel = fallback_of(op, "paddle")
     report = check(kernel, cases=[f"{case},calls=traced"])
     assert [(result.status, result.gradients) for result in report.results] == [("passed", True)]
 

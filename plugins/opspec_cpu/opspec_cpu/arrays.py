@@ -39,6 +39,13 @@ def empty_in_order(shape: tuple[int, ...], dtype: DTypeLike, order: Sequence[int
     return array.transpose(sorted(range(len(order)), key=order.__getitem__))
 
 
+def result_like(x: Array, dtype: DTypeLike | None = None) -> Array:
+    """Return an array whose axes lie in memory as those of `x` do, so one walk suits both."""
+    if x.flags.c_contiguous:
+        return empty(x.shape, dtype or x.dtype)
+    return empty_in_order(x.shape, dtype or x.dtype, memory_order(x))
+
+
 def empty_each(shapes: Sequence[tuple[int, ...]], dtype: DTypeLike) -> list[Array]:
     """Return aligned arrays of `shapes`, for the price of one allocation."""
     dtype, starts = np.dtype(dtype), [0]
@@ -60,12 +67,13 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 def sum_parts(parts: Array, dtype: DTypeLike) -> Array:
     """Add up the partial results that tasks left along the first axis, and round once."""
-    total: Array = parts[0, ...]
-    if len(parts) == 1 and parts.dtype == dtype:
-        return total
-    result = empty(total.shape, dtype)
+    is_aligned = parts.flags.c_contiguous and data_address(parts) % _CACHE_LINE == 0
+    if len(parts) == 1 and parts.dtype == dtype and is_aligned:
+        return parts[0, ...]
+    result = empty(parts.shape[1:], dtype)
     with np.errstate(all="ignore"):
-        for part in parts[1:]:
-            total += part
-        result[...] = total
+        if result.dtype == np.float32:
+            np.sum(parts, axis=0, out=result)
+        else:
+            result[...] = parts.sum(axis=0)
     return result

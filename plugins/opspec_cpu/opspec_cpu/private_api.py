@@ -21,6 +21,9 @@ host_cpu_features = codegen.get_host_cpu_features
 NO_RUNTIME = {"_nrt": False}
 NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
+# Where NumPy's C macros find an array's data, rank, shape, strides and dtype, in bytes.
+ARRAY_FIELDS = tuple(object.__basicsize__ + 8 * word for word in (0, 1, 2, 3, 5))
+
 
 def type_operator(operator: Callable[..., Any], resolve: Callable[[Any], Any]) -> None:
     """Type calls of `operator` by `resolve(argument_types)`, which gives a signature or `None`."""
@@ -41,4 +44,4 @@ def data_address(array: NDArray[Any]) -> int:
     """Return `array.ctypes.data` in a fifth of the time, from where NumPy's C macros read it."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"expected a NumPy array, got {type(array).__name__}")
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return ctypes.c_size_t.from_address(id(array) + ARRAY_FIELDS[0]).value

@@ -9,7 +9,10 @@ from ml_dtypes import bfloat16
 
 import opspec
 from opspec_cpu import recycling
-from opspec_cpu.ops.attention import attention, attention_backward, backward, forward, visibility
+from opspec_cpu.catalogue import simd_kernel
+from opspec_cpu.ops.attention import backward, forward, visibility
+
+attention, attention_backward = simd_kernel("attention").function, simd_kernel("attention").backward
 
 TOLERANCES = {np.float32: 5e-6, bfloat16: 2e-2, np.float16: 2e-3}
 DEFAULTS = {"causal": False, "dropout": 0.0, "return_lse": True} | dict.fromkeys(
@@ -162,7 +165,7 @@ def test_options_in_pairs(name):
 @pytest.mark.parametrize("queries", [1, 9])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_few_queries_with_the_keys_split_among_threads(monkeypatch, name, queries):
-    monkeypatch.setattr(forward, "thread_count", lambda cycles: 12)
+    monkeypatch.setattr(forward, "thread_count", lambda *_: 12)
     monkeypatch.setattr(forward, "_SPLIT", 100)
     options = dict(OPTIONS[name])
     for option in options.keys() & {"mask", "bias"}:
@@ -192,7 +195,7 @@ def test_dropout_bits_equal_the_references(rate, seed):
 )
 def test_broadcast_bias_on_any_thread_count(monkeypatch, shape, threads):
     for module in (forward, backward):
-        monkeypatch.setattr(module, "thread_count", lambda cycles: threads)
+        monkeypatch.setattr(module, "thread_count", lambda *_: threads)
     check(*arrays(), bias=normal(*shape), window=(10**6, 200))
 
 
@@ -289,11 +292,11 @@ BANDS = {
 @pytest.mark.parametrize("name", BANDS)
 def test_a_narrow_band_on_any_thread_count(monkeypatch, name):
     inputs = arrays(2, 2, 1, 2000, 2000, 8, 20)
-    monkeypatch.setattr(backward, "thread_count", lambda cycles: 1)
+    monkeypatch.setattr(backward, "thread_count", lambda *_: 1)
     expected = check(*inputs, **BANDS[name])
     needs, dlse = expected.keys() - {"o", "lse"}, normal(2, 2, 2000, seed=5)
     for threads in (4, 6, 10, 32):
-        monkeypatch.setattr(backward, "thread_count", lambda cycles, threads=threads: threads)
+        monkeypatch.setattr(backward, "thread_count", lambda *_, threads=threads: threads)
         for wanted in (needs, {"k"}):
             for key, got in run(*inputs, wanted, dlse, **BANDS[name]).items():
                 np.testing.assert_allclose(got, expected[key], atol=2e-5, err_msg=key)
@@ -302,14 +305,14 @@ def test_a_narrow_band_on_any_thread_count(monkeypatch, name):
 @pytest.mark.parametrize(("queries", "keys"), [(1500, 4000), (4000, 1500)])
 @pytest.mark.parametrize("causal", ["top_left", "bottom_right"])
 def test_a_narrow_band_that_misses_some_queries_or_keys(monkeypatch, queries, keys, causal):
-    monkeypatch.setattr(backward, "thread_count", lambda cycles: 2)
+    monkeypatch.setattr(backward, "thread_count", lambda *_: 2)
     check(*arrays(1, 1, 1, queries, keys, 8, 8, bfloat16), causal=causal, window=(20, 0))
 
 
 @pytest.mark.parametrize("threads", [1, 8])
 @pytest.mark.parametrize("causal", [False, "top_left"])
 def test_a_window_needs_little_memory_beside_its_results(monkeypatch, threads, causal):
-    monkeypatch.setattr(backward, "thread_count", lambda cycles: threads)
+    monkeypatch.setattr(backward, "thread_count", lambda *_: threads)
     q, k, v = arrays(1, 1, 1, 30_000, 30_000, 32, 32)
     options = DEFAULTS | {"causal": causal, "window": (16, 16)}
     result = attention(q, k, v, **options)
@@ -324,7 +327,7 @@ def test_a_window_needs_little_memory_beside_its_results(monkeypatch, threads, c
 def test_gradients_of_two_sizes_all_reuse_the_last_steps_memory(monkeypatch):
     monkeypatch.setattr(recycling, "_SMALLEST", 1 << 20)
     monkeypatch.setattr(recycling, "_spare", type(recycling._spare)())
-    monkeypatch.setattr(backward, "thread_count", lambda cycles: 1)
+    monkeypatch.setattr(backward, "thread_count", lambda *_: 1)
     inputs = arrays(1, 2, 1, 8192, 8192, 32, 32)
     run(*inputs, window=(4, 4))
     blocks = list(recycling._spare)

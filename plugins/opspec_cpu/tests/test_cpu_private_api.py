@@ -1,5 +1,6 @@
 """The behaviour that the plugin relies on in each private interface of Numba and NumPy."""
 
+import ctypes
 import operator
 
 import numba
@@ -80,6 +81,18 @@ def test_each_key_has_its_own_cache_which_can_be_cleared(tmp_path, monkeypatch):
     assert [hits(key) for key in "aabb"] == [0, 1, 0, 1]
     private_api.clear_cache(one)
     assert [hits(key) for key in "ab"] == [1, 0]
+
+
+def test_an_arrays_fields_lie_where_the_launcher_reads_them():
+    x = np.zeros((3, 5, 2), np.float16)[:, ::-2]
+    data, rank, shape, strides, dtype = (id(x) + field for field in private_api.ARRAY_FIELDS)
+
+    def words(address, count=1):
+        return tuple((ctypes.c_int64 * count).from_address(address))
+
+    assert (*words(data), *words(dtype)) == (x.ctypes.data, id(x.dtype))
+    assert ctypes.c_int.from_address(rank).value == 3
+    assert (words(*words(shape), 3), words(*words(strides), 3)) == (x.shape, x.strides)
 
 
 def test_data_address_is_numpys():

@@ -1,15 +1,16 @@
 """What the suite cannot see of the memory-bound kernels: bits, layouts, threads and bounds."""
 
-import importlib
-
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
 import opspec
-from opspec_cpu.simd import threads, tiling
+from opspec_cpu.catalogue import simd_kernel
+from opspec_cpu.simd.tiling import STREAMING_SIZE
 
 LOSS = {"ignore_index": -100, "label_smoothing": 0.1, "reduction": "none"}
+GLU = {"activation": "gelu", "alpha": 1.0, "limit": 1.5, "up_offset": 1.0}
+GATED_NORM = {"eps": 1e-5, "group_size": None, "gate_first": True, "activation": "silu"}
 ADAMW = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1, "skip": None}
 
 
@@ -18,7 +19,7 @@ def normal(*shape, dtype=np.float32):
 
 
 def kernel(op, suffix=""):
-    return getattr(importlib.import_module(f"opspec_cpu.ops.{op}"), op + suffix)
+    return simd_kernel(op).backward if suffix else simd_kernel(op).function
 
 
 def run_all(x, place=np.asarray):
@@ -29,6 +30,8 @@ def run_all(x, place=np.asarray):
     for op, others, options, needs in [
         ("gelu", [], {"approximate": False}, ["x"]),
         ("swiglu", [x], {}, ["gate", "up"]),
+        ("glu", [x], GLU, ["gate", "up"]),
+        ("gated_rms_norm", [x, vector], GATED_NORM, ["x", "gate"]),
         ("dropout", [], {"rate": 0.3, "seed": 5}, ["x"]),
         ("layer_norm", [vector, vector], {"eps": 1e-5}, ["x"]),
         ("rotary", [table, table], {"interleaved": False}, ["x"]),
@@ -50,14 +53,21 @@ def assert_same_bits(got, expected):
         assert (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1, 4160), (2, 3, 5, 64), (1, 1, 3, 1001), (3, 1, 7, 100)])
-def test_threads_and_streamed_stores_change_no_bit(shape, monkeypatch):
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2**18), (2, 3, 700, 64), (1, 1, 3, 100_001)])
+def test_threads_change_no_bit(shape, monkeypatch):
     x = normal(*shape)
+    monkeypatch.setattr("opspec_cpu.simd.threads._POOL_SIZE", 1)
     expected = run_all(x)
-    monkeypatch.setattr(threads, "_POOL_SIZE", 3)
-    monkeypatch.setattr(threads, "_CYCLES_PER_THREAD", 1)
-    monkeypatch.setattr(tiling, "_STREAMING_SIZE", 0)
+    monkeypatch.setattr("opspec_cpu.simd.threads._POOL_SIZE", 3)
     assert_same_bits(run_all(x), expected)
+
+
+@pytest.mark.parametrize("width", [64, 1001])
+def test_streamed_stores_change_no_bit(width):
+    x = normal(STREAMING_SIZE // (3 * width) + 1, 1, 3, width)
+    rowwise = [y for y in zip(run_all(x), run_all(x[:5]), strict=True) if y[0].ndim == 4]
+    assert len(rowwise) > 20
+    assert_same_bits([large[:5] for large, _ in rowwise], [small for _, small in rowwise])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
@@ -68,13 +78,12 @@ def test_row_kernels_stay_inside_their_inputs_and_never_write_to_them(dtype, at_
         assert_same_bits(run_all(x, lambda array: fenced(array, at_end)), run_all(x))
 
 
-def test_a_streamed_norm_counts_each_element_of_an_odd_row_once(monkeypatch):
-    monkeypatch.setattr(tiling, "_STREAMING_SIZE", 0)
-    x, ones = normal(17, 257), np.ones(257, np.float32)
+def test_a_streamed_norm_counts_each_element_of_an_odd_row_once():
+    x, ones = normal(STREAMING_SIZE // 256, 257), np.ones(257, np.float32)
     y, backward = kernel("layer_norm")(x, None, None, eps=0.0), kernel("layer_norm", "_backward")
     found = backward(np.ones_like(x), y, x, ones, ones, needs=["x", "weight", "bias"], eps=0.0)
-    np.testing.assert_array_equal(found["bias"], 17)
-    np.testing.assert_allclose(found["weight"], y.sum(0), atol=1e-5)
+    np.testing.assert_array_equal(found["bias"], len(x))
+    np.testing.assert_allclose(found["weight"], y.sum(0, np.float64), atol=5e-3)
 
 
 def scrambled(random, shape):
@@ -88,7 +97,7 @@ def scrambled(random, shape):
 def test_any_layout_gives_the_bits_of_a_contiguous_one():
     random, swiglu = np.random.default_rng(0), opspec.get("swiglu", backend="cpu")
     for _ in range(300):
-        shape = tuple(random.choice([1, 1, 2, 3, 17], random.integers(1, 5)).tolist())
+        shape = tuple(random.choice([1, 1, 2, 3, 17], random.integers(1, 7)).tolist())
         gate, up = scrambled(random, shape), scrambled(random, shape)
         assert_same_bits([swiglu(gate, up)], [swiglu(gate.copy(), up.copy())])
 

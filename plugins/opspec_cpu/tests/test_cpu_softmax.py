@@ -8,8 +8,10 @@ import torch
 from ml_dtypes import bfloat16
 
 import opspec
+from opspec_cpu.catalogue import simd_kernel
 from opspec_cpu.ops import softmax as module
-from opspec_cpu.ops.softmax import softmax, softmax_backward
+
+softmax, softmax_backward = simd_kernel("softmax").function, simd_kernel("softmax").backward
 
 TOLERANCES = {np.float32: 2e-6, bfloat16: 2e-2, np.float16: 2e-3}
 
@@ -75,7 +77,7 @@ def test_outer_axes(shape, dtype):
 @pytest.mark.parametrize("threads", [2, 3, 7])
 @pytest.mark.parametrize("shape", [(70,), (2, 1, 20000), (5, 20000)])
 def test_any_thread_count(monkeypatch, shape, threads):
-    monkeypatch.setattr(module, "thread_count", lambda cycles: threads)
+    monkeypatch.setattr(module, "thread_count", lambda *_: threads)
     check(normal(2, 5, shape[-1]), bias=normal(*shape))
 
 

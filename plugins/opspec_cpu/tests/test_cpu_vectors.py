@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from opspec_cpu.ops.attention import attention, attention_backward
-from opspec_cpu.ops.softmax import softmax, softmax_backward
+from opspec_cpu.catalogue import simd_kernel
 from opspec_cpu.simd.functions import exp, tanh
+from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import View, read, row_of, view, write
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks
 from opspec_cpu.simd.vector import Floats
 
+attention, attention_backward = simd_kernel("attention").function, simd_kernel("attention").backward
+softmax, softmax_backward = simd_kernel("softmax").function, simd_kernel("softmax").backward
 COPY, EXP, TANH = range(3)
 
 

@@ -1,5 +1,6 @@
 """When a bridged kernel should leave a call to PyTorch's own operators."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from opspec import Call
 from opspec_torch import modes
 from opspec_torch.ops import adamw
+from opspec_torch.private_api import cpu_has_products_of
 
 
 class _Crossover(NamedTuple):
@@ -18,15 +20,20 @@ class _Crossover(NamedTuple):
 
 
 _CROSSOVERS = {
+    "add_rms_norm": _Crossover(2**14, 2**15, narrowest=16),
     "cross_entropy": _Crossover(2**18, 2**19, narrowest=128),
     "dropout": _Crossover(2**13, 2**15, narrowest=16),
+    "gated_rms_norm": _Crossover(2**12, 2**12, narrowest=16),
     "gelu": _Crossover(2**19, 2**19),
+    "glu": _Crossover(2**13, 2**13),
     "layer_norm": _Crossover(2**20, 2**22, narrowest=32),
     "quantize_fp8": _Crossover(2**17, 2**17),
     "rms_norm": _Crossover(2**18, 2**16, narrowest=16),
     "rotary": _Crossover(2**14, 2**17, narrowest=32),
     "swiglu": _Crossover(2**18, 2**18),
 }
+_BY_ELEMENTS = "gelu", "glu", "swiglu"
+_BY_ROWS = "add_rms_norm", "gated_rms_norm", "layer_norm", "rms_norm", "rotary", "softmax"
 _COMPILED = 2**22  # The compiler fuses PyTorch's operators, and cannot ask for the thread count.
 _ALWAYS = 2**23  # From here on, PyTorch pays for fresh pages and the bridged kernels reuse theirs.
 _TOO_SMALL = "the input is too small to repay the cost of the call"
@@ -44,6 +51,10 @@ def defers_custom_op(call: Call) -> str | None:
 def defers(call: Call) -> str | None:
     if reason := defers_custom_op(call):
         return reason
+    if call.op == "linear":
+        return _linear(call)
+    if _goes_directly(call):
+        return None
     if call.op == "softmax":
         return _softmax(call)
     if call.op == "attention":
@@ -51,6 +62,29 @@ def defers(call: Call) -> str | None:
     if call.op in ("adamw", "unscale_gradients"):
         return _lists(call)
     return _rows(call) if call.op in _CROSSOVERS else None
+
+
+def _goes_directly(call: Call) -> bool:
+    """Whether the kernel reads the tensors themselves, which costs less than PyTorch's own call."""
+    if call.needs_gradient or modes.is_traced():
+        return False
+    if call.op == "attention":
+        return call["dropout"] == 0 and call["key_lengths"] is None and call["segments"] is None
+    x = next(iter(call.arrays.values()))
+    if call.op == "softmax" and call["axis"] not in (-1, x.ndim - 1):
+        return False
+    if x.ndim > 4 or call.op not in _BY_ROWS:
+        return x.ndim <= 4 and call.op in _BY_ELEMENTS
+    return x.shape[-1] >= 32 or x.size < 2**10
+
+
+def _linear(call: Call) -> str | None:
+    if modes.is_traced():
+        return "a compiler or a transform does better with PyTorch's own product"
+    is_large = math.prod(call["x"].shape[:-1]) > 8 or call.needs_gradient
+    if call.dtype != "float32" and is_large and cpu_has_products_of(call.dtype):
+        return "PyTorch has this processor's 16-bit instructions"
+    return None
 
 
 def _rows(call: Call) -> str | None:

@@ -9,7 +9,9 @@ import opspec
 @pytest.mark.parametrize(
     ("shape", "axis", "trained", "kernel"),
     [
-        ((64, 512), -1, None, "native"),
+        ((64, 512), -1, None, "simd"),
+        ((64, 512), 0, None, "native"),
+        ((64, 512), -1, "x", "native"),
         ((2**15, 8), -1, None, "simd"),
         ((2048, 512), -1, None, "simd"),
         ((2048, 512), -1, "x", "native"),
@@ -29,7 +31,7 @@ def test_softmax(shape, axis, trained, kernel):
 @pytest.mark.parametrize(
     ("kv_heads", "dtype", "dropout", "kernel"),
     [
-        (16, torch.float32, 0.0, "native"),
+        (16, torch.float32, 0.0, "simd"),
         (4, torch.float32, 0.0, "simd"),
         (16, torch.bfloat16, 0.0, "simd"),
         (16, torch.float32, 0.1, "simd"),
@@ -42,7 +44,7 @@ def test_decoding(kv_heads, dtype, dropout, kernel):
 
 @pytest.mark.parametrize(
     ("shape", "kernel"),
-    [((8, 768), "native"), ((2**13, 2**10), "simd"), ((2**21, 4), "native")],
+    [((8, 768), "simd"), ((2**10, 8), "native"), ((2**13, 2**10), "simd"), ((2**21, 4), "native")],
 )
 def test_layer_norm(shape, kernel):
     assert opspec.explain("layer_norm", torch.empty(shape)).chosen == f"torch/{kernel}"
@@ -59,3 +61,19 @@ def test_layer_norm(shape, kernel):
 def test_adamw(param, kernel):
     others = ([torch.empty_like(param, dtype=torch.float32)] for _ in range(3))
     assert opspec.explain("adamw", [param], *others, torch.tensor(0)).chosen == f"torch/{kernel}"
+
+
+@pytest.mark.parametrize(
+    ("rows", "trained", "kernel"), [(64, False, "simd"), (65, False, "native"), (1, True, "native")]
+)
+def test_linear_in_float32(rows, trained, kernel):
+    x, weight = torch.empty(rows, 64), torch.empty(64, 64, requires_grad=trained)
+    assert opspec.explain("linear", x, weight).chosen == f"torch/{kernel}"
+
+
+@pytest.mark.parametrize(("has_instructions", "kernel"), [(False, "simd"), (True, "native")])
+def test_linear_in_16_bits(has_instructions, kernel, monkeypatch):
+    monkeypatch.setattr("opspec_torch.crossover.cpu_has_products_of", lambda _: has_instructions)
+    weight = torch.empty(64, 64, dtype=torch.bfloat16)
+    assert opspec.explain("linear", weight[:8], weight).chosen == "torch/simd"
+    assert opspec.explain("linear", weight[:9], weight).chosen == f"torch/{kernel}"

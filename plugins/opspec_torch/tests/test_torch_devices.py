@@ -72,12 +72,13 @@ def test_a_flag_goes_on_following_the_widest():
 
 @pytest.mark.usefixtures("_rounding_cpu")
 def test_dispatch_warns_once_where_strict_is_at_stake():
-    x = torch.ones(2, 2)
+    x = torch.ones(65, 65)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         opspec.get("linear", precision="relaxed")(x, x)
         opspec.get("linear")(x.bfloat16(), x.bfloat16())
         opspec.get("softmax")(x)
+        opspec.get("linear")(x[:1], x)  # The SIMD kernel has no such setting.
         assert not caught
         opspec.get("linear")(x, x)
         opspec.get("linear")(x, x)
@@ -90,7 +91,7 @@ def test_dispatch_warns_once_where_strict_is_at_stake():
 
 
 def test_a_repeated_call_notices_a_flag_that_was_set_since(request):
-    x, linear = torch.ones(3, 3), opspec.get("linear")
+    x, linear = torch.ones(66, 66), opspec.get("linear")
     linear(x, x)
     request.getfixturevalue("_rounding_cpu")
     with pytest.warns(RuntimeWarning, match="float32 matrix products") as caught:

@@ -34,6 +34,8 @@ DIFFERENTIABLE = [op for op in CALLS if registry.contract(op).gradient]
 # One's gradient is quantised. The other has its own backward pass, which decodes the weight again.
 ONLY_REVERSE_MODE = ("fp8_linear", "quantized_linear")
 HAS_SIMD = {b.kernel.op for b in registry.kernels("torch") if b.kernel.name == "simd"}
+HAS_NO_CROSSOVER = {"grouped_linear", "paged_attention", "quantized_linear"}
+HAS_NO_CROSSOVER |= {"causal_conv1d", "gated_delta_rule", "selective_scan"}
 each_size = pytest.mark.parametrize(
     "size", ["small", pytest.param("large", marks=pytest.mark.extended)]
 )
@@ -80,10 +82,11 @@ def assert_agree(got, expected):
 
 def test_the_table_has_every_operator_on_both_sides_of_its_crossover():
     assert set(CALLS) == set(registry.contracts())
-    for op in HAS_SIMD:
+    for op in HAS_SIMD - {"linear"}:  # In float32 with gradients, that stays native at any size.
         calls = (call_of(op, size) for size in ROWS)
         small, large = (opspec.explain(op, *args, **options).chosen for args, options in calls)
-        assert small != large == "torch/simd", op
+        assert large == "torch/simd", op
+        assert (small == large) == (op in HAS_NO_CROSSOVER), op
 
 
 class Tagged(torch.Tensor):
@@ -204,11 +207,12 @@ def test_under_autocast_a_loss_is_float32_as_pytorchs_is(op, reduction, size):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-2 * theirs.abs().max().item())
 
 
-@pytest.mark.parametrize("op", sorted(HAS_SIMD & set(DIFFERENTIABLE) - {"mha"}))
+@pytest.mark.parametrize("op", sorted(HAS_SIMD & set(DIFFERENTIABLE) - {"linear", "mha"}))
 @pytest.mark.parametrize("how", ["eager", pytest.param("compiled", marks=pytest.mark.extended)])
 def test_a_backward_pass_refuses_an_array_that_has_shrunk(op, how):
     args, options = call_of(op, "large")
     y = (compiled(opspec.get(op)) if how == "compiled" else opspec.get(op))(*args, **options)
+    y = tree_leaves(y)[0]
     args[0].data = args[0].data[:1].clone()
     with pytest.raises(RuntimeError, match="another shape or dtype since the forward pass"):
         y.sum().backward()

@@ -10,6 +10,13 @@ import opspec
 attention = opspec.get("attention")
 
 
+@pytest.fixture(autouse=True)
+def _native(monkeypatch):
+    """Keep small calls from the SIMD kernels. An observer keeps them out of the cache."""
+    monkeypatch.setattr("opspec_torch.crossover._goes_directly", lambda call: False)
+    monkeypatch.setattr("opspec._dispatch.operators.observers", [lambda call: None])
+
+
 def on_numpy(value):
     if isinstance(value, tuple):
         return tuple(map(on_numpy, value))

@@ -7,17 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from opspec_cpu.arrays import Array, data_address, memory_order
+from opspec_cpu.host import Host
+from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.lists import Lists, Table, member, piece
+from opspec_cpu.simd.memory import float_at
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import float_at, read, write
+from opspec_cpu.simd.storage import read, write
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks
 from opspec_cpu.simd.vector import Floats, fma, splat, sqrt
 
 _GRADS, _EXP_AVGS, _EXP_AVG_SQS, _PARAMS, _MASTER_PARAMS = range(5)
 
 
 def adamw(
+    host: Host,
     params: Sequence[Array],
     grads: Sequence[Array],
     exp_avgs: Sequence[Array],
@@ -41,7 +44,7 @@ def adamw(
     lr, kept = float(lr), np.empty(len(params), np.float32)
     kept[...] = 1 - lr * np.asarray(weight_decay)
     first, second = (1 - beta ** (int(step) + 1) for beta in betas)
-    table = Table(lists, cycles=2)
+    table = Table(host, lists, cycles=2)
     job = _Job(
         table.lists,
         _PARAMS if master_params is None else _MASTER_PARAMS,

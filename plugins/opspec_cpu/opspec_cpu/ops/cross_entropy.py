@@ -7,34 +7,32 @@ from typing import NamedTuple
 import numpy as np
 
 from opspec_cpu.arrays import Array, empty
+from opspec_cpu.host import Host
 from opspec_cpu.simd.functions import exp
 from opspec_cpu.simd.grid import grids, position
+from opspec_cpu.simd.launch import tiled
+from opspec_cpu.simd.memory import float_at, integer_at, set_float_at
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
     View,
     address_of,
     first_streamable,
-    float_at,
-    integer_at,
     part,
     prefetch,
     read,
     row_of,
-    set_float_at,
     store_fence,
     write,
     write_result,
 )
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks
-from opspec_cpu.simd.tiling import Tiling, streams_rows, tile, tiled
+from opspec_cpu.simd.tiling import Tiling, tile
 from opspec_cpu.simd.vector import (
     Floats,
     first,
     first_lanes,
     larger,
     max_across,
-    pad,
     splat,
     sum_across,
     where,
@@ -42,12 +40,18 @@ from opspec_cpu.simd.vector import (
 
 
 def cross_entropy(
-    logits: Array, labels: Array, *, ignore_index: int, label_smoothing: float, reduction: str
+    host: Host,
+    logits: Array,
+    labels: Array,
+    *,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: str,
 ) -> Array:
     """Return each row's loss, their sum or their mean."""
     labels = labels.astype(np.int64, copy=False)
     losses = empty(labels.shape, np.float32)
-    _run(logits, labels, losses, None, ignore_index, label_smoothing)
+    _run(host, logits, labels, losses, None, ignore_index, label_smoothing)
     result = empty(labels.shape if reduction == "none" else (), logits.dtype)
     with np.errstate(all="ignore"):
         total = losses if reduction == "none" else losses.sum(dtype=np.float64)
@@ -56,8 +60,9 @@ def cross_entropy(
 
 
 def cross_entropy_backward(
+    host: Host,
     dloss: Array,
-    loss: Array,
+    loss: None,
     logits: Array,
     labels: Array,
     *,
@@ -70,7 +75,7 @@ def cross_entropy_backward(
     labels = labels.astype(np.int64, copy=False)
     dlogits = empty(logits.shape, logits.dtype)
     drows = np.asarray(dloss.astype(np.float32) / _divisor(labels, ignore_index, reduction))
-    _run(logits, labels, drows, dlogits, ignore_index, label_smoothing)
+    _run(host, logits, labels, drows, dlogits, ignore_index, label_smoothing)
     return {"logits": dlogits}
 
 
@@ -79,6 +84,7 @@ def _divisor(labels: Array, ignore_index: int, reduction: str) -> int:
 
 
 def _run(
+    host: Host,
     logits: Array,
     labels: Array,
     per_row: Array,
@@ -87,13 +93,8 @@ def _run(
     smoothing: float,
 ) -> None:
     arrays = [dlogits, logits, labels[..., None], per_row[..., None]]
-    for grid, (dlogits_, logits_, labels_, per_row_) in grids(
-        arrays, logits.shape, range(logits.ndim)
-    ):
-        tiling = tiled(grid, logits_, cycles=1.2, whole_rows=True)
-        views = dlogits_, logits_, labels_, per_row_
-        job = _Job(tiling, *views, ignore_index, smoothing, streams_rows(dlogits))
-        tiling.run(_kernel, job, scratch=pad(tiling.length) + LANES)
+    for _, views in grids(arrays, logits.shape, range(logits.ndim)):
+        _kernel.run(host.threads, *views, ignore_index, smoothing)
 
 
 @record
@@ -105,13 +106,12 @@ class _Job(NamedTuple):
     per_row: View  # The losses that the forward pass writes, or their cotangents.
     ignore_index: int
     smoothing: float
-    streaming: bool  # From each row's first cache line on, since vocabularies are often odd.
 
 
-@Tasks
+@tiled(1.2, whole_rows=True, scratch_rows=1)
 def _kernel(job: _Job, task: int, scores: Floats) -> None:
     begin, end, _, classes = tile(job.tiling, task)
-    confidence = 1 - job.smoothing
+    confidence, streaming = 1 - job.smoothing, job.tiling.streaming_rows
     for row in range(begin, end):
         a, b, c = position(job.tiling.grid, row)
         logits, dlogits = row_of(job.logits, a, b, c), row_of(job.dlogits, a, b, c)
@@ -155,11 +155,11 @@ def _kernel(job: _Job, task: int, scores: Floats) -> None:
             scores[label] -= where(first_lanes(1), total * confidence, splat(0.0))
             drow = splat(float_at(per_row))
             scale, uniform = drow / total, drow * job.smoothing / classes
-            head = first_streamable(dlogits) if job.streaming else 0
+            head = first_streamable(dlogits) if streaming else 0
             for j in range(0, head, LANES):
                 write(part(dlogits, 0, head), j, scores[j] * scale - uniform)
             for j in range(head, classes, LANES):
-                write_result(dlogits, j, scores[j] * scale - uniform, job.streaming)
+                write_result(dlogits, j, scores[j] * scale - uniform, streaming)
         else:
             set_float_at(per_row, math.log(first(total)) - first(target))
     store_fence()

@@ -4,43 +4,50 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from opspec_cpu.arrays import Array, empty
+from opspec_cpu.host import Host
 from opspec_cpu.simd.dropout import Settings, dropped_at, settings
 from opspec_cpu.simd.grid import grids, position
+from opspec_cpu.simd.launch import tiled
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import View, read, row_of, store_fence, write_result
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks
-from opspec_cpu.simd.tiling import Tiling, tile, tiled
+from opspec_cpu.simd.tiling import Tiling, tile
 from opspec_cpu.simd.vector import Floats, splat, where
 
 
-def dropout(x: Array, *, rate: float, seed: int | Array | None) -> Array:
+def dropout(host: Host, x: Array, *, rate: float, seed: int | Array | None) -> Array:
     """Return `x` with each element zeroed with probability `rate`, and the rest scaled up."""
     y, shape = empty(x.shape, x.dtype), x.shape or (1,)
     drawn = settings(rate, seed if rate > 0 else 0)
-    for index, (grid, (x_, y_)) in enumerate(grids([x, y], shape, range(len(shape)))):
-        tiling = tiled(grid, y_, cycles=1)
-        tiling.run(_kernel, _Job(tiling, x_, y_, drawn, index * grid.rows))
+    for index, (grid, views) in enumerate(grids([y, x], shape, range(len(shape)))):
+        _kernel.run(host.threads, *views, drawn, index * grid.rows)
     return y
 
 
 def dropout_backward(
-    dy: Array, y: Array, x: Array, *, needs: Collection[str], rate: float, seed: int | Array | None
+    host: Host,
+    dy: Array,
+    y: None,
+    x: Array,
+    *,
+    needs: Collection[str],
+    rate: float,
+    seed: int | Array | None,
 ) -> dict[str, Array]:
     """Return the gradient of `x`."""
-    return {"x": dropout(dy, rate=rate, seed=seed)}
+    return {"x": dropout(host, dy, rate=rate, seed=seed)}
 
 
 @record
 class _Job(NamedTuple):
     tiling: Tiling
-    x: View
     y: View
+    x: View
     drawn: Settings
     rows_before: int
 
 
-@Tasks
+@tiled(1)
 def _kernel(job: _Job, task: int, scratch: Floats) -> None:
     first, last, begin, end = tile(job.tiling, task)
     low, high, threshold = job.drawn.seed_low, job.drawn.seed_high, job.drawn.threshold

@@ -6,15 +6,16 @@ import ml_dtypes
 import numpy as np
 
 from opspec.plugin import FP8_FORMATS
-from opspec_cpu.arrays import Array, data_address, zeros
+from opspec_cpu.arrays import Array, data_address, result_like, zeros
+from opspec_cpu.host import Host
 from opspec_cpu.simd import formats
 from opspec_cpu.simd.compiler import primitive
 from opspec_cpu.simd.grid import position
+from opspec_cpu.simd.launch import tiled
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import View, read, row_of, write_bytes
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks
-from opspec_cpu.simd.tiling import Tiling, element_grids, result_like, tile, tiled
+from opspec_cpu.simd.tiling import Tiling, task_count, tile
 from opspec_cpu.simd.vector import Floats, Vector, Words, floats_at, larger_magnitude, splat
 
 
@@ -25,16 +26,14 @@ class _Format(NamedTuple):
     largest: float
 
 
-def quantize_fp8(x: Array, scale: float | Array, *, format: str) -> tuple[Array, Array]:
+def quantize_fp8(host: Host, x: Array, scale: float | Array, *, format: str) -> tuple[Array, Array]:
     """Return `x * scale` in fp8, and the largest magnitude in `x`."""
     to = FP8_FORMATS[format]
     limits = _Format(24 - to.bits, to.smallest_normal, to.largest)
     codes, amax = result_like(x, np.uint8), zeros((), np.float32)
-    for grid, (x_, codes_) in element_grids([x, codes], x):
-        tiling = tiled(grid, codes_, cycles=0.8)
-        peaks = np.empty((tiling.tasks, LANES), np.float32)
-        tiling.run(_kernel, _Job(tiling, x_, codes_, data_address(peaks), float(scale), limits))
-        amax[...] = peaks.max(initial=float(amax))
+    peaks = np.empty((task_count(host.threads), LANES), np.float32)
+    tasks = _kernel.run(host.threads, codes, x, data_address(peaks), float(scale), limits)
+    amax[...] = peaks[:tasks].max(initial=0)
     return codes.view(getattr(ml_dtypes, to.dtype)), amax
 
 
@@ -46,14 +45,14 @@ def _encode(x: Vector, dropped_bits: int, smallest_normal: float, largest: float
 @record
 class _Job(NamedTuple):
     tiling: Tiling
-    x: View
     codes: View
+    x: View
     peaks: int  # The address of one vector for each task.
     scale: float
     format: _Format
 
 
-@Tasks
+@tiled(0.8, any_order=True)
 def _kernel(job: _Job, task: int, scratch: Floats) -> None:
     first, last, begin, end = tile(job.tiling, task)
     peak, to = splat(0.0), job.format

@@ -6,24 +6,27 @@ from typing import NamedTuple
 import numpy as np
 
 from opspec_cpu.arrays import Array, data_address, empty, empty_each
+from opspec_cpu.host import Host
+from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.lists import Lists, Table, member, piece
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import read, store_fence, write_result
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks
-from opspec_cpu.simd.tiling import is_large
+from opspec_cpu.simd.tiling import STREAMING_SIZE
 from opspec_cpu.simd.vector import Floats, floats_at, larger_magnitude, splat
 
 
 def unscale_gradients(
-    grads: Sequence[Array], scale: float | Array
+    host: Host, grads: Sequence[Array], scale: float | Array
 ) -> tuple[tuple[Array, ...], Array]:
     """Return the gradients over `scale`, in float32, and whether any is not finite."""
     unscaled = empty_each([grad.shape for grad in grads], np.float32)
     dense = [np.asarray(grad, order="C") for grad in grads]
-    table = Table([dense, unscaled], cycles=0.6)
+    table = Table(host, [dense, unscaled], cycles=0.6)
     peaks, found_inf = np.empty((table.tasks, LANES), np.float32), empty((), np.bool_)
-    table.run(_kernel, _Job(table.lists, data_address(peaks), float(scale), is_large(table.size)))
+    table.run(
+        _kernel, _Job(table.lists, data_address(peaks), float(scale), table.size >= STREAMING_SIZE)
+    )
     found_inf[...] = not np.isfinite(peaks).all()
     return tuple(unscaled), found_inf
 

@@ -11,7 +11,7 @@ cause a second compilation. `int` means int64 and `float` means float32.
 
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -109,18 +109,18 @@ def routine(function: Function) -> Function:
 _compiled: list[Any] = []  # An address is valid for as long as its owner lives.
 
 
-def compile_to_address(function: Callable[..., Any]) -> int:
+def compile_to_address(function: Callable[..., Any], **options: Any) -> int:
     """Compile `function` with the C calling convention, or load it from the cache."""
-    _compiled.append(cached(numba.cfunc, function, **_OPTIONS))
+    _compiled.append(_cached(function, **(options or _OPTIONS)))
     return int(_compiled[-1].address)
 
 
-def cached(decorator: Any, function: Callable[..., Any], **options: Any) -> Any:
-    """Apply a Numba decorator, with a disk cache that is safe to share."""
+def _cached(function: Callable[..., Any], **options: Any) -> Any:
+    """Apply `numba.cfunc`, with a disk cache that is safe to share."""
     # Numba's own key misses an edit to another file, and processes that compile for
     # different targets at once can swap their numbered data files.
     private_api.set_cache_key(function, _DIGEST)
-    compile_cached = decorator(_signature(function), cache=True, **options)
+    compile_cached = numba.cfunc(_signature(function), cache=True, **options)
     try:
         try:
             return compile_cached(function)
@@ -128,7 +128,7 @@ def cached(decorator: Any, function: Callable[..., Any], **options: Any) -> Any:
             private_api.clear_cache(function)
             return compile_cached(function)
     except (RuntimeError, OSError):  # Nowhere to write.
-        return decorator(_signature(function), **options)(function)
+        return numba.cfunc(_signature(function), **options)(function)
 
 
 def call(name: str, result: Any, *arguments: Any) -> Any:
@@ -136,6 +136,18 @@ def call(name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     function = private_api.declare_function(builder().module, signature, name)
     return builder().call(function, arguments)
+
+
+def switch(value: Any, case: int, *others: int) -> Iterator[int]:
+    """Yield each case that `value` may be, with the builder in the branch that handles it."""
+    if not others:
+        yield case
+        return
+    with builder().if_else(builder().icmp_signed("==", value, INT64(case))) as (then, otherwise):
+        with then:
+            yield case
+        with otherwise:
+            yield from switch(value, *others)
 
 
 def integer(value: Any) -> Any:

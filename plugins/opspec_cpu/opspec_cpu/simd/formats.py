@@ -72,6 +72,18 @@ def to_float16(x: Vector) -> Any:
     return _truncate(_choose(size < 2.0**16, finite, special) | (to_bits(x) >> 31) << 15)
 
 
+def from_float8_e5m2(codes: Words) -> Vector:
+    """Widen a format that is the upper half of float16."""
+    return from_float16(_truncate(codes << 8))
+
+
+def from_float8_e4m3(codes: Words) -> Vector:
+    """Widen through float16, whose exponent's bias is greater by 8."""
+    size = codes & 0x7F
+    halves = _choose(size == 0x7F, splat_word(0x7E00), size << 7) | (codes >> 7) << 15
+    return from_float16(_truncate(halves)) * 256.0
+
+
 def to_float8(x: Vector, dropped_bits: Any, smallest_normal: Vector, largest: Vector) -> Words:
     """Round to an 8-bit format that has `dropped_bits` fewer than float32, and saturate."""
     size = smaller(largest, from_bits(to_bits(x) & _MAGNITUDE))

@@ -10,7 +10,7 @@ import numpy as np
 from opspec_cpu.arrays import Array, data_address
 from opspec_cpu.simd.compiler import builder, inline, primitive
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import ABSENT, STORAGE, View
+from opspec_cpu.simd.storage import ABSENT, STORAGE, Row, View, row_of
 
 _Layout = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]  # Dtype, shape and strides.
 
@@ -36,6 +36,16 @@ def position(grid: Grid, row: int) -> tuple[int, int, int]:
     outer = quotient(row, grid.size2)
     i = quotient(outer, grid.size1)
     return i, outer - i * grid.size1, row - outer * grid.size2
+
+
+@inline
+def row_at(array: View, row: int) -> Row:
+    """Return a row of `array`, counting through its first three axes."""
+    if array.size0 * array.size1 == 1:
+        return row_of(array, 0, 0, row)
+    outer = quotient(row, array.size2)
+    i = quotient(outer, array.size1)
+    return row_of(array, i, outer - i * array.size1, row - outer * array.size2)
 
 
 def grids(
@@ -74,9 +84,9 @@ def _fit(
         axes.append((size, steps))
 
     (size0, steps0), (size1, steps1), (size2, steps2) = axes[-3:]
-    length = shape[along]
+    sizes = size0, size1, size2, shape[along]
     views = [
-        View(STORAGE[layout[0]], 0, length, steps0[n], steps1[n], steps2[n], strides[n][along])
+        View(STORAGE[layout[0]], 0, *sizes, steps0[n], steps1[n], steps2[n], strides[n][along])
         if layout
         else ABSENT
         for n, layout in enumerate(layouts)

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opspec_cpu.arrays import Array, data_address
+from opspec_cpu.host import Host
 from opspec_cpu.simd.compiler import INT64, builder, inline, primitive
+from opspec_cpu.simd.launch import Tasks
+from opspec_cpu.simd.memory import integer_at
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import STORAGE, Row, integer_at
-from opspec_cpu.simd.threads import Tasks, thread_count
+from opspec_cpu.simd.storage import STORAGE, Row
+from opspec_cpu.simd.threads import thread_count
 from opspec_cpu.simd.tiling import CUT, task_count
 
 
@@ -25,7 +28,7 @@ class Lists(NamedTuple):
 class Table:
     """The memory behind a `Lists`. The caller keeps the arrays alive."""
 
-    def __init__(self, lists: Sequence[Sequence[Array]], cycles: float) -> None:
+    def __init__(self, host: Host, lists: Sequence[Sequence[Array]], cycles: float) -> None:
         """Plan work of about `cycles` an element."""
         count = len(lists[0])
         self._words = words = np.empty((2 + 2 * len(lists), count), np.int64)
@@ -35,7 +38,7 @@ class Table:
         spans = words[1] + (CUT - 1) & -CUT
         words[0] = spans.cumsum() - spans
         self.size = int(words[0, -1] + spans[-1])
-        self._threads = thread_count(int(self.size * cycles))
+        self._threads = thread_count(int(self.size * cycles), host.threads)
         self.tasks = task_count(self._threads)
         self.lists = Lists(data_address(words), count, -(-self.size // (self.tasks * CUT)) * CUT)
 

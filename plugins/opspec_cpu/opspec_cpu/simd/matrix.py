@@ -113,11 +113,18 @@ def dot_rows(m: Matrix, x: Floats, length: int) -> Vector:
     with for_range_slice(llvm, integer(0), length, integer(LANES)) as (d, _):
         for i, slot in enumerate(slots):
             llvm.store(fma(m[i][d], x[d], Vector(llvm.load(slot))).llvm, slot)
-    sums = [Vector(llvm.load(slot)) for slot in slots]
+    return sums_across([Vector(llvm.load(slot)) for slot in slots])
+
+
+def sums_across(vectors: list[Vector]) -> Vector:
+    """Return each vector's sum in a lane of its own, for use inside primitives.
+
+    Their number is a power of two, up to `LANES`.
+    """
     for bit in _LANE_BITS:
-        halves = (_exchange(a, b, bit) for a, b in zip(sums[::2], sums[1::2], strict=True))
-        sums = [upper + lower for upper, lower in halves]
-    return sums[0]
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [upper + lower for upper, lower in (_exchange(a, b, bit) for a, b in pairs)]
+    return vectors[0]
 
 
 @primitive

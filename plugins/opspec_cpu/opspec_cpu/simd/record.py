@@ -3,7 +3,6 @@
 Passing a pointer, whatever the fields, lets every kernel share one thread launcher.
 """
 
-import struct
 from typing import Any, TypeVar
 
 from llvmlite import ir
@@ -21,16 +20,11 @@ class RecordType(types.Type):
 
     def __init__(self, cls: type) -> None:
         self.fields: dict[str, tuple[int, Any]] = {}
-        self.format = ""
-        self.nested: list[int] = []  # Where each record inside starts, at any depth, in order.
+        self.words = 0
         for name, hint in cls.__annotations__.items():
-            start, field = len(self.format), NUMBA_TYPES[hint]
-            self.fields[name] = start, field
-            if isinstance(field, RecordType):
-                self.nested += [start, *(start + index for index in field.nested)]
-                self.format += field.format
-            else:
-                self.format += "d" if hint is float else "q"
+            field = NUMBA_TYPES[hint]
+            self.fields[name] = self.words, field
+            self.words += field.words if isinstance(field, RecordType) else 1
         super().__init__(f"{cls.__module__}.{cls.__name__}")
 
 
@@ -38,15 +32,6 @@ def record(cls: Class) -> Class:
     """Register a `NamedTuple` of `int`, `float`, `bool` and other records."""
     NUMBA_TYPES[cls] = RecordType(cls)
     return cls
-
-
-def pack(value: tuple[Any, ...]) -> bytes:
-    """Lay a record out as compiled code expects it."""
-    layout = NUMBA_TYPES[type(value)]
-    fields = list(value)
-    for index in layout.nested:
-        fields[index : index + 1] = fields[index]
-    return struct.pack(layout.format, *fields)
 
 
 @register_model(RecordType)

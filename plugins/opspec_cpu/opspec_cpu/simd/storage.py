@@ -6,7 +6,7 @@ That costs little beside the memory traffic, and one compilation serves every in
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -19,10 +19,12 @@ from opspec_cpu.simd.compiler import (
     INT16,
     INT32,
     INT64,
+    NUMBA_TYPES,
     Value,
     builder,
     call,
     primitive,
+    switch,
 )
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.target import AVX512, LANES
@@ -30,15 +32,16 @@ from opspec_cpu.simd.vector import FLOAT, Floats, Vector, Words, lanes_of, splat
 
 # The low three bits of a storage code are its size in bytes.
 BOOL, FLOAT16, FLOAT32, BFLOAT16 = 1, 2, 4, 8 + 2
+# `read` and `write` do not take these. See `read_bytes`, `write_bytes` and `integer_at`.
+BYTES, FLOAT8_E4M3, FLOAT8_E5M2, _INTEGERS = 8 + 1, 16 + 1, 24 + 1, 8
+_EXTENSIONS = {"bfloat16": BFLOAT16, "float8_e4m3fn": FLOAT8_E4M3, "float8_e5m2": FLOAT8_E5M2}
 
 
 class _Codes(dict[Any, int]):
-    """Storage codes by dtype. bfloat16 is added on first use: `ml_dtypes` is slow to import."""
+    """Storage codes by dtype. Those of `ml_dtypes` are added on first use: it is slow to import."""
 
     def __missing__(self, dtype: Any) -> int:
-        if dtype.name != "bfloat16":
-            raise KeyError(dtype)
-        return self.setdefault(dtype, BFLOAT16)
+        return self.setdefault(dtype, _EXTENSIONS[dtype.name])
 
 
 STORAGE = _Codes(
@@ -47,8 +50,8 @@ STORAGE = _Codes(
         np.dtype(np.float16): FLOAT16,
         np.dtype(np.float32): FLOAT32,
         np.dtype(np.uint32): FLOAT32,  # Read as it is: recover it with `to_bits`.
-        np.dtype(np.uint8): BOOL,  # Only for `write_bytes`.
-        np.dtype(np.int64): -1,  # Only for `integer_at`.
+        np.dtype(np.uint8): BYTES,
+        np.dtype(np.int64): _INTEGERS,
     }
 )
 _WIDEN: dict[int, tuple[Any, Callable[[Any], Vector]]] = {
@@ -71,6 +74,9 @@ class View(NamedTuple):
 
     storage: int = 0  # Zero stands for an argument that was not given.
     address: int = 0
+    size0: int = 0
+    size1: int = 0
+    size2: int = 0
     length: int = 0
     stride0: int = 0
     stride1: int = 0
@@ -78,7 +84,12 @@ class View(NamedTuple):
     step: int = 0
 
 
+Given = Annotated[Any, View]
+"""A field that compiled code sees as a `View`, and Python fills with an array or `None`."""
+NUMBA_TYPES[Given] = NUMBA_TYPES[View]
+
 ABSENT = View()
+SIZES, STRIDES = (8 * View._fields.index(name) for name in ("size0", "stride0"))  # In bytes.
 
 
 def view(array: Array | None, length: int | None = None) -> View:
@@ -93,6 +104,9 @@ def view(array: Array | None, length: int | None = None) -> View:
     return View(
         STORAGE[array.dtype],
         data_address(array),
+        size0,
+        size1,
+        size2,
         size3 if length is None else length,
         0 if size0 == 1 else stride0,
         0 if size1 == 1 else stride1,
@@ -121,6 +135,22 @@ def row_of(array: View, i: int, j: int, k: int) -> Row:
     """Return `array[i, j, k, :]`."""
     storage, length, step = (_field(array, name) for name in ("storage", "length", "step"))
     return Row.of(storage, address_of(array, i, j, k), length, step)
+
+
+@primitive
+def column_of(array: View, i: int, j: int, index: int) -> Row:
+    """Return `array[i, j, :, index]`."""
+    start = builder().mul(index, _field(array, "step"))
+    address = builder().add(address_of(array, i, j, INT64(0)), start)
+    return Row.of(
+        _field(array, "storage"), address, _field(array, "size2"), _field(array, "stride2")
+    )
+
+
+@primitive
+def start_of(row: Row) -> int:
+    """Return the address of a row."""
+    return row.fields()[1]
 
 
 @primitive
@@ -159,6 +189,26 @@ def read(row: Row, start: int) -> Vector:
                 element, widen = _WIDEN[code]
                 b.store(widen(_load(pointer, element)).llvm, result)
     return Vector(b.load(result))
+
+
+@primitive
+def read_bytes(row: Row, start: int) -> Words:
+    """Return the bytes from `start` on, one to a lane. Lanes past the end are zero."""
+    b, slot = builder(), _VectorSlot(row, start)
+    with b.if_then(slot.is_staged, likely=False):
+        slot.gather()
+    return Words(b.zext(_load(slot.vector, INT8), Words.llvm_type))
+
+
+def load_dense(address: Any, storage: int) -> Vector:
+    """Return the whole vector of a float format at `address`, for use inside primitives."""
+    element, widen = _WIDEN[storage]
+    return widen(_load(_bytes_at(address), element))
+
+
+def load_dense_bytes(address: Any) -> Words:
+    """Return the whole vector of bytes at `address`, for use inside primitives."""
+    return Words(builder().zext(_load(_bytes_at(address), INT8), Words.llvm_type))
 
 
 @primitive
@@ -239,21 +289,9 @@ def prefetch_far(row: Row, start: int) -> None:
 
 
 @primitive
-def integer_at(address: int) -> int:
-    """Return the int64 at `address`."""
-    return builder().load(builder().inttoptr(address, INT64.as_pointer()), align=1)
-
-
-@primitive
-def float_at(address: int) -> float:
-    """Return the float32 at `address`."""
-    return builder().load(builder().inttoptr(address, Floats.llvm_type), align=1)
-
-
-@primitive
-def set_float_at(address: int, value: float) -> None:
-    """Store a float32 at `address`."""
-    builder().store(value, builder().inttoptr(address, Floats.llvm_type), align=1)
+def prefetch_at(address: int) -> None:
+    """Like `prefetch_far`, for an address."""
+    _emit_prefetch(address, locality=2)
 
 
 def _field(array: Any, name: str) -> Any:
@@ -264,7 +302,11 @@ def _field(array: Any, name: str) -> Any:
 
 def _prefetch(row: Row, start: int, locality: int) -> None:
     _, address, _, step = row.fields()
-    pointer = _bytes_at(builder().add(address, builder().mul(start, step)))
+    _emit_prefetch(builder().add(address, builder().mul(start, step)), locality)
+
+
+def _emit_prefetch(address: Any, locality: int) -> None:
+    pointer = _bytes_at(address)
     call("llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(locality), INT32(1))
 
 
@@ -297,28 +339,16 @@ def _slow_paths(row: Row, start: int, *, reading: bool) -> Iterator[tuple[int, A
     is_dense, halves = _dense(row, start, INT16)
     with b.if_else(is_dense, likely=True) as (dense, other):
         with dense:
-            yield from ((code, halves) for code in _switch(storage, BFLOAT16, FLOAT16))
+            yield from ((code, halves) for code in switch(storage, BFLOAT16, FLOAT16))
         with other:
             slot, codes = _VectorSlot(row, start), [BFLOAT16, FLOAT16, FLOAT32]
             if reading:
                 codes.insert(0, BOOL)
                 with b.if_then(slot.is_staged, likely=False):
                     slot.gather()
-            yield from ((code, slot.vector) for code in _switch(storage, *codes))
+            yield from ((code, slot.vector) for code in switch(storage, *codes))
             if not reading:
                 slot.scatter()
-
-
-def _switch(value: Any, code: int, *others: int) -> Iterator[int]:
-    """Yield each code that `value` may be, with the builder in the branch that handles it."""
-    if not others:
-        yield code
-        return
-    with builder().if_else(builder().icmp_signed("==", value, INT64(code))) as (then, otherwise):
-        with then:
-            yield code
-        with otherwise:
-            yield from _switch(value, *others)
 
 
 def _opaque(value: Any) -> Any:
@@ -408,6 +438,6 @@ class _VectorSlot:
                 b.gep(target, [b.mul(index, target_step)]),
                 b.gep(source, [b.mul(index, source_step)]),
             )
-            for size in _switch(self.size, 4, 2, 1):
+            for size in switch(self.size, 4, 2, 1):
                 to, origin = (b.bitcast(end, ir.IntType(8 * size).as_pointer()) for end in ends)
                 b.store(b.load(origin, align=1), to, align=1)

@@ -4,37 +4,43 @@ Threads take tasks from a shared counter. A task's result never depends on which
 ran it, so a call gives the same bits in parallel and in series.
 """
 
-import ctypes
-import functools
 import itertools
 import os
 import sys
-import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
 
 import numba
 import numpy as np
 from llvmlite import ir
 
 from opspec.plugin import thread_limit
-from opspec_cpu.arrays import data_address, empty
-from opspec_cpu.simd.compiler import INT64, builder, cached, compile_to_address, inline, primitive
-from opspec_cpu.simd.record import pack
+from opspec_cpu.simd.compiler import INT64, builder, compile_to_address, inline, primitive
+from opspec_cpu.simd.memory import fetch_and_add, integer_at
 from opspec_cpu.simd.vector import Floats
 
-Job = TypeVar("Job", bound=tuple[Any, ...])
+# A launch's frame, in bytes. The count of tasks taken has the first cache line to itself. STRIDE is
+# from one thread's scratch memory to the next's: asked for in floats, and then set in bytes.
+BODY, TASKS, THREADS, SCRATCH, STRIDE, JOB = 64, 72, 80, 88, 96, 128
 
+# Some of Numba's threading layers abort if two callers enter at once, so one at a time takes it.
+POOL, (IS_TAKEN, ENTRY) = np.zeros(2, np.int64), range(2)
+
+CYCLES_PER_THREAD = 50_000  # Less work than this does not repay waking a thread.
 _POOL_SIZE: int = numba.config.NUMBA_NUM_THREADS
-_CYCLES_PER_THREAD = 50_000  # Less work than this does not repay waking a thread.
 _CLAIMS = 64  # The most batches of tasks that a thread claims, on average.
 _LINE = 16  # Floats in a cache line.
 
 
-def thread_count(cycles: int) -> int:
+def most_threads(limit: int | None = None) -> int:
+    """Return how many threads a call may use, under `limit` or else its framework's."""
+    return min(limit or thread_limit() or _POOL_SIZE, _POOL_SIZE)
+
+
+def thread_count(cycles: int, most: int) -> int:
     """Return how many threads to give work that takes one core about `cycles`."""
-    return max(1, min(thread_limit() or _POOL_SIZE, _POOL_SIZE, cycles // _CYCLES_PER_THREAD))
+    if cycles < 2 * CYCLES_PER_THREAD:
+        return 1
+    return min(most, cycles // CYCLES_PER_THREAD)
 
 
 def pieces(units: int, threads: int) -> int:
@@ -60,38 +66,6 @@ def _whole_lines(floats: int) -> int:
     return (floats + _LINE - 1) & -_LINE
 
 
-class Tasks(Generic[Job]):
-    """A kernel body, `body(job, task, scratch)`, compiled when it is first run."""
-
-    def __init__(self, body: Callable[[Job, int, Floats], None]) -> None:
-        self._address = functools.cache(lambda: compile_to_address(body))
-
-    def run(self, job: Job, *, tasks: int, threads: int, scratch: int = 0) -> None:
-        """Run tasks 0 to `tasks - 1`, each with `scratch` uninitialised floats of its own."""
-        threads = min(threads, tasks)
-        # The task counter, the job and each thread's scratch all start lines of their own.
-        header = bytes(4 * _LINE) + pack(job)
-        start, stride = 4 * _whole_lines(len(header) // 4), 4 * _whole_lines(scratch)
-        memory = empty((start + threads * stride,), np.uint8)
-        memory.data[: len(header)] = header
-        counter = data_address(memory)
-        work = self._address(), counter + 4 * _LINE, counter, tasks, counter + start
-        # Some of Numba's threading layers abort if two callers enter at once.
-        if threads > 1 and _pool_is_safe() and _pool_lock.acquire(blocking=False):
-            try:
-                _parallel()(*work, stride, threads)
-            finally:
-                _pool_lock.release()
-        else:
-            _serial()(*work)
-
-
-@primitive
-def _take_tasks(counter: int, count: int) -> int:
-    pointer = builder().inttoptr(counter, INT64.as_pointer())
-    return builder().atomic_rmw("add", pointer, count, "monotonic")
-
-
 @primitive
 def _run_task(body: int, job: int, task: int, scratch: int) -> None:
     b, words = builder(), INT64.as_pointer()
@@ -100,41 +74,35 @@ def _run_task(body: int, job: int, task: int, scratch: int) -> None:
     b.call(b.inttoptr(body, signature.as_pointer()), arguments)
 
 
-def _run_serial(body: int, job: int, counter: int, tasks: int, scratch: int) -> None:
-    for task in range(tasks):
-        _run_task(body, job, task, scratch)
+@inline
+def run_tasks(frame: int, thread: int, first: int, last: int) -> None:
+    scratch = integer_at(frame + SCRATCH) + thread * integer_at(frame + STRIDE)
+    for task in range(first, last):
+        _run_task(integer_at(frame + BODY), frame + JOB, task, scratch)
 
 
-def _run_parallel(
-    body: int, job: int, counter: int, tasks: int, scratch: int, stride: int, threads: int
-) -> None:
+def _run_parallel(frame: int) -> None:
+    tasks, threads = integer_at(frame + TASKS), integer_at(frame + THREADS)
     # Taken singly, many small tasks would fight over the counter and their neighbours' lines.
     count = 1 + tasks // (_CLAIMS * threads)
     for thread in numba.prange(threads):
-        first = _take_tasks(counter, count)
+        first = fetch_and_add(frame, count)
         while first < tasks:
-            for task in range(first, min(first + count, tasks)):
-                _run_task(body, job, task, scratch + numba.int64(thread) * stride)
-            first = _take_tasks(counter, count)
+            run_tasks(frame, numba.int64(thread), first, min(first + count, tasks))
+            first = fetch_and_add(frame, count)
 
 
-@functools.cache
-def _serial() -> Any:
-    # ctypes releases the GIL for the call.
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(compile_to_address(_run_serial))
+def start_pool() -> None:
+    """Fill in `POOL`. Compiled code calls this once, while it holds the pool."""
+    _start_threads()
+    POOL[ENTRY] = compile_to_address(_run_parallel, parallel=True)
 
 
-@functools.cache
-def _parallel() -> Any:
-    _start_pool()
-    return cached(numba.njit, _run_parallel, parallel=True, nogil=True)
-
-
-def _start_pool() -> None:
+def _start_threads() -> None:
     torch = sys.modules.get("torch")
     torch_threads = torch.get_num_threads() if torch else None
     # Spinning OpenMP threads starve NumPy's BLAS, which has a pool of its own.
-    be_passive = thread_limit() is None and "OMP_WAIT_POLICY" not in os.environ
+    be_passive = not torch and thread_limit() is None and "OMP_WAIT_POLICY" not in os.environ
     if be_passive:
         os.environ["OMP_WAIT_POLICY"] = "passive"
     try:
@@ -144,11 +112,6 @@ def _start_pool() -> None:
             del os.environ["OMP_WAIT_POLICY"]
         if torch:  # Numba's start-up resets the OpenMP thread count that PyTorch shares.
             torch.set_num_threads(torch_threads)
-
-
-def _pool_is_safe() -> bool:
-    """GNU OpenMP hangs or aborts in a forked child if anything in the parent has used it."""
-    return os.getpid() == _IMPORTED_BY and not _INHERITED_OPENMP
 
 
 def _may_have_inherited_openmp() -> bool:
@@ -161,6 +124,12 @@ def _may_have_inherited_openmp() -> bool:
         return False
 
 
-_pool_lock = threading.Lock()
-_IMPORTED_BY = os.getpid()
-_INHERITED_OPENMP = _may_have_inherited_openmp()
+def _give_up_pool() -> None:
+    """GNU OpenMP hangs or aborts in a forked child if anything in the parent has used it."""
+    POOL[IS_TAKEN] = 1
+
+
+if _may_have_inherited_openmp():
+    _give_up_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_give_up_pool)

@@ -1,22 +1,19 @@
-"""Divides the rows of a grid among tasks, and splits the rows if there are too few."""
+"""Divides the rows of a job's arrays among tasks, and splits the rows if there are too few."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from opspec_cpu.arrays import Array, data_address, empty, empty_in_order, memory_order
-from opspec_cpu.simd.compiler import inline
-from opspec_cpu.simd.grid import Grid, grids, quotient
+from opspec_cpu.simd.compiler import NUMBA_TYPES, inline, routine
+from opspec_cpu.simd.grid import Grid, quotient
+from opspec_cpu.simd.memory import integer_at, set_integer_at
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import ABSENT, STORAGE, View
-from opspec_cpu.simd.threads import Tasks, thread_count
+from opspec_cpu.simd.storage import FLOAT32, SIZES, STRIDES, View
+from opspec_cpu.simd.target import LANES
+from opspec_cpu.simd.threads import CYCLES_PER_THREAD, JOB, STRIDE, TASKS, THREADS
+from opspec_cpu.simd.vector import padded
 
 CUT = 64  # Rows are cut at multiples of this, so that no two tasks write to one cache line.
-_STREAMING_SIZE = 1 << 22
+STREAMING_SIZE = 1 << 22  # No cache would still hold a result of so many elements when it is read.
 _TASKS_PER_THREAD = 4  # So that a thread which starts late does not hold the others up.
-_ONE_ROW = Grid(1, 1, 1)
 
 
 @record
@@ -27,43 +24,27 @@ class Tiling(NamedTuple):
     length: int
     bands: int
     cuts: int
-    threads: int
-    streaming: bool
+    streaming: bool  # Whether to use non-temporal stores in all of each row,
+    streaming_rows: bool  # or from each row's first cache line boundary on.
 
-    @property
-    def tasks(self) -> int:
-        return self.bands * self.cuts
 
-    def run(self, kernel: Tasks[Any], job: tuple[Any, ...], scratch: int = 0) -> None:
-        kernel.run(job, tasks=self.tasks, threads=self.threads, scratch=scratch)
+@record
+class Rule(NamedTuple):
+    """How a kernel's jobs are tiled. The first `View` that is present has the shape to cover."""
+
+    cycles: int = 0  # For 16 elements.
+    whole_rows: bool = False
+    any_order: bool = False  # Whether all arrays have one shape, and the axes mean nothing.
+    scratch_rows: int = 0  # Each is a row's length in whole vectors, and one vector more.
+    views: int = 0
+
+
+_VIEW, _FIRST_VIEW = 8 * NUMBA_TYPES[View].words, JOB + 8 * NUMBA_TYPES[Tiling].words
 
 
 def task_count(threads: int) -> int:
     """Return how many equal tasks to give `threads`."""
     return 1 if threads == 1 else _TASKS_PER_THREAD * threads
-
-
-def is_large(size: int) -> bool:
-    """Whether no cache would still hold a result of so many elements when it is read."""
-    return size >= _STREAMING_SIZE
-
-
-def streams_rows(result: Array | None) -> bool:
-    """Whether to use non-temporal stores in each row, from its first cache line boundary on."""
-    if result is None or result.dtype != np.float32:
-        return False
-    return is_large(result.size) and result.shape[-1] >= 256
-
-
-def tiled(grid: Grid, result: View, cycles: float, *, whole_rows: bool = False) -> Tiling:
-    """Plan the writing of `result`, at a cost of about `cycles` an element."""
-    size = grid.rows * result.length
-    threads = thread_count(int(size * cycles) + 30 * grid.rows)
-    tasks = task_count(threads)
-    bands = min(grid.rows, tasks)
-    cuts = 1 if whole_rows else -(-tasks // bands)
-    on_lines = (result.address | result.stride0 | result.stride1 | result.stride2) % 64 == 0
-    return Tiling(grid, result.length, bands, cuts, threads, on_lines and is_large(size))
 
 
 @inline
@@ -77,26 +58,70 @@ def tile(tiling: Tiling, task: int) -> tuple[int, int, int, int]:
     return quotient(rows * band, bands), quotient(rows * (band + 1), bands), begin, end
 
 
-def result_like(x: Array, dtype: DTypeLike | None = None) -> Array:
-    """Return an array whose axes lie in memory as those of `x` do, so one walk suits both."""
-    if x.flags.c_contiguous:
-        return empty(x.shape, dtype or x.dtype)
-    return empty_in_order(x.shape, dtype or x.dtype, memory_order(x))
+@inline
+def _size(view: int, axis: int) -> int:
+    return integer_at(view + SIZES + 8 * axis)
 
 
-def element_grids(arrays: Sequence[Array | None], like: Array) -> Iterable[tuple[Grid, list[View]]]:
-    """Cover arrays of one shape in the memory order of `like`, with rows as long as can be."""
-    present = [array for array in arrays if array is not None]
-    if like.size == 0:
-        return []
-    if all(array.flags.c_contiguous for array in present):
-        return [(_ONE_ROW, [ABSENT if array is None else _flat(array) for array in arrays])]
-    *order, along = (axis for axis in memory_order(like) if like.shape[axis] > 1)
-    shape = list(like.shape)
-    while order and all(x.strides[order[-1]] == shape[along] * x.strides[along] for x in present):
-        shape[along] *= shape[order.pop()]
-    return grids(arrays, tuple(shape), [*order, along])
+@inline
+def _stride(view: int, axis: int) -> int:
+    return integer_at(view + STRIDES + 8 * axis)
 
 
-def _flat(array: Array) -> View:
-    return View(STORAGE[array.dtype], data_address(array), array.size, 0, 0, 0, array.itemsize)
+@inline
+def _set_axis(view: int, axis: int, size: int, stride: int) -> None:
+    set_integer_at(view + SIZES + 8 * axis, size)
+    set_integer_at(view + STRIDES + 8 * axis, stride)
+
+
+@routine
+def _sort_axes(first: int, end: int) -> None:
+    """Order the axes of the views from `first` to `end` as those of the first lie in memory."""
+    for turn in range(9):
+        axis = turn % 3
+        is_inner = _size(first, axis) > 1 and _stride(first, axis) < _stride(first, axis + 1)
+        if is_inner or _size(first, axis + 1) == 1:
+            for view in range(first, end, _VIEW):
+                size, stride = _size(view, axis), _stride(view, axis)
+                _set_axis(view, axis, _size(view, axis + 1), _stride(view, axis + 1))
+                _set_axis(view, axis + 1, size, stride)
+
+
+@routine
+def _lengthen_rows(first: int, end: int) -> None:
+    """Merge into the rows each axis that every view steps through evenly."""
+    for axis in range(2, -1, -1):
+        for view in range(first, end, _VIEW):
+            if _stride(view, axis) != _size(view, 3) * _stride(view, 3):
+                return
+        for view in range(first, end, _VIEW):
+            _set_axis(view, 3, _size(view, axis) * _size(view, 3), _stride(view, 3))
+            _set_axis(view, axis, 1, 0)
+
+
+@routine
+def plan_tiles(rule: Rule, frame: int) -> None:
+    """Fill in the job's tiling, and the frame's counts of tasks, threads and scratch floats."""
+    first = frame + _FIRST_VIEW
+    end = first + rule.views * _VIEW
+    while not integer_at(first):
+        first += _VIEW
+    if rule.any_order:
+        _sort_axes(first, end)
+        _lengthen_rows(first, end)
+    rows, length = _size(first, 0) * _size(first, 1) * _size(first, 2), _size(first, 3)
+    cycles = (rows * length * rule.cycles >> 4) + 30 * rows
+    threads = max(1, min(integer_at(frame + THREADS), quotient(cycles, CYCLES_PER_THREAD)))
+    tasks = 1 if threads == 1 else _TASKS_PER_THREAD * threads
+    bands = min(rows, tasks) if length else 0
+    cuts = 1 if rule.whole_rows or not bands else quotient(tasks + bands - 1, bands)
+    starts = integer_at(first + 8) | _stride(first, 0) | _stride(first, 1) | _stride(first, 2)
+    is_large = rows * length >= STREAMING_SIZE and integer_at(first) == FLOAT32
+    streaming, streaming_rows = is_large and not starts & 63, is_large and length >= 256
+
+    grid = rows, _size(first, 1), _size(first, 2)
+    for index, word in enumerate((*grid, length, bands, cuts, int(streaming), int(streaming_rows))):
+        set_integer_at(frame + JOB + 8 * index, word)
+    set_integer_at(frame + TASKS, bands * cuts)
+    set_integer_at(frame + THREADS, threads)
+    set_integer_at(frame + STRIDE, rule.scratch_rows * (padded(length) + LANES))

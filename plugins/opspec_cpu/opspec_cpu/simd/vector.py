@@ -16,6 +16,7 @@ from numba import types
 from opspec_cpu.private_api import type_operator
 from opspec_cpu.simd.compiler import (
     INT32,
+    INT64,
     NUMBA_TYPES,
     Value,
     builder,
@@ -170,6 +171,18 @@ def splat(x: float) -> Vector:
 
 
 @primitive
+def splat_at(row: Floats, index: int) -> Vector:
+    """Return one float of `row` in every lane."""
+    return splat(builder().load((row + index).llvm))
+
+
+@primitive
+def address_in(row: Floats) -> int:
+    """The inverse of `floats_at`."""
+    return builder().ptrtoint(row.llvm, INT64)
+
+
+@primitive
 def splat_word(x: int) -> Words:
     """Return the low 32 bits of `x` in every lane."""
     return Words(_broadcast(x, INT32))
@@ -191,6 +204,12 @@ def to_bits(x: Vector) -> Words:
 def from_bits(x: Words) -> Vector:
     """Reinterpret words as floats."""
     return Vector(builder().bitcast(x.llvm, Vector.llvm_type))
+
+
+@primitive
+def to_floats(x: Words) -> Vector:
+    """Convert words that are below 2**31."""
+    return Vector(builder().sitofp(x.llvm, Vector.llvm_type))
 
 
 @primitive

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opspec_cpu.arrays import Array, empty, sum_parts, zeros
+from opspec_cpu.host import Host
 from opspec_cpu.ops.attention.packing import pack_keys, pack_queries, pack_transposed
 from opspec_cpu.ops.attention.scores import (
     AHEAD,
@@ -36,13 +37,14 @@ from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.copies import add_to_row, write_row
 from opspec_cpu.simd.dropout import dropped
 from opspec_cpu.simd.functions import exp
+from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.matrix import corner, matrix, multiply, transposed
+from opspec_cpu.simd.memory import float_at
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
     ABSENT,
     View,
     address_of,
-    float_at,
     moved,
     prefetch_far,
     read,
@@ -50,7 +52,7 @@ from opspec_cpu.simd.storage import (
     view,
 )
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks, offsets, pieces, subrange, thread_count
+from opspec_cpu.simd.threads import offsets, pieces, subrange, thread_count
 from opspec_cpu.simd.vector import Floats, fill, first, fma, pad, padded, splat, sum_across, where
 
 _TERMS = ROWS + LANES  # A tile's row terms. Each is stored as a vector, so the last needs room.
@@ -67,16 +69,16 @@ class Saved(NamedTuple):
 
 
 def run(
-    s: Scores, spans: Array, inputs: dict[str, Array], saved: Saved, needs: Collection[str]
+    host: Host, s: Scores, inputs: dict[str, Array], saved: Saved, needs: Collection[str]
 ) -> dict[str, Array]:
     """Return the gradients of the `inputs` that `needs` names."""
     q, v = inputs["q"], inputs["v"]
     depth, value_depth = pad(q.shape[3]), pad(v.shape[3])
     bias = inputs["bias"] if "bias" in needs else None
     cycles = s.batch * s.kv_heads * (s.rows + 16) * s.keys * (3 * depth + 2 * value_depth + 16)
-    threads = thread_count(cycles // LANES)
+    threads = thread_count(cycles // LANES, host.threads)
     plan, copies = _plan(s, bias, threads)
-    queries = queries_of_blocks(spans, s.keys, plan.block)
+    queries = queries_of_blocks(s.spans, s.keys, plan.block)
     ring = _widest_band(queries, s.group)
     # Runs repeat some work where they meet, which must be a small fraction of each.
     is_narrow = plan.splits > 1 and 2 * plan.splits * ring * ROWS <= s.rows
@@ -313,9 +315,9 @@ def _differentiate_block(
     weights, dscores = matrix(scratch + at.weights, STRIDE), matrix(scratch + at.dscores, STRIDE)
     slopes = scratch + at.slopes
 
-    pack_transposed(keys_t, queries, s.k, batch, kv_head, block, block_end)
-    pack_transposed(values_t, do, job.v, batch, kv_head, block, block_end)
-    pack_keys(keys, s.k, batch, kv_head, block, block_end)
+    pack_transposed(keys_t, queries, s.k, s, batch, kv_head, block, block_end)
+    pack_transposed(values_t, do, job.v, s, batch, kv_head, block, block_end)
+    pack_keys(keys, s.k, s, batch, kv_head, block, block_end)
     for top in range(first_row // ROWS * ROWS, end_row, ROWS):
         rows = min(ROWS, s.rows - top)
         begin = first_seen(s, batch, kv_head, top, rows, block, block_end)

@@ -1,18 +1,35 @@
 """The forward pass's two products for a few rows, as in decoding.
 
-So few rows would not repay transposing the keys. Keys and values instead pass through a strip
-that stays in the nearest cache, and the time is that of reading them from memory.
+So few rows would not repay transposing the keys, and the time is that of reading them from memory.
+Keys and values are streamed from where they lie, a run at a time. A run in any other layout or
+format passes through a strip that stays in the nearest cache.
 """
 
-from opspec_cpu.ops.attention.packing import pack_keys
-from opspec_cpu.simd.compiler import routine
+from opspec_cpu.ops.attention.packing import KEYS_AHEAD, key_row, pack_keys
+from opspec_cpu.ops.attention.scores import Scores
+from opspec_cpu.simd.compiler import inline, routine
 from opspec_cpu.simd.matrix import Matrix, corner, dot_rows, multiply
-from opspec_cpu.simd.storage import View
+from opspec_cpu.simd.storage import View, start_of
+from opspec_cpu.simd.streams import STRIP_ROWS, STRIP_WIDTH, add_dots, add_strips
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.vector import padded
+from opspec_cpu.simd.vector import fill, padded
 
 FEW_ROWS = 12
-_STRIP = 16  # Of values. A whole number of vectors.
+_RUN = max(LANES, STRIP_ROWS)  # Keys.
+
+
+@inline
+def _run_at(
+    array: View, s: Scores, batch: int, kv_head: int, key: int, end: int
+) -> tuple[int, int]:
+    """Return a run's address, or 0 if it cannot be streamed, and the bytes to a later run."""
+    size = array.storage & 7
+    is_dense = size > 1 and array.step == size and array.length % STRIP_WIDTH == 0
+    is_split = s.pages.storage and key % array.size2 + _RUN > array.size2
+    if not is_dense or is_split or key + _RUN > end:
+        return 0, 0
+    address = start_of(key_row(array, s, batch, kv_head, key))
+    return address, start_of(key_row(array, s, batch, kv_head, key + KEYS_AHEAD)) - address
 
 
 @routine
@@ -21,17 +38,26 @@ def multiply_keys(
     queries: Matrix,
     rows: int,
     strip: Matrix,
-    k: View,
+    s: Scores,
     batch: int,
     kv_head: int,
     begin: int,
     end: int,
 ) -> None:
     """Set `scores` to `queries @ k[begin:end].T`."""
-    for key in range(begin, end, LANES):
-        pack_keys(strip, k, batch, kv_head, key, min(key + LANES, end))
-        for i in range(rows):
-            scores[i][key - begin] = dot_rows(strip, queries[i], k.length)
+    k = s.k
+    for i in range(rows):
+        fill(scores[i], end - begin + LANES, 0.0)
+    for key in range(begin, end, _RUN):
+        address, ahead = _run_at(k, s, batch, kv_head, key, end)
+        if address:
+            target = corner(scores, 0, key - begin)
+            add_dots(target, queries, rows, k.length, _RUN, k.storage, address, k.stride2, ahead)
+            continue
+        for first in range(key, min(key + _RUN, end), LANES):
+            pack_keys(strip, k, s, batch, kv_head, first, min(first + LANES, end))
+            for i in range(rows):
+                scores[i][first - begin] = dot_rows(strip, queries[i], k.length)
 
 
 @routine
@@ -41,17 +67,25 @@ def add_values(
     rows: int,
     strip: Matrix,
     v: View,
+    s: Scores,
     batch: int,
     kv_head: int,
     begin: int,
     end: int,
 ) -> None:
     """Add `weights @ v[begin:end]` to `sums`. The `rows` rows after the strip are spare."""
-    depth, subtotals = padded(v.length), corner(strip, _STRIP, 0)
-    for key in range(begin, end, _STRIP):
-        count = min(_STRIP, end - key)
-        pack_keys(strip, v, batch, kv_head, key, key + count)
-        multiply(subtotals, corner(weights, 0, key - begin), strip, rows, count, depth, key > begin)
+    depth, subtotals = padded(v.length), corner(strip, _RUN, 0)
+    fill(subtotals[0], rows * depth, 0.0)
+    for key in range(begin, end, _RUN):
+        address, ahead = _run_at(v, s, batch, kv_head, key, end)
+        left, count = corner(weights, 0, key - begin), min(_RUN, end - key)
+        if address:
+            add_strips(
+                subtotals, left, rows, count, depth, v.storage, address, v.stride2, ahead, strip[0]
+            )
+        else:
+            pack_keys(strip, v, s, batch, kv_head, key, key + count)
+            multiply(subtotals, left, strip, rows, count, depth, True)
     for i in range(rows):
         for d in range(0, depth, LANES):
             sums[i][d] += subtotals[i][d]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opspec_cpu.arrays import Array, empty
+from opspec_cpu.host import Host, Tensor
 from opspec_cpu.ops.attention.decoding import FEW_ROWS, add_values, multiply_keys
 from opspec_cpu.ops.attention.packing import pack_keys, pack_queries, pack_transposed
 from opspec_cpu.ops.attention.scores import (
@@ -29,15 +30,18 @@ from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.copies import write_row
 from opspec_cpu.simd.dropout import dropped
 from opspec_cpu.simd.functions import exp, reciprocal_or_zero, shift_for
+from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.matrix import TILE_ROWS, corner, matrix, multiply
+from opspec_cpu.simd.memory import float_at, set_float_at
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import View, address_of, float_at, read, row_of, set_float_at, view
+from opspec_cpu.simd.storage import View, address_of, part, read, row_of
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks, offsets, pieces, subrange, thread_count
+from opspec_cpu.simd.threads import offsets, pieces, subrange, thread_count
 from opspec_cpu.simd.vector import (
     Floats,
     fill,
     first,
+    first_lanes,
     fma,
     larger,
     max_across,
@@ -50,37 +54,65 @@ from opspec_cpu.simd.vector import (
 
 _CHUNK = 1024  # Rows: enough to amortise packing, while their sums still fit in cache.
 _SPLIT = 2048  # The fewest keys in a split, to amortise merging the splits.
-_PEAK, _TOTAL = 0, LANES  # A row's state: a vector of its running peak, and one of partial totals.
+# A row's state is a vector of its running peak, and one of partial totals.
+_PEAK, _TOTAL, _SUMS = 0, LANES, 2 * LANES
 
 
 def run(
-    s: Scores, v: Array, output: Array, sinks: Array | None = None, *, as_backward: bool = False
-) -> tuple[Array, Array]:
-    """Fill `output`. Return each row's largest score, and its sum of `exp(score - largest)`.
-
-    `as_backward` asks for the very bits of the backward pass's scores, even for a few rows.
-    """
-    depth, value_depth = pad(s.q.length), pad(v.shape[3])
-    units = s.batch * s.kv_heads
-    threads = thread_count(units * (s.rows + 16) * s.keys * (depth + value_depth + 16) // LANES)
-    splits = min(pieces(units, threads), max(s.keys // _SPLIT, 1)) if s.rows <= 2 * ROWS else 1
-    chunk = _chunk_size(s.rows, units * splits, threads)
-    decoding = s.rows <= FEW_ROWS and not as_backward
-    plan = _Plan(chunk, math.ceil(s.rows / chunk), splits, block_size(s.keys), decoding)
-    at, scratch = _scratch_layout(depth, value_depth, chunk)
-
-    # The splits lie end to end, as a longer batch.
-    shape = splits * s.batch, *output.shape[1:3]
-    parts = output if splits == 1 and sinks is None else empty((*shape, v.shape[3]), np.float32)
-    peaks, totals = np.empty((*shape, 1), np.float32), np.empty((*shape, 1), np.float32)
-    job = _Job(s, plan, at, view(v), view(parts), view(peaks), view(totals))
-    _attend.run(job, tasks=units * plan.chunks * splits, threads=threads, scratch=scratch)
-    if parts is not output:
-        parts, peaks, totals = (
-            x.reshape(splits, s.batch, *x.shape[1:]) for x in (parts, peaks, totals)
-        )
+    host: Host,
+    s: Scores,
+    v: Tensor,
+    depths: tuple[int, int],
+    output: Tensor,
+    lse: Array | None = None,
+) -> None:
+    """Fill `output`, and `lse` if it is given. `depths` are those of `q` and of `v`."""
+    batch, kv_heads, _, rows, keys = s[:5]
+    at, units = _scratch_layout(*depths), batch * kv_heads
+    threads = thread_count(units * (rows + 16) * keys * at.cycles, host.threads)
+    is_even = threads == 1 or (units >= threads and rows <= ROWS and keys < 2 * _SPLIT)
+    if is_even and lse is None and 0 < rows <= _CHUNK:
+        # One task for each key head. Planning any further would take longer than it saves.
+        plan, scratch = (rows, 1, 1, KEYS, rows <= FEW_ROWS), at.rows + rows * at.row_size
+        _attend.launch(units, threads, scratch, s, plan, at, v, output, None, None)
+        return
+    found = _run_planned(s, v, output, threads, lse is not None, rows <= FEW_ROWS)
+    if lse is not None:
         with np.errstate(all="ignore"):
-            output[...], peaks, totals = _merge(parts, peaks, totals, sinks)
+            np.add(found[0], np.log(found[1]), out=lse)
+
+
+def normalisers(host: Host, s: Scores, v: Array) -> tuple[Array, ...]:
+    """Return each row's largest score, and its sum of `exp(score - largest)`.
+
+    The scores have the very bits of the backward pass's, even for a few rows.
+    """
+    nothing = empty((*s.q.shape[:3], 0), v.dtype)
+    return _run_planned(s, v[..., :0], nothing, host.threads, True, False)
+
+
+def _run_planned(
+    s: Scores, v: Tensor, output: Tensor, threads: int, has_normalisers: bool, decoding: bool
+) -> tuple[Array, ...]:
+    units, rows, keys, shape = s.batch * s.kv_heads, s.rows, s.keys, output.shape
+    at = _scratch_layout(s.q.shape[3], shape[3])
+    splits = min(pieces(units, threads), max(keys // _SPLIT, 1)) if rows <= 2 * ROWS else 1
+    chunk = _chunk_size(rows, units * splits, threads) or 1
+    plan = _Plan(chunk, math.ceil(rows / chunk), splits, block_size(keys or 1), decoding)
+
+    parts, peaks, totals = output, None, None
+    if splits > 1:  # The splits lie end to end, as a longer batch.
+        parts = empty((splits * s.batch, *shape[1:]), np.float32)
+    if splits > 1 or has_normalisers:
+        peaks, totals = np.empty((2, splits * s.batch, *shape[1:3], 1), np.float32)
+    job, scratch = (s, plan, at, v, parts, peaks, totals), at.rows + chunk * at.row_size
+    _attend.launch(units * plan.chunks * splits, threads, scratch, *job)
+    if peaks is None or totals is None:
+        return ()
+    if splits > 1:
+        by_split = (x.reshape(splits, s.batch, *x.shape[1:]) for x in (parts, peaks, totals))
+        with np.errstate(all="ignore"):
+            output[...], peaks, totals = _merge(*by_split)
     return peaks[..., 0], totals[..., 0]
 
 
@@ -92,15 +124,11 @@ def _chunk_size(rows: int, units: int, threads: int) -> int:
     return math.ceil(rows / (chunks * TILE_ROWS)) * TILE_ROWS
 
 
-def _merge(
-    outputs: Array, peaks: Array, totals: Array, sinks: Array | None
-) -> tuple[Array, Array, Array]:
-    """Combine the results of the key splits, which lie along the first axis, and the sinks."""
-    sink = np.float32(-math.inf) if sinks is None else sinks.astype(np.float32)[:, None, None]
-    peak = np.maximum(peaks.max(0), sink)
-    shift = np.where(peak == -math.inf, 0, peak)
-    weights = totals * np.exp(peaks - shift)
-    total = weights.sum(0) + np.exp(sink - shift)
+def _merge(outputs: Array, peaks: Array, totals: Array) -> tuple[Array, Array, Array]:
+    """Combine the results of the key splits, which lie along the first axis."""
+    peak = peaks.max(0)
+    weights = totals * np.exp(peaks - np.where(peak == -math.inf, 0, peak))
+    total = weights.sum(0)
     return (outputs * (weights / np.where(total == 0, 1, total))).sum(0), peak, total
 
 
@@ -117,30 +145,24 @@ class _Plan(NamedTuple):
 
 @record
 class _Layout(NamedTuple):
-    """A number for each buffer in a task's scratch memory: its size, or where it starts."""
+    """Where each buffer in a task's scratch memory starts."""
 
     keys: int
     values: int
     queries: int
     weights: int
     slopes: int
-    sums: int
-    states: int
+    rows: int  # Each row of the chunk has its state and then its sums,
+    row_size: int  # in so many floats.
+    cycles: int  # For one row and one key.
 
 
 @functools.lru_cache
-def _scratch_layout(depth: int, value_depth: int, chunk: int) -> tuple[_Layout, int]:
-    sizes = _Layout(
-        keys=depth * STRIDE,
-        values=KEYS * value_depth,
-        queries=ROWS * depth,
-        weights=ROWS * STRIDE,
-        slopes=STRIDE,
-        sums=chunk * value_depth,
-        states=chunk * 2 * LANES,
-    )
-    *starts, total = offsets(*sizes)
-    return _Layout(*starts), total
+def _scratch_layout(depth: int, value_depth: int) -> _Layout:
+    depth, value_depth = pad(depth), pad(value_depth)
+    sizes = depth * STRIDE, KEYS * value_depth, ROWS * depth, ROWS * STRIDE, STRIDE
+    row_size, cycles = _SUMS + value_depth, (depth + value_depth + 16) // LANES
+    return _Layout(*[*offsets(*sizes), row_size, cycles])
 
 
 @record
@@ -190,8 +212,8 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
     s, plan, at = job.scores, job.plan, job.at
     depth, value_depth = padded(s.q.length), padded(job.v.length)
     queries, keys = matrix(scratch + at.queries, depth), matrix(scratch + at.keys, STRIDE)
-    weights, states = matrix(scratch + at.weights, STRIDE), matrix(scratch + at.states, 2 * LANES)
-    values, sums = matrix(scratch + at.values, value_depth), matrix(scratch + at.sums, value_depth)
+    weights, states = matrix(scratch + at.weights, STRIDE), matrix(scratch + at.rows, at.row_size)
+    values, sums = matrix(scratch + at.values, value_depth), corner(states, 0, _SUMS)
 
     piece, split = task // plan.splits, task % plan.splits
     unit = piece // plan.chunks
@@ -201,9 +223,14 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
         batch, kv_head = unit // s.kv_heads, unit % s.kv_heads
     start = (plan.chunks - 1 - piece % plan.chunks) * plan.chunk  # Longest causal chunk first.
     count = min(plan.chunk, s.rows - start)
-    fill(sums[0], count * value_depth, 0.0)
+    fill(states[0], count * at.row_size, 0.0)
     for i in range(count):
-        states[i][_PEAK], states[i][_TOTAL] = splat(-math.inf), splat(0.0)
+        states[i][_PEAK] = splat(-math.inf)
+        if s.sinks.storage and split == 0:  # A sink is a first score, whose value is zero.
+            head = locate(s, kv_head, start + i)[0]
+            sink = splat(first(read(part(row_of(s.sinks, 0, 0, 0), head, head + 1), 0)))
+            weight = where(first_lanes(1), exp(sink - shift_for(sink)), splat(0.0))
+            states[i][_PEAK], states[i][_TOTAL] = sink, weight
 
     reach = last_seen(s, batch, kv_head, start, count, 0, s.keys)
     block = first_seen(s, batch, kv_head, start, count, 0, reach)
@@ -212,8 +239,8 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
     while block < reach:
         block_end = min(block + plan.block, reach)
         if not plan.decoding:
-            pack_transposed(keys, queries, s.k, batch, kv_head, block, block_end)
-            pack_keys(values, job.v, batch, kv_head, block, block_end)
+            pack_transposed(keys, queries, s.k, s, batch, kv_head, block, block_end)
+            pack_keys(values, job.v, s, batch, kv_head, block, block_end)
         for tile in range(0, count, ROWS):
             top, rows = start + tile, min(ROWS, count - tile)
             begin = first_seen(s, batch, kv_head, top, rows, block, block_end)
@@ -225,7 +252,7 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
             pack_queries(queries, s.q, s, batch, kv_head, top, rows, s.scale)
             if plan.decoding:
                 strip = matrix(scratch + at.keys, depth)
-                multiply_keys(weights, queries, rows, strip, s.k, batch, kv_head, begin, end)
+                multiply_keys(weights, queries, rows, strip, s, batch, kv_head, begin, end)
             else:
                 multiply(weights, queries, corner(keys, 0, skip), rows, s.q.length, width, False)
             for i in range(rows):
@@ -235,7 +262,7 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
                 if s.row_keys.storage:
                     _drop(weights[i], s, batch, head, query, begin, width)
             if plan.decoding:
-                add_values(sums, weights, rows, values, job.v, batch, kv_head, begin, end)
+                add_values(sums, weights, rows, values, job.v, s, batch, kv_head, begin, end)
             else:
                 seen = corner(values, skip, 0)
                 multiply(corner(sums, tile, 0), weights, seen, rows, width, value_depth, True)
@@ -248,5 +275,6 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
         write_row(
             job.output, batch, head, query, sums[i], first(reciprocal_or_zero(total) * s.gain)
         )
-        set_float_at(address_of(job.peaks, batch, head, query), first(states[i][_PEAK]))
-        set_float_at(address_of(job.totals, batch, head, query), first(total))
+        if job.peaks.storage:
+            set_float_at(address_of(job.peaks, batch, head, query), first(states[i][_PEAK]))
+            set_float_at(address_of(job.totals, batch, head, query), first(total))

@@ -5,13 +5,25 @@ every row is on another page, where the processor's own prefetching does not fol
 """
 
 from opspec_cpu.ops.attention.scores import ROWS, Scores, locate
-from opspec_cpu.simd.compiler import inline, routine
+from opspec_cpu.simd import formats
+from opspec_cpu.simd.compiler import inline, primitive, routine
+from opspec_cpu.simd.grid import quotient
 from opspec_cpu.simd.matrix import Matrix, corner, transpose_square
-from opspec_cpu.simd.storage import Row, View, prefetch_far, read, row_of
+from opspec_cpu.simd.memory import integer_at
+from opspec_cpu.simd.storage import (
+    FLOAT8_E4M3,
+    Row,
+    View,
+    address_of,
+    prefetch_far,
+    read,
+    read_bytes,
+    row_of,
+)
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.vector import Floats, fill, padded
+from opspec_cpu.simd.vector import Floats, Vector, Words, fill, padded, splat_word, where
 
-_KEYS_AHEAD = 16
+KEYS_AHEAD = 16
 
 
 @inline
@@ -40,22 +52,53 @@ def pack_queries(
         _copy(target[i], row, upcoming, array.length, scale)
 
 
+@primitive
+def _widen_float8(codes: Words, storage: int) -> Vector:
+    is_e4m3 = splat_word(storage) == FLOAT8_E4M3
+    return where(is_e4m3, formats.from_float8_e4m3(codes), formats.from_float8_e5m2(codes))
+
+
+@inline
+def key_row(array: View, s: Scores, batch: int, kv_head: int, key: int) -> Row:
+    if not s.pages.storage:
+        return row_of(array, batch, kv_head, key)
+    key = min(key, s.keys - 1)  # The table may end here.
+    entry = quotient(key, array.size2)
+    page = integer_at(address_of(s.pages, 0, 0, batch) + entry * s.pages.step)
+    return row_of(array, page, kv_head, key - entry * array.size2)
+
+
 @routine
-def pack_keys(target: Matrix, array: View, batch: int, kv_head: int, begin: int, end: int) -> None:
+def pack_keys(
+    target: Matrix, array: View, s: Scores, batch: int, kv_head: int, begin: int, end: int
+) -> None:
     """Copy rows `begin:end` of `k` or `v`, padded to whole vectors both ways."""
     for key in range(begin, end):
-        upcoming = row_of(array, batch, kv_head, key + _KEYS_AHEAD)
-        _copy(target[key - begin], row_of(array, batch, kv_head, key), upcoming, array.length, 1.0)
+        row, line = key_row(array, s, batch, kv_head, key), target[key - begin]
+        upcoming = key_row(array, s, batch, kv_head, key + KEYS_AHEAD)
+        if (array.storage & 7) > 1:  # Not fp8.
+            _copy(line, row, upcoming, array.length, 1.0)
+            continue
+        for d in range(0, array.length, LANES):
+            prefetch_far(upcoming, d)
+            line[d] = _widen_float8(read_bytes(row, d), array.storage)
     for i in range(end - begin, padded(end - begin)):
         fill(target[i], array.length, 0.0)
 
 
 @routine
 def pack_transposed(
-    target: Matrix, strip: Matrix, array: View, batch: int, kv_head: int, begin: int, end: int
+    target: Matrix,
+    strip: Matrix,
+    array: View,
+    s: Scores,
+    batch: int,
+    kv_head: int,
+    begin: int,
+    end: int,
 ) -> None:
     """Copy rows `begin:end` of `k` or `v` into columns, through a `strip` of `LANES` rows."""
     for key in range(begin, end, LANES):
-        pack_keys(strip, array, batch, kv_head, key, min(key + LANES, end))
+        pack_keys(strip, array, s, batch, kv_head, key, min(key + LANES, end))
         for d in range(0, array.length, LANES):
             transpose_square(corner(target, d, key - begin), corner(strip, 0, d))

@@ -12,17 +12,9 @@ from typing import NamedTuple
 from opspec_cpu.simd.compiler import inline, routine
 from opspec_cpu.simd.functions import add_mask, tanh
 from opspec_cpu.simd.matrix import TILE_ROWS, TILE_VECTORS
+from opspec_cpu.simd.memory import float_at, integer_at
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import (
-    ABSENT,
-    View,
-    address_of,
-    float_at,
-    integer_at,
-    prefetch_far,
-    read,
-    row_of,
-)
+from opspec_cpu.simd.storage import Given, View, address_of, part, prefetch_far, read, row_of
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.vector import (
     Floats,
@@ -48,17 +40,21 @@ class Scores(NamedTuple):
     group: int
     rows: int  # For each key head: `group` times the number of queries.
     keys: int
-    q: View
-    k: View
+    q: Given
+    k: Given
     scale: float
     softcap: float  # Zero for none.
-    bias: View
-    mask: View
-    spans: View  # For each query, the range of keys outside which it sees nothing.
-    query_codes: View = ABSENT
-    key_codes: View = ABSENT
-    row_keys: View = ABSENT
-    column_keys: View = ABSENT
+    bias: Given = None
+    mask: Given = None
+    sinks: Given = None
+    begin: int = 0  # Query `i` sees only the keys from `begin + i` up to `end + i`,
+    end: int = 0
+    spans: Given = None  # unless this gives such a range for each query.
+    pages: Given = None  # For a cache, whose axes are (pages, kv_heads, page_size, depth).
+    query_codes: Given = None
+    key_codes: Given = None
+    row_keys: Given = None
+    column_keys: Given = None
     threshold: int = 0
     gain: float = 1.0
 
@@ -86,6 +82,13 @@ def range_at(ranges: View, i: int, j: int, k: int) -> tuple[int, int]:
     return integer_at(address), integer_at(address + ranges.step)
 
 
+@inline
+def _span(s: Scores, batch: int, head: int, query: int) -> tuple[int, int]:
+    if s.spans.storage:
+        return range_at(s.spans, batch, head, query)
+    return max(s.begin + query, 0), min(s.end + query, s.keys)
+
+
 @routine
 def first_seen(
     s: Scores, batch: int, kv_head: int, top: int, rows: int, begin: int, end: int
@@ -94,13 +97,13 @@ def first_seen(
     found = end
     for row in range(top, top + rows):
         head, query = locate(s, kv_head, row)
-        low, high = range_at(s.spans, batch, head, query)
+        low, high = _span(s, batch, head, query)
         j, high = max(low, begin), min(high, found)
         if j >= high:
             continue
         j &= -LANES
         if s.mask.storage:
-            mask = row_of(s.mask, batch, head, query)
+            mask = part(row_of(s.mask, batch, head, query), 0, s.keys)
             while j < high and every(read(mask, j) == -math.inf):
                 j += LANES
         if j < high:
@@ -118,10 +121,10 @@ def last_seen(
     found = begin
     for row in range(top + rows - 1, top - 1, -1):
         head, query = locate(s, kv_head, row)
-        low, high = range_at(s.spans, batch, head, query)
+        low, high = _span(s, batch, head, query)
         low, j = max(low, found), min(high, end)
         if s.mask.storage:
-            mask = row_of(s.mask, batch, head, query)
+            mask = part(row_of(s.mask, batch, head, query), 0, s.keys)
             while j > low:
                 start = (j - 1) & -LANES
                 lanes = where(first_lanes(j - start), read(mask, start), splat(-math.inf))
@@ -137,9 +140,17 @@ def last_seen(
 
 @inline
 def _add_row(
-    scores: Floats, array: View, batch: int, head: int, query: int, begin: int, width: int
+    scores: Floats,
+    array: View,
+    s: Scores,
+    batch: int,
+    head: int,
+    query: int,
+    begin: int,
+    width: int,
 ) -> None:
-    row, upcoming = row_of(array, batch, head, query), row_of(array, batch, head, query + AHEAD)
+    row = part(row_of(array, batch, head, query), 0, s.keys)  # It may broadcast along the keys.
+    upcoming = row_of(array, batch, head, query + AHEAD)
     for j in range(0, width, LANES):
         prefetch_far(upcoming, begin + j)
         scores[j] = add_mask(scores[j], read(row, begin + j))
@@ -167,16 +178,16 @@ def finish_scores(
             capped = tanh(scores[j] * inverse)
             scores[j], slopes[j] = capped * s.softcap, splat(1.0) - capped * capped
     if s.bias.storage:
-        _add_row(scores, s.bias, batch, head, query, begin, width)
+        _add_row(scores, s.bias, s, batch, head, query, begin, width)
     if s.mask.storage:
-        _add_row(scores, s.mask, batch, head, query, begin, width)
+        _add_row(scores, s.mask, s, batch, head, query, begin, width)
     if s.key_codes.storage:
         code = splat(float_at(address_of(s.query_codes, batch, 0, query)))
         codes = row_of(s.key_codes, batch, 0, 0)
         for j in range(0, width, LANES):
             scores[j] = where(same_bits(read(codes, begin + j), code), scores[j], hidden)
 
-    low, high = range_at(s.spans, batch, head, query)
+    low, high = _span(s, batch, head, query)
     low, high = low - begin, high - begin
     for j in range(0, min(low, width), LANES):
         scores[j] = where(first_lanes(low - j), hidden, scores[j])

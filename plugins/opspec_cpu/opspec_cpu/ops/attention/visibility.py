@@ -10,30 +10,43 @@ Window = tuple[int, int]
 
 
 def key_spans(
-    queries: int, keys: int, causal: bool | str, window: Window | None, key_lengths: Array | None
+    queries: int,
+    keys: int,
+    causal: bool | str,
+    window: Window | None,
+    key_lengths: Array | None,
+    *,
+    at_the_end: bool = False,
 ) -> Array:
     """Return the first key that each query sees and the one after its last.
 
-    The shape is (batch or 1, 1, queries, 2). A span may be empty or reversed.
+    The shape is (batch or 1, 1, queries, 2). A span may be empty or reversed. `at_the_end` places
+    the queries as "bottom_right" does, even without `causal`.
     """
-    unbounded = queries + keys
-    left, right = window or (unbounded, unbounded)
-    rule = min(int(left), unbounded), 0 if causal else min(int(right), unbounded)
+    rule = at_the_end or causal == "bottom_right", *reach(queries, keys, causal, window)
     if key_lengths is None:
-        return _shared_spans(queries, keys, causal, *rule)
+        return _shared_spans(queries, keys, *rule)
     # Every length that matters is exact in float64, whatever the integer type.
     lengths = key_lengths.astype(np.float64).clip(0, keys).astype(np.int64)
-    return _spans(queries, lengths[:, None], causal, *rule)
+    return _spans(queries, lengths[:, None], *rule)
+
+
+def reach(queries: int, keys: int, causal: bool | str, window: Window | None) -> Window:
+    """Return how far a query sees to the left of its position, and to the right."""
+    unbounded = queries + keys
+    if window is None:
+        return unbounded, 0 if causal else unbounded
+    return min(int(window[0]), unbounded), 0 if causal else min(int(window[1]), unbounded)
 
 
 @functools.lru_cache(8)  # Each layer of a model asks for the same ones, in both passes.
-def _shared_spans(queries: int, keys: int, causal: bool | str, left: int, right: int) -> Array:
-    return _spans(queries, np.array([[keys]], np.int64), causal, left, right)
+def _shared_spans(queries: int, keys: int, at_the_end: bool, left: int, right: int) -> Array:
+    return _spans(queries, np.array([[keys]], np.int64), at_the_end, left, right)
 
 
-def _spans(queries: int, lengths: Array, causal: bool | str, left: int, right: int) -> Array:
+def _spans(queries: int, lengths: Array, at_the_end: bool, left: int, right: int) -> Array:
     position = np.arange(queries, dtype=np.int64)
-    if causal == "bottom_right":
+    if at_the_end:
         position = position + (lengths - queries)
     spans = np.empty((len(lengths), 1, queries, 2), np.int64)
     begin, end = spans[:, 0, :, 0], spans[:, 0, :, 1]

@@ -6,6 +6,8 @@ from collections.abc import Collection
 import numpy as np
 
 from opspec_cpu.arrays import Array, empty, sum_parts, zeros
+from opspec_cpu.catalogue import SMALL_SOFTMAX
+from opspec_cpu.host import Host, Tensor
 from opspec_cpu.ops.softmax import columns, rows
 from opspec_cpu.ops.softmax.plan import BiasReuse
 from opspec_cpu.simd.grid import grids
@@ -15,10 +17,16 @@ from opspec_cpu.simd.threads import thread_count
 _SMALL_BIAS = 1 << 16  # It stays in cache, and a copy of its gradient costs a thread nothing.
 
 
-def softmax(x: Array, *, mask: Array | None, bias: Array | None, scale: float, axis: int) -> Array:
+def softmax(
+    host: Host, x: Tensor, *, mask: Tensor, bias: Tensor, scale: float, axis: int
+) -> Tensor:
     """Return the softmax of `x * scale + bias`, masked, along `axis`."""
-    y = empty(x.shape, x.dtype)
-    order, threads, bias_rows = _axis_last(x, axis), _threads(y, axis), y.size
+    shape = x.shape
+    y, rank = host.empty(x, shape), len(shape)
+    if rank <= 4 and axis in (-1, rank - 1) and math.prod(shape) < SMALL_SOFTMAX:
+        rows.forward_in_order(host, shape, x, mask, bias, y, scale)
+        return y
+    order, threads, bias_rows = _axis_last(x, axis), _threads(host, y, axis), y.size
     if bias is not None and bias.size >= _SMALL_BIAS and order[-1] == x.ndim - 1:
         order, bias_rows = _by_bias_rows(y, bias, axis)
     for grid, (x_, mask_, bias_, y_) in grids([x, mask, bias, y], x.shape, order):
@@ -31,6 +39,7 @@ def softmax(x: Array, *, mask: Array | None, bias: Array | None, scale: float, a
 
 
 def softmax_backward(
+    host: Host,
     dy: Array,
     y: Array,
     x: Array,
@@ -45,8 +54,8 @@ def softmax_backward(
     dx = empty(x.shape, x.dtype) if "x" in needs else None
     gradients = {} if dx is None else {"x": dx}
     if bias is not None and "bias" in needs:
-        return gradients | {"bias": _backward_with_bias(dy, y, dx, bias, scale, axis)}
-    threads = _threads(y, axis)
+        return gradients | {"bias": _backward_with_bias(host, dy, y, dx, bias, scale, axis)}
+    threads = _threads(host, y, axis)
     for grid, (dy_, y_, dx_) in grids([dy, y, dx], y.shape, _axis_last(y, axis)):
         if columns.is_suitable(grid, dx_):
             columns.backward(grid, dy_, y_, dx_, scale, threads)
@@ -56,7 +65,7 @@ def softmax_backward(
 
 
 def _backward_with_bias(
-    dy: Array, y: Array, dx: Array | None, bias: Array, scale: float, axis: int
+    host: Host, dy: Array, y: Array, dx: Array | None, bias: Array, scale: float, axis: int
 ) -> Array:
     """Fill `dx`, and return the bias's gradient.
 
@@ -68,7 +77,7 @@ def _backward_with_bias(
     order, bias_rows = _by_bias_rows(y, bias, axis)
     repeats = y.size // y.shape[axis] // bias_rows
 
-    threads = _threads(y, axis)
+    threads = _threads(host, y, axis)
     parts = min(threads, repeats) if bias.size < _SMALL_BIAS or bias_rows < threads else 1
     dbias = zeros((parts, *bias.shape), bias.dtype if bias.size == y.size else np.float32)
     arrays = [dy, y, dx, dbias[0, ...]]
@@ -92,5 +101,5 @@ def _axis_last(x: Array, axis: int) -> list[int]:
     return [*range(axis), *range(axis + 1, x.ndim), axis]
 
 
-def _threads(y: Array, axis: int) -> int:
-    return thread_count(y.size + 100 * y.size // max(y.shape[axis], 1))
+def _threads(host: Host, y: Array, axis: int) -> int:
+    return thread_count(y.size + 100 * y.size // max(y.shape[axis], 1), host.threads)

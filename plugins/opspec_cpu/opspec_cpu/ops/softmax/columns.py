@@ -10,10 +10,11 @@ from typing import NamedTuple
 from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.functions import add_mask, exp, reciprocal_or_zero, shift_for
 from opspec_cpu.simd.grid import Grid
+from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import View, read, row_of, write
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks, pieces
+from opspec_cpu.simd.threads import pieces
 from opspec_cpu.simd.vector import Floats, fill, fma, larger, pad
 
 _PANEL = 1 << 17  # Floats that stay in cache between passes.

@@ -8,10 +8,12 @@ arithmetic and writing overlap. General loops handle the rest of each row, and o
 import math
 from typing import NamedTuple
 
+from opspec_cpu.host import Host, Tensor
 from opspec_cpu.ops.softmax.plan import START, BiasReuse, Plan, advance, make_plan, row_count
 from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.functions import add_mask, exp, reciprocal_or_zero, shift_for
 from opspec_cpu.simd.grid import Grid, position
+from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
     FLOAT32,
@@ -20,6 +22,7 @@ from opspec_cpu.simd.storage import (
     first_streamable,
     floats_of,
     moved,
+    part,
     prefetch,
     prefetch_far,
     read,
@@ -31,7 +34,7 @@ from opspec_cpu.simd.storage import (
     write_result,
 )
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import Tasks
+from opspec_cpu.simd.threads import thread_count
 from opspec_cpu.simd.vector import (
     Floats,
     Vector,
@@ -64,8 +67,25 @@ def forward(
 ) -> None:
     """Fill `y`."""
     plan = make_plan(grid, reuse, y.length, threads)
-    job = _Forward(plan, x, mask, bias, y, scale, _are_plain(x, mask, bias, y), _streams(grid, y))
+    job = _Forward(plan, x, mask, bias, y, scale, _streams(grid, y))
     _forward.run(job, tasks=plan.slices, threads=threads, scratch=2 * pad(y.length) + LANES)
+
+
+def forward_in_order(
+    host: Host,
+    shape: tuple[int, ...],
+    x: Tensor,
+    mask: Tensor,
+    bias: Tensor,
+    y: Tensor,
+    scale: float,
+) -> None:
+    """`forward` for small arrays of up to four axes, on their rows as they come."""
+    size0, size1, size2, width = (1, 1, 1, *shape)[-4:]
+    if width and (rows := size0 * size1 * size2):
+        threads = thread_count(rows * (width + 100), host.threads)
+        plan, scratch = ((rows, size1, size2), (rows, 1, 0), threads), 2 * width + 3 * LANES
+        _forward.launch(threads, threads, scratch, plan, x, mask, bias, y, scale, False)
 
 
 def backward(
@@ -119,8 +139,12 @@ class _Forward(NamedTuple):
     bias: View
     y: View
     scale: float
-    plain: bool
     streaming: bool
+
+
+@inline
+def _is_plain(array: View) -> bool:
+    return not array.storage or (array.storage == FLOAT32 and array.step == 4)
 
 
 @inline
@@ -144,11 +168,13 @@ def _forward(job: _Forward, task: int, weights: Floats) -> None:
     count, cursor = row_count(plan, task), START
     scores = weights + (padded(width) + LANES if count > 1 else 0)
     shift = norm = splat(0.0)
+    plain = _is_plain(job.x) and _is_plain(job.mask) and _is_plain(job.bias) and _is_plain(job.y)
     y = next_y = row_of(job.y, 0, 0, 0)
     for step in range(count + 2):
         cursor = advance(plan, task, cursor) if step < count else cursor
         a, b, c = position(plan.grid, cursor[1])
         x, mask, bias = row_of(job.x, a, b, c), row_of(job.mask, a, b, c), row_of(job.bias, a, b, c)
+        mask, bias = part(mask, 0, width), part(bias, 0, width)  # They may broadcast along the row.
         peak, total = splat(-math.inf), splat(0.0)
 
         prefetch(next_y, width - 1)  # The one line that a streamed row may share with the next.
@@ -156,7 +182,7 @@ def _forward(job: _Forward, task: int, weights: Floats) -> None:
         for j in range(0, begin, LANES):
             write_lanes(y, j, min(begin - j, LANES), weights[j] * norm)
 
-        done = (width - begin) & -_GROUP if job.plain and 1 < step < count else 0
+        done = (width - begin) & -_GROUP if plain and 1 < step < count else 0
         for j in range(0, done, _GROUP):
             for i in range(0, _GROUP, LANES):
                 _put(y, begin + j + i, weights[begin + j + i] * norm, job.streaming)

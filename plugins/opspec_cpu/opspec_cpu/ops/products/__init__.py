@@ -1,0 +1,156 @@
+"""`linear`, `quantized_linear` and `grouped_linear`."""
+
+import itertools
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from opspec_cpu.arrays import Array
+from opspec_cpu.host import Host, Tensor
+from opspec_cpu.ops.products import kernel
+from opspec_cpu.ops.products.kernel import TALLEST, Block
+from opspec_cpu.ops.products.operands import Operand
+
+_FLOATS = Operand(None)[1:]  # With these, a plain tuple stands for one, and is quicker to make.
+
+
+def linear(host: Host, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _mapped(host, x, (weight, *_FLOATS), weight.shape[1], bias)
+
+
+def linear_backward(
+    host: Host, dy: Array, y: None, x: Array, weight: Array, bias: Tensor, *, needs: Collection[str]
+) -> dict[str, Array]:
+    found = {"x": linear(host, dy, weight.T, None)} if "x" in needs else {}
+    x, dy = _as_rows(x), _as_rows(dy)
+    if "weight" in needs:
+        found["weight"] = host.empty_like(weight)
+        _sum_outer_products(host, found["weight"], x, dy)
+    if "bias" in needs:
+        found["bias"] = _sum_rows(host, bias, dy)
+    return found
+
+
+def quantized_linear(
+    host: Host,
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bias: Tensor | None,
+    *,
+    bits: int,
+    group_size: int,
+) -> Tensor:
+    return _mapped(host, x, Operand(codes, scales, zeros, bits, group_size), codes.shape[1], bias)
+
+
+def quantized_linear_backward(
+    host: Host,
+    dy: Array,
+    y: None,
+    x: Array,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    bias: Tensor,
+    *,
+    needs: Collection[str],
+    bits: int,
+    group_size: int,
+) -> dict[str, Array]:
+    dy, found = _as_rows(dy), {}
+    if "x" in needs:
+        found["x"] = host.empty(x, x.shape)
+        dx, weight = _as_rows(found["x"]).T, Operand(codes, scales, zeros, bits, group_size)
+        kernel.run(host, dx, weight, Operand(dy.T), None, (len(dx), dy.shape[1], len(dy)))
+    if "bias" in needs:
+        found["bias"] = _sum_rows(host, bias, dy)
+    return found
+
+
+def grouped_linear(
+    host: Host, x: Array, weight: Array, group_sizes: Array, bias: Array | None
+) -> Array:
+    (rows, inner), columns = x.shape, weight.shape[2]
+    y, edges = host.empty(x, (rows, columns)), _edges(group_sizes, rows)
+    blocks = [
+        Block(top, top, height, 0, inner, group)
+        for group, (begin, end) in enumerate(itertools.pairwise(edges))
+        if begin < end
+        for top, height in _cut(begin, end)
+    ]
+    blocks += [Block(top, top, height, 0, 0, -1) for top, height in _cut(edges[-1], rows)]
+    kernel.run(host, y, Operand(x), Operand(weight), bias, (rows, inner, columns), blocks)
+    return y
+
+
+def grouped_linear_backward(
+    host: Host,
+    dy: Array,
+    y: None,
+    x: Array,
+    weight: Array,
+    group_sizes: Array,
+    bias: Tensor,
+    *,
+    needs: Collection[str],
+) -> dict[str, Array]:
+    found = {"x": grouped_linear(host, dy, weight.mT, group_sizes, None)} if "x" in needs else {}
+    edges = _edges(group_sizes, len(x))
+    if "weight" in needs:
+        found["weight"] = host.empty_like(weight)
+        _sum_outer_products(host, found["weight"], x, dy, edges)
+    if "bias" in needs:
+        found["bias"] = _sum_rows(host, bias, dy, edges)
+    return found
+
+
+def _mapped(
+    host: Host, x: Tensor, weight: tuple[Tensor, ...], columns: int, bias: Tensor | None
+) -> Tensor:
+    *leading, inner = x.shape
+    y = host.empty(x, (*leading, columns))
+    kernel.run(host, y, (x, *_FLOATS), weight, bias, (math.prod(leading), inner, columns))
+    return y
+
+
+def _as_rows(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _edges(sizes: Array, rows: int) -> list[int]:
+    """Return each group's first row and then the end of the last, whatever the sizes hold."""
+    counts = (max(size, 0) for size in sizes.tolist())
+    return [0, *(min(end, rows) for end in itertools.accumulate(counts))]
+
+
+def _cut(begin: int, end: int) -> list[tuple[int, int]]:
+    """Return the first row and the height of each block, all of about one height."""
+    height = math.ceil((end - begin) / (math.ceil((end - begin) / TALLEST) or 1)) or 1
+    return [(top, min(height, end - top)) for top in range(begin, end, height)]
+
+
+def _sum_outer_products(
+    host: Host, target: Array, x: Array, dy: Array, edges: list[int] | None = None
+) -> None:
+    """Set `target` to `x.T @ dy`, or each of its matrices to that of the rows between two edges."""
+    if target.shape[-2] > 1 and target.strides[-1] > target.strides[-2]:
+        target, x, dy = target.mT, dy, x
+    (rows, width), columns = x.shape, dy.shape[1]
+    edges, cuts = edges or [0, rows], _cut(0, width)
+    blocks = [
+        Block(top, group * width + top, height, begin, end, 0)
+        for group, (begin, end) in enumerate(itertools.pairwise(edges))
+        for top, height in cuts
+    ]
+    groups = len(edges) - 1
+    shape = groups * width, rows // groups + 1, columns
+    kernel.run(host, target, Operand(x.T), Operand(dy), None, shape, blocks)
+
+
+def _sum_rows(host: Host, like: Array, dy: Array, edges: list[int] | None = None) -> Array:
+    sums, ones = host.empty(like, like.shape), np.ones((len(dy), 1), np.float32)
+    _sum_outer_products(host, sums[..., None, :], ones, dy, edges)
+    return sums

@@ -1,0 +1,179 @@
+"""Products of a few rows with a weight that is read where it lies, once, and never copied.
+
+The time is that of reading the weight from memory. So each loop is emitted for each format, has no
+branch, and prefetches what the next call will read.
+"""
+
+from typing import Any
+
+from opspec_cpu.private_api import alloca_value, for_range, for_range_slice
+from opspec_cpu.simd.compiler import builder, integer, primitive, routine, switch
+from opspec_cpu.simd.grid import quotient
+from opspec_cpu.simd.matrix import Matrix, corner, sums_across
+from opspec_cpu.simd.storage import (
+    BFLOAT16,
+    BYTES,
+    FLOAT16,
+    FLOAT32,
+    load_dense,
+    load_dense_bytes,
+    prefetch_at,
+)
+from opspec_cpu.simd.target import LANES, REGISTERS
+from opspec_cpu.simd.vector import Floats, Vector, first_lanes, fma, splat, to_floats, where
+
+NIBBLES = 32 + 1  # A storage code of this module's, for two 4-bit codes in a byte.
+DOT_COLUMNS, DOT_ROWS = 4, 3 if REGISTERS == 16 else 4
+STRIP_ROWS, STRIP_WIDTH = REGISTERS // 4, 2 * LANES
+
+
+def _offset(address: Any, count: Any, size: Any) -> Any:
+    return builder().add(address, builder().mul(integer(count), integer(size)))
+
+
+@primitive
+def _add_dot_tile(
+    sums: Matrix,
+    x: Matrix,
+    rows: int,
+    inner: int,
+    storage: int,
+    address: int,
+    pitch: int,
+    upcoming: int,
+    pace: int,
+) -> None:
+    """Add the products of up to `DOT_ROWS` rows with `DOT_COLUMNS` dense columns of a weight.
+
+    The columns start at `address`, `pitch` bytes apart, and `inner` is a whole number of vectors.
+    As many columns are prefetched from `upcoming` on, by `pace` bytes for each vector.
+    """
+    for format in switch(storage, FLOAT32, BFLOAT16, FLOAT16):
+        for height in switch(rows, *range(1, DOT_ROWS + 1)):
+            _emit_dots(sums, x, height, inner, format, address, pitch, upcoming, pace)
+
+
+def _emit_dots(
+    sums: Matrix,
+    x: Matrix,
+    rows: int,
+    inner: int,
+    storage: int,
+    address: int,
+    pitch: int,
+    upcoming: int,
+    pace: int,
+) -> None:
+    llvm = builder()
+    slots = [[alloca_value(llvm, splat(0.0).llvm) for _ in range(DOT_COLUMNS)] for _ in range(rows)]
+    with for_range_slice(llvm, integer(0), inner, integer(LANES)) as (k, count):
+        left = [x[i][k] for i in range(rows)]
+        for j in range(DOT_COLUMNS):
+            prefetch_at(_offset(_offset(upcoming, count, pace), j, pitch))
+            weight = load_dense(_offset(_offset(address, k, storage & 7), j, pitch), storage)
+            for value, row in zip(left, slots, strict=True):
+                llvm.store(fma(value, weight, Vector(llvm.load(row[j]))).llvm, row[j])
+    for i, row in enumerate(slots):
+        totals = sums_across([Vector(llvm.load(slot)) for slot in row])
+        sums[i][0] += where(first_lanes(integer(DOT_COLUMNS)), totals, splat(0.0))
+
+
+@routine
+def add_dots(
+    sums: Matrix,
+    x: Matrix,
+    rows: int,
+    inner: int,
+    columns: int,
+    storage: int,
+    address: int,
+    pitch: int,
+    ahead: int,
+) -> None:
+    """Add the products of some rows with dense columns of a weight, which are `pitch` bytes apart.
+
+    `inner` is a whole number of vectors, and `columns` a multiple of `DOT_COLUMNS`. Each row of
+    `sums` has a vector to spare. What lies `ahead` bytes on is prefetched.
+    """
+    passes, size = quotient(rows + DOT_ROWS - 1, DOT_ROWS), storage & 7
+    # Each pass over some columns fetches its share of the next, so that memory is never idle.
+    pace, share = quotient(LANES * size + passes - 1, passes), quotient(inner * size, passes)
+    for j in range(0, columns, DOT_COLUMNS):
+        start = address + j * pitch
+        for number in range(passes):
+            i, upcoming = number * DOT_ROWS, start + ahead + number * share
+            target, left, height = corner(sums, i, j), corner(x, i, 0), min(DOT_ROWS, rows - i)
+            _add_dot_tile(target, left, height, inner, storage, start, pitch, upcoming, pace)
+
+
+@primitive
+def _add_strip(
+    sums: Matrix,
+    x: Matrix,
+    rows: int,
+    columns: int,
+    storage: int,
+    address: int,
+    pitch: int,
+    ahead: int,
+    scales: Floats,
+    offsets: Floats,
+) -> None:
+    llvm = builder()
+    for format in switch(storage, FLOAT32, BFLOAT16, FLOAT16, NIBBLES, BYTES):
+        lines, size = STRIP_ROWS // 2 if format == NIBBLES else STRIP_ROWS, format & 7
+        with for_range_slice(llvm, integer(0), columns, integer(STRIP_WIDTH)) as (start, _):
+            for line in range(lines):
+                for byte in range(0, STRIP_WIDTH * size, 64):
+                    first = _offset(_offset(address, line, pitch), start, size)
+                    prefetch_at(_offset(llvm.add(first, ahead), byte, 1))
+            places = [start, llvm.add(start, integer(LANES))]
+            weights = [
+                _strip(format, _offset(address, j, size), pitch, scales + j, offsets + j)
+                for j in places
+            ]
+            with for_range(llvm, rows) as loop:
+                i = loop.index
+                left = [splat(llvm.load(x.pointer_to(i, k).llvm)) for k in range(STRIP_ROWS)]
+                totals = [sums[i][j] for j in places]
+                for k, value in enumerate(left):
+                    totals = [fma(value, w[k], t) for w, t in zip(weights, totals, strict=True)]
+                for j, total in zip(places, totals, strict=True):
+                    sums[i][j] = total
+
+
+def _strip(storage: int, address: Any, pitch: int, scale: Floats, offset: Floats) -> list[Vector]:
+    """Return one vector from each of `STRIP_ROWS` rows."""
+    if storage == NIBBLES:
+        pairs = [load_dense_bytes(_offset(address, k, pitch)) for k in range(STRIP_ROWS // 2)]
+        codes = [half for pair in pairs for half in (pair & 15, pair >> 4)]
+    elif storage == BYTES:
+        codes = [load_dense_bytes(_offset(address, k, pitch)) for k in range(STRIP_ROWS)]
+    else:
+        return [load_dense(_offset(address, k, pitch), storage) for k in range(STRIP_ROWS)]
+    return [fma(to_floats(code), scale[0], offset[0]) for code in codes]
+
+
+@routine
+def add_strips(
+    sums: Matrix,
+    x: Matrix,
+    rows: int,
+    inner: int,
+    columns: int,
+    storage: int,
+    address: int,
+    pitch: int,
+    ahead: int,
+    scales: Floats,
+) -> None:
+    """Add the products of some rows with dense rows of a weight, which are `pitch` bytes apart.
+
+    `inner` is a multiple of `STRIP_ROWS`, and `columns` of `STRIP_WIDTH`. What lies `ahead` bytes
+    on is prefetched. For codes, `scales` has each column's factor, and then each one's offset.
+    """
+    for k in range(0, inner, STRIP_ROWS):
+        start, left = address + (k >> 1 if storage == NIBBLES else k) * pitch, corner(x, 0, k)
+        _add_strip(
+            sums, left, rows, columns, storage, start, pitch, ahead, scales, scales + columns
+        )
