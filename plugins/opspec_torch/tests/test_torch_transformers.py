@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.pytorch_utils import Conv1D
 
 import opspec
 from opspec_torch.transformers import experts, patch, patching, register, rotary, unpatch, verify
@@ -58,7 +59,7 @@ def pair(request):
     for parameter in stock.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     ours, report = on_opspec(stock)
-    assert set(report.replaced.values()) == operators
+    assert set(report.replaced.values()) == {*operators, "linear"}
     return stock, ours
 
 
@@ -155,7 +156,7 @@ def test_a_part_that_may_do_more_than_the_operator_stays():
     model = tiny("seed_oss", residual_dropout=0.5)
     report = patch(model)
     assert "does not give what swiglu does" in report.skipped["model.layers.0.mlp"]
-    assert set(report.replaced.values()) == {"rms_norm", "cross_entropy"}
+    assert set(report.replaced.values()) == {"rms_norm", "linear", "cross_entropy"}
     assert model.model.norm(hidden_states=torch.ones(32)).shape == (32,)
 
 
@@ -566,3 +567,24 @@ def test_a_window_of_w_sees_w_keys(length):
 def test_an_argument_that_is_not_implemented_raises(name, value):
     with pytest.raises(NotImplementedError, match=f"passes {name} to attention"):
         attention(torch.nn.Module(), *torch.ones(3, 1, 1, 2, 4), None, **{name: value})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_linear_layers_run_on_opspec_only_where_that_can_gain(dtype, monkeypatch):
+    stock = torch.nn.Sequential(torch.nn.Linear(8, 12), Conv1D(5, 12)).to(dtype)
+    ours, x, seen = copy.deepcopy(stock), torch.randn(2, 3, 8, dtype=dtype), []
+    assert patch(ours).replaced == {"0": "linear", "1": "linear"}
+    monkeypatch.setattr("opspec._dispatch.operators.observers", [seen.append])
+
+    def calls(model):
+        seen.clear()
+        torch.testing.assert_close(model(x), stock(x))
+        return len(seen)
+
+    assert calls(ours) == (0 if dtype == torch.float32 else 2)
+    with torch.no_grad():
+        assert calls(ours) == calls(pickle.loads(pickle.dumps(ours))) == 2
+        with torch.autocast("cpu"):
+            assert calls(ours) == 0
+        unpatch(ours)
+        assert calls(ours) == 0

@@ -15,6 +15,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 import opspec
 from opspec_torch import private_api
 from opspec_torch.private_api import has_global_hooks, has_hooks
+from opspec_torch.transformers import linear
 from opspec_torch.transformers.logits import stand_in, take_formula
 
 _cross_entropy = opspec.get("cross_entropy")
@@ -36,7 +37,8 @@ def replace(model: Any, keep_logits: bool) -> tuple[str | None, dict[str, str]]:
     if keep_logits:
         return "cross_entropy", {}
     head = model.get_output_embeddings()
-    if type(head) is not nn.Linear or "forward" in vars(head) or has_hooks(head):
+    is_wrapped = head is not None and "forward" in vars(head) and not _runs(head, linear.forward)
+    if type(head) is not nn.Linear or is_wrapped or has_hooks(head):
         name = next((n for n, part in model.named_modules() if part is head), "lm_head")
         reason = "it is not a plain nn.Linear without hooks, so the logits are kept"
         return None if was_patched else "cross_entropy", {name: reason}
@@ -55,27 +57,32 @@ def restore(module: nn.Module) -> None:
     if private_api.assigned_loss(module) is causal_lm_loss:
         module.loss_function = ForCausalLMLoss
     private_api.remove_pre_hook(module, _tell_the_head)
-    if _projects(module):
+    if projects(module):
         del own["forward"]
+        own.pop("_runs_opspec", None)
     own.pop("waits_for_loss", None)
 
 
-def _projects(head: Any) -> bool:
-    return getattr(head.forward, "func", None) is _project
+def projects(head: Any) -> bool:
+    return _runs(head, _project)
+
+
+def _runs(head: Any, function: Any) -> bool:
+    return getattr(head.forward, "func", None) is function
 
 
 def _tell_the_head(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """A pre-hook that tells the head whether this call may leave its logits to the fused loss."""
     head = model.get_output_embeddings()
     # Whatever has wrapped or hooked it since, as FSDP does, needs its real output.
-    is_alone = _projects(head) and not has_hooks(head) and not has_global_hooks()
+    is_alone = projects(head) and not has_hooks(head) and not has_global_hooks()
     head.waits_for_loss = is_alone and model.training and kwargs.get("labels") is not None
 
 
 def _project(head: Any, hidden: Tensor) -> Tensor:
     """The logits, or an empty stand-in that carries what the loss needs."""
     if not getattr(head, "waits_for_loss", False):
-        return type(head).forward(head, hidden)
+        return linear.forward(head, hidden)
     head.waits_for_loss = False
     return stand_in(hidden, head)
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import opspec
 from opspec_torch.private_api import own_modules, own_parameters
-from opspec_torch.transformers import experts, loss, probing, rotary, routers, slots
+from opspec_torch.transformers import experts, linear, loss, probing, rotary, routers, slots
 from opspec_torch.transformers.probing import CannotPatch, sample
 
 _OPERATORS = {
@@ -45,7 +45,7 @@ class Patch:
 
 
 def patch(model: nn.Module, *, keep_logits: bool = True) -> Patch:
-    """Run `model`'s norms, activations, dropout, experts, recurrences and loss on opspec, in place.
+    """Run `model`'s linear layers, norms, activations, experts and more on opspec, in place.
 
     Its parameters and their names stay as they are, and no other model changes.
 
@@ -90,13 +90,16 @@ def check_model(model: object) -> None:
 
 
 def _is_patched(module: nn.Module) -> bool:
-    wrappers = _on_its_input, _on_its_inputs, rotary._forward
+    wrappers = _on_its_input, _on_its_inputs, rotary._forward, *linear.FORWARDS.values()
     return getattr(vars(module).get("forward"), "func", None) in wrappers
 
 
 def _replacements(module: nn.Module) -> Iterator[tuple[str, Callable[[], str]]]:
     """Each part's name within `module`, and a function that replaces it and names the operator."""
-    if routers.is_router(module):
+    if type(module) in linear.FORWARDS:
+        if not loss.projects(module):  # That calls `linear.forward` itself.
+            yield "", partial(_replace_linear, module)
+    elif routers.is_router(module):
         yield "", partial(_replace_forward, module, routers.match)
     elif experts.is_experts(module):
         yield "", partial(_replace_forward, module, experts.match)
@@ -105,6 +108,14 @@ def _replacements(module: nn.Module) -> Iterator[tuple[str, Callable[[], str]]]:
     elif candidates := _candidates(module):
         yield "", partial(_replace_forward, module, partial(_find_match, candidates=candidates))
     yield from slots.replacements(module)
+
+
+def _replace_linear(module: nn.Module) -> str:
+    if "forward" in vars(module):
+        raise CannotPatch.patched(by_opspec=_is_patched(module))
+    module.forward = partial(linear.FORWARDS[type(module)], module)
+    vars(module)["_runs_opspec"] = True
+    return "linear"
 
 
 def _replace_forward(module: nn.Module, match: Callable[[Any], tuple[str, Forward]]) -> str:

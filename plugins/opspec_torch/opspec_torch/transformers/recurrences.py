@@ -72,7 +72,7 @@ def _convolved(
     is_silu = activation in ("silu", "swish")
     y, _ = _causal_conv1d(
         x.mT.to(weight.dtype),
-        weight.T.contiguous(),
+        weight.T,
         beside(weight, bias),
         state=None if past is None else past.mT.to(weight.dtype),
         activation="silu" if is_silu else None,
