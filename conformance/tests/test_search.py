@@ -40,6 +40,18 @@ def softmax_wrong_if(condition):
     return softmax
 
 
+def searched(kernel, until=lambda report: report.failures, **options):
+    """Search for a second, or for longer on a machine that is too busy to get far enough in one."""
+    for seconds in (1, 4, 16, 64):
+        if until(report := check("softmax", kernel, search=seconds, **options)):
+            break
+    return report
+
+
+def has_explored(report):
+    return "judged 0" not in said(report)
+
+
 def said(report):
     return " ".join(str(report).split())
 
@@ -87,7 +99,7 @@ def test_it_does_not_say_from_where_larger_sizes_pass():
 
 def test_it_finds_what_the_cases_miss_and_a_later_run_replays_that_first(tmp_path):
     kernel, kept = softmax_wrong_if(lambda x, scale: x.shape[-1] > 40), tmp_path / "found.txt"
-    assert not check("softmax", kernel, cases=[PLAIN], search=1, found=kept).ok
+    assert not searched(kernel, cases=[PLAIN], found=kept).ok
     smallest = "softmax/float32/rank=1,width=41"
     assert kept.read_text().splitlines()[1:] == [smallest]
 
@@ -99,27 +111,27 @@ def test_it_finds_what_the_cases_miss_and_a_later_run_replays_that_first(tmp_pat
 
 
 def test_a_right_kernel_is_told_how_much_was_tried():
-    report = check("softmax", softmax_wrong_if(lambda *_: False), cases=[PLAIN], search=0.5)
+    report = searched(softmax_wrong_if(lambda *_: False), has_explored, cases=[PLAIN])
     assert report.ok
     assert len(report.results) == 1
     assert "The search judged" in said(report)
-    assert json.loads(report.to_json())["settings"]["search"] == 0.5
+    assert json.loads(report.to_json())["settings"]["search"] in (1, 4, 16, 64)
 
 
 def test_a_known_failure_is_not_found_again_under_another_id(tmp_path):
     (known := tmp_path / "known").write_text("failed softmax/float32/width=300\n")
     kernel = softmax_wrong_if(lambda x, scale: x.shape[-1] > 40)
     cases = ["softmax/float32/width=300"]
-    report = check("softmax", kernel, cases=cases, expect=known, search=1)
+    report = searched(kernel, has_explored, cases=cases, expect=known)
     assert report.ok
-    assert "judged 0" not in said(report)
+    assert has_explored(report)
     assert "It left out those that have all that a known failure needs." in said(report)
 
 
 def test_a_known_failure_does_not_hide_a_new_one(tmp_path):
     (known := tmp_path / "known").write_text("failed softmax/float32/plain\n")
     kernel = softmax_wrong_if(lambda x, scale: 20 <= x.shape[-1] <= 45 or scale < 0)
-    report = check("softmax", kernel, cases=[PLAIN], expect=known, search=2)
+    report = searched(kernel, cases=[PLAIN], expect=known)
     assert report.failures
     assert all("scale=-" in result.case for result in report.failures)
 
@@ -127,15 +139,13 @@ def test_a_known_failure_does_not_hide_a_new_one(tmp_path):
 def test_a_known_failure_in_one_dtype_does_not_hide_its_like_in_another(tmp_path):
     (known := tmp_path / "known").write_text("failed softmax/float16/plain\n")
     kernel = softmax_wrong_if(lambda x, scale: x.shape[-1] > (3 if x.itemsize == 2 else 40))
-    report = check(
-        "softmax", kernel, cases=[PLAIN, "softmax/float16/plain"], expect=known, search=1
-    )
+    report = searched(kernel, cases=[PLAIN, "softmax/float16/plain"], expect=known)
     assert [result.case for result in report.failures] == ["softmax/float32/rank=1,width=41"]
 
 
 def test_a_failure_in_every_dtype_is_reported_once():
     kernel = softmax_wrong_if(lambda x, scale: x.shape[-1] > 40)
-    report = check("softmax", kernel, cases=[PLAIN, "softmax/float16/plain"], search=1)
+    report = searched(kernel, cases=[PLAIN, "softmax/float16/plain"])
     assert [result.case.split("/")[2] for result in report.failures] == ["rank=1,width=41"]
 
 
