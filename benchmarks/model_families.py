@@ -1,4 +1,4 @@
-"""Models with experts or recurrences: opspec against stock transformers, in CPU time on one thread.
+"""Models with experts or recurrences: opspec against stock transformers.
 
     python benchmarks/model_families.py [--rounds N] [--dtype NAME] [MODEL_TYPE ...]
 
@@ -9,7 +9,6 @@ experts. A training step is a forward and a backward pass on 512 tokens; decodin
 import argparse
 import copy
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -83,9 +82,9 @@ def row(model_type: str, dtype: str, rounds: int) -> str:
     both, cells = {"stock": steps(stock), "opspec": steps(ours)}, [model_type]
     for step, count in (("train", 1), ("decode", _DECODED)):
         calls = {name: each[step] for name, each in both.items()}
-        times = time_rounds(calls, rounds + 1, time.process_time)  # The first round warms up.
+        times = time_rounds(calls, rounds + 1)  # The first round warms up.
         theirs, own = (statistics.median(times[name][1:]) / count for name in both)
-        cells += [f"{theirs:.1f}", f"{own:.1f}", f"{own / theirs:.1f}"]
+        cells += [f"{own:.1f}", f"{theirs:.1f}", f"{theirs / own:.2f}"]
     return f"| {' | '.join(cells)} |"
 
 
@@ -95,10 +94,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.ERROR)
     register()
-    print("| Model | Training, stock ms | opspec | Ratio | Decoding, stock ms | opspec | Ratio |")
+    print("| Model | Training: opspec, ms | Stock | Ratio | Decoding: opspec | Stock | Ratio |")
     for model_type in arguments.model_types:
         print(row(model_type, arguments.dtype, arguments.rounds), flush=True)
 

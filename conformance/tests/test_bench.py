@@ -70,7 +70,7 @@ def test_every_workload_runs_on_pytorch(work):
     small = WORKLOADS[work].small()
     timing = time_kernel(Request(work, small.op, "torch", small.sizes, "float32", "cpu"), 2, False)
     assert (timing.status, timing.note) == ("timed", None)
-    assert timing.peers
+    assert timing.peers or timing.kernel == "reference"  # Below a crossover, it is its own peer.
 
 
 def test_implementations_take_turns_and_the_best_peer_counts():

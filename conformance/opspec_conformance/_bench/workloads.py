@@ -23,6 +23,9 @@ _SMALL = {
     "width": 136,
     "tensors": 3,
     "window": 20,
+    "inner": 256,
+    "experts": 5,
+    "channels": 136,
 }
 
 
@@ -34,6 +37,9 @@ class Data:
         values = self.rng.standard_normal(shape, np.float32)
         values *= spread
         return values.astype(dtype or self.dtype, copy=False)
+
+    def uniform(self, *shape: int, most: float = 1.0) -> Values:
+        return self.rng.uniform(0, most, shape).astype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -141,6 +147,68 @@ def _adamw(s: Sizes, data: Data) -> Arguments:
     return {"params": tensors(), "grads": tensors(), **moments, "step": np.array(10)}
 
 
+def _linear(name: str, rows: int) -> Workload:
+    def build(s: Sizes, data: Data) -> Arguments:
+        weight = data.normal(s.width, s.inner, spread=s.inner**-0.5).T
+        return {"x": data.normal(s.rows, s.inner), "weight": weight}
+
+    return Workload(name, "linear", build, {"rows": rows, **_UP_PROJECTION}, gradients=False)
+
+
+def _quantized_linear(name: str, rows: int) -> Workload:
+    def build(s: Sizes, data: Data) -> Arguments:
+        codes = data.rng.integers(256, size=(s.inner // 2, s.width), dtype=np.uint8)
+        scales = data.normal(-(-s.inner // 128), s.width, spread=0.01)
+        return {
+            "x": data.normal(s.rows, s.inner),
+            "codes": codes,
+            "scales": scales,
+            "group_size": 128,
+        }
+
+    sizes = {"rows": rows, **_UP_PROJECTION}
+    return Workload(name, "quantized_linear", build, sizes, gradients=False)
+
+
+def _grouped_linear(name: str, rows: int, **rest: Any) -> Workload:
+    def build(s: Sizes, data: Data) -> Arguments:
+        weight = data.normal(s.experts, s.width, s.inner, spread=s.inner**-0.5).mT
+        sizes = data.rng.multinomial(s.rows, np.full(s.experts, 1 / s.experts))
+        return {"x": data.normal(s.rows, s.inner), "weight": weight, "group_sizes": sizes}
+
+    sizes = {"rows": rows, "experts": 64, "inner": 1024, "width": 512}
+    return Workload(name, "grouped_linear", build, sizes, **rest)
+
+
+def _paged_attention(s: Sizes, data: Data) -> Arguments:
+    """Lengths from a sixteenth of `keys` up, in shuffled pages of 16 slots."""
+    lengths = np.linspace(s.keys / 16, s.keys, s.batch).astype(np.int64)
+    is_used = np.arange(0, s.keys, 16) < lengths[:, None]
+    table, pages = np.zeros(is_used.shape, np.int64), max(is_used.sum(), 1)
+    table[is_used] = data.rng.permutation(is_used.sum())
+    pools = {name: data.normal(pages, 16, s.kv_heads, s.depth) for name in ("k_pages", "v_pages")}
+    q = data.normal(s.batch, s.heads, s.depth)
+    return {"q": q, **pools, "page_table": table, "key_lengths": lengths}
+
+
+def _gated_delta_rule(s: Sizes, data: Data) -> Arguments:
+    steps = s.batch, s.length, s.heads
+    gates = {"log_decay": -data.uniform(*steps, most=0.1), "beta": data.uniform(*steps)}
+    return {name: data.normal(*steps, s.depth) for name in "qkv"} | gates | {"normalize": True}
+
+
+def _selective_scan(s: Sizes, data: Data) -> Arguments:
+    steps = s.batch, s.length, s.heads
+    arrays = {name: data.normal(s.batch, s.length, s.groups, s.columns) for name in "bc"}
+    arrays |= {"x": data.normal(*steps, s.depth), "dt": data.normal(*steps)}
+    return arrays | {"a": -data.uniform(s.heads), "d": data.normal(s.heads), "softplus": True}
+
+
+def _causal_conv1d(s: Sizes, data: Data) -> Arguments:
+    x, weight = data.normal(s.batch, s.length, s.channels), data.normal(s.taps, s.channels)
+    return {"x": x, "weight": weight, "bias": data.normal(s.channels), "activation": "silu"}
+
+
 def _dense(name: str, sizes: Mapping[str, int], **options: Any) -> Workload:
     visible = 0.5 if options.get("causal") else 1
     return _attention(name, sizes, lambda s, data: options, lambda s: visible * s.length)
@@ -148,6 +216,7 @@ def _dense(name: str, sizes: Mapping[str, int], **options: Any) -> Workload:
 
 _BERT = {"batch": 4, "heads": 12, "length": 512, "depth": 64}
 _LONG = {"batch": 1, "heads": 8, "length": 2048, "depth": 128}
+_UP_PROJECTION = {"inner": 4096, "width": 14336}
 _SPARSE = {"batch": 1, "heads": 8, "length": 4096, "depth": 64}
 
 _WORKLOADS = (
@@ -193,6 +262,9 @@ _WORKLOADS = (
     _on_rows("layer_norm", "x", "weight bias"),
     _on_rows("swiglu", "gate up"),
     _on_rows("gelu", "x"),
+    _on_rows("glu", "gate up", alpha=1.702, limit=7.0, up_offset=1.0),
+    _on_rows("add_rms_norm", "x residual", "weight"),
+    _on_rows("gated_rms_norm", "x gate", "weight"),
     replace(_on_rows("dropout", "x", rate=0.1), is_linear=True),
     _on_rows("quantize_fp8", "x", scale=32.0),
     Workload(
@@ -209,6 +281,37 @@ _WORKLOADS = (
         _linear_cross_entropy,
         {"rows": 4096, "width": 768, "classes": 50257},
         products=lambda s: 2 * s.rows * s.width * s.classes,
+    ),
+    _linear("linear-1", 1),
+    _linear("linear-8", 8),
+    _quantized_linear("quantized_linear-1", 1),
+    _quantized_linear("quantized_linear-8", 8),
+    _grouped_linear("grouped_linear-decoding", 64, gradients=False),
+    _grouped_linear("grouped_linear", 4096, products=lambda s: 2 * s.rows * s.inner * s.width),
+    Workload(
+        "paged_attention",
+        "paged_attention",
+        _paged_attention,
+        {"batch": 16, "heads": 32, "kv_heads": 8, "keys": 2048, "depth": 128},
+        gradients=False,
+    ),
+    Workload(
+        "gated_delta_rule",
+        "gated_delta_rule",
+        _gated_delta_rule,
+        {"batch": 1, "length": 2048, "heads": 16, "depth": 128},
+    ),
+    Workload(
+        "selective_scan",
+        "selective_scan",
+        _selective_scan,
+        {"batch": 1, "length": 2048, "heads": 24, "depth": 64, "groups": 1, "columns": 128},
+    ),
+    Workload(
+        "causal_conv1d",
+        "causal_conv1d",
+        _causal_conv1d,
+        {"batch": 1, "length": 2048, "channels": 1792, "taps": 4},
     ),
     Workload("adamw", "adamw", _adamw, {"tensors": 64, "rows": 768, "width": 768}),
     Workload("adamw-small", "adamw", _adamw, {"tensors": 2000, "rows": 1, "width": 768}),
