@@ -36,4 +36,5 @@ def _deferring(kernel: Kernel, defers: DeclineRule | None) -> Kernel:
     own = kernel.defers
     if own is None or defers is None:
         return replace(kernel, defers=own or defers)
-    return replace(kernel, defers=lambda call: own(call) or defers(call))
+    # The framework's rule comes first, so that in a graph it can answer before any size is tested.
+    return replace(kernel, defers=lambda call: defers(call) or own(call))

@@ -545,7 +545,7 @@ def test_distilgpt2():
     ours, report = on_opspec(stock)
     assert (
         str(report)
-        == "opspec now runs: cross_entropy (1), dropout (19), layer_norm (13), gelu (6)."
+        == "opspec now runs: cross_entropy (1), dropout (19), layer_norm (13), linear (25), gelu (6)."
     )
     ids = torch.tensor([[464, 3139, 286, 4881, 318, 6342, 11, 290, 262, 3139, 286, 8031, 318]])
     assert_same_step(stock, ours, input_ids=ids, labels=ids)

@@ -24,7 +24,7 @@ def _seeded():
 def test_dispatch_picks_them_only_when_asked(monkeypatch):
     x = torch.randn(3, 5)
     unasked = opspec.explain("softmax", x)
-    assert unasked.chosen == "torch/native"
+    assert unasked.chosen == "torch/simd"
     assert "never run on this hardware" in unasked.passed_over["torch/triton"]
     monkeypatch.setenv("OPSPEC_BACKENDS", "triton,torch")
     assert opspec.explain("softmax", x).chosen == "triton/triton"
