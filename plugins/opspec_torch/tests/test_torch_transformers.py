@@ -543,10 +543,8 @@ def test_a_step_without_logits_compiles():
 def test_distilgpt2():
     stock = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     ours, report = on_opspec(stock)
-    assert (
-        str(report)
-        == "opspec now runs: cross_entropy (1), dropout (19), layer_norm (13), linear (25), gelu (6)."
-    )
+    parts = "cross_entropy (1), dropout (19), layer_norm (13), linear (25), gelu (6)"
+    assert str(report) == f"opspec now runs: {parts}."
     ids = torch.tensor([[464, 3139, 286, 4881, 318, 6342, 11, 290, 262, 3139, 286, 8031, 318]])
     assert_same_step(stock, ours, input_ids=ids, labels=ids)
     assert torch.equal(*(m.generate(ids, max_new_tokens=5, do_sample=False) for m in (ours, stock)))

@@ -11,7 +11,7 @@ from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.grid import position
 from opspec_cpu.simd.launch import tiled
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import Row, View, read, row_of, store_fence, write_result
+from opspec_cpu.simd.storage import View, read, row_of, store_fence, write_result
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.tiling import Tiling, tile
 from opspec_cpu.simd.vector import Floats, Vector, larger, magnitude, smaller, splat, where
@@ -20,6 +20,7 @@ from opspec_cpu.simd.vector import Floats, Vector, larger, magnitude, smaller, s
 @record
 class _Form(NamedTuple):
     activation: int
+    is_plain: bool = True  # Whether the rest can be ignored.
     alpha: float = 1.0
     limit: float = math.inf
     up_offset: float = 0.0
@@ -73,7 +74,8 @@ def gelu_backward(
 
 
 def _form(activation: str, alpha: float, limit: float | None, up_offset: float) -> _Form:
-    return _Form(BY_NAME[activation], alpha, limit or math.inf, up_offset)
+    is_plain = (alpha, limit, up_offset) == (1, None, 0)
+    return _Form(BY_NAME[activation], is_plain, alpha, limit or math.inf, up_offset)
 
 
 def _gradients(
@@ -86,10 +88,11 @@ def _gradients(
 
 
 @inline
-def _opened(gates: Row, j: int, form: _Form) -> tuple[Vector, Vector]:
+def _opened(gate: Vector, activation: int, is_plain: bool, form: _Form) -> tuple[Vector, Vector]:
     """Return the activation of the limited gate, and its derivative."""
-    gate = read(gates, j)
-    value, slope = activate(form.activation, smaller(splat(form.limit), gate), form.alpha)
+    if is_plain:
+        return activate(activation, gate, 1.0)
+    value, slope = activate(activation, smaller(splat(form.limit), gate), form.alpha)
     return value, where(gate > form.limit, splat(0.0), slope)
 
 
@@ -107,18 +110,30 @@ class _Forward(NamedTuple):
     form: _Form
 
 
-@tiled(1.4, any_order=True)
-def _forward(job: _Forward, task: int, scratch: Floats) -> None:
+@inline
+def _forward_tile(job: _Forward, task: int, activation: int, is_plain: bool) -> None:
     first, last, begin, end = tile(job.tiling, task)
     for row in range(first, last):
         a, b, c = position(job.tiling.grid, row)
         y, gates, ups = row_of(job.y, a, b, c), row_of(job.gate, a, b, c), row_of(job.up, a, b, c)
         for j in range(begin, end, LANES):
-            value = _opened(gates, j, job.form)[0]
+            value = _opened(read(gates, j), activation, is_plain, job.form)[0]
             if job.up.storage:
-                value *= _limited(read(ups, j), job.form)
+                up = read(ups, j)
+                value *= up if is_plain else _limited(up, job.form)
             write_result(y, j, value, job.tiling.streaming)
     store_fence()
+
+
+@tiled(1.4, any_order=True)
+def _forward(job: _Forward, task: int, scratch: Floats) -> None:
+    """The commonest forms each get a loop of their own, with no test of the form in it."""
+    if job.form.is_plain and job.form.activation == SILU:
+        _forward_tile(job, task, SILU, True)
+    elif job.form.is_plain:
+        _forward_tile(job, task, job.form.activation, True)
+    else:
+        _forward_tile(job, task, job.form.activation, False)
 
 
 @record
@@ -132,8 +147,8 @@ class _Backward(NamedTuple):
     form: _Form
 
 
-@tiled(2, any_order=True)
-def _backward(job: _Backward, task: int, scratch: Floats) -> None:
+@inline
+def _backward_tile(job: _Backward, task: int, activation: int, is_plain: bool) -> None:
     first, last, begin, end = tile(job.tiling, task)
     form, streaming = job.form, job.tiling.streaming
     for row in range(first, last):
@@ -145,13 +160,25 @@ def _backward(job: _Backward, task: int, scratch: Floats) -> None:
             row_of(job.up, a, b, c),
         )
         for j in range(begin, end, LANES):
-            dy, (value, slope) = read(dys, j), _opened(gates, j, form)
+            dy, (value, slope) = read(dys, j), _opened(read(gates, j), activation, is_plain, form)
             if job.up.storage:
-                up = read(ups, j)
+                up, gradient = read(ups, j), dy * value
+                if not is_plain:
+                    gradient = where(magnitude(up) > form.limit, splat(0.0), gradient)
+                    up = _limited(up, form)
                 if job.dup.storage:
-                    is_limited = magnitude(up) > form.limit
-                    write_result(dup, j, where(is_limited, splat(0.0), dy * value), streaming)
-                dy *= _limited(up, form)
+                    write_result(dup, j, gradient, streaming)
+                dy *= up
             if job.dgate.storage:
                 write_result(dgate, j, dy * slope, streaming)
     store_fence()
+
+
+@tiled(2, any_order=True)
+def _backward(job: _Backward, task: int, scratch: Floats) -> None:
+    if job.form.is_plain and job.form.activation == SILU:
+        _backward_tile(job, task, SILU, True)
+    elif job.form.is_plain:
+        _backward_tile(job, task, job.form.activation, True)
+    else:
+        _backward_tile(job, task, job.form.activation, False)

@@ -64,7 +64,7 @@ def add_rms_norm(
     host: Host, x: Tensor, residual: Tensor, weight: Tensor | None, *, eps: float, offset: float
 ) -> tuple[Tensor, Tensor]:
     y, total = host.empty(x, x.shape), host.empty(residual, x.shape)
-    _forward.run(host.threads, y, total, x, residual, weight, None, eps, offset, False)
+    _forward_adding.run(host.threads, y, total, x, residual, weight, None, eps, offset, False)
     return y, total
 
 
@@ -127,7 +127,8 @@ def _gradients(
     parts = empty((task_count(host.threads), 2, pad(shape[-1]) + LANES), np.float32)
     arrays = [found.get("x"), found.get("residual"), *cotangents]
     arrays += [inputs.get(name) for name in ("x", "residual", "weight")]
-    tasks = _backward.run(host.threads, *arrays, data_address(parts), eps, offset, centred)
+    kernel = _backward_adding if "residual" in inputs else _backward
+    tasks = kernel.run(host.threads, *arrays, data_address(parts), eps, offset, centred)
     for index, name in enumerate(("weight", "bias")):
         if name in needs:
             found[name] = sum_parts(parts[:tasks, index, : shape[-1]], inputs[name].dtype)
@@ -141,7 +142,7 @@ def _cancels(mean: Vector, variance: Vector) -> bool:
 
 
 @inline
-def _input(x: Row, residual: Row, has_residual: int, j: int) -> Vector:
+def _input(x: Row, residual: Row, has_residual: bool, j: int) -> Vector:
     value = read(x, j)
     return value + read(residual, j) if has_residual else value
 
@@ -160,10 +161,10 @@ class _Forward(NamedTuple):
     centred: bool
 
 
-@tiled(0.8, whole_rows=True, scratch_rows=2)
-def _forward(job: _Forward, task: int, gain: Floats) -> None:
+@inline
+def _forward_rows(job: _Forward, task: int, gain: Floats, adds: bool) -> None:
     first, last, _, width = tile(job.tiling, task)
-    bias, adds = gain + padded(width) + LANES, job.residual.storage
+    bias = gain + padded(width) + LANES
     widen_row(gain, job.weight, width, 1.0, job.offset)
     if job.centred:
         widen_row(bias, job.bias, width, 0.0, 0.0)
@@ -205,6 +206,17 @@ def _forward(job: _Forward, task: int, gain: Floats) -> None:
     store_fence()
 
 
+# Apart, since a residual's rows would take the registers of the loops that have none.
+@tiled(0.8, whole_rows=True, scratch_rows=2)
+def _forward(job: _Forward, task: int, scratch: Floats) -> None:
+    _forward_rows(job, task, scratch, False)
+
+
+@tiled(1.2, whole_rows=True, scratch_rows=2)
+def _forward_adding(job: _Forward, task: int, scratch: Floats) -> None:
+    _forward_rows(job, task, scratch, True)
+
+
 @record
 class _Backward(NamedTuple):
     tiling: Tiling
@@ -221,10 +233,10 @@ class _Backward(NamedTuple):
     centred: bool
 
 
-@tiled(1.2, whole_rows=True, scratch_rows=1)
-def _backward(job: _Backward, task: int, gain: Floats) -> None:
+@inline
+def _backward_rows(job: _Backward, task: int, gain: Floats, adds: bool) -> None:
     first, last, _, width = tile(job.tiling, task)
-    pitch, adds = padded(width) + LANES, job.residual.storage
+    pitch = padded(width) + LANES
     dgain = floats_at(job.parts) + 2 * task * pitch
     dbias = dgain + pitch
     widen_row(gain, job.weight, width, 1.0, job.offset)
@@ -271,10 +283,20 @@ def _backward(job: _Backward, task: int, gain: Floats) -> None:
                 if job.centred:
                     dbias[j] += cotangent
                 value = (cotangent * gain[j] - dmean - normal * (covariance * scale)) * scale
-                if job.dtotal.storage:
+                if adds and job.dtotal.storage:
                     value += read(dtotal, j)
                 if job.dx.storage:
                     write_result(part(dx, 0, end), j, value, streaming)
-                if job.dresidual.storage:
+                if adds and job.dresidual.storage:
                     write_result(part(dresidual, 0, end), j, value, streaming)
     store_fence()
+
+
+@tiled(1.2, whole_rows=True, scratch_rows=1)
+def _backward(job: _Backward, task: int, scratch: Floats) -> None:
+    _backward_rows(job, task, scratch, False)
+
+
+@tiled(1.8, whole_rows=True, scratch_rows=1)
+def _backward_adding(job: _Backward, task: int, scratch: Floats) -> None:
+    _backward_rows(job, task, scratch, True)

@@ -28,7 +28,7 @@ def test_dispatch_picks_them_only_when_asked(monkeypatch):
     assert "never run on this hardware" in unasked.passed_over["torch/triton"]
     monkeypatch.setenv("OPSPEC_BACKENDS", "triton,torch")
     assert opspec.explain("softmax", x).chosen == "triton/triton"
-    assert opspec.explain("gelu", x).chosen == "torch/native"
+    assert opspec.explain("gelu", x).chosen == "torch/simd"
     _, tangent = torch.func.jvp(opspec.get("softmax"), (x,), (x,))
     torch.testing.assert_close(tangent, torch.func.jvp(lambda x: x.softmax(-1), (x,), (x,))[1])
 
