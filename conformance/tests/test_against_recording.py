@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from opspec_conformance import check_against
 
 X = torch.randn(6, 12, generator=torch.Generator().manual_seed(0))
+OWN_GENERATOR = np.random.default_rng(0)
 FEW = {"level": "quick", "keep": ["shapes", "strides"]}
 
 
@@ -47,7 +48,7 @@ class BackwardInNumPy(StraightThrough):
         (lambda x: F.dropout(x, 0.5), "draws random numbers, .*Call eval"),
         (lambda x: x + torch.rand_like(x), "draws random numbers, with rand_like, at"),
         (lambda x: x * random.random(), "draws random numbers from Python's"),
-        (lambda x: x * np.random.default_rng().normal(size=9).sum(), "changes from call to call"),
+        (lambda x: x * OWN_GENERATOR.normal(), "changes from call to call"),
         (lambda x: x.detach().clone().apply_(abs), "through apply_"),
         (lambda x: (x, 3), "must return only arrays. result.1"),
         (lambda x: torch.fft.rfft(x), "complex"),
