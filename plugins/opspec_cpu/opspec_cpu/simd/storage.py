@@ -28,7 +28,7 @@ from opspec_cpu.simd.compiler import (
 )
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.target import AVX512, LANES
-from opspec_cpu.simd.vector import FLOAT, Floats, Vector, Words, lanes_of, splat_word
+from opspec_cpu.simd.vector import FLOAT, Floats, Vector, Words, first, lanes_of, splat, splat_word
 
 # The low three bits of a storage code are its size in bytes.
 BOOL, FLOAT16, FLOAT32, BFLOAT16 = 1, 2, 4, 8 + 2
@@ -198,6 +198,12 @@ def read_bytes(row: Row, start: int) -> Words:
     with b.if_then(slot.is_staged, likely=False):
         slot.gather()
     return Words(b.zext(_load(slot.vector, INT8), Words.llvm_type))
+
+
+@primitive
+def read_one(row: Row, index: int) -> Vector:
+    """Return one element in every lane."""
+    return splat(first(read(part(row, index, builder().add(index, INT64(1))), INT64(0))))
 
 
 def load_dense(address: Any, storage: int) -> Vector:
@@ -406,11 +412,11 @@ class _VectorSlot:
     def _splat(self) -> None:
         """Fill the buffer with the element's first and last two bytes, which may be the same."""
         b = builder()
-        first, last = (
+        low, high = (
             b.zext(b.load(b.bitcast(half, INT16.as_pointer()), align=1), INT32)
             for half in (self.pointer, b.gep(self.pointer, [b.sub(self.size, INT64(2))]))
         )
-        _store(splat_word(b.or_(first, b.shl(last, INT32(16)))).llvm, self.buffer)
+        _store(splat_word(b.or_(low, b.shl(high, INT32(16)))).llvm, self.buffer)
 
     def _copy_paths(self) -> Iterator[bool]:
         """Yield whether to use AVX-512's byte masks, which never fault, in each branch."""

@@ -47,6 +47,9 @@ def task_count(threads: int) -> int:
     return 1 if threads == 1 else _TASKS_PER_THREAD * threads
 
 
+_compiled_task_count = inline(task_count)  # Callers size their buffers by the same rule.
+
+
 @inline
 def tile(tiling: Tiling, task: int) -> tuple[int, int, int, int]:
     """Return a task's range of rows, and then its range of columns."""
@@ -112,7 +115,7 @@ def plan_tiles(rule: Rule, frame: int) -> None:
     rows, length = _size(first, 0) * _size(first, 1) * _size(first, 2), _size(first, 3)
     cycles = (rows * length * rule.cycles >> 4) + 30 * rows
     threads = max(1, min(integer_at(frame + THREADS), quotient(cycles, CYCLES_PER_THREAD)))
-    tasks = 1 if threads == 1 else _TASKS_PER_THREAD * threads
+    tasks = _compiled_task_count(threads)
     bands = min(rows, tasks) if length else 0
     cuts = 1 if rule.whole_rows or not bands else quotient(tasks + bands - 1, bands)
     starts = integer_at(first + 8) | _stride(first, 0) | _stride(first, 1) | _stride(first, 2)

@@ -34,7 +34,7 @@ from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.matrix import TILE_ROWS, corner, matrix, multiply
 from opspec_cpu.simd.memory import float_at, set_float_at
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import View, address_of, part, read, row_of
+from opspec_cpu.simd.storage import View, address_of, read, read_one, row_of
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import offsets, pieces, subrange, thread_count
 from opspec_cpu.simd.vector import (
@@ -228,7 +228,7 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
         states[i][_PEAK] = splat(-math.inf)
         if s.sinks.storage and split == 0:  # A sink is a first score, whose value is zero.
             head = locate(s, kv_head, start + i)[0]
-            sink = splat(first(read(part(row_of(s.sinks, 0, 0, 0), head, head + 1), 0)))
+            sink = read_one(row_of(s.sinks, 0, 0, 0), head)
             weight = where(first_lanes(1), exp(sink - shift_for(sink)), splat(0.0))
             states[i][_PEAK], states[i][_TOTAL] = sink, weight
 

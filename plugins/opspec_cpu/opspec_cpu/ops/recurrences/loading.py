@@ -19,7 +19,7 @@ from opspec_cpu.simd.copies import load_block
 from opspec_cpu.simd.functions import exp
 from opspec_cpu.simd.matrix import Matrix
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import Given, View, part, prefetch_far, read, row_of
+from opspec_cpu.simd.storage import Given, View, prefetch_far, read, read_one, row_of
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.vector import Floats, Vector, fill, first, fma, splat, sqrt, sum_across
 
@@ -51,7 +51,7 @@ def load_element(target: Floats, array: View, j: int, k: int, index: int) -> Non
     """Set a vector to `array[j, k, index]`, or to zero if the array is absent."""
     target[0] = splat(0.0)
     if array.storage:
-        target[0] = splat(first(read(part(row_of(array, 0, j, k), index, index + 1), 0)))
+        target[0] = read_one(row_of(array, 0, j, k), index)
 
 
 @routine
