@@ -52,7 +52,7 @@ def strided_labels_are_read_as_dense(faulty: bool) -> Function:
     """Labels that are not contiguous are read as if they were."""
 
     def loss(logits: Tensor, labels: Tensor, *rest: Any) -> Tensor:
-        # The report slices both arguments. The project's issue 72120 blames the labels.
+        # The report slices both arguments. PyTorch's report 72120 blames the labels.
         return _loss(logits, labels if labels.is_contiguous() else read_densely(labels), *rest)
 
     return _cross_entropy(loss if faulty else _loss)

@@ -212,7 +212,7 @@ def row_corrections_run_along_the_columns(faulty: bool) -> Function:
 
     def run(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         rows, width = as_rows(x).shape
-        # The rule for blocks is that of the project's issue 18, in the first batch.
+        # The rule for blocks is that of attorch's report 18, in the first batch.
         block = min(_next_power_of_2(rows // 1024), 128) if width < 64 else 1
 
         def spread(correction: Tensor) -> Tensor:
