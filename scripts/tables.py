@@ -11,7 +11,6 @@ from opspec._contracts.primitives import FUNCTIONS
 from opspec._dispatch import registry
 from opspec_conformance._cases.generation import LEVELS
 from opspec_conformance.scenarios import SCENARIOS
-from opspec_torch import crossover
 
 ROOT = Path(__file__).parent.parent
 _MARKED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -78,19 +77,6 @@ def scenarios() -> str:
     return table(["Scenario", "Compares"], rows)
 
 
-def crossovers() -> str:
-    rows = (
-        (f"`{op}`", power_of_two(at.elements), power_of_two(at.with_gradients), at.narrowest or 1)
-        for op, at in crossover._CROSSOVERS.items()
-    )
-    heading = ["Operator", "Elements per thread", "With gradients", "Shortest last axis"]
-    return (
-        f"{table(heading, rows)}\n\n"
-        f"A total of {power_of_two(crossover._ALWAYS)} elements is enough at any thread count. "
-        f"Under `torch.compile`, the threshold is a total of {power_of_two(crossover._COMPILED)}."
-    )
-
-
 def versions() -> str:
     projects = "".join(
         map(_read, [ROOT / "pyproject.toml", *ROOT.glob("plugins/*/pyproject.toml")])
@@ -103,8 +89,7 @@ def versions() -> str:
 
 
 PARTS: dict[str, Callable[[], str]] = {
-    part.__name__: part
-    for part in (operators, primitives, formats, levels, scenarios, crossovers, versions)
+    part.__name__: part for part in (operators, primitives, formats, levels, scenarios, versions)
 }
 
 

@@ -138,10 +138,12 @@ class _DispatchCaching(_ArrayAccess):
         """A cheap value that is equal for two arrays only if `describe` cannot tell them apart."""
         return self.describe(array)
 
-    def recognizer(self, arrays: Arrays) -> Callable[..., bool]:
+    def recognizer(self, arrays: Arrays, exactly: bool = False) -> Callable[..., bool]:
         """A quick test of whether other arrays differ from these only in shape and strides.
 
-        It gets any objects, and checks their exact types. Provides quick calls at new sizes.
+        It gets any objects, and checks their exact types. With `exactly`, they may differ only in
+        their values: not in being writable, nor in which of them are one array. Provides quick
+        calls at new sizes, and on long lists.
         """
         raise NotImplementedError(
             f"The {self.name} adapter tells arrays apart only by fingerprint."

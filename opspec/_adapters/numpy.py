@@ -43,7 +43,10 @@ class NumpyFramework(Framework):
     def fingerprint(self, array: NDArray[Any]) -> Hashable:
         return array.shape, array.strides, array.dtype
 
-    def recognizer(self, arrays: Arrays) -> Callable[..., bool]:
+    def recognizer(self, arrays: Arrays, exactly: bool = False) -> Callable[..., bool]:
+        if exactly:
+            layouts = _layouts(arrays)
+            return lambda *others: _layouts(others) == layouts
         dtypes = [array.dtype for array in arrays]
         return lambda *others: [x.dtype for x in others if type(x) is np.ndarray] == dtypes
 
@@ -78,3 +81,12 @@ class NumpyFramework(Framework):
 
 
 NUMPY = NumpyFramework()
+
+
+def _layouts(arrays: Arrays) -> list[Hashable]:
+    """Each ends with the place where the same array is last listed."""
+    places = {id(x): place for place, x in enumerate(arrays)}
+    return [
+        type(x) is np.ndarray and (x.dtype, x.shape, x.strides, x.flags.writeable, places[id(x)])
+        for x in arrays
+    ]

@@ -17,8 +17,9 @@ from opspec._contracts.contract import name_results, pack_outputs
 from opspec._contracts.dropout import signed, with_seed
 from opspec._dispatch import registry
 from opspec._kernels.bound import BoundKernel
+from opspec._kernels.direct import direct_of
 from opspec._kernels.kernel import Kernel
-from opspec._kernels.passes import changed_since_forward, direct_of
+from opspec._kernels.passes import changed_since_forward
 
 _local = threading.local()
 
@@ -83,7 +84,7 @@ def bridge(source: BoundKernel, framework: Framework) -> Kernel:
         return {path: gradients[index] for index, path in enumerate(needs)}
 
     vars(forward).update(is_bridged=True, direct=direct_of(source.kernel.function))
-    backward.is_bridged = True  # type: ignore[attr-defined]
+    vars(backward).update(is_bridged=True, direct=direct_of(source.kernel.backward))
     # The bridged kernel takes the options that the source takes, and no others.
     forward.__signature__ = inspect.signature(source.kernel.function)  # type: ignore[attr-defined]
     return replace(

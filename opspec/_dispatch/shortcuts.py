@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 from opspec._base.call import ArrayInfo, Call
 from opspec._base.trees import Arguments
+from opspec._contracts.contract import Contract
 from opspec._dispatch import caveats
 from opspec._dispatch.guards import Guarded, Guards
 from opspec._dispatch.kernel_choice import BACKENDS_VARIABLE, choose
@@ -51,14 +52,19 @@ def shortcut(args, kwargs):
 def can_have_shortcut(chosen: BoundKernel, call: Call, values: Sequence[Any]) -> bool:
     """Whether running the call needs no `Call`, and its arrays are not inside lists."""
     contract, framework = chosen.contract, chosen.framework
-    if contract.in_place or chosen.kernel.caveat or chosen.is_differentiated(call):
+    if contract.in_place or chosen.kernel.caveat:
         return False
-    for key in contract.value_rules:
-        if all(name in call.arrays for name in (key if isinstance(key, tuple) else (key,))):
-            return False
+    needs_call = chosen.is_differentiated(call) or _has_value_rules(contract, call)
+    if needs_call and chosen.direct_function(call) is None:
+        return False
     leaves = [leaf for value in values if type(value) is tuple for leaf in value]
     kinds = {type(value) for value in values} - {tuple, *framework.plain_types}
     return framework.provides("recognizer") and kinds.union(map(type, leaves)) <= CONSTANTS
+
+
+def _has_value_rules(contract: Contract, call: Call) -> bool:
+    keys = (key if isinstance(key, tuple) else (key,) for key in contract.value_rules)
+    return any(all(name in call.arrays for name in key) for key in keys)
 
 
 def shortcut_for(
@@ -161,6 +167,8 @@ class _Writer:
         context = chosen.framework.plain_arithmetic
         if direct is None and not isinstance(context(call.device), nullcontext):
             lines = [f"with {name(context)}({name(call.device)}): {lines[0]}"]
+        if _has_value_rules(chosen.contract, call):  # The full path has the message.
+            lines = [f"try: {lines[0]}", "except ValueError: return MISSED"]
         if is_strict and caveats.depends_on_settings(chosen, call):
             lines.insert(0, f"{name(caveats.warn_of_settings)}({name(chosen)}, {name(call)})")
         return lines

@@ -10,6 +10,7 @@ from opspec._base.call import Call
 from opspec._base.signals import uninterrupted
 from opspec._base.tracer_marks import runs_eagerly
 from opspec._base.trees import Arguments, arrays_of
+from opspec._kernels.direct import DirectPasses, direct_of
 from opspec._kernels.kernel import DeclineRule
 from opspec._kernels.passes import KernelPasses
 
@@ -40,21 +41,23 @@ class BoundKernel(KernelPasses):
 
     def run(self, arguments: Arguments, call: Call | None = None) -> Any:
         """Run a call that the kernel accepts. Passing its `call` saves describing it again."""
-        if self.joins_autograd or self._direct is not None:
+        goes_directly = self._may_go_directly(arguments)
+        if self.joins_autograd or goes_directly:
             call = call or describe(self.contract.name, self.framework, arguments)
+            if goes_directly:
+                return self.runner(call)(arguments)
             if self.is_differentiated(call):
                 return self.run_with_gradient(arguments, call)
-            if self._may_go_directly(arguments):
-                return self.runner(call)(arguments)
         if self.contract.in_place:
             return uninterrupted(self.forward, arguments)
         return self.forward(arguments)
 
     def runner(self, call: Call) -> Callable[[Arguments], Any]:
         """`run`, specialised ahead of time for eager calls with the same metadata as `call`."""
-        if self.is_differentiated(call):
+        direct = self.direct_function(call)
+        if direct is None and self.is_differentiated(call):
             return lambda arguments: self.run_with_gradient(arguments, call)
-        run = self.forward.for_calls_like(call.arguments, self.direct_function(call))
+        run = self.forward.for_calls_like(call.arguments, direct)
         return functools.partial(uninterrupted, run) if self.contract.in_place else run
 
     def is_differentiated(self, call: Call) -> bool:
@@ -65,11 +68,17 @@ class BoundKernel(KernelPasses):
 
     def direct_function(self, call: Call) -> Callable[..., Any] | None:
         """A quicker stand-in for the kernel's function, for eager calls like `call`."""
-        return None if self._direct is None else self._direct(call, self.framework)
+        framework, direct = self.framework, direct_of(self.kernel.function)
+        forward = direct and direct(call, framework)
+        if forward is None or not self.is_differentiated(call):
+            return forward
+        direct = direct_of(self.kernel.backward) if framework.provides("recognizer") else None
+        backward = direct and direct(call, framework)
+        return backward and DirectPasses(self, call, forward, backward)
 
     def _may_go_directly(self, arguments: Arguments) -> bool:
         framework = self.framework
-        if self._direct is None or not runs_eagerly() or framework.modes() is None:
+        if not (runs_eagerly() and direct_of(self.kernel.function)) or framework.modes() is None:
             return False
         return all(type(array) in framework.plain_types for array in arrays_of(arguments).values())
 

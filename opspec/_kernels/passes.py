@@ -1,6 +1,6 @@
 """A kernel's forward and backward passes, and how they join a framework's autograd."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opspec._adapters.framework import Arrays, Framework
@@ -14,14 +14,6 @@ from opspec._kernels.binding import Binding
 from opspec._kernels.kernel import Kernel
 
 _PLACEHOLDER = ArrayInfo((), "")  # Marks the place of an array in a tree.
-
-
-def direct_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
-    """A SIMD kernel's `direct(call, framework)`, which may give a function that needs no views.
-
-    A wrapper may have copied the attribute, but must not be bypassed.
-    """
-    return None if hasattr(function, "__wrapped__") else getattr(function, "direct", None)
 
 
 class KernelPasses:
@@ -44,7 +36,6 @@ class KernelPasses:
         self.joins_autograd = self.backward is not None and framework.provides("custom_gradient")
         self.is_bridged = hasattr(kernel.backward or kernel.function, "is_bridged")
         """A bridged kernel checks its own saved arrays, and has the reference's dropout mask."""
-        self._direct = direct_of(kernel.function)
 
     def for_backward(self, arguments: Arguments) -> Arguments:
         """The arguments for a forward pass that the kernel's own `backward` will follow."""
@@ -73,7 +64,7 @@ class KernelPasses:
             array if contract.has_gradient(path) else framework.stop_gradient(array)
             for path, array in arrays_of(saving).items()
         )
-        node, keeps_outputs = _AutogradNode(self, saving, call), self.kernel.reads_result
+        node, keeps_outputs = AutogradNode(self, saving, call), self.kernel.reads_result
         outputs = framework.custom_gradient(node.forward, node.backward, arrays, keeps_outputs)
         results = node.named(outputs)
         return pack_results({name: results[name] for name in contract.results(call)})
@@ -86,7 +77,7 @@ def changed_since_forward(op: str, problem: str) -> RuntimeError:
     )
 
 
-class _AutogradNode:
+class AutogradNode:
     """Both passes of one call, as functions of flat tuples of arrays.
 
     It holds no array: the framework decides what stays in memory until the backward pass.

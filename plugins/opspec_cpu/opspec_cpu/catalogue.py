@@ -27,6 +27,14 @@ def _is_a_small_product(call: Call) -> bool:
     return x.ndim <= 4 and math.prod(x.shape[:-1]) * weight.shape[1] < _LARGE
 
 
+def _is_a_small_grouped_product(call: Call) -> bool:
+    return call["x"].shape[0] * call["weight"].shape[2] < _LARGE
+
+
+def _is_a_small_loss(call: Call) -> bool:
+    return call["labels"].dtype == "int64" and _is_small(call)
+
+
 def _is_a_small_softmax(call: Call) -> bool:
     x = call["x"]
     return x.ndim <= 4 and call["axis"] in (-1, x.ndim - 1) and x.size < SMALL_SOFTMAX
@@ -43,55 +51,62 @@ def _is_plain_attention(call: Call) -> bool:
 class _Operator(NamedTuple):
     module: str
     is_direct: Callable[[Call], bool] | None = None
-    """Whether a call's forward pass can take another framework's own arrays."""
+    """Whether a call's forward pass can take another framework's own arrays,"""
+    has_direct_backward: bool = False
+    """and whether its backward pass then can."""
     has_backward: bool = True
     takes_any_rank: bool = False
 
 
 OPERATORS = {
-    "adamw": _Operator("adamw", has_backward=False, takes_any_rank=True),
-    "add_rms_norm": _Operator("norms", _is_small),
+    "adamw": _Operator("adamw", lambda call: True, has_backward=False, takes_any_rank=True),
+    "add_rms_norm": _Operator("norms", _is_small, has_direct_backward=True),
     "attention": _Operator("attention", _is_plain_attention),
     "causal_conv1d": _Operator("causal_conv1d", _is_small),
-    "cross_entropy": _Operator("cross_entropy", takes_any_rank=True),
+    "cross_entropy": _Operator(
+        "cross_entropy", _is_a_small_loss, has_direct_backward=True, takes_any_rank=True
+    ),
     "dropout": _Operator("dropout", takes_any_rank=True),
     "gated_delta_rule": _Operator("recurrences", _is_small),
-    "gated_rms_norm": _Operator("gated_rms_norm", _is_small),
-    "gelu": _Operator("gates", _is_small),
-    "glu": _Operator("gates", _is_small),
-    "grouped_linear": _Operator("products"),
-    "layer_norm": _Operator("norms", _is_small),
+    "gated_rms_norm": _Operator("gated_rms_norm", _is_small, has_direct_backward=True),
+    "gelu": _Operator("gates", _is_small, has_direct_backward=True),
+    "glu": _Operator("gates", _is_small, has_direct_backward=True),
+    "grouped_linear": _Operator("products", _is_a_small_grouped_product),
+    "layer_norm": _Operator("norms", _is_small, has_direct_backward=True),
     "linear": _Operator("products", _is_a_small_product),
     "paged_attention": _Operator("attention.paged", has_backward=False),
     "quantize_fp8": _Operator("quantize_fp8", has_backward=False),
     "quantized_linear": _Operator("products", _is_a_small_product),
-    "rms_norm": _Operator("norms", _is_small),
-    "rotary": _Operator("rotary", _is_small),
+    "rms_norm": _Operator("norms", _is_small, has_direct_backward=True),
+    "rotary": _Operator("rotary", _is_small, has_direct_backward=True),
+    "route": _Operator("route", _is_small),
     "selective_scan": _Operator("recurrences", _is_small),
     "softmax": _Operator("softmax", _is_a_small_softmax, takes_any_rank=True),
-    "swiglu": _Operator("gates", _is_small),
+    "swiglu": _Operator("gates", _is_small, has_direct_backward=True),
     "unscale_gradients": _Operator("unscale_gradients", has_backward=False, takes_any_rank=True),
 }
 
 
 def simd_kernel(op: str) -> Kernel:
     operator = OPERATORS[op]
-    forward = _on_numpy(op, operator)
+    forward, backward = _on_numpy(op, operator), _on_numpy(f"{op}_backward", operator)
 
     def with_sinks(*arrays: Any, sinks: Any = None, **options: Any) -> Any:
         return forward(*arrays, sinks=sinks, **options)
 
-    def direct(call: Call, framework: Framework) -> _Function | None:
+    def direct(name: str, call: Call, framework: Framework) -> _Function | None:
         if operator.is_direct is None or not operator.is_direct(call):
             return None
-        return _on_host(op, framework, framework.thread_count())
+        return _on_host(operator.module, name, framework, framework.thread_count())
 
     function = with_sinks if op == "attention" else forward  # `**options` takes no later option.
-    function.direct = direct  # type: ignore[attr-defined]
+    vars(function)["direct"] = functools.partial(direct, op)
+    if operator.has_direct_backward:
+        vars(backward)["direct"] = functools.partial(direct, f"{op}_backward")
     return Kernel(
         op,
         function,
-        backward=_on_numpy(f"{op}_backward", operator) if operator.has_backward else None,
+        backward=backward if operator.has_backward else None,
         reads_result=op in ("attention", "softmax"),
         framework="numpy",
         devices=["cpu"],
@@ -115,9 +130,9 @@ def _load(module: str, name: str) -> Any:
 
 
 @functools.cache
-def _on_host(op: str, framework: Framework, threads: int | None) -> _Function | None:
+def _on_host(module: str, name: str, framework: Framework, threads: int | None) -> _Function | None:
     host = _load("host", "host_of")(framework, threads)
-    return host and functools.partial(_load(f"ops.{OPERATORS[op].module}", op), host)
+    return host and functools.partial(_load(f"ops.{module}", name), host)
 
 
 def _on_numpy(name: str, operator: _Operator) -> _Function:

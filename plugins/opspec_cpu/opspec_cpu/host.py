@@ -1,17 +1,23 @@
-"""Whose arrays a forward pass works on. Compiled code reads them, so it needs only their shapes."""
+"""Whose arrays a kernel works on. Compiled code reads them, so it needs only their shapes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opspec import Framework
-from opspec_cpu.arrays import empty, result_like
+from opspec_cpu.arrays import Array, empty, result_like
 from opspec_cpu.simd.arguments import can_read
 from opspec_cpu.simd.threads import most_threads
 
 Tensor = Any  # An array of the host's.
+
+_LIKE: tuple[Array, Array] = np.empty(0, np.float32), np.empty(0, np.int64)
+
+
+def _ignore(arrays: Sequence[Tensor]) -> None:
+    """NumPy has no autograd to tell of a write."""
 
 
 class Host(NamedTuple):
@@ -20,8 +26,18 @@ class Host(NamedTuple):
     empty_like: Callable[[Tensor], Tensor]
     """Its axes lie in memory as the argument's do."""
     float32: Tensor
-    """Something to pass as `like`."""
+    int64: Tensor
+    """Two arrays to pass as `like`."""
     threads: int
+    checks_values: bool = False
+    """Whether to raise `ValueError` for an index out of range, which nothing else has checked."""
+    to_numpy: Callable[[Tensor], Array] = np.asarray
+    mark_written: Callable[[Sequence[Tensor]], None] = _ignore
+
+
+def as_int64(indices: Tensor) -> Tensor:
+    """Another host's arrays come here only if they are int64."""
+    return indices.astype(np.int64, copy=False) if isinstance(indices, np.ndarray) else indices
 
 
 def numpy_host() -> Host:
@@ -31,7 +47,8 @@ def numpy_host() -> Host:
 
 @functools.cache
 def _numpy_host(threads: int) -> Host:
-    return Host(lambda x, shape: empty(shape, x.dtype), result_like, np.empty(0, "f4"), threads)
+    float32, int64 = _LIKE
+    return Host(lambda x, shape: empty(shape, x.dtype), result_like, float32, int64, threads)
 
 
 @functools.cache
@@ -39,5 +56,14 @@ def host_of(framework: Framework, threads: int | None) -> Host | None:
     """`framework` itself, if compiled code can read its arrays."""
     if not (framework.provides("empty") and all(map(can_read, framework.plain_types))):
         return None
-    float32 = framework.from_numpy(np.empty(0, np.float32))
-    return Host(framework.empty, framework.namespace().empty_like, float32, most_threads(threads))
+    float32, int64 = map(framework.from_numpy, _LIKE)
+    return Host(
+        framework.empty,
+        getattr(framework.namespace(), "empty_like", lambda x: framework.empty(x, x.shape)),
+        float32,
+        int64,
+        most_threads(threads),
+        checks_values=True,
+        to_numpy=framework.to_numpy,
+        mark_written=framework.mark_written if framework.provides("mark_written") else _ignore,
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
 from typing import Any
 
 import paddle
@@ -24,6 +25,9 @@ from opspec_paddle import (
 from opspec_paddle.autograd import Tensors
 from opspec_paddle.to_static import compiled, traced
 
+_KIND = attrgetter("dtype", "stop_gradient", "ndim")
+_LAYOUT = attrgetter("dtype", "stop_gradient", "shape", "strides")
+
 
 class PaddleFramework(Framework):
     name = "paddle"
@@ -32,6 +36,7 @@ class PaddleFramework(Framework):
     to_numpy = staticmethod(memory.to_numpy)
     from_numpy = staticmethod(memory.from_numpy)
     mark_written = staticmethod(private_api.mark_written)
+    empty = staticmethod(private_api.empty)
     placed_on = staticmethod(devices.placed_on)
     rounds_products = staticmethod(devices.rounding)
     exact_products = staticmethod(devices.exact_products)
@@ -67,6 +72,17 @@ class PaddleFramework(Framework):
     def fingerprint(self, array: Tensor) -> Hashable:
         layout = (*array.shape, *array.strides, array.is_dense())
         return layout, array.dtype, memory.device_of(array), array.stop_gradient
+
+    def recognizer(self, arrays: Tensors, exactly: bool = False) -> Callable[..., bool]:
+        def read(tensors: Tensors) -> list[Any]:
+            found = [*map(_LAYOUT if exactly else _KIND, tensors), *map(Tensor.is_dense, tensors)]
+            if exactly:  # The place where each is last listed.
+                places = dict(zip(map(id, tensors), range(len(tensors)), strict=True))
+                found += map(places.get, map(id, tensors))
+            return [*found, *map(memory.device_of, tensors)] if devices.accelerators() else found
+
+        types, known = [*map(type, arrays)], read(arrays)
+        return lambda *others: [*map(type, others)] == types and read(others) == known
 
     def modes(self) -> Hashable:
         if self.in_graph() or paddle.is_autocast_enabled():

@@ -26,6 +26,11 @@ def constant(value: float, dtype: paddle.dtype) -> Tensor:
     return _C_ops.full((), value, dtype, paddle.framework._current_expected_place())
 
 
+def empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`paddle.empty` is slower, and works on the current device."""
+    return _C_ops.empty(list(shape), like.dtype, like.place)
+
+
 def has_kernel(op: str, dtype: str) -> bool:
     """Whether the current device can run `op` in `dtype`. No public function lists kernels."""
     device = paddle.get_device().partition(":")[0]

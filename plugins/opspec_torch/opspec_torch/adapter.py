@@ -74,8 +74,8 @@ class TorchFramework(Framework):
             array.is_neg(),
         )
 
-    def recognizer(self, arrays: tuple[Tensor, ...]) -> Callable[..., bool]:
-        return private_api.tensor_guard(arrays)
+    def recognizer(self, arrays: tuple[Tensor, ...], exactly: bool = False) -> Callable[..., bool]:
+        return (private_api.exact_guard if exactly else private_api.tensor_guard)(arrays)
 
     modes = staticmethod(modes.eager_state)
 

@@ -1,39 +1,30 @@
 """When a bridged kernel should leave a call to PyTorch's own operators."""
 
 import math
-from typing import NamedTuple
 
 import torch
 
 from opspec import Call
 from opspec_torch import modes
-from opspec_torch.ops import adamw
 from opspec_torch.private_api import cpu_has_products_of
 
-
-class _Crossover(NamedTuple):
-    """The elements per thread from which the bridged kernel beats PyTorch's operators."""
-
-    elements: int
-    with_gradients: int
-    narrowest: int = 0  # Each row has a cost of its own.
-
-
-_CROSSOVERS = {
-    "add_rms_norm": _Crossover(2**14, 2**15, narrowest=16),
-    "cross_entropy": _Crossover(2**18, 2**19, narrowest=128),
-    "dropout": _Crossover(2**13, 2**15, narrowest=16),
-    "gated_rms_norm": _Crossover(2**12, 2**12, narrowest=16),
-    "gelu": _Crossover(2**19, 2**19),
-    "glu": _Crossover(2**13, 2**13),
-    "layer_norm": _Crossover(2**20, 2**22, narrowest=32),
-    "quantize_fp8": _Crossover(2**17, 2**17),
-    "rms_norm": _Crossover(2**18, 2**16, narrowest=16),
-    "rotary": _Crossover(2**14, 2**17, narrowest=32),
-    "swiglu": _Crossover(2**18, 2**18),
+# The narrowest rows that repay what each costs.
+_NARROWEST = {
+    "add_rms_norm": 8,
+    "cross_entropy": 32,
+    "dropout": 16,
+    "gated_rms_norm": 8,
+    "gelu": 0,
+    "glu": 0,
+    "layer_norm": 32,
+    "quantize_fp8": 0,
+    "rms_norm": 8,
+    "rotary": 16,
+    "swiglu": 0,
 }
-_BY_ELEMENTS = "gelu", "glu", "swiglu"
-_BY_ROWS = "add_rms_norm", "gated_rms_norm", "layer_norm", "rms_norm", "rotary", "softmax"
+_FEW = 2**10  # Elements, whose rows may be as narrow as they like.
+# Elements for each thread, from which a call repays its NumPy views. These two always make them.
+_THROUGH_VIEWS, _ANY_THROUGH_VIEWS = {"dropout": 2**15, "quantize_fp8": 2**17}, 2**17
 _COMPILED = 2**22  # The compiler fuses PyTorch's operators, and cannot ask for the thread count.
 _ALWAYS = 2**23  # From here on, PyTorch pays for fresh pages and the bridged kernels reuse theirs.
 _TOO_SMALL = "the input is too small to repay the cost of the call"
@@ -53,29 +44,17 @@ def defers(call: Call) -> str | None:
         return reason
     if call.op == "linear":
         return _linear(call)
-    if _goes_directly(call):
-        return None
     if call.op == "softmax":
         return _softmax(call)
     if call.op == "attention":
         return _attention(call)
-    if call.op in ("adamw", "unscale_gradients"):
-        return _lists(call)
-    return _rows(call) if call.op in _CROSSOVERS else None
+    if call.op == "unscale_gradients":
+        return _unscale_gradients(call)
+    return _rows(call) if call.op in _NARROWEST else None
 
 
-def _goes_directly(call: Call) -> bool:
-    """Whether the kernel reads the tensors themselves, which costs less than PyTorch's own call."""
-    if call.needs_gradient or modes.is_traced():
-        return False
-    if call.op == "attention":
-        return call["dropout"] == 0 and call["key_lengths"] is None and call["segments"] is None
-    x = next(iter(call.arrays.values()))
-    if call.op == "softmax" and call["axis"] not in (-1, x.ndim - 1):
-        return False
-    if x.ndim > 4 or call.op not in _BY_ROWS:
-        return x.ndim <= 4 and call.op in _BY_ELEMENTS
-    return x.shape[-1] >= 32 or x.size < 2**10
+def _is_eager_inference(call: Call) -> bool:
+    return not (call.needs_gradient or modes.is_traced())
 
 
 def _linear(call: Call) -> str | None:
@@ -88,7 +67,7 @@ def _linear(call: Call) -> str | None:
 
 
 def _rows(call: Call) -> str | None:
-    x, crossover = next(iter(call.arrays.values())), _CROSSOVERS[call.op]
+    x = next(iter(call.arrays.values()))
     work = x.size
     if call.op == "gelu" and call["approximate"]:
         work = work * 16  # PyTorch's tanh is slow.
@@ -96,28 +75,35 @@ def _rows(call: Call) -> str | None:
         work = work * 4  # The native kernel makes float32 copies.
     if call.op == "dropout" and call["seed"] is not None:
         work = work * 8  # Only the reference takes a seed.
-    each = crossover.with_gradients if call.needs_gradient else crossover.elements
-    is_compiling = torch.compiler.is_compiling()
-    if work < (_COMPILED if is_compiling else min(each * torch.get_num_threads(), _ALWAYS)):
-        return _TOO_SMALL
-    return "the rows are too narrow" if x.shape[-1] < crossover.narrowest else None
+    if torch.compiler.is_compiling():
+        if work < _COMPILED:
+            return _TOO_SMALL
+    elif call.op in _THROUGH_VIEWS or x.ndim > 4 or modes.is_traced():
+        each = _THROUGH_VIEWS.get(call.op, _ANY_THROUGH_VIEWS)
+        if work < min(each * torch.get_num_threads(), _ALWAYS):
+            return _TOO_SMALL
+    elif call.op == "swiglu" and call.needs_gradient and work < 2**15:
+        return _TOO_SMALL  # A backward pass in Python costs more than PyTorch's two.
+    elif x.size < _FEW:
+        return None
+    narrowest = _NARROWEST[call.op]
+    return "the rows are too narrow" if narrowest and x.shape[-1] < narrowest else None
 
 
-def _lists(call: Call) -> str | None:
-    tensors = call["params" if call.op == "adamw" else "grads"]
-    if call.op == "adamw" and call.dtype == "float32" and adamw.declines(call) is None:
-        return "PyTorch's fused step is as quick, and takes less time over each tensor"
-    work = sum([tensor.size for tensor in tensors])
-    return _TOO_SMALL if work < 2**18 + 2**14 * len(tensors) else None
+def _unscale_gradients(call: Call) -> str | None:
+    work = sum([tensor.size for tensor in call["grads"]])
+    return _TOO_SMALL if work < 2**18 + 2**14 * len(call["grads"]) else None
 
 
 def _softmax(call: Call) -> str | None:
     """These rules and attention's follow timings on one and two x86-64 cores."""
     x, needs = call["x"], call.needs_gradient
-    work = x.size
+    work, is_last = x.size, call["axis"] % x.ndim == x.ndim - 1
+    if is_last and x.ndim <= 4 and _is_eager_inference(call) and (x.shape[-1] >= 32 or work < _FEW):
+        return None
     if call["mask"] is not None or call["bias"] is not None or call.dtype != "float32":
         work = work * 8  # PyTorch makes further passes.
-    if call["axis"] % x.ndim != x.ndim - 1:
+    if not is_last:
         if "bias" in needs:
             return "along an outer axis, it finds a bias's gradient element by element"
     elif x.shape[-1] < 16:
@@ -128,6 +114,9 @@ def _softmax(call: Call) -> str | None:
 
 
 def _attention(call: Call) -> str | None:
+    has_tables = call["key_lengths"] is not None or call["segments"] is not None
+    if _is_eager_inference(call) and not has_tables and call["dropout"] == 0:
+        return None
     batch, heads, length, depth = call["q"].shape
     _, kv_heads, keys, _ = call["k"].shape
     # Reading a key costs as much as a query does, and more where PyTorch widens or repeats it.

@@ -77,8 +77,36 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         checks = [tensor_guard([tensor]) for tensor in tensors]
         return lambda *others: all(map(call, checks, others))
     free = [[None] * tensor.ndim for tensor in tensors]
+    return _guard(tensors, free, free)
+
+
+def exact_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """`tensor_guard`, which also tests sizes and strides, and which tensors are the same one."""
+    distinct, places = _distinct(tensors)
+    sizes, strides = [[*t.shape] for t in distinct], [[*t.stride()] for t in distinct]
+    check, has_repeats = _guard(distinct, sizes, strides), len(distinct) < len(tensors)
+    # An inference tensor has the dispatch keys that any other has in inference mode.
+    mode = torch.is_inference_mode_enabled()
+
+    def guard(*others: Any) -> bool:
+        found, own_places = _distinct(others) if has_repeats else (others, places)
+        return torch.is_inference_mode_enabled() == mode and own_places == places and check(*found)
+
+    return guard
+
+
+def _distinct(tensors: Sequence[Any]) -> tuple[Sequence[Any], list[int]]:
+    """Each tensor once, and where among those each of `tensors` is."""
+    by_id = {id(tensor): tensor for tensor in tensors}
+    places = {key: place for place, key in enumerate(by_id)}
+    return [*by_id.values()], [places[id(tensor)] for tensor in tensors]
+
+
+def _guard(tensors: Sequence[Tensor], sizes: Any, strides: Any) -> Callable[..., bool]:
     guards: Any = _C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
+    return guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
 
 
 def cpu_multiplies_in(precision: str) -> bool:

@@ -51,19 +51,6 @@ def test_layer_norm(shape, kernel):
 
 
 @pytest.mark.parametrize(
-    ("param", "kernel"),
-    [
-        (torch.empty(1024, 1024), "native"),
-        (torch.empty(1024, 1024).T, "simd"),
-        (torch.empty(1024, 1024, dtype=torch.bfloat16), "simd"),
-    ],
-)
-def test_adamw(param, kernel):
-    others = ([torch.empty_like(param, dtype=torch.float32)] for _ in range(3))
-    assert opspec.explain("adamw", [param], *others, torch.tensor(0)).chosen == f"torch/{kernel}"
-
-
-@pytest.mark.parametrize(
     ("rows", "trained", "kernel"), [(64, False, "simd"), (65, False, "native"), (1, True, "native")]
 )
 def test_linear_in_float32(rows, trained, kernel):

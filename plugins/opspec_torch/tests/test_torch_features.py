@@ -34,8 +34,7 @@ DIFFERENTIABLE = [op for op in CALLS if registry.contract(op).gradient]
 # One's gradient is quantised. The other has its own backward pass, which decodes the weight again.
 ONLY_REVERSE_MODE = ("fp8_linear", "quantized_linear")
 HAS_SIMD = {b.kernel.op for b in registry.kernels("torch") if b.kernel.name == "simd"}
-HAS_NO_CROSSOVER = {"grouped_linear", "paged_attention", "quantized_linear"}
-HAS_NO_CROSSOVER |= {"causal_conv1d", "gated_delta_rule", "selective_scan"}
+HAS_CROSSOVER = {"attention", "dropout", "quantize_fp8", "softmax", "swiglu", "unscale_gradients"}
 each_size = pytest.mark.parametrize(
     "size", ["small", pytest.param("large", marks=pytest.mark.extended)]
 )
@@ -86,7 +85,7 @@ def test_the_table_has_every_operator_on_both_sides_of_its_crossover():
         calls = (call_of(op, size) for size in ROWS)
         small, large = (opspec.explain(op, *args, **options).chosen for args, options in calls)
         assert large == "torch/simd", op
-        assert (small == large) == (op in HAS_NO_CROSSOVER), op
+        assert (small != large) == (op in HAS_CROSSOVER), op
 
 
 class Tagged(torch.Tensor):

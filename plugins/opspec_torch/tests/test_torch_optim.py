@@ -190,7 +190,7 @@ def test_a_users_own_entry_in_the_state_is_loaded():
 def test_ctrl_c_waits_for_the_step_of_every_group():
     class Impatient(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function is torch._fused_adamw_:
+            if function is torch.Tensor.data_ptr:  # The kernel is about to read a step count.
                 signal.raise_signal(signal.SIGINT)
             return function(*args, **kwargs or {})
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opspec_cpu.arrays import Array, data_address, memory_order
-from opspec_cpu.host import Host
+from opspec_cpu.host import Host, Tensor
 from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.lists import Lists, Table, member, piece
 from opspec_cpu.simd.memory import float_at
@@ -21,18 +21,18 @@ _GRADS, _EXP_AVGS, _EXP_AVG_SQS, _PARAMS, _MASTER_PARAMS = range(5)
 
 def adamw(
     host: Host,
-    params: Sequence[Array],
-    grads: Sequence[Array],
-    exp_avgs: Sequence[Array],
-    exp_avg_sqs: Sequence[Array],
-    step: Array,
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    exp_avgs: Sequence[Tensor],
+    exp_avg_sqs: Sequence[Tensor],
+    step: Tensor,
     *,
-    lr: float | Array,
+    lr: float | Tensor,
     betas: tuple[float, float],
     eps: float,
     weight_decay: float | tuple[float, ...],
-    master_params: Sequence[Array] | None,
-    skip: Array | None,
+    master_params: Sequence[Tensor] | None,
+    skip: Tensor | None,
 ) -> None:
     """Update the parameters, the moments and `step`, unless `skip` is true."""
     if skip is not None and skip:
@@ -40,11 +40,14 @@ def adamw(
     lists = [
         list(arrays) for arrays in (grads, exp_avgs, exp_avg_sqs, params, master_params) if arrays
     ]
-    copies = _make_dense(lists)
+    table, copies = Table(host, lists, cycles=2), []
+    if table.uneven:
+        copies = _make_dense(host, lists, table.uneven)
+        table = Table(host, lists, cycles=2)
     lr, kept = float(lr), np.empty(len(params), np.float32)
     kept[...] = 1 - lr * np.asarray(weight_decay)
-    first, second = (1 - beta ** (int(step) + 1) for beta in betas)
-    table = Table(host, lists, cycles=2)
+    count = host.to_numpy(step)
+    first, second = (1 - beta ** (int(count) + 1) for beta in betas)
     job = _Job(
         table.lists,
         _PARAMS if master_params is None else _MASTER_PARAMS,
@@ -58,19 +61,20 @@ def adamw(
     table.run(_kernel, job)
     for original, copy in copies:
         original[...] = copy
-    step += 1
+    count += 1
+    host.mark_written([*params, *exp_avgs, *exp_avg_sqs, *(master_params or ()), step])
 
 
-def _make_dense(lists: list[list[Array]]) -> list[tuple[Array, Array]]:
-    """Make each member contiguous. Return the updated arrays that took a copy, each with it."""
-    uneven = {
-        i for arrays in lists for i, array in enumerate(arrays) if not array.flags.c_contiguous
-    }
+def _make_dense(
+    host: Host, lists: list[list[Tensor]], indices: list[int]
+) -> list[tuple[Array, Array]]:
+    """Make these members contiguous. Return the updated arrays that took a copy, each with it."""
     copies = []
-    for index in uneven:
-        order = memory_order(lists[_PARAMS][index])  # Channels-last weights then need no copy.
+    for index in indices:
+        # Channels-last weights then need no copy.
+        order = memory_order(host.to_numpy(lists[_PARAMS][index]))
         for which, arrays in enumerate(lists):
-            original = arrays[index].transpose(order)
+            original = host.to_numpy(arrays[index]).transpose(order)
             arrays[index] = np.ascontiguousarray(original)
             if which != _GRADS and not original.flags.c_contiguous:
                 copies.append((original, arrays[index]))

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opspec_cpu.arrays import Array, empty
-from opspec_cpu.host import Host
+from opspec_cpu.host import Host, Tensor, as_int64
+from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.functions import exp
-from opspec_cpu.simd.grid import grids, position
-from opspec_cpu.simd.launch import tiled
-from opspec_cpu.simd.memory import float_at, integer_at, set_float_at
+from opspec_cpu.simd.grid import position
+from opspec_cpu.simd.launch import Tasks, tiled
+from opspec_cpu.simd.memory import float_at, integer_at, set_integer_at
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
     View,
@@ -20,9 +20,11 @@ from opspec_cpu.simd.storage import (
     part,
     prefetch,
     read,
+    read_one,
     row_of,
     store_fence,
     write,
+    write_one,
     write_result,
 )
 from opspec_cpu.simd.target import LANES
@@ -41,60 +43,109 @@ from opspec_cpu.simd.vector import (
 
 def cross_entropy(
     host: Host,
-    logits: Array,
-    labels: Array,
+    logits: Tensor,
+    labels: Tensor,
     *,
     ignore_index: int,
     label_smoothing: float,
     reduction: str,
-) -> Array:
+) -> Tensor:
     """Return each row's loss, their sum or their mean."""
-    labels = labels.astype(np.int64, copy=False)
-    losses = empty(labels.shape, np.float32)
-    _run(host, logits, labels, losses, None, ignore_index, label_smoothing)
-    result = empty(labels.shape if reduction == "none" else (), logits.dtype)
-    with np.errstate(all="ignore"):
-        total = losses if reduction == "none" else losses.sum(dtype=np.float64)
-        result[...] = total / _divisor(labels, ignore_index, reduction)
+    if reduction == "none":
+        result = losses = host.empty(logits, labels.shape)
+    else:
+        result, losses = host.empty(logits, ()), np.empty(labels.shape, np.float32)
+    logits, labels, losses = _on_four_axes(logits, as_int64(labels), losses)
+    _kernel.run(host.threads, None, logits, labels, losses, ignore_index, label_smoothing, 1)
+    classes, is_mean = logits.shape[-1], reduction == "mean"
+    if reduction != "none":
+        _tally(host, labels, classes, ignore_index, losses, result, is_mean)
+    elif host.checks_values:
+        _tally(host, labels, classes, ignore_index)
     return result
 
 
 def cross_entropy_backward(
     host: Host,
-    dloss: Array,
+    dloss: Tensor,
     loss: None,
-    logits: Array,
-    labels: Array,
+    logits: Tensor,
+    labels: Tensor,
     *,
     needs: Collection[str],
     ignore_index: int,
     label_smoothing: float,
     reduction: str,
-) -> dict[str, Array]:
+) -> dict[str, Tensor]:
     """Return the gradient of `logits`."""
-    labels = labels.astype(np.int64, copy=False)
-    dlogits = empty(logits.shape, logits.dtype)
-    drows = np.asarray(dloss.astype(np.float32) / _divisor(labels, ignore_index, reduction))
-    _run(host, logits, labels, drows, dlogits, ignore_index, label_smoothing)
+    dlogits = host.empty(logits, logits.shape)
+    logits, labels, dloss = _on_four_axes(logits, as_int64(labels), dloss)
+    count = _tally(host, labels, logits.shape[-1], ignore_index)
+    target = dlogits if dlogits.ndim <= 4 else dlogits.reshape(logits.shape)
+    divisor = max(count, 1) if reduction == "mean" else 1
+    _kernel.run(host.threads, target, logits, labels, dloss, ignore_index, label_smoothing, divisor)
     return {"logits": dlogits}
 
 
-def _divisor(labels: Array, ignore_index: int, reduction: str) -> int:
-    return max(int(np.count_nonzero(labels != ignore_index)), 1) if reduction == "mean" else 1
+def _on_four_axes(logits: Tensor, labels: Tensor, per_row: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if logits.ndim <= 4:
+        return logits, labels, per_row
+    rows = math.prod(labels.shape[:-2]), *labels.shape[-2:]
+    per_row = per_row.reshape(rows) if per_row.ndim else per_row
+    return logits.reshape(*rows, logits.shape[-1]), labels.reshape(rows), per_row
 
 
-def _run(
+def _tally(
     host: Host,
-    logits: Array,
-    labels: Array,
-    per_row: Array,
-    dlogits: Array | None,
+    labels: Tensor,
+    classes: int,
     ignore_index: int,
-    smoothing: float,
-) -> None:
-    arrays = [dlogits, logits, labels[..., None], per_row[..., None]]
-    for _, views in grids(arrays, logits.shape, range(logits.ndim)):
-        _kernel.run(host.threads, *views, ignore_index, smoothing)
+    losses: Tensor = None,
+    result: Tensor = None,
+    is_mean: bool = False,
+) -> int:
+    """Return how many labels count. If given, `result` gets the sum or the mean of `losses`."""
+    counts = np.empty(2, np.int64)
+    _count_and_sum.launch(1, 1, 0, counts, labels, losses, result, classes, ignore_index, is_mean)
+    counted, strays = counts.tolist()
+    if strays and host.checks_values:
+        raise ValueError("a label is out of range")
+    return counted
+
+
+@inline
+def _label(labels: View, a: int, b: int, c: int) -> int:
+    return integer_at(address_of(labels, 0, a, b) + c * labels.step)
+
+
+@record
+class _Tally(NamedTuple):
+    counts: View
+    labels: View
+    losses: View
+    result: View
+    classes: int
+    ignore_index: int
+    is_mean: bool
+
+
+@Tasks
+def _count_and_sum(job: _Tally, task: int, scratch: Floats) -> None:
+    labels, losses = job.labels, job.losses
+    counted, strays, total = 0, 0, 0.0
+    for a in range(labels.size1):
+        for b in range(labels.size2):
+            for c in range(labels.length):
+                label = _label(labels, a, b, c)
+                if label != job.ignore_index:
+                    counted, strays = counted + 1, strays + (label < 0 or label >= job.classes)
+                if losses.storage:
+                    total += float_at(address_of(losses, 0, a, b) + 4 * c)  # In float64.
+    set_integer_at(job.counts.address, counted)
+    set_integer_at(job.counts.address + 8, strays)
+    if job.result.storage:
+        value = total / max(counted, 1) if job.is_mean else total
+        write_one(row_of(job.result, 0, 0, 0), 0, splat(value))
 
 
 @record
@@ -106,6 +157,7 @@ class _Job(NamedTuple):
     per_row: View  # The losses that the forward pass writes, or their cotangents.
     ignore_index: int
     smoothing: float
+    divisor: float  # Of the cotangents.
 
 
 @tiled(1.2, whole_rows=True, scratch_rows=1)
@@ -115,17 +167,14 @@ def _kernel(job: _Job, task: int, scores: Floats) -> None:
     for row in range(begin, end):
         a, b, c = position(job.tiling.grid, row)
         logits, dlogits = row_of(job.logits, a, b, c), row_of(job.dlogits, a, b, c)
-        label, per_row = (
-            integer_at(address_of(job.labels, a, b, c)),
-            address_of(job.per_row, a, b, c),
-        )
+        label, per_row = _label(job.labels, a, b, c), row_of(job.per_row, 0, a, b)
 
         if label == job.ignore_index or label < 0 or label >= classes:
             if job.dlogits.storage:
                 for j in range(0, classes, LANES):
                     write(dlogits, j, splat(0.0))
             else:
-                set_float_at(per_row, 0.0 if label == job.ignore_index else math.nan)
+                write_one(per_row, c, splat(0.0 if label == job.ignore_index else math.nan))
             continue
 
         peak = splat(-math.inf)
@@ -153,7 +202,7 @@ def _kernel(job: _Job, task: int, scores: Floats) -> None:
 
         if job.dlogits.storage:
             scores[label] -= where(first_lanes(1), total * confidence, splat(0.0))
-            drow = splat(float_at(per_row))
+            drow = read_one(per_row, c) / job.divisor
             scale, uniform = drow / total, drow * job.smoothing / classes
             head = first_streamable(dlogits) if streaming else 0
             for j in range(0, head, LANES):
@@ -161,5 +210,5 @@ def _kernel(job: _Job, task: int, scores: Floats) -> None:
             for j in range(head, classes, LANES):
                 write_result(dlogits, j, scores[j] * scale - uniform, streaming)
         else:
-            set_float_at(per_row, math.log(first(total)) - first(target))
+            write_one(per_row, c, splat(math.log(first(total))) - target)
     store_fence()

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opspec_cpu.arrays import Array, data_address, empty, sum_parts
+from opspec_cpu.arrays import data_address
 from opspec_cpu.host import Host, Tensor
 from opspec_cpu.simd.activations import logistic, logistic_slope, silu_and_slope
 from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.copies import widen_row
 from opspec_cpu.simd.grid import position
 from opspec_cpu.simd.launch import tiled
+from opspec_cpu.simd.parts import summed
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import View, part, read, row_of, store_fence, write_result
 from opspec_cpu.simd.target import LANES
@@ -51,26 +52,26 @@ def gated_rms_norm(
 
 def gated_rms_norm_backward(
     host: Host,
-    dy: Array,
+    dy: Tensor,
     y: None,
-    x: Array,
-    gate: Array,
-    weight: Array | None,
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
     *,
     needs: Collection[str],
     eps: float,
     group_size: int | None,
     gate_first: bool,
     activation: str,
-) -> dict[str, Array]:
+) -> dict[str, Tensor]:
     width = x.shape[-1]
     form = _Form(eps, group_size or width, gate_first, activation == "silu")
     found = {name: host.empty(x, x.shape) for name in ("x", "gate") if name in needs}
-    parts = empty((task_count(host.threads), pad(width) + LANES), np.float32)
+    parts = np.empty((task_count(host.threads), pad(width) + LANES), np.float32)
     arrays = found.get("x"), found.get("gate"), dy, x, gate, weight
     tasks = _backward.run(host.threads, *arrays, form, data_address(parts))
     if weight is not None and "weight" in needs:
-        found["weight"] = sum_parts(parts[:tasks, :width], weight.dtype)
+        found["weight"] = summed(host, weight, (width,), parts[:tasks])
     return found
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from opspec_cpu.arrays import Array
 from opspec_cpu.host import Host, Tensor
 from opspec_cpu.simd.activations import BY_NAME, GELU, GELU_TANH, SILU, activate
 from opspec_cpu.simd.compiler import inline
@@ -49,26 +48,26 @@ def gelu(host: Host, x: Tensor, *, approximate: bool) -> Tensor:
 
 def glu_backward(
     host: Host,
-    dy: Array,
+    dy: Tensor,
     y: None,
-    gate: Array,
-    up: Array,
+    gate: Tensor,
+    up: Tensor,
     *,
     needs: Collection[str],
     **options: Any,
-) -> dict[str, Array]:
+) -> dict[str, Tensor]:
     return _gradients(host, dy, gate, up, needs, _form(**options))
 
 
 def swiglu_backward(
-    host: Host, dy: Array, y: None, gate: Array, up: Array, *, needs: Collection[str]
-) -> dict[str, Array]:
+    host: Host, dy: Tensor, y: None, gate: Tensor, up: Tensor, *, needs: Collection[str]
+) -> dict[str, Tensor]:
     return _gradients(host, dy, gate, up, needs, _SWIGLU)
 
 
 def gelu_backward(
-    host: Host, dy: Array, y: None, x: Array, *, needs: Collection[str], approximate: bool
-) -> dict[str, Array]:
+    host: Host, dy: Tensor, y: None, x: Tensor, *, needs: Collection[str], approximate: bool
+) -> dict[str, Tensor]:
     form = _GELU_TANH if approximate else _GELU
     return {"x": _gradients(host, dy, x, None, ["gate"], form)["gate"]}
 
@@ -79,8 +78,8 @@ def _form(activation: str, alpha: float, limit: float | None, up_offset: float) 
 
 
 def _gradients(
-    host: Host, dy: Array, gate: Array, up: Array | None, needs: Collection[str], form: _Form
-) -> dict[str, Array]:
+    host: Host, dy: Tensor, gate: Tensor, up: Tensor | None, needs: Collection[str], form: _Form
+) -> dict[str, Tensor]:
     found = {name: host.empty_like(gate) for name in needs}
     if found:
         _backward.run(host.threads, found.get("gate"), found.get("up"), dy, gate, up, form)

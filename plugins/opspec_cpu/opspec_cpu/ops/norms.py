@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opspec_cpu.arrays import Array, data_address, empty, sum_parts
+from opspec_cpu.arrays import data_address
 from opspec_cpu.host import Host, Tensor
 from opspec_cpu.simd.compiler import builder, inline, primitive
 from opspec_cpu.simd.copies import widen_row
 from opspec_cpu.simd.grid import position
 from opspec_cpu.simd.launch import tiled
+from opspec_cpu.simd.parts import summed
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
     Row,
@@ -70,68 +71,68 @@ def add_rms_norm(
 
 def layer_norm_backward(
     host: Host,
-    dy: Array,
+    dy: Tensor,
     y: None,
-    x: Array,
-    weight: Array | None,
-    bias: Array | None,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
     *,
     needs: Collection[str],
     eps: float,
-) -> dict[str, Array]:
+) -> dict[str, Tensor]:
     inputs = {"x": x, "weight": weight, "bias": bias}
     return _gradients(host, (dy, None), inputs, needs, eps, offset=0.0, centred=True)
 
 
 def rms_norm_backward(
     host: Host,
-    dy: Array,
+    dy: Tensor,
     y: None,
-    x: Array,
-    weight: Array | None,
+    x: Tensor,
+    weight: Tensor | None,
     *,
     needs: Collection[str],
     eps: float,
     offset: float,
-) -> dict[str, Array]:
+) -> dict[str, Tensor]:
     return _gradients(host, (dy, None), {"x": x, "weight": weight}, needs, eps, offset)
 
 
 def add_rms_norm_backward(
     host: Host,
-    cotangents: tuple[Array, Array | None],
+    cotangents: tuple[Tensor, Tensor | None],
     results: None,
-    x: Array,
-    residual: Array,
-    weight: Array | None,
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
     *,
     needs: Collection[str],
     eps: float,
     offset: float,
-) -> dict[str, Array]:
+) -> dict[str, Tensor]:
     inputs = {"x": x, "residual": residual, "weight": weight}
     return _gradients(host, cotangents, inputs, needs, eps, offset)
 
 
 def _gradients(
     host: Host,
-    cotangents: tuple[Array, Array | None],
+    cotangents: tuple[Tensor, Tensor | None],
     inputs: dict[str, Tensor],
     needs: Collection[str],
     eps: float,
     offset: float,
     centred: bool = False,
-) -> dict[str, Array]:
+) -> dict[str, Tensor]:
     shape = inputs["x"].shape
     found = {name: host.empty(inputs[name], shape) for name in ("x", "residual") if name in needs}
-    parts = empty((task_count(host.threads), 2, pad(shape[-1]) + LANES), np.float32)
+    parts = np.empty((task_count(host.threads), 2, pad(shape[-1]) + LANES), np.float32)
     arrays = [found.get("x"), found.get("residual"), *cotangents]
     arrays += [inputs.get(name) for name in ("x", "residual", "weight")]
     kernel = _backward_adding if "residual" in inputs else _backward
     tasks = kernel.run(host.threads, *arrays, data_address(parts), eps, offset, centred)
     for index, name in enumerate(("weight", "bias")):
         if name in needs:
-            found[name] = sum_parts(parts[:tasks, index, : shape[-1]], inputs[name].dtype)
+            found[name] = summed(host, inputs[name], shape[-1:], parts[:tasks, index])
     return found
 
 

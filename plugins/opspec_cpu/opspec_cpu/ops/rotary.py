@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from opspec_cpu.arrays import Array
 from opspec_cpu.host import Host, Tensor
 from opspec_cpu.simd.compiler import primitive
 from opspec_cpu.simd.grid import position, quotient
@@ -23,15 +22,15 @@ def rotary(host: Host, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool
 
 def rotary_backward(
     host: Host,
-    dy: Array,
+    dy: Tensor,
     y: None,
-    x: Array,
-    cos: Array,
-    sin: Array,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
     *,
     needs: Collection[str],
     interleaved: bool,
-) -> dict[str, Array]:
+) -> dict[str, Tensor]:
     dx = host.empty_like(dy)
     _kernel.run(host.threads, dx, dy, cos, sin, interleaved, -1.0)
     return {"x": dx}

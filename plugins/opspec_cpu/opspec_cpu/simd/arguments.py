@@ -4,14 +4,23 @@ An array is read from NumPy's own struct, or through DLPack's C interface, with 
 So a PyTorch tensor needs no NumPy view, and new sizes cost no more than repeated ones.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from opspec_cpu.private_api import ARRAY_FIELDS
 from opspec_cpu.simd import cpython
-from opspec_cpu.simd.compiler import NUMBA_TYPES, inline, routine
+from opspec_cpu.simd.compiler import (
+    INT64,
+    NUMBA_TYPES,
+    builder,
+    compile_to_address,
+    inline,
+    primitive,
+    routine,
+)
 from opspec_cpu.simd.memory import int32_at, integer_at, set_integer_at, stack_words
 from opspec_cpu.simd.record import RecordType, record
 from opspec_cpu.simd.storage import (
@@ -20,6 +29,7 @@ from opspec_cpu.simd.storage import (
     BYTES,
     FLOAT16,
     FLOAT32,
+    INTEGERS,
     SIZES,
     STORAGE,
     STRIDES,
@@ -32,6 +42,10 @@ _DLPACK_FLOAT, _DLPACK_BFLOAT, _DLPACK_BOOL = 2, 4, 6
 _VIEW_WORDS = len(View._fields)
 _DATA, _RANK, _SHAPE, _STRIDES, _DTYPE = ARRAY_FIELDS
 _TYPE = object.__basicsize__ - 8  # An object's header ends with its type.
+
+# Storage (-1 if it has raised), address, elements, rank, where the sizes and the strides lie, and
+# the bytes in a stride of 1.
+_Layout = tuple[int, int, int, int, int, int, int]
 
 
 class Step(NamedTuple):
@@ -105,22 +119,32 @@ def _dlpack_storage(dtype: int) -> int:
     kind, bits = dtype & 255, dtype >> 8 & 255
     if kind == _DLPACK_FLOAT:
         return FLOAT32 if bits == 32 else FLOAT16
-    return BFLOAT16 if kind == _DLPACK_BFLOAT else BOOL if kind == _DLPACK_BOOL else BYTES
+    if kind == _DLPACK_BFLOAT:
+        return BFLOAT16
+    return BOOL if kind == _DLPACK_BOOL else INTEGERS if bits == 64 else BYTES
 
 
 @inline
-def _set_axes(view: int, rank: int, shape: int, strides: int, unit: int) -> int:
-    """Fill in the sizes and strides, as `storage.view` does. Return the number of elements."""
+def _describe(objects: Objects, reader: int, value: int, tensor: int) -> _Layout:
+    """`tensor` has room for a DLTensor: data, device, ndim, dtype, shape, strides, byte_offset."""
+    if reader == _IS_NUMPYS:
+        storage, unit = _look_up(objects.numpy_storage, integer_at(value + _DTYPE)), 1
+        address, rank = integer_at(value + _DATA), int32_at(value + _RANK)
+        shape, strides = integer_at(value + _SHAPE), integer_at(value + _STRIDES)
+    elif reader != -1 and cpython.describe_with(reader, value, tensor):
+        dtype = int32_at(tensor + 20)
+        storage, unit = _dlpack_storage(dtype), (dtype >> 8 & 255) >> 3
+        address, rank = integer_at(tensor) + integer_at(tensor + 40), int32_at(tensor + 16)
+        shape, strides = integer_at(tensor + 24), integer_at(tensor + 32)
+    else:
+        return -1, 0, 0, 0, 0, 0, 0
     count = 1
-    for axis in range(4):
-        own = 8 * (axis + rank - 4)
-        size = integer_at(shape + own) if own >= 0 else 1
-        set_integer_at(view + SIZES + 8 * axis, size)
-        set_integer_at(
-            view + STRIDES + 8 * axis, integer_at(strides + own) * unit if size > 1 else 0
-        )
-        count *= size
-    return count
+    for axis in range(rank):
+        count *= integer_at(shape + 8 * axis)
+    if count and not address:
+        cpython.raise_error(objects.error, objects.freed)
+        storage = -1
+    return storage, address, count, rank, shape, strides, unit
 
 
 @routine
@@ -131,33 +155,26 @@ def _copy_view(objects: Objects, value: int, view: int) -> int:
             set_integer_at(view + 8 * index, 0)
         return 1
     reader = _look_up(objects.readers, integer_at(value + _TYPE))
-    if reader == -1:
-        return 0
     if reader == _IS_A_VIEW:
         for index in range(_VIEW_WORDS):
             set_integer_at(view + 8 * index, cpython.as_integer(cpython.tuple_item(value, index)))
         return 1
 
-    if reader == _IS_NUMPYS:
-        storage, unit = _look_up(objects.numpy_storage, integer_at(value + _DTYPE)), 1
-        address, rank = integer_at(value + _DATA), int32_at(value + _RANK)
-        shape, strides = integer_at(value + _SHAPE), integer_at(value + _STRIDES)
-    else:
-        tensor = (
-            stack_words()
-        )  # A DLTensor: data, device, ndim, dtype, shape, strides, byte_offset.
-        if not cpython.describe_with(reader, value, tensor):
-            return 0
-        storage = _dlpack_storage(int32_at(tensor + 20))
-        address, rank = integer_at(tensor) + integer_at(tensor + 40), int32_at(tensor + 16)
-        shape, strides, unit = integer_at(tensor + 24), integer_at(tensor + 32), storage & 7
+    layout = _describe(objects, reader, value, stack_words())
+    storage, address, _, rank, shape, strides, unit = layout
     if storage == -1:
+        return 0
+    if rank > 4:
+        cpython.raise_error(objects.error, objects.too_many_axes)
         return 0
     set_integer_at(view, storage)
     set_integer_at(view + 8, address)
-    if (_set_axes(view, rank, shape, strides, unit) and not address) or rank > 4:
-        cpython.raise_error(objects.error, objects.too_many_axes if rank > 4 else objects.freed)
-        return 0
+    for axis in range(4):  # As `storage.view` does.
+        own = 8 * (axis + rank - 4)
+        size = integer_at(shape + own) if own >= 0 else 1
+        stride = integer_at(strides + own) * unit if size > 1 else 0
+        set_integer_at(view + SIZES + 8 * axis, size)
+        set_integer_at(view + STRIDES + 8 * axis, stride)
     return 1
 
 
@@ -182,3 +199,43 @@ def copy_arguments(objects: Objects, steps: int, count: int, arguments: int, job
         else:
             set_integer_at(target, cpython.as_integer(value))
     return 0 if cpython.has_raised() else 1
+
+
+@primitive
+def _objects_at(address: int) -> Objects:
+    return builder().inttoptr(address, INT64.as_pointer())
+
+
+def _describe_each(bound: int, arguments: int) -> int:
+    objects, tensor = _objects_at(cpython.bytes_start(bound)), stack_words()
+    entry, length = (
+        cpython.as_integer(cpython.tuple_item(arguments, 0)),
+        cpython.tuple_size(arguments),
+    )
+    for index in range(1, length):
+        value = cpython.tuple_item(arguments, index)
+        reader = _look_up(objects.readers, integer_at(value + _TYPE))
+        storage, address, count, rank, shape, strides, unit = _describe(
+            objects, reader, value, tensor
+        )
+        if storage == -1:
+            return 0
+        dense, has_gaps = storage & 7, False
+        for axis in range(8 * rank - 8, -8, -8):
+            size = integer_at(shape + axis)
+            has_gaps |= size > 1 and integer_at(strides + axis) * unit != dense
+            dense *= size
+        for place, word in enumerate((storage, address, count, int(has_gaps))):
+            set_integer_at(entry + 8 * place, word)
+        entry += 32
+    return cpython.new_integer(length - 1)
+
+
+@functools.cache
+def describer() -> Callable[..., int]:
+    """Return `describe(address, *arrays)`, which leaves four words there for each array of floats.
+
+    They are its storage, address and size, and 1 unless it is C-contiguous.
+    """
+    objects = np.array(Objects(), np.int64).tobytes()
+    return cpython.builtin(compile_to_address(_describe_each), objects)

@@ -76,6 +76,11 @@ def tuple_item(items: int, index: int) -> int:
 
 
 @primitive
+def tuple_size(items: int) -> int:
+    return call("PyTuple_Size", INT64, _pointer(items))
+
+
+@primitive
 def item(mapping: int, key: int) -> int:
     """Return a new reference to `mapping[key]`."""
     return _address_from("PyObject_GetItem", _pointer(mapping), _pointer(key))

@@ -16,6 +16,7 @@ from opspec_cpu.simd.vector import (
     Words,
     from_bits,
     lanes_of,
+    larger,
     smaller,
     splat,
     splat_word,
@@ -85,16 +86,18 @@ def from_float8_e4m3(codes: Words) -> Vector:
 
 
 def to_float8(x: Vector, dropped_bits: Any, smallest_normal: Vector, largest: Vector) -> Words:
-    """Round to an 8-bit format that has `dropped_bits` fewer than float32, and saturate."""
+    """Round to an 8-bit format that has `dropped_bits` fewer than float32, and saturate.
+
+    Each code is the low byte of its word.
+    """
     size = smaller(largest, from_bits(to_bits(x) & _MAGNITUDE))
-    unit = splat_word(1) << dropped_bits
-    rebiased = to_bits(size) - (to_bits(smallest_normal) - (1 << 23))
-    normal = (rebiased + ((rebiased >> dropped_bits) & 1) + ((unit >> 1) - 1)) >> dropped_bits
-    # The last bit of this number is worth one subnormal step.
-    rounder = to_bits(smallest_normal) + (splat_word(dropped_bits) << 23)
-    subnormal = to_bits(size + from_bits(rounder)) - rounder
-    code = _choose(x == x, _choose(size < smallest_normal, subnormal, normal), splat_word(0x7F))
-    return code | (to_bits(x) >> 31) << 7
+    power = to_bits(larger(from_bits(to_bits(size) & _INFINITY), smallest_normal))
+    # Adding a number whose last bit is worth one step of the format counts the steps. That number's
+    # own last bits take away the codes that float32 would have below the smallest normal.
+    below = (splat_word(0) - (to_bits(smallest_normal) >> dropped_bits)) & 0xFF
+    rounder = from_bits(power + ((splat_word(dropped_bits) << 23) + below))
+    code = to_bits(size + rounder) + (power >> dropped_bits)
+    return _choose(x == x, code, splat_word(0x7F)) | (to_bits(x) >> 24) & 0x80
 
 
 def _extend(halves: Any) -> Words:

@@ -39,6 +39,12 @@ class _RecordModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: RecordType) -> None:
         super().__init__(manager, numba_type, INT64.as_pointer())
 
+    def from_argument(self, builder: Any, value: Any) -> Any:
+        # Or LLVM would leave in a loop each read that follows a branch, and all that depends on it.
+        if isinstance(value, ir.Argument):
+            value.attributes.dereferenceable = 8 * self.fe_type.words
+        return value
+
 
 @infer_getattr
 class _FieldTypes(AttributeTemplate):

@@ -33,7 +33,7 @@ from opspec_cpu.simd.vector import FLOAT, Floats, Vector, Words, first, lanes_of
 # The low three bits of a storage code are its size in bytes.
 BOOL, FLOAT16, FLOAT32, BFLOAT16 = 1, 2, 4, 8 + 2
 # `read` and `write` do not take these. See `read_bytes`, `write_bytes` and `integer_at`.
-BYTES, FLOAT8_E4M3, FLOAT8_E5M2, _INTEGERS = 8 + 1, 16 + 1, 24 + 1, 8
+BYTES, FLOAT8_E4M3, FLOAT8_E5M2, INTEGERS = 8 + 1, 16 + 1, 24 + 1, 8
 _EXTENSIONS = {"bfloat16": BFLOAT16, "float8_e4m3fn": FLOAT8_E4M3, "float8_e5m2": FLOAT8_E5M2}
 
 
@@ -51,7 +51,7 @@ STORAGE = _Codes(
         np.dtype(np.float32): FLOAT32,
         np.dtype(np.uint32): FLOAT32,  # Read as it is: recover it with `to_bits`.
         np.dtype(np.uint8): BYTES,
-        np.dtype(np.int64): _INTEGERS,
+        np.dtype(np.int64): INTEGERS,
     }
 )
 _WIDEN: dict[int, tuple[Any, Callable[[Any], Vector]]] = {
@@ -228,6 +228,12 @@ def write(row: Row, start: int, value: Vector) -> None:
         with other:
             for code, pointer in _slow_paths(row, start, reading=False):
                 _store(_NARROW[code](value), pointer)
+
+
+@primitive
+def write_one(row: Row, index: int, value: Vector) -> None:
+    """Store the first lane as one element."""
+    write(part(row, index, builder().add(index, INT64(1))), INT64(0), value)
 
 
 @primitive

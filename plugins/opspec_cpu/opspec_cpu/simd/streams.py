@@ -24,6 +24,7 @@ from opspec_cpu.simd.vector import Floats, Vector, first_lanes, fma, splat, to_f
 
 NIBBLES = 32 + 1  # A storage code of this module's, for two 4-bit codes in a byte.
 DOT_COLUMNS, DOT_ROWS = 4, 3 if REGISTERS == 16 else 4
+_LINE = 64  # Bytes.
 STRIP_ROWS, STRIP_WIDTH = REGISTERS // 4, 2 * LANES
 
 
@@ -46,7 +47,7 @@ def _add_dot_tile(
     """Add the products of up to `DOT_ROWS` rows with `DOT_COLUMNS` dense columns of a weight.
 
     The columns start at `address`, `pitch` bytes apart, and `inner` is a whole number of vectors.
-    As many columns are prefetched from `upcoming` on, by `pace` bytes for each vector.
+    As many columns are prefetched from `upcoming` on, by `pace` bytes for each cache line read.
     """
     for format in switch(storage, FLOAT32, BFLOAT16, FLOAT16):
         for height in switch(rows, *range(1, DOT_ROWS + 1)):
@@ -64,12 +65,16 @@ def _emit_dots(
     upcoming: int,
     pace: int,
 ) -> None:
-    llvm = builder()
+    llvm, columns = builder(), integer(DOT_COLUMNS)
+    lines = max(DOT_COLUMNS * LANES * (storage & 7) // _LINE, 1)  # That one step reads.
     slots = [[alloca_value(llvm, splat(0.0).llvm) for _ in range(DOT_COLUMNS)] for _ in range(rows)]
     with for_range_slice(llvm, integer(0), inner, integer(LANES)) as (k, count):
+        for line in range(lines):  # The columns take turns.
+            turn = _offset(integer(line), count, lines)
+            column, depth = llvm.urem(turn, columns), llvm.udiv(turn, columns)
+            prefetch_at(_offset(_offset(upcoming, depth, pace), column, pitch))
         left = [x[i][k] for i in range(rows)]
         for j in range(DOT_COLUMNS):
-            prefetch_at(_offset(_offset(upcoming, count, pace), j, pitch))
             weight = load_dense(_offset(_offset(address, k, storage & 7), j, pitch), storage)
             for value, row in zip(left, slots, strict=True):
                 llvm.store(fma(value, weight, Vector(llvm.load(row[j]))).llvm, row[j])
@@ -97,12 +102,13 @@ def add_dots(
     """
     passes, size = quotient(rows + DOT_ROWS - 1, DOT_ROWS), storage & 7
     # Each pass over some columns fetches its share of the next, so that memory is never idle.
-    pace, share = quotient(LANES * size + passes - 1, passes), quotient(inner * size, passes)
+    pace = quotient(min(DOT_COLUMNS * LANES * size, _LINE) + passes - 1, passes)
+    share, tallest = quotient(inner * size, passes), quotient(rows + passes - 1, passes)
     for j in range(0, columns, DOT_COLUMNS):
         start = address + j * pitch
         for number in range(passes):
-            i, upcoming = number * DOT_ROWS, start + ahead + number * share
-            target, left, height = corner(sums, i, j), corner(x, i, 0), min(DOT_ROWS, rows - i)
+            i, upcoming = number * tallest, start + ahead + number * share
+            target, left, height = corner(sums, i, j), corner(x, i, 0), min(tallest, rows - i)
             _add_dot_tile(target, left, height, inner, storage, start, pitch, upcoming, pace)
 
 
@@ -124,7 +130,7 @@ def _add_strip(
         lines, size = STRIP_ROWS // 2 if format == NIBBLES else STRIP_ROWS, format & 7
         with for_range_slice(llvm, integer(0), columns, integer(STRIP_WIDTH)) as (start, _):
             for line in range(lines):
-                for byte in range(0, STRIP_WIDTH * size, 64):
+                for byte in range(0, STRIP_WIDTH * size, _LINE):
                     first = _offset(_offset(address, line, pitch), start, size)
                     prefetch_at(_offset(llvm.add(first, ahead), byte, 1))
             places = [start, llvm.add(start, integer(LANES))]

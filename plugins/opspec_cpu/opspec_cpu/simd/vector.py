@@ -16,7 +16,6 @@ from numba import types
 from opspec_cpu.private_api import type_operator
 from opspec_cpu.simd.compiler import (
     INT32,
-    INT64,
     NUMBA_TYPES,
     Value,
     builder,
@@ -177,9 +176,9 @@ def splat_at(row: Floats, index: int) -> Vector:
 
 
 @primitive
-def address_in(row: Floats) -> int:
-    """The inverse of `floats_at`."""
-    return builder().ptrtoint(row.llvm, INT64)
+def set_one(row: Floats, index: int, value: Vector) -> None:
+    """Store the first lane as one float of `row`."""
+    builder().store(first(value), (row + index).llvm)
 
 
 @primitive
@@ -257,7 +256,8 @@ def smaller(a: Vector, b: Vector) -> Vector:
 @primitive
 def larger_magnitude(peak: Vector, x: Vector) -> Vector:
     """Return the larger of `peak` and `abs(x)` in each lane, or NaN if either is NaN."""
-    return where(to_bits(peak) > to_bits(magnitude(x)), peak, magnitude(x))
+    words = to_bits(peak).llvm, to_bits(magnitude(x)).llvm
+    return from_bits(Words(call(f"llvm.umax.v{LANES}i32", Words.llvm_type, *words)))
 
 
 @primitive

@@ -158,15 +158,18 @@ def _run_chunks(
         if softcap is not None:
             capped = torch.div(logits, softcap, out=tanh_buffer[:size]).tanh_()
             torch.mul(capped, softcap, out=logits)
-        peak = logits.amax(-1) if z_loss > 0 else None
-        log_p = torch.log_softmax(logits, -1, out=logits)
-        lse = None if peak is None else peak - log_p.amax(-1)
-        penalties = None if lse is None else lse.square() * z_loss
-        losses[part] = row_losses(log_p, labels[part], ignore_index, label_smoothing, penalties)
+        # One softmax serves the loss too, since the largest logit's probability cannot underflow.
+        peak = logits.amax(-1)
+        below_peak = row_losses(logits, labels[part], ignore_index, label_smoothing, peak)
+        p = torch.softmax(logits, -1, out=logits)
+        rest = -p.amax(-1).log()
+        lse = peak + rest
+        rest = rest + lse.square() * z_loss if z_loss > 0 else rest
+        losses[part] = torch.where(counted(labels[part], ignore_index), below_peak + rest, 0)
         if drows is None:
             continue
-        growth = None if lse is None else 1 + 2 * z_loss * lse[:, None]
-        dlogits = _dlogits_(log_p, labels[part], label_smoothing, growth)
+        growth = 1 + 2 * z_loss * lse[:, None] if z_loss > 0 else None
+        dlogits = _dlogits_(p, labels[part], label_smoothing, growth)
         if softcap is not None:
             dlogits *= capped.square_().neg_().add_(1)
         # The rows' cotangents multiply the smaller operand or result of each product.
@@ -184,13 +187,13 @@ def _run_chunks(
 
 
 def _max_chunk_rows(width: int, classes: int) -> int:
-    """A chunk's logits take half the weight's memory, unless its products would be too small."""
-    return max(width // 2, 128, 2**20 // classes)
+    """A chunk's logits take the weight's memory: with fewer rows, BLAS spends its time packing."""
+    return max(width, 128, 2**20 // classes)
 
 
-def _dlogits_(log_p: Tensor, labels: Tensor, smoothing: float, growth: Tensor | None) -> Tensor:
-    """Overwrite `log_p` with the probabilities, times the z-loss's `growth`, less their targets."""
-    classes, dlogits = log_p.shape[1], log_p.exp_()
+def _dlogits_(p: Tensor, labels: Tensor, smoothing: float, growth: Tensor | None) -> Tensor:
+    """Overwrite `p` with itself, times the z-loss's `growth`, less the targets."""
+    classes, dlogits = p.shape[1], p
     if growth is not None:
         dlogits *= growth
     if smoothing > 0:

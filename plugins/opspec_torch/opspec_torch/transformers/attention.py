@@ -147,6 +147,8 @@ def _without_mask(
     module: nn.Module, length: int, keys: int, is_causal: bool | None, window: int | None
 ) -> dict[str, Any]:
     """The `causal` and `window` options for a call without a mask. They must agree with `mask`."""
+    if length == 1 and not window:  # One query follows its cache, and sees it all.
+        return {}
     homes = [kind.__module__ for kind in type(module).__mro__]
     places = [type(getattr(module, "config", None)).__module__, *homes]
     known = [place for place in places if _is_known(place)]
@@ -159,8 +161,7 @@ def _without_mask(
         corner = "top_left" if length >= keys else "bottom_right"
         return {"causal": corner} if is_causal and length > 1 else {}
     options: dict[str, Any] = {}
-    # One query follows its cache. Several fill a static cache from its start.
-    if is_causal and (length > 1 or window):
+    if is_causal:  # Several queries fill a static cache from its start.
         options["causal"] = "top_left" if length > 1 else "bottom_right"
     if window:  # Theirs counts the query's own position.
         options["window"] = (window - 1, window - 1)

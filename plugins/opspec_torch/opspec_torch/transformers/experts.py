@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import opspec
 from opspec_torch import private_api
+from opspec_torch.native import as_dtype
 from opspec_torch.transformers import probing
 from opspec_torch.transformers.operands import beside
 from opspec_torch.transformers.probing import CannotPatch, sample
@@ -34,7 +35,7 @@ def experts(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         weight = getattr(module, name)
         bias = beside(weight, getattr(module, f"{name}_bias")) if module.has_bias else None
         matrices = weight if module.is_transposed else weight.mT
-        return _grouped_linear(rows.to(weight.dtype), matrices, sizes, bias)
+        return _grouped_linear(as_dtype(rows, weight.dtype), matrices, sizes, bias)
 
     rows = project(x.index_select(0, order // k), _first_projection(module))
     rows = private_api.gate_of(module)(rows) if module.has_gate else module.act_fn(rows)
@@ -43,7 +44,7 @@ def experts(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         rows = private_api.norm_after_experts(module)(rows, owners.clamp(max=count - 1))
     # A sum over each token's rows is repeatable and works in float32, unlike `index_add`.
     by_token = rows.index_select(0, order.argsort()).view(tokens, k, rows.shape[1])
-    return (by_token * weights[..., None]).sum(1).to(x.dtype)
+    return as_dtype((by_token * weights.unsqueeze(-1)).sum(1), x.dtype)
 
 
 def _first_projection(module: Any) -> str:

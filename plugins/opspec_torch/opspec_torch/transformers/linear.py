@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 import opspec
 from opspec_torch import modes
+from opspec_torch.private_api import own_parameters
 
 _linear = opspec.get("linear")
 
@@ -19,29 +20,35 @@ _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 def forward(module: Any, input: Tensor) -> Tensor:
-    weight = module.weight
-    if _may_gain(module, input, weight):
-        return _linear(input, weight.t(), module.bias)
+    own = own_parameters(module)
+    if _may_gain(module, input, own):
+        return _linear(input, own["weight"].mT, own["bias"])
     return type(module).forward(module, input)
 
 
 def _forward_of_conv1d(module: Any, x: Tensor) -> Tensor:
     """GPT-2's linear layer, whose weight is (in, out)."""
-    weight = module.weight
-    if _may_gain(module, x, weight):
-        return _linear(x, weight, module.bias)
+    own = own_parameters(module)
+    if _may_gain(module, x, own):
+        return _linear(x, own["weight"], own["bias"])
     return type(module).forward(module, x)
 
 
 FORWARDS: dict[type, Callable[..., Tensor]] = {nn.Linear: forward, Conv1D: _forward_of_conv1d}
 
 
-def _may_gain(module: nn.Module, x: Any, weight: Any) -> bool:
-    """Anything else would come back to PyTorch's product, a few microseconds later."""
+def _may_gain(module: nn.Module, x: Any, parameters: dict[str, Any]) -> bool:
+    """Anything else would come back to PyTorch's product, a few microseconds later.
+
+    A token makes hundreds of these calls, each with cold caches, and `module.weight` is slow.
+    """
+    weight, attributes = parameters.get("weight"), module.__dict__
     if type(x) is not Tensor or type(weight) is not nn.Parameter or not x.is_cpu:
         return False
     dtype, state = x.dtype, modes.eager_state()
-    if state is None or dtype != weight.dtype or (dtype == torch.float32 and state[0]):
+    if state is None or dtype is not weight.dtype or (dtype is torch.float32 and state[0]):
         return False
-    is_dense = x.layout == weight.layout == torch.strided and not x.is_nested
-    return is_dense and dtype in _DTYPES and module.__dict__.get("_runs_opspec", True)
+    if "bias" not in parameters or "weight" in attributes or "bias" in attributes:
+        return False  # Pruning and sharding put other tensors under these names.
+    is_dense = x.layout is weight.layout is torch.strided and not x.is_nested
+    return is_dense and dtype in _DTYPES and attributes.get("_runs_opspec", True)

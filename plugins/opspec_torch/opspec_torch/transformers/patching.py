@@ -192,7 +192,7 @@ def _agrees(module: nn.Module, forward: Forward, rank: int, *, training: bool) -
 
 def _on_its_input(forward: Forward, module: nn.Module, *args: Any, **named: Any) -> Tensor:
     """Call `forward` on the module's one input, whichever keyword the model passes it by."""
-    inputs = (*args, *named.values())
+    inputs = (*args, *named.values()) if named else args
     is_dense = len(inputs) == 1 and isinstance(inputs[0], Tensor) and not inputs[0].is_nested
     if is_dense and getattr(module, "_runs_opspec", True):
         return forward(module, *inputs)
@@ -219,20 +219,22 @@ def _is_a_vector(weight: Any) -> bool:
 
 
 def _eps(module: nn.Module) -> Any:
-    return getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    eps = probing.optional(module, "variance_epsilon")
+    return probing.optional(module, "eps") if eps is None else eps
 
 
 def _rms_norm(module: nn.Module, x: Tensor, *, offset: float) -> Tensor:
-    if x.dtype != module.weight.dtype:  # Each model has its own rule for the result's dtype.
+    weight = module.weight
+    if x.dtype != weight.dtype:  # Each model has its own rule for the result's dtype.
         return type(module).forward(module, x)
-    return _OPERATORS["rms_norm"](x, module.weight, eps=_eps(module), offset=offset)
+    return _OPERATORS["rms_norm"](x, weight, eps=_eps(module), offset=offset)
 
 
 def _layer_norm(module: nn.Module, x: Tensor) -> Tensor:
-    if x.dtype != module.weight.dtype:
+    weight = module.weight
+    if x.dtype != weight.dtype:
         return type(module).forward(module, x)
-    bias = getattr(module, "bias", None)
-    return _OPERATORS["layer_norm"](x, module.weight, bias, eps=_eps(module))
+    return _OPERATORS["layer_norm"](x, weight, probing.optional(module, "bias"), eps=_eps(module))
 
 
 def _gated_rms_norm(

@@ -59,6 +59,14 @@ def still_has(module: nn.Module, activation: Any) -> bool:
     return not (has_hooks(now) or has_global_hooks() or "forward" in now.__dict__)
 
 
+def optional(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name, None)` for a tensor or a setting. A miss there takes microseconds."""
+    for table in (module.__dict__, own_parameters(module), own_buffers(module)):
+        if name in table:
+            return table[name]
+    return getattr(module, name, None) if hasattr(type(module), name) else None
+
+
 def plain_tensors(module: nn.Module) -> set[str]:
     """The names of the module's own parameters and buffers, which must all be ordinary floats."""
     tensors = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import opspec
-from opspec_torch.native import widened
+from opspec_torch.native import as_dtype, widened
 from opspec_torch.private_api import own_modules
 from opspec_torch.transformers import probing
 from opspec_torch.transformers.probing import CannotPatch, sample
@@ -56,18 +56,18 @@ def match(module: nn.Module) -> tuple[str, Callable[..., Any]]:
 def _forward(recipe: _Recipe, module: Any, x: Tensor) -> Any:
     if x.ndim not in recipe.ranks or _settings(module) != recipe.settings:
         return type(module).forward(module, x)
-    rows, weight, offset = x.flatten(0, -2), module.weight, getattr(module, "bias", None)
+    rows, weight, offset = x.flatten(0, -2), module.weight, probing.optional(module, "bias")
     if recipe.widens == "operands":
         rows, weight = rows.float(), weight.float()
         offset = None if offset is None else offset.float()
     logits = nn.functional.linear(rows, weight, offset)
     if recipe.widens == "product":
         logits = logits.float()
-    wide, bias = widened(logits), getattr(module, _BIAS, None)
-    bias = None if bias is None else bias.detach().to(wide.dtype)
+    wide, bias = widened(logits), probing.optional(module, _BIAS)
+    bias = None if bias is None else as_dtype(bias.detach(), wide.dtype)
     weights, experts = _route(wide, bias=bias, **recipe.options)
     dtypes = {"logits": logits.dtype, "input": x.dtype, "float32": torch.float32}
-    return logits, weights.to(dtypes[recipe.weights_like]), experts
+    return logits, as_dtype(weights, dtypes[recipe.weights_like]), experts
 
 
 def _settings(module: nn.Module) -> tuple[Any, ...]:

@@ -71,18 +71,18 @@ def quantized_linear_backward(
 
 
 def grouped_linear(
-    host: Host, x: Array, weight: Array, group_sizes: Array, bias: Array | None
-) -> Array:
-    (rows, inner), columns = x.shape, weight.shape[2]
-    y, edges = host.empty(x, (rows, columns)), _edges(group_sizes, rows)
-    blocks = [
-        Block(top, top, height, 0, inner, group)
-        for group, (begin, end) in enumerate(itertools.pairwise(edges))
-        if begin < end
-        for top, height in _cut(begin, end)
-    ]
-    blocks += [Block(top, top, height, 0, 0, -1) for top, height in _cut(edges[-1], rows)]
-    kernel.run(host, y, Operand(x), Operand(weight), bias, (rows, inner, columns), blocks)
+    host: Host, x: Tensor, weight: Tensor, group_sizes: Tensor, bias: Tensor | None
+) -> Tensor:
+    (rows, inner), columns, sizes = x.shape, weight.shape[2], group_sizes.tolist()
+    if host.checks_values and (min(sizes) < 0 or sum(sizes) > rows):
+        raise ValueError("group_sizes do not fit x")
+    y, blocks, begin = host.empty(x, (rows, columns)), [], 0
+    for group in itertools.compress(itertools.count(), sizes):  # In decoding, most are empty.
+        end = min(begin + max(sizes[group], 0), rows)
+        blocks += [Block(top, top, height, 0, inner, group) for top, height in _cut(begin, end)]
+        begin = end
+    blocks += [Block(top, top, height, 0, 0, -1) for top, height in _cut(begin, rows)]
+    kernel.run(host, y, (x, *_FLOATS), (weight, *_FLOATS), bias, (rows, inner, columns), blocks)
     return y
 
 
@@ -128,7 +128,9 @@ def _edges(sizes: Array, rows: int) -> list[int]:
 
 def _cut(begin: int, end: int) -> list[tuple[int, int]]:
     """Return the first row and the height of each block, all of about one height."""
-    height = math.ceil((end - begin) / (math.ceil((end - begin) / TALLEST) or 1)) or 1
+    if end - begin <= TALLEST:
+        return [(begin, end - begin)] if begin < end else []
+    height = math.ceil((end - begin) / math.ceil((end - begin) / TALLEST))
     return [(top, min(height, end - top)) for top in range(begin, end, height)]
 
 

@@ -5,6 +5,7 @@ rows it streams the weight, in whichever order that lies. With many, or in any o
 copies panels of the weight and multiplies those in tiles.
 """
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -73,26 +74,36 @@ def run(
     If rows have different weights or ranges of the inner axis, `blocks` must cover them.
     """
     rows, inner, columns = shape
-    if blocks is None and 0 < rows <= LANES and columns <= _NARROWEST and inner <= _DEPTH:
-        width = (columns + 63) & -64  # Planning would take longer than the work.
-        _kernel.launch(1, 1, _SCRATCH, y, x, weight, bias, None, rows, inner, rows, width, 1)
-        return
     if blocks is None:
-        count = -(-rows // TALLEST)
-        height = -(-rows // (count or 1))
+        tasks, threads, *cuts = _plan_evenly(rows, inner, columns, host.threads)
     else:
-        count, height = len(blocks), max((block.rows for block in blocks), default=0)
+        height = max([block.rows for block in blocks], default=0)
+        tasks, threads, *cuts = _plan(len(blocks), height, shape, host.threads)
+    table = blocks and np.fromiter(itertools.chain(*blocks), np.int64).reshape(len(blocks), -1)
+    if tasks:
+        _kernel.launch(tasks, threads, _SCRATCH, y, x, weight, bias, table, rows, inner, *cuts)
+
+
+@functools.lru_cache(1024)  # It takes longer than a small product.
+def _plan_evenly(rows: int, inner: int, columns: int, threads: int) -> tuple[int, ...]:
+    if 0 < rows <= LANES and 0 < columns <= _NARROWEST and inner <= _DEPTH:
+        return 1, 1, rows, (columns + 63) & -64, 1
+    count = -(-rows // TALLEST)
+    return _plan(count, -(-rows // (count or 1)), (rows, inner, columns), threads)
+
+
+def _plan(count: int, height: int, shape: tuple[int, int, int], most: int) -> tuple[int, ...]:
+    """Return the tasks and the threads for `count` blocks, and the job's last three fields."""
+    rows, inner, columns = shape
     if not (height and columns):
-        return
-    threads = thread_count(inner * columns * (rows // (2 * LANES) + count), host.threads)
+        return 0, 0
+    threads = thread_count(inner * columns * (rows // (2 * LANES) + count), most)
     across = -(-columns // max(_NARROWEST, (_WIDEST // height) & -64))
     if threads > 1:
         across *= pieces(count * across, threads)
     width = math.ceil(columns / (64 * across)) * 64
     across = -(-columns // width)
-    table = blocks and np.fromiter(itertools.chain(*blocks), np.int64).reshape(count, -1)
-    job = y, x, weight, bias, table, rows, inner, height, width, across
-    _kernel.launch(count * across, threads, _SCRATCH, *job)
+    return count * across, threads, height, width, across
 
 
 @record

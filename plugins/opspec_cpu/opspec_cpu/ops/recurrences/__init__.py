@@ -10,6 +10,7 @@ from opspec_cpu.host import Host, Tensor
 from opspec_cpu.ops.recurrences import backward, forward
 from opspec_cpu.ops.recurrences.backward import Gradients
 from opspec_cpu.ops.recurrences.loading import Inputs
+from opspec_cpu.simd.parts import summed
 
 
 def gated_delta_rule(
@@ -41,7 +42,7 @@ def gated_delta_rule_backward(
     dlogs = dlog if by_row else dlog[..., None]
     found = Gradients(dq, dk, dv, dbeta[..., None], dlogs, dstate, None, None)
     backward.run(host, _delta_inputs(q, k, v, log_decay, beta, **options), *cotangents, found)
-    gradients = {"q": _for_each_group(dq, q), "k": _for_each_group(dk, k), "v": dv}
+    gradients = {"q": _for_each_group(host, dq, q), "k": _for_each_group(host, dk, k), "v": dv}
     return gradients | {"log_decay": dlog, "beta": dbeta, "state": dstate}
 
 
@@ -76,7 +77,7 @@ def selective_scan_backward(
     inputs = _scan_inputs(x, dt, a, b, c, **options)
     backward.run(host, inputs, dy, None if dlast is None else dlast.mT, found)
 
-    gradients = {"x": dx, "b": _for_each_group(db, b), "c": _for_each_group(dc, c)}
+    gradients = {"x": dx, "b": _for_each_group(host, db, b), "c": _for_each_group(host, dc, c)}
     gradients |= {"dt": _like(dt, ddt), "gate": dgate, "state": dstate}
     for name, like, steps in (
         ("a", a, da),
@@ -126,12 +127,12 @@ def _for_each_head(keys: Array, heads: int) -> Tensor:
     return empty((batch, length, heads, depth), keys.dtype if groups == heads else np.float32)
 
 
-@np.errstate(all="ignore")
-def _for_each_group(parts: Array, keys: Array) -> Array:
+def _for_each_group(host: Host, parts: Array, keys: Array) -> Array:
     (batch, length, groups, depth), heads = keys.shape, parts.shape[2]
     if groups == heads:
         return parts
-    return _like(keys, parts.reshape(batch, length, groups, heads // groups, depth).sum(3))
+    by_group = parts.reshape(batch * length, groups, heads // groups, depth)
+    return summed(host, keys, (batch * length, groups, depth), by_group).reshape(keys.shape)
 
 
 @np.errstate(all="ignore")

@@ -14,16 +14,13 @@ from opspec_cpu.ops.recurrences.buffers import (
 )
 from opspec_cpu.ops.recurrences.chunk import decay_rows
 from opspec_cpu.ops.recurrences.loading import Inputs
-from opspec_cpu.simd.compiler import routine
-from opspec_cpu.simd.matrix import Matrix, corner, multiply, transposed
+from opspec_cpu.simd.compiler import inline, routine
+from opspec_cpu.simd.matrix import Matrix, corner, matrix, multiply, transpose_square, transposed
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import FLOAT32
-from opspec_cpu.simd.streams import DOT_COLUMNS, add_dots
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.threads import offsets
 from opspec_cpu.simd.vector import (
     Floats,
-    address_in,
     fill,
     fma,
     pad,
@@ -48,24 +45,25 @@ class GradientLayout(NamedTuple):
     q_pairs: int
     k_pairs: int
     whole: int  # One row of keys: of the product of all the chunk's decays.
+    flipped: int  # Room for the transpose of the state, or of `u`.
     size: int
 
 
 def gradient_layout(at: Layout) -> GradientLayout:
     """They follow the chunk's own buffers."""
     rows = [pad(STEPS) * size for size in (*[at.keys] * 4, *[at.values] * 3, PAIRS, PAIRS)]
-    return GradientLayout(*offsets(at.size, *rows, at.keys + LANES)[1:])
+    flipped = at.values * (max(at.keys, pad(STEPS)) + 16)
+    return GradientLayout(*offsets(at.size, *rows, at.keys + LANES, flipped)[1:])
 
 
-@routine
-def _multiply_rows(
-    target: Matrix, a: Matrix, b: Floats, at: Layout, rows: int, columns: int, width: int
-) -> None:
-    """Set `target` to `a @ b.T`, where both have rows of values. Its padding may hold anything."""
-    for i in range(rows):
-        fill(target[i], columns, 0.0)
-    whole = (columns + DOT_COLUMNS - 1) & -DOT_COLUMNS
-    add_dots(target, a, rows, width, whole, FLOAT32, address_in(b), 4 * at.values, 0)
+@inline
+def _flipped(room: Floats, source: Matrix, rows: int, width: int) -> Matrix:
+    """Return a transposed copy, with any padding that `source` has."""
+    target = matrix(room, padded(rows) + 16)
+    for i in range(0, rows, LANES):
+        for j in range(0, width, LANES):
+            transpose_square(corner(target, j, i), corner(source, i, j))
+    return target
 
 
 @routine
@@ -125,12 +123,17 @@ def differentiate(
     dstate, u = values_at(scratch, at, at.state), values_at(scratch, at, at.u)
     dy, drecalled = values_at(scratch, at, d.y), values_at(scratch, at, d.recalled)
     _through_writes(scratch, at, d, inputs, steps, dstate)
-    _multiply_rows(keys_at(scratch, at, d.q), dy, state[0], at, steps, depth, width)
-    _multiply_rows(pairs_at(scratch, d.q_pairs), dy, u[0], at, steps, steps, width)
+    room, channels, pairs = scratch + d.flipped, inputs.v.length, padded(steps)
+    right = _flipped(room, state, depth, width)
+    multiply(keys_at(scratch, at, d.q), dy, right, steps, channels, at.keys, False)
     if corrects:
-        _multiply_rows(keys_at(scratch, at, d.k), drecalled, state[0], at, steps, depth, width)
-        _multiply_rows(pairs_at(scratch, d.k_pairs), drecalled, u[0], at, steps, steps, width)
-    _multiply_rows(keys_at(scratch, at, d.writing), u, dstate[0], at, steps, depth, width)
+        multiply(keys_at(scratch, at, d.k), drecalled, right, steps, channels, at.keys, False)
+    right = _flipped(room, u, steps, width)
+    multiply(pairs_at(scratch, d.q_pairs), dy, right, steps, channels, pairs, False)
+    if corrects:
+        multiply(pairs_at(scratch, d.k_pairs), drecalled, right, steps, channels, pairs, False)
+    right = _flipped(room, dstate, depth, width)
+    multiply(keys_at(scratch, at, d.writing), u, right, steps, channels, at.keys, False)
     fill(scratch + d.whole, at.keys, 0.0)
     for i in range(depth):
         total = splat(0.0)

@@ -1,0 +1,42 @@
+"""Adds up partial gradients, which tasks or heads have left side by side."""
+
+from typing import NamedTuple
+
+from opspec_cpu.arrays import Array
+from opspec_cpu.host import Host, Tensor
+from opspec_cpu.simd.grid import position
+from opspec_cpu.simd.launch import tiled
+from opspec_cpu.simd.record import record
+from opspec_cpu.simd.storage import View, read, row_of, write
+from opspec_cpu.simd.target import LANES
+from opspec_cpu.simd.tiling import Tiling, tile
+from opspec_cpu.simd.vector import Floats, splat
+
+
+def summed(host: Host, like: Tensor, shape: tuple[int, ...], parts: Array) -> Tensor:
+    """Return the sum of `parts` along their last axis but one, rounded once.
+
+    It has the dtype of `like`, and a `shape` of up to three axes whose rows may be shorter.
+    """
+    total = host.empty(like, shape)
+    _kernel.run(host.threads, total, parts)
+    return total
+
+
+@record
+class _Job(NamedTuple):
+    tiling: Tiling
+    total: View
+    parts: View
+
+
+@tiled(4)
+def _kernel(job: _Job, task: int, scratch: Floats) -> None:
+    first, last, begin, end = tile(job.tiling, task)
+    for row in range(first, last):
+        _, b, c = position(job.tiling.grid, row)
+        for j in range(begin, end, LANES):
+            total = splat(0.0)
+            for part in range(job.parts.size2):
+                total += read(row_of(job.parts, b, c, part), j)
+            write(row_of(job.total, 0, b, c), j, total)
