@@ -14,18 +14,11 @@ from opspec_conformance.scenarios import SCENARIOS
 
 ROOT = Path(__file__).parent.parent
 _MARKED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     first, *others = (f"| {' | '.join(map(str, row))} |" for row in [heading, *rows])
     return "\n".join([first, "|---" * len(heading) + "|", *others])
-
-
-def power_of_two(number: int) -> str:
-    if number.bit_count() != 1:
-        return f"{number:,}"
-    return "2" + str(number.bit_length() - 1).translate(_SUPERSCRIPTS)
 
 
 def operators() -> str:

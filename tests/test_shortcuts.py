@@ -1,5 +1,6 @@
 """A shortcut serves a family of sizes, and does for each what validation and dispatch would."""
 
+import itertools
 import math
 import random
 
@@ -9,6 +10,7 @@ import pytest
 import opspec
 from opspec._dispatch import operators
 from opspec._dispatch.guards import Guarded, Guards
+from opspec._dispatch.shortcuts import MISSED
 
 RULES = [
     lambda a, b: a * b > 12 and (a + 1) % 2 == 0,
@@ -100,3 +102,25 @@ def test_random_calls_are_refused_exactly_when_validation_refuses_them():
         assert outcome(opspec.get("attention"), q, k, v, **options) == expected
         refused += expected is not None
     assert 100 < refused < 580
+
+
+def test_a_frequent_call_gets_a_shortcut_though_others_have_filled_the_table(validations):
+    rms_norm, cache = opspec.get("rms_norm"), operators._cache("rms_norm", None, "strict")
+    for rank, weight, dtype in itertools.product(range(1, 5), (None, ones(8)), ("f2", "f4")):
+        rms_norm(np.ones((8,) * rank, dtype), weight)
+    x = np.ones((2, 8))
+    for _ in range(300):
+        rms_norm(x)
+    assert cache.shortcuts[0]((x[:1],), {}) is not MISSED
+    assert len(validations) == 16 + 2
+
+
+def test_a_long_list_is_checked_again_where_one_array_differs():
+    lists, step = [[ones(3) for _ in range(12)] for _ in range(4)], np.array(0)
+    opspec.get("adamw")(*lists, step)
+    read_only = ones(3)
+    read_only.flags.writeable = False
+    for last, problem in [(ones(4), "shape"), (lists[2][0], "one array"), (read_only, "read-only")]:
+        with pytest.raises(ValueError, match=problem):
+            opspec.get("adamw")([*lists[0][:-1], last], *lists[1:], step)
+    assert step == 1

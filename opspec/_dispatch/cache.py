@@ -54,6 +54,7 @@ class DispatchCache:
         self._calls = self._arrays = self._pause = 0
 
     def find(self, args: Sequence[Any], kwargs: Arguments) -> CachedCall | None:
+        """For a call that no shortcut took. It counts towards the pause's end."""
         key = _Key(args, kwargs)
         entries, self._pause = self._known.get(key.value, []), self._pause - 1
         for entry in entries:

@@ -49,7 +49,8 @@ class DirectPasses:
         def forward(arrays: Arrays) -> Arrays:
             results = self._forward(*given, **options)
             outputs = (results,) if self._has_one_result else results
-            if self._recognizer is None:  # A usual cotangent is like its output.
+            shapes.extend([output.shape for output in outputs])  # A usual cotangent is like these.
+            if self._recognizer is None:
                 self._recognizer = framework.recognizer((*arrays, *outputs))
             return outputs
 
@@ -76,7 +77,7 @@ class DirectPasses:
         assert self._recognizer is not None
         if self._passes.framework.modes() is None or not self._recognizer(*arrays, *cotangents):
             return False
-        return [array.shape for array in arrays] == shapes
+        return [array.shape for array in (*arrays, *cotangents)] == shapes
 
     def _placed(self, arrays: Arrays) -> list[Any]:
         given = [None] * len(self._passes.contract.positional)
@@ -86,7 +87,7 @@ class DirectPasses:
 
     def _node(self, arrays: Arrays, shapes: list[Any], options: Arguments) -> AutogradNode:
         """The general backward pass, as the forward pass would have left it."""
-        contract, kinds = self._passes.contract, zip(self._dtypes.items(), shapes, strict=True)
+        contract, kinds = self._passes.contract, zip(self._dtypes.items(), shapes, strict=False)
         arguments = contract.bind(self._placed(arrays), options)
         infos = {name: ArrayInfo(tuple(shape), dtype) for (name, dtype), shape in kinds}
         call = Call(contract.name, with_arrays(arguments, infos))

@@ -110,7 +110,8 @@ class AutogradNode:
         differentiable: bool,
     ) -> Arrays:
         passes, framework = self.passes, self.passes.framework
-        checks_itself = passes.is_bridged and not differentiable
+        takes_reference = differentiable or self._cannot_read(cotangents)
+        checks_itself = passes.is_bridged and not takes_reference
         if not checks_itself and not framework.in_graph():
             self._check_unchanged(arrays)
         if cotangents[0] is None:  # A kernel gets `None` only for a result after the first.
@@ -122,10 +123,17 @@ class AutogradNode:
         result = pack_results(self.named(outputs)) if passes.kernel.reads_result else None
         asked = [path for index, path in enumerate(self.paths) if wanted[index]]
         needs = [path for path in asked if passes.contract.has_gradient(path)]
-        run = self._reference_gradients if differentiable else passes.gradients
+        run = self._reference_gradients if takes_reference else passes.gradients
         with framework.plain_arithmetic(self.call.device):
             gradients = run(cotangent, result, self._arguments(arrays), needs)
         return tuple(gradients[path] if path in needs else None for path in self.paths)
+
+    def _cannot_read(self, cotangents: Arrays) -> bool:
+        """A bridged kernel reads memory, which a batch of cotangents does not have."""
+        framework = self.passes.framework
+        if not self.passes.is_bridged or framework.in_graph():
+            return False
+        return any(c is not None and not framework.describe(c).is_plain for c in cotangents)
 
     def _check_unchanged(self, arrays: Arrays) -> None:
         """Autograd notices a write to a saved array, but not an assignment to its `.data`."""

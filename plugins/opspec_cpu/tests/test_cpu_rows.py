@@ -1,5 +1,6 @@
 """What the suite cannot see of the memory-bound kernels: bits, layouts, threads and bounds."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -119,3 +120,16 @@ def test_unscaled_gradients_are_aligned_and_apart():
     unscaled, _ = opspec.get("unscale_gradients", backend="cpu")(grads, 2.0)
     assert all(array.ctypes.data % 64 == 0 for array in unscaled)
     assert_same_bits(unscaled, [grad / 2 for grad in grads])
+
+
+@pytest.mark.parametrize(("format", "name"), [("e4m3", "float8_e4m3fn"), ("e5m2", "float8_e5m2")])
+def test_every_tie_and_its_neighbours_round_to_the_nearest_fp8(format, name):
+    ties = np.arange(2**16, dtype=np.uint32) << 16
+    x = np.concatenate([ties - 1, ties, ties + 1]).view(np.float32)
+    dtype = getattr(ml_dtypes, name)
+    largest = np.float32(ml_dtypes.finfo(dtype).max)
+    with np.errstate(invalid="ignore"):
+        expected = x.clip(-largest, largest).astype(dtype)
+    got, is_number = kernel("quantize_fp8")(x, 1.0, format=format)[0], ~np.isnan(x)
+    assert got[is_number].tobytes() == expected[is_number].tobytes()
+    assert np.isnan(got[~is_number]).all()

@@ -23,7 +23,9 @@ def apply(
         return _in_graph(forward, backward, arrays)
     watched = [tensor for tensor in arrays if not tensor.stop_gradient]
     anchor = watched[0] if len(watched) == 1 else _Anchor.apply(*watched)
-    return tuple(_Eager.apply(forward, backward, keeps_outputs, [anchor, *arrays]))
+    outputs = _Eager.apply(forward, backward, keeps_outputs, [anchor, *arrays])
+    # On a `PyLayer`'s own output, Paddle runs a gradient hook and then ignores what it returns.
+    return tuple(y.view(y.shape) if y.is_floating_point() and y.size else y for y in outputs)
 
 
 def _in_graph(forward: Forward, backward: Backward, tensors: Tensors) -> Tensors:
@@ -116,6 +118,8 @@ class _Eager(paddle.autograd.PyLayer):
                 "gradient was taken. Change a clone, or change it after the backward pass."
             )
         inputs, outputs, differentiable = saved[:count], saved[count:], paddle.is_grad_enabled()
+        if not differentiable:  # They come with either flag, and a recognizer knows only one.
+            cotangents = tuple(None if c is None else c.detach() for c in cotangents)
         gradients = ctx.run_backward(inputs, outputs, cotangents, ctx.wanted, differentiable)
         return ([None, *gradients],)
 

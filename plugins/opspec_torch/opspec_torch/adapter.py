@@ -61,7 +61,7 @@ class TorchFramework(Framework):
             return None
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return None
-        return memory.to_numpy(array) if type(array) is Tensor and array.is_cpu else None
+        return memory.to_numpy(array) if type(array) in self.plain_types and array.is_cpu else None
 
     def fingerprint(self, array: Tensor) -> Hashable:
         return (

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from opspec_torch.cuda import ALIGNMENT
+from opspec_torch.private_api import is_lazy_zero
 
 # PyTorch does not know NumPy's extension dtypes, so they cross as integers of the same width.
 _EXTENSIONS = {
@@ -25,8 +26,8 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     `Tensor.numpy` would stop its storage from ever being resized, which is how FSDP frees it.
     """
     owner, dtype = tensor.detach().cpu().resolve_conj().resolve_neg(), _numpy_dtype(tensor.dtype)
-    if owner.numel() == 0:
-        return np.empty(owner.shape, dtype)
+    if owner.numel() == 0 or is_lazy_zero(owner):
+        return np.zeros(owner.shape, dtype)
     if owner.untyped_storage().nbytes() < (owner.storage_offset() + _span(owner)) * dtype.itemsize:
         raise RuntimeError(
             f"A tensor of shape {tuple(owner.shape)} has had its memory freed or shrunk. Restore "

@@ -40,10 +40,11 @@ def _compiles_for_export() -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether it is an ordinary tensor, real or traced: no other subclass, and no lazy negation."""
+    """Whether it is an ordinary tensor, real or traced: no subclass, lazy negation or batch."""
     if torch.compiler.is_compiling():
         return type(tensor) in _PLAIN_OR_TRACED
-    return type(tensor) in _PLAIN_OR_TRACED and not tensor.is_neg()
+    is_lazy = tensor.is_neg() or private_api.is_batch_of_cotangents(tensor)
+    return type(tensor) in _PLAIN_OR_TRACED and not is_lazy
 
 
 def may_be_differentiated(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ Those that each eager call reaches are aliases, which cost nothing and which Dyn
 """
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter, call
+from operator import call
 from typing import Any, Self, TypeVar
 
 import torch
@@ -38,12 +38,24 @@ backward_retains_graph = _C._autograd._get_current_graph_task_keep_graph
 
 DYNAMO = "torch._dynamo"
 TRACER_TENSORS = (FakeTensor, FunctionalTensor)
+is_batch_of_cotangents = _C._functorch.is_legacy_batchedtensor  # Under `is_grads_batched`.
+is_lazy_zero = Tensor._is_zerotensor  # Such as the derivative of `sgn`.
 has_storage = _C._has_storage
 check_in_graph: Callable[[bool], None] = torch._check
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
+
 # A module's own tables. The public iterators skip `None` entries, and the setters check types.
-own_parameters, own_buffers, own_modules = map(attrgetter, ("_parameters", "_buffers", "_modules"))
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def in_forward_mode() -> bool:

@@ -1,11 +1,16 @@
 """Small calls, whose kernels read the tensors themselves."""
 
+import functools
 import sys
+import weakref
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import opspec
+from opspec._dispatch import operators
+from opspec._kernels.bound import BoundKernel
 
 rms_norm = opspec.get("rms_norm")
 
@@ -74,3 +79,153 @@ def test_a_known_family_still_sees_what_has_changed():
     assert opspec.get("linear")(x, x.T).dtype == torch.float32
     with torch.autocast("cpu"):
         assert opspec.get("linear")(x, x.T).dtype == torch.bfloat16
+
+
+def trained(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype).requires_grad_()
+
+
+def training_calls(rows, dtype):
+    x, other, weight = (trained(*shape, dtype=dtype) for shape in [(2, 1, rows, 40)] * 2 + [(40,)])
+    table = trained(rows, 12, dtype=dtype)
+    return [
+        ("add_rms_norm", (x, other, weight), {}),
+        ("cross_entropy", (x, torch.randint(40, (2, 1, rows))), {"label_smoothing": 0.1}),
+        ("cross_entropy", (x, torch.randint(40, (2, 1, rows))), {"reduction": "none"}),
+        ("gated_rms_norm", (x, other.detach(), weight), {"group_size": 10}),
+        ("gelu", (x,), {}),
+        ("glu", (x, x), {"limit": 1.0}),
+        ("layer_norm", (x.detach(), None, weight), {}),
+        ("rms_norm", (x, weight), {"offset": 1.0}),
+        ("rotary", (x, table, table), {}),
+    ]
+
+
+def gradients(operator, arrays, options, **how):
+    outputs = operator(*arrays, **options)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    leaves = [x for x in arrays if x is not None and x.requires_grad]
+    cotangents = [torch.linspace(-1, 2, y.numel()).view(y.shape).to(y.dtype) for y in outputs]
+    return torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True, **how)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_training_at_new_sizes_needs_no_views_and_gives_their_bits(dtype, monkeypatch):
+    for call in training_calls(3, dtype):
+        operators._cache(call[0], None, "strict")._pause = 0  # Other tests may have filled it.
+        gradients(opspec.get(call[0]), *call[1:])
+    calls = training_calls(5, dtype)
+    with monkeypatch.context() as patched:
+        patched.setattr("opspec_torch.memory.to_numpy", None)
+        found = [gradients(opspec.get(op), arrays, options) for op, arrays, options in calls]
+    monkeypatch.setattr(operators, "observers", [id])  # Then no call is cached.
+    monkeypatch.setattr(BoundKernel, "direct_function", lambda *_: None)
+    for (op, arrays, options), got in zip(calls, found, strict=True):
+        expected = gradients(opspec.get(op), arrays, options)
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def test_an_unusual_backward_pass_takes_the_general_path():
+    x, residual, weight = trained(3, 40), trained(3, 40), trained(40)
+
+    def outcomes(norm):
+        y, total = norm(x, residual, weight)
+        grad = functools.partial(torch.autograd.grad, inputs=x, retain_graph=True)
+        cotangents = torch.linspace(-1, 1, 240).view(2, 3, 40)
+        (first,) = grad(y.square().sum(), create_graph=True)
+        return [
+            grad(y, grad_outputs=cotangents[0]),
+            grad(total, grad_outputs=cotangents[0]),
+            grad((y, total), grad_outputs=(torch._neg_view(cotangents[0]), cotangents[1])),
+            grad((y, total), grad_outputs=(cotangents, cotangents), is_grads_batched=True),
+            grad(first.square().sum()),
+        ]
+
+    def plain(x, residual, weight):
+        return torch.rms_norm(x + residual, (40,), weight, 1e-6), x + residual
+
+    ours = functools.partial(opspec.get("add_rms_norm"), eps=1e-6)
+    for _ in range(2):
+        torch.testing.assert_close(outcomes(ours), outcomes(plain), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("data", [torch.ones(8), torch.ones(40).half()])
+def test_a_saved_array_that_is_given_other_data_is_refused(data):
+    for _ in range(2):
+        weight = trained(40)
+        y = rms_norm(trained(2, 40), weight)
+        weight.data = data
+        with pytest.raises(RuntimeError, match="another shape or dtype since the forward pass"):
+            y.sum().backward()
+
+
+def test_checkpointing_frees_the_input():
+    inner = []
+
+    def block(x):
+        inner.append(weakref.ref(doubled := 2 * x))
+        return rms_norm(doubled)
+
+    for _ in range(2):
+        y = checkpoint(block, x := trained(2, 40), use_reentrant=False)
+        assert inner[-1]() is None
+        expected = torch.autograd.grad(block(x)[0, 0], x)
+        torch.testing.assert_close(torch.autograd.grad(y[0, 0], x), expected)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_bad_label_is_refused_after_good_ones(needs_gradient, reduction):
+    loss = functools.partial(opspec.get("cross_entropy"), reduction=reduction)
+    logits = torch.randn(3, 40, requires_grad=needs_gradient)
+    loss(logits, torch.tensor([0, -100, 39]))
+    for label in (40, -1):
+        with pytest.raises(ValueError, match=f"labels must be from 0 to 39.*got {label}"):
+            loss(logits, torch.tensor([0, 1, label]))
+
+
+@pytest.mark.parametrize(("sizes", "problem"), [([2, 2], "add up to 4"), ([-1, 2], "negative")])
+def test_bad_group_sizes_are_refused_after_good_ones(sizes, problem):
+    product = functools.partial(opspec.get("grouped_linear"), torch.ones(3, 4), torch.ones(2, 4, 1))
+    assert product(torch.tensor([0, 2])).tolist() == [[4], [4], [0]]
+    with pytest.raises(ValueError, match=problem):
+        product(torch.tensor(sizes))
+
+
+def test_a_long_list_is_checked_again_where_one_tensor_differs():
+    lists, step = [[torch.ones(2, 3) for _ in range(12)] for _ in range(4)], torch.tensor(0)
+    with torch.inference_mode():
+        read_only = torch.ones(2, 3)
+
+    def update(last):
+        opspec.get("adamw")([*lists[0][:-1], last], *lists[1:], step, lr=0.5)
+
+    update(lists[0][-1])
+    with torch.inference_mode():
+        update(read_only)
+    refused = [
+        (torch.ones(3, 2), "shape"),
+        (torch.ones(2, 3).half(), "float16"),
+        (torch.ones(3).expand(2, 3), "broadcast"),
+        (lists[2][0], "one array"),
+        (read_only, "read-only"),
+    ]
+    before = lists[0][0].clone()
+    for last, problem in refused:
+        with pytest.raises((TypeError, ValueError), match=problem):
+            update(last)
+    assert torch.equal(lists[0][0], before)
+    with_gaps = lists[0][0].repeat_interleave(2, 1)[:, ::2]
+    update(with_gaps)
+    assert torch.equal(with_gaps, lists[0][0])
+    assert step == 3
+
+
+def test_a_cotangent_that_has_no_memory_or_too_little():
+    x = trained(4, 40)
+    for _ in range(2):
+        assert not torch.autograd.grad(rms_norm(x).sgn().sum(), x)[0].any()
+    y = rms_norm(x)
+    y.register_hook(lambda cotangent: setattr(cotangent, "data", cotangent[:2].clone()))
+    with pytest.raises(RuntimeError, match="another shape or dtype"):
+        y.square().sum().backward()

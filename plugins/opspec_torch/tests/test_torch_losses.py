@@ -87,3 +87,12 @@ def test_a_scalar_loss_takes_three_products_a_chunk(options):
     with torch.profiler.profile() as profile:
         fused(*leaves, labels, **options).backward()
     assert sum(event.name in ("aten::mm", "aten::addmm_") for event in profile.events()) == 3 * 2
+
+
+def test_a_tied_weight_has_the_same_gradient_when_that_is_to_be_differentiated():
+    weight = torch.randn(8, 5000, requires_grad=True)
+    ids, labels = torch.randint(5000, (2, 64))
+    ours = opspec.get("linear_cross_entropy")(weight.T[ids], weight, labels)
+    theirs = torch.nn.functional.cross_entropy(weight.T[ids] @ weight, labels)
+    got, expected = (torch.autograd.grad(y, weight, create_graph=True) for y in (ours, theirs))
+    torch.testing.assert_close(got, expected)

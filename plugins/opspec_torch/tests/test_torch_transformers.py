@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch.nn.utils import prune
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.pytorch_utils import Conv1D
 
@@ -586,3 +587,19 @@ def test_linear_layers_run_on_opspec_only_where_that_can_gain(dtype, monkeypatch
             assert calls(ours) == 0
         unpatch(ours)
         assert calls(ours) == 0
+
+
+@torch.no_grad()
+def test_a_linear_layer_follows_pruning_and_a_change_of_class():
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    layer, x = torch.nn.Linear(8, 4), torch.randn(2, 8)
+    patch(layer)
+    prune.l1_unstructured(layer, "bias", 2)
+    expected = x @ layer.weight.T + layer.bias
+    torch.testing.assert_close(layer(x), expected)
+    prune.remove(layer, "bias")
+    layer.__class__ = Doubled
+    torch.testing.assert_close(layer(x), 2 * expected)

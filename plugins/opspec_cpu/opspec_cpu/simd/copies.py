@@ -1,7 +1,7 @@
 """Whole rows and blocks, moved between the caller's arrays and scratch memory."""
 
 from opspec_cpu.simd.compiler import inline, routine
-from opspec_cpu.simd.grid import row_at
+from opspec_cpu.simd.grid import row_at, unravel
 from opspec_cpu.simd.matrix import Matrix, corner, matrix, transpose_square
 from opspec_cpu.simd.memory import stack_words
 from opspec_cpu.simd.storage import (
@@ -68,9 +68,8 @@ def _lies_by_columns(array: View, top: int, rows: int) -> bool:
 
 @inline
 def _column(array: View, top: int, rows: int, index: int) -> Row:
-    outer, start = top // array.size2, top % array.size2
-    column = column_of(array, outer // array.size1, outer % array.size1, index)
-    return part(column, start, start + rows)
+    i, j, start = unravel(top, array.size1, array.size2)
+    return part(column_of(array, i, j, index), start, start + rows)
 
 
 @routine

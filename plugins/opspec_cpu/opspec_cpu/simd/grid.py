@@ -31,11 +31,16 @@ def quotient(count: int, divisor: int) -> int:
 
 
 @inline
-def position(grid: Grid, row: int) -> tuple[int, int, int]:
+def unravel(row: int, size1: int, size2: int) -> tuple[int, int, int]:
     """Return the three indices of a row."""
-    outer = quotient(row, grid.size2)
-    i = quotient(outer, grid.size1)
-    return i, outer - i * grid.size1, row - outer * grid.size2
+    outer = quotient(row, size2)
+    i = quotient(outer, size1)
+    return i, outer - i * size1, row - outer * size2
+
+
+@inline
+def position(grid: Grid, row: int) -> tuple[int, int, int]:
+    return unravel(row, grid.size1, grid.size2)
 
 
 @inline
@@ -43,9 +48,8 @@ def row_at(array: View, row: int) -> Row:
     """Return a row of `array`, counting through its first three axes."""
     if array.size0 * array.size1 == 1:
         return row_of(array, 0, 0, row)
-    outer = quotient(row, array.size2)
-    i = quotient(outer, array.size1)
-    return row_of(array, i, outer - i * array.size1, row - outer * array.size2)
+    i, j, k = unravel(row, array.size1, array.size2)
+    return row_of(array, i, j, k)
 
 
 def grids(

@@ -4,6 +4,7 @@ A scalar loss takes each chunk's gradients while its logits are at hand, so that
 matrix products than the unfused loss does. The backward pass then only scales them.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,9 +64,11 @@ def linear_cross_entropy(
         (targets, *inputs), dloss = tensors, cotangents[0]
         chosen = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
         if differentiable:
-            with torch.enable_grad():
-                loss = _unfused(targets, *inputs, **options, reduction=reduction)
-            found = list(torch.autograd.grad(loss, chosen, dloss, create_graph=True))
+            with torch.enable_grad():  # Aliases, or a path from a tied weight to `x` would count.
+                aliases = [tensor.view_as(tensor) for tensor in inputs]
+                loss = _unfused(targets, *aliases, **options, reduction=reduction)
+            leaves = list(itertools.compress(aliases, needs))
+            found = list(torch.autograd.grad(loss, leaves, dloss, create_graph=True))
         elif is_scalar:
             count = counted(targets, ignore_index).sum().clamp(min=1) if reduction == "mean" else 1
             found = _scaled(outputs[1:], widened(dloss) / count)

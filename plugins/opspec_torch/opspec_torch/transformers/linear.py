@@ -50,5 +50,7 @@ def _may_gain(module: nn.Module, x: Any, parameters: dict[str, Any]) -> bool:
         return False
     if "bias" not in parameters or "weight" in attributes or "bias" in attributes:
         return False  # Pruning and sharding put other tensors under these names.
+    if type(module) not in FORWARDS:  # Its class has been changed since it was patched.
+        return False
     is_dense = x.layout is weight.layout is torch.strided and not x.is_nested
     return is_dense and dtype in _DTYPES and attributes.get("_runs_opspec", True)

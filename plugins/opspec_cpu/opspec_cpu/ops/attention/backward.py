@@ -42,8 +42,7 @@ from opspec_cpu.simd.matrix import corner, matrix, multiply, transposed
 from opspec_cpu.simd.memory import float_at
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
-    ABSENT,
-    View,
+    Given,
     address_of,
     moved,
     prefetch_far,
@@ -89,13 +88,13 @@ def run(
     if "q" in needs:
         count = 1 if is_narrow else plan.splits
         parts["q"] = empty((count, *q.shape), q.dtype if count == 1 else np.float32)
-    dbias = dbias_parts = ABSENT
+    dbias = dbias_parts = None
     if bias is not None:
         summed = bias.size < s.batch * s.kv_heads * s.rows * s.keys
         sums = zeros((*copies, *bias.shape), np.float32 if summed else bias.dtype)
         parts["bias"] = sums.reshape(-1, *bias.shape)
         dbias = view(sums[0, 0, 0, ...], s.keys)
-        dbias_parts = view(sums.reshape(*copies, -1))
+        dbias_parts = sums.reshape(*copies, -1)
 
     at, scratch = _scratch_layout(depth, value_depth, ring)
     job = _Job(
@@ -103,14 +102,14 @@ def run(
         plan=plan,
         at=at,
         ring=ring,
-        queries=view(queries),
-        runs=view(runs),
-        v=view(v),
-        output=view(saved.output),
-        do=view(saved.do),
-        shifts=view(saved.shifts[..., None]),
-        norms=view(saved.norms[..., None]),
-        dlse=view(saved.dlse[..., None]),
+        queries=queries,
+        runs=runs,
+        v=v,
+        output=saved.output,
+        do=saved.do,
+        shifts=saved.shifts[..., None],
+        norms=saved.norms[..., None],
+        dlse=saved.dlse[..., None],
         dq=_concatenated(parts.get("q")),
         dk=_concatenated(parts.get("k")),
         dv=_concatenated(parts.get("v")),
@@ -130,12 +129,12 @@ def _widest_band(queries: Array, group: int) -> int:
     return int((-(-rows[..., 1] // ROWS) - rows[..., 0] // ROWS).max(initial=1))
 
 
-def _concatenated(parts: Array | None) -> View:
+def _concatenated(parts: Array | None) -> Array | None:
     """View the parts of a gradient as one array, with a longer batch."""
     if parts is None:
-        return ABSENT
+        return None
     count, batch, *rest = parts.shape
-    return view(parts.reshape(count * batch, *rest))
+    return parts.reshape(count * batch, *rest)
 
 
 @record
@@ -208,19 +207,19 @@ class _Job(NamedTuple):
     plan: _Plan
     at: _Layout
     ring: int  # How many tiles of `dq` and of row terms a task holds.
-    queries: View  # The range that may see each block of keys.
-    runs: View  # Each split's range of blocks. If absent, they are assigned in zigzag order.
-    v: View
-    output: View
-    do: View
-    shifts: View
-    norms: View
-    dlse: View
-    dq: View
-    dk: View
-    dv: View
-    dbias: View
-    dbias_parts: View  # Indexed by a task's three coordinates.
+    queries: Given  # The range that may see each block of keys.
+    runs: Given  # Each split's range of blocks. If absent, they are assigned in zigzag order.
+    v: Given
+    output: Given
+    do: Given
+    shifts: Given
+    norms: Given
+    dlse: Given
+    dq: Given
+    dk: Given
+    dv: Given
+    dbias: Given
+    dbias_parts: Given  # Indexed by a task's three coordinates.
 
 
 @inline
