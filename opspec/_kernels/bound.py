@@ -4,19 +4,27 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from opspec._adapters.framework import Framework
 from opspec._adapters.operands import SizeUnknown
 from opspec._adapters.symbolic_sizes import describe
 from opspec._base.call import Call
 from opspec._base.signals import uninterrupted
 from opspec._base.tracer_marks import runs_eagerly
 from opspec._base.trees import Arguments, arrays_of
+from opspec._contracts.contract import Contract
 from opspec._kernels.direct import DirectPasses, direct_of
-from opspec._kernels.kernel import DeclineRule
+from opspec._kernels.kernel import DeclineRule, Kernel
 from opspec._kernels.passes import KernelPasses
 
 
 class BoundKernel(KernelPasses):
     """A kernel as dispatch sees it: which calls it takes, and how to run one."""
+
+    def __init__(
+        self, kernel: Kernel, contract: Contract, framework: Framework, backend: str
+    ) -> None:
+        super().__init__(kernel, contract, framework, backend)
+        self._direct, self._direct_backward = direct_of(kernel.function), direct_of(kernel.backward)
 
     def declines(self, call: Call) -> str | None:
         """The reason why the kernel cannot run `call`, if there is one."""
@@ -68,17 +76,17 @@ class BoundKernel(KernelPasses):
 
     def direct_function(self, call: Call) -> Callable[..., Any] | None:
         """A quicker stand-in for the kernel's function, for eager calls like `call`."""
-        framework, direct = self.framework, direct_of(self.kernel.function)
-        forward = direct and direct(call, framework)
+        framework = self.framework
+        forward = self._direct and self._direct(call, framework)
         if forward is None or not self.is_differentiated(call):
             return forward
-        direct = direct_of(self.kernel.backward) if framework.provides("recognizer") else None
+        direct = self._direct_backward if framework.provides("recognizer") else None
         backward = direct and direct(call, framework)
         return backward and DirectPasses(self, call, forward, backward)
 
     def _may_go_directly(self, arguments: Arguments) -> bool:
         framework = self.framework
-        if not (runs_eagerly() and direct_of(self.kernel.function)) or framework.modes() is None:
+        if self._direct is None or not runs_eagerly() or framework.modes() is None:
             return False
         return all(type(array) in framework.plain_types for array in arrays_of(arguments).values())
 
