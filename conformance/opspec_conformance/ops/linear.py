@@ -79,7 +79,7 @@ def build(c: Choice, draw: Draw) -> Arguments:
             )
         case "cancelling":  # Each product overflows float16, and no result does.
             x = np.full_like(x, 300.0) * (np.arange(c["inner"]) < c["inner"] // 2 * 2)
-            weight = weight + 300.0 * (-1.0) ** np.arange(c["inner"])[:, None]
+            weight = weight + 300.0 * _opposite_pairs(c["inner"])[:, None]
         case "overflow":
             x, weight = x * 300, weight * 300
         case "nan" | "inf" as kind:
@@ -90,6 +90,15 @@ def build(c: Choice, draw: Draw) -> Arguments:
         "weight": weight_as(c["weight"], weight, draw),
         "bias": c["bias"] and weight_as(c["bias"], bias, draw),
     }
+
+
+def _opposite_pairs(count: int) -> Values:
+    """Signs. A long run has Thue and Morse's, which also cancel within each lane of a vector.
+
+    If they simply alternated, each lane's partial sum would grow as no tolerance expects.
+    """
+    places = np.arange(count)
+    return (-1.0) ** (places if count <= 1025 else np.bitwise_count(places))
 
 
 def transposed_if_square(a: Arguments) -> Arguments:

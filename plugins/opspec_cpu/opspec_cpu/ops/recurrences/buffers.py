@@ -38,6 +38,7 @@ class Layout(NamedTuple):
     q_pairs: int
     k_pairs: int
     numbers: int
+    between: int  # With one decay for all rows: its product since each earlier step.
     state: int
     size: int
 
@@ -47,7 +48,7 @@ def layout(depth: int, width: int) -> Layout:
     # A power of two would crowd the state's rows into few cache sets.
     keys, values = pad(depth), pad(width) + 16
     rows = [pad(STEPS) * size for size in (*[keys] * 7, *[values] * 4, PAIRS, PAIRS, 4 * LANES)]
-    return Layout(keys, values, *offsets(*rows, keys * values))
+    return Layout(keys, values, *offsets(*rows, PAIRS, keys * values))
 
 
 @inline
