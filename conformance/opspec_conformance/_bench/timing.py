@@ -30,6 +30,7 @@ Status = Literal["timed", "declined", "failed"]
 _SHORTEST_SAMPLE = 2e-3  # Seconds. Quicker steps are repeated.
 _SECONDS_OF_ROUNDS = 3.0
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
+_MOST_COMPILED = 512  # Arrays. Dynamo takes many minutes on thousands.
 
 
 class Peer(NamedTuple):
@@ -180,7 +181,9 @@ class _TimingRun:
             peers.sort(key=lambda peer: min(seconds(self.steps[peer]) for _ in range(2)))
         best, *slower = peers
         self.steps = {key: step for key, step in self.steps.items() if key not in slower}
-        if compiles and self.framework.provides("compile"):
+        if compiles and (count := len(problem.inputs.call.arrays)) > _MOST_COMPILED:
+            self.notes.append(f"{best} was not compiled: tracing {count} arrays takes too long.")
+        elif compiles and self.framework.provides("compile"):
             compiled = problem.kernel_step(kernels[best], compiled=True)
             try:
                 compiled()
