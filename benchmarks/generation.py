@@ -60,6 +60,8 @@ def main() -> None:
     parser.add_argument("--prompt", nargs="*", type=int, default=[512])
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
+    if given.rounds < 2:
+        parser.error(f"--rounds must be at least 2, for the quartiles; got {given.rounds}.")
     transformers.logging.set_verbosity(transformers.logging.ERROR)
     transformers.logging.disable_progress_bar()
     register()

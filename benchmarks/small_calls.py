@@ -1,8 +1,11 @@
 """What a tiny eager call costs beyond PyTorch's own, in microseconds, on one thread.
 
+    python benchmarks/small_calls.py [--gradients]
+
 Each is timed on one shape again and again, and on shapes that the process has not met before.
 """
 
+import argparse
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -51,12 +54,18 @@ CALLS_OF: dict[str, tuple[_Function, Callable[[int, int], tuple[torch.Tensor, ..
 }
 
 
-def microseconds(op: str, sizes: list[tuple[int, int]]) -> list[float]:
+def microseconds(op: str, sizes: list[tuple[int, int]], gradients: bool) -> list[float]:
     """Of opspec and of PyTorch. Each round takes the next `CALLS` sizes."""
     theirs, make = CALLS_OF[op]
     calls = [make(*each) for each in sizes]
 
+    def both_passes(function: _Function, *arrays: torch.Tensor) -> torch.Tensor:
+        first, *others = arrays
+        y = function(x := first.detach().requires_grad_(), *others)
+        return torch.autograd.grad(y, x, y.detach())[0]
+
     def step(function: _Function) -> Callable[[], object]:
+        function = partial(both_passes, function) if gradients else function
         batches = iter([calls[start : start + CALLS] for start in range(0, len(calls), CALLS)])
         return lambda: [function(*arrays).ndim for arrays in next(batches)]
 
@@ -65,11 +74,14 @@ def microseconds(op: str, sizes: list[tuple[int, int]]) -> list[float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gradients", action="store_true", help="also the first input's gradient")
+    gradients = parser.parse_args().gradients
     torch.set_num_threads(1)
     new = [(m, n) for m in range(17, 17 + ROUNDS * CALLS // 8) for n in range(2, 10)]
     print("| Operator | Repeated: PyTorch | opspec adds | New shapes: PyTorch | opspec adds |")
     for op in CALLS_OF:
-        pairs = microseconds(op, [(16, 4)] * ROUNDS * CALLS), microseconds(op, new)
+        pairs = [microseconds(op, sizes, gradients) for sizes in ([(16, 4)] * ROUNDS * CALLS, new)]
         print(f"| {op} |", *(f"{theirs:.1f} | {own - theirs:+.1f} |" for own, theirs in pairs))
 
 

@@ -3,6 +3,7 @@
 A pickle of a patched model names `forward` and `_forward_of_conv1d`, so never rename those.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from opspec_torch.private_api import own_parameters
 _linear = opspec.get("linear")
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
+_FEW_ROWS = 64  # With more in float32, or with gradients, the SIMD kernel leaves a product to BLAS.
 
 
 def forward(module: Any, input: Tensor) -> Tensor:
@@ -46,11 +48,13 @@ def _may_gain(module: nn.Module, x: Any, parameters: dict[str, Any]) -> bool:
     if type(x) is not Tensor or type(weight) is not nn.Parameter or not x.is_cpu:
         return False
     dtype, state = x.dtype, modes.eager_state()
-    if state is None or dtype is not weight.dtype or (dtype is torch.float32 and state[0]):
+    if state is None or dtype is not weight.dtype:
         return False
     if "bias" not in parameters or "weight" in attributes or "bias" in attributes:
         return False  # Pruning and sharding put other tensors under these names.
     if type(module) not in FORWARDS:  # Its class has been changed since it was patched.
         return False
     is_dense = x.layout is weight.layout is torch.strided and not x.is_nested
-    return is_dense and dtype in _DTYPES and attributes.get("_runs_opspec", True)
+    if not (is_dense and dtype in _DTYPES and attributes.get("_runs_opspec", True)):
+        return False
+    return dtype is not torch.float32 or not (state[0] or math.prod(x.shape[:-1]) > _FEW_ROWS)
