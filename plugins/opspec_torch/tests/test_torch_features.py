@@ -34,7 +34,15 @@ DIFFERENTIABLE = [op for op in CALLS if registry.contract(op).gradient]
 # One's gradient is quantised. The other has its own backward pass, which decodes the weight again.
 ONLY_REVERSE_MODE = ("fp8_linear", "quantized_linear")
 HAS_SIMD = {b.kernel.op for b in registry.kernels("torch") if b.kernel.name == "simd"}
-HAS_CROSSOVER = {"attention", "dropout", "quantize_fp8", "softmax", "swiglu", "unscale_gradients"}
+HAS_CROSSOVER = {
+    "attention",
+    "dropout",
+    "mha",
+    "quantize_fp8",
+    "softmax",
+    "swiglu",
+    "unscale_gradients",
+}
 each_size = pytest.mark.parametrize(
     "size", ["small", pytest.param("large", marks=pytest.mark.extended)]
 )

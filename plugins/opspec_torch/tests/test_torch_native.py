@@ -13,7 +13,8 @@ attention = opspec.get("attention")
 @pytest.fixture(autouse=True)
 def _native(monkeypatch):
     """Keep small calls from the SIMD kernels. An observer keeps them out of the cache."""
-    monkeypatch.setattr("opspec_torch.crossover._goes_directly", lambda call: False)
+    monkeypatch.setattr("opspec_torch.crossover._is_eager_inference", lambda call: False)
+    monkeypatch.setattr("opspec_torch.crossover._rows", lambda call: "it is not under test")
     monkeypatch.setattr("opspec._dispatch.operators.observers", [lambda call: None])
 
 
