@@ -43,11 +43,8 @@ def _checked_operator(name: str, backend: str | None, precision: Precision) -> C
 
 def validate(name: str, arguments: Arguments) -> None:
     """Raise what `get(name)(**arguments)` would raise before it ran a kernel."""
-    if (
-        runs_eagerly()
-        and not observers
-        and (cached := _cache(name, None, "strict").find((), arguments))
-    ):
+    may_be_cached = runs_eagerly() and not observers
+    if may_be_cached and (cached := _cache(name, None, "strict").find((), arguments)):
         cached((), arguments, runs=False)
     else:
         prepare(registry.contract(name), (), arguments)

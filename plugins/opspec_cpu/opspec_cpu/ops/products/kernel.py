@@ -37,6 +37,7 @@ TALLEST = 240  # The most rows in a block.
 _NARROWEST, _WIDEST = 256, 4096  # Limits on a task's columns, of which few rows take the most.
 _FEW_FOR_STRIPS, _FEW_FOR_DOTS = 12, 64
 _DEPTH, _PANEL = 256, 128  # The rows and columns of the weight that are copied at once.
+_RUN = 128  # Terms of a subtotal. In a longer one, equal terms would round one way too often.
 _LONGEST_DOT = 4096
 _SKEW = 16  # Floats added to a row in scratch. A power of two would crowd rows into few cache sets.
 
@@ -138,7 +139,10 @@ def _add_copied(
         for j in range(0, columns, _PANEL):
             depth, width = min(_DEPTH, inner - k), min(_PANEL, columns - j)
             load_operand(panel, weight, top + k, depth, left + j, width, scratch + _SCALES)
-            multiply(corner(sums, 0, j), corner(x, 0, k), panel, rows, depth, padded(width), True)
+            for start in range(0, depth, _RUN):
+                a, b = corner(x, 0, k + start), corner(panel, start, 0)
+                terms = min(_RUN, depth - start)
+                multiply(corner(sums, 0, j), a, b, rows, terms, padded(width), True)
 
 
 @routine
