@@ -35,11 +35,6 @@ class Host(NamedTuple):
     mark_written: Callable[[Sequence[Tensor]], None] = _ignore
 
 
-def as_int64(indices: Tensor) -> Tensor:
-    """Another host's arrays come here only if they are int64."""
-    return indices.astype(np.int64, copy=False) if isinstance(indices, np.ndarray) else indices
-
-
 def numpy_host() -> Host:
     """NumPy, with results that any framework can adopt, and whose memory is reused if large."""
     return _numpy_host(most_threads())

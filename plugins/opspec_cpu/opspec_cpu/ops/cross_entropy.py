@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opspec_cpu.host import Host, Tensor, as_int64
+from opspec_cpu.host import Host, Tensor
 from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.functions import exp
 from opspec_cpu.simd.grid import position
@@ -55,7 +55,7 @@ def cross_entropy(
         result = losses = host.empty(logits, labels.shape)
     else:
         result, losses = host.empty(logits, ()), np.empty(labels.shape, np.float32)
-    logits, labels, losses = _on_four_axes(logits, as_int64(labels), losses)
+    logits, labels, losses = _for_the_kernel(logits, labels, losses)
     _kernel.run(host.threads, None, logits, labels, losses, ignore_index, label_smoothing, 1)
     classes, is_mean = logits.shape[-1], reduction == "mean"
     if reduction != "none":
@@ -79,15 +79,21 @@ def cross_entropy_backward(
 ) -> dict[str, Tensor]:
     """Return the gradient of `logits`."""
     dlogits = host.empty(logits, logits.shape)
-    logits, labels, dloss = _on_four_axes(logits, as_int64(labels), dloss)
-    count = _tally(host, labels, logits.shape[-1], ignore_index)
+    logits, labels, dloss = _for_the_kernel(logits, labels, dloss)
     target = dlogits if dlogits.ndim <= 4 else dlogits.reshape(logits.shape)
-    divisor = max(count, 1) if reduction == "mean" else 1
+    divisor = 1
+    if reduction == "mean":
+        divisor = max(_tally(host, labels, logits.shape[-1], ignore_index), 1)
     _kernel.run(host.threads, target, logits, labels, dloss, ignore_index, label_smoothing, divisor)
     return {"logits": dlogits}
 
 
-def _on_four_axes(logits: Tensor, labels: Tensor, per_row: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _for_the_kernel(
+    logits: Tensor, labels: Tensor, per_row: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return them with int64 labels, and at most four axes. Another host's already have both."""
+    if isinstance(labels, np.ndarray):
+        labels = labels.astype(np.int64, copy=False)
     if logits.ndim <= 4:
         return logits, labels, per_row
     rows = math.prod(labels.shape[:-2]), *labels.shape[-2:]

@@ -196,13 +196,13 @@ def _max_chunk_rows(width: int, classes: int) -> int:
 
 def _dlogits_(p: Tensor, labels: Tensor, smoothing: float, growth: Tensor | None) -> Tensor:
     """Overwrite `p` with itself, times the z-loss's `growth`, less the targets."""
-    classes, dlogits = p.shape[1], p
+    classes = p.shape[1]
     if growth is not None:
-        dlogits *= growth
+        p *= growth
     if smoothing > 0:
-        dlogits -= smoothing / classes
+        p -= smoothing / classes
     places = labels.clamp(0, classes - 1)[:, None]
-    return dlogits.scatter_(1, places, dlogits.gather(1, places) - (1 - smoothing))
+    return p.scatter_(1, places, p.gather(1, places) - (1 - smoothing))
 
 
 def _shapes(x: Tensor, weight: Tensor, layout: str) -> dict[str, tuple[int, ...]]:

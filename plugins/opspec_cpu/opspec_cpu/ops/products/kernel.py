@@ -88,7 +88,7 @@ def run(
 @functools.lru_cache(1024)  # It takes longer than a small product.
 def _plan_evenly(rows: int, inner: int, columns: int, threads: int) -> tuple[int, ...]:
     if 0 < rows <= LANES and 0 < columns <= _NARROWEST and inner <= _DEPTH:
-        return 1, 1, rows, (columns + 63) & -64, 1
+        return 1, 1, rows, (columns + 63) & -64, 1  # So that a new tiny size is quick too.
     count = -(-rows // TALLEST)
     return _plan(count, -(-rows // (count or 1)), (rows, inner, columns), threads)
 
