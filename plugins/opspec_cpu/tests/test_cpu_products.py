@@ -8,6 +8,8 @@ from ml_dtypes import bfloat16
 
 import opspec
 from opspec_cpu.catalogue import simd_kernel
+from opspec_cpu.host import numpy_host
+from opspec_cpu.ops import products
 
 ROWS = [1, 2, 3, 4, 5, 12, 13, 16, 17, 64, 65, 240, 241]
 RANDOM = np.random.default_rng(0)
@@ -47,6 +49,29 @@ def test_quantized_linear(bits, group_size):
         )
         got = opspec.get("quantized_linear", backend="cpu")(*call, **options)
         np.testing.assert_array_equal(got, exact("quantized_linear", *call, **options))
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+@pytest.mark.parametrize(("inner", "columns"), [(2054, 333), (70, 4096), (130, 4097), (9000, 70)])
+def test_threads_that_share_a_weight_by_its_rows(threads, inner, columns):
+    host, bias = numpy_host()._replace(threads=threads), whole(columns)
+    weight, scales = whole(inner, columns), whole(-(-inner // 200), columns)
+    codes = RANDOM.integers(256, size=(inner // 2, columns), dtype=np.uint8)
+    for rows in (1, 3, 12, 13):
+        x, options = whole(rows, inner), {"bits": 4, "group_size": 200}
+        np.testing.assert_array_equal(products.linear(host, x, weight, bias), x @ weight + bias)
+        np.testing.assert_array_equal(
+            products.quantized_linear(host, x, codes, scales, None, bias, **options),
+            exact("quantized_linear", x, codes, scales, **options) + bias,
+        )
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_weights_that_are_too_many_for_the_cache(order):
+    x = whole(1, 1024)
+    weights = [np.asarray(whole(1024, 1024), order=order) for _ in range(10)]
+    for weight in 2 * weights:
+        np.testing.assert_array_equal(simd_kernel("linear").function(x, weight, None), x @ weight)
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])

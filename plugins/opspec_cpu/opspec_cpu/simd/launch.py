@@ -25,11 +25,13 @@ from opspec_cpu.simd.storage import View
 from opspec_cpu.simd.threads import (
     BODY,
     ENTRY,
+    FINISHED,
     IS_TAKEN,
     JOB,
     POOL,
     SCRATCH,
     STRIDE,
+    TAKEN,
     TASKS,
     THREADS,
 )
@@ -181,7 +183,8 @@ def _launch(bound: int, arguments: int) -> int:
     if not block:
         cpython.raise_no_memory()
         return 0
-    set_integer_at(frame, 0)
+    set_integer_at(frame + TAKEN, 0)
+    set_integer_at(frame + FINISHED, 0)
     set_integer_at(frame + BODY, program.body)
     set_integer_at(frame + THREADS, count)
     set_integer_at(frame + STRIDE, stride)

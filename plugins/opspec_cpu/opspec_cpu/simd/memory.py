@@ -48,7 +48,7 @@ def set_float_at(address: int, value: float) -> None:
 @primitive
 def fetch_and_add(address: int, count: int) -> int:
     """Add to an aligned int64 that threads share, and return what it was."""
-    return builder().atomic_rmw("add", _at(address, INT64), count, "monotonic")
+    return builder().atomic_rmw("add", _at(address, INT64), count, "acq_rel")
 
 
 @primitive

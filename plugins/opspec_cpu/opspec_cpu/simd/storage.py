@@ -300,10 +300,9 @@ def prefetch_far(row: Row, start: int) -> None:
     _prefetch(row, start, locality=2)
 
 
-@primitive
-def prefetch_at(address: int) -> None:
-    """Like `prefetch_far`, for an address."""
-    _emit_prefetch(address, locality=2)
+def prefetch_at(address: Any, is_fleeting: int) -> None:
+    """`prefetch_far` of an address, for use inside primitives. A fleeting line is non-temporal."""
+    _emit_prefetch(address, locality=0 if is_fleeting else 2)
 
 
 def _field(array: Any, name: str) -> Any:

@@ -1,7 +1,7 @@
 """Products of a few rows with a weight that is read where it lies, once, and never copied.
 
 The time is that of reading the weight from memory. So each loop is emitted for each format, has no
-branch, and prefetches what the next call will read.
+branch, and prefetches what the next call will read: past the caches, if it `is_fleeting`.
 """
 
 from typing import Any
@@ -19,13 +19,14 @@ from opspec_cpu.simd.storage import (
     load_dense_bytes,
     prefetch_at,
 )
-from opspec_cpu.simd.target import LANES, REGISTERS
+from opspec_cpu.simd.target import LANES, PREFETCHES_PAST_CACHE, REGISTERS
 from opspec_cpu.simd.vector import Floats, Vector, first_lanes, fma, splat, to_floats, where
 
 NIBBLES = 32 + 1  # A storage code of this module's, for two 4-bit codes in a byte.
 DOT_COLUMNS, DOT_ROWS = 4, 3 if REGISTERS == 16 else 4
 _LINE = 64  # Bytes.
 STRIP_ROWS, STRIP_WIDTH = REGISTERS // 4, 2 * LANES
+_FLEETING = (0, 1) if PREFETCHES_PAST_CACHE else (0,)
 
 
 def _offset(address: Any, count: Any, size: Any) -> Any:
@@ -43,6 +44,7 @@ def _add_dot_tile(
     pitch: int,
     upcoming: int,
     pace: int,
+    is_fleeting: int,
 ) -> None:
     """Add the products of up to `DOT_ROWS` rows with `DOT_COLUMNS` dense columns of a weight.
 
@@ -51,7 +53,8 @@ def _add_dot_tile(
     """
     for format in switch(storage, FLOAT32, BFLOAT16, FLOAT16):
         for height in switch(rows, *range(1, DOT_ROWS + 1)):
-            _emit_dots(sums, x, height, inner, format, address, pitch, upcoming, pace)
+            for hint in switch(is_fleeting, *_FLEETING):
+                _emit_dots(sums, x, height, inner, format, address, pitch, upcoming, pace, hint)
 
 
 def _emit_dots(
@@ -64,6 +67,7 @@ def _emit_dots(
     pitch: int,
     upcoming: int,
     pace: int,
+    is_fleeting: int,
 ) -> None:
     llvm, columns = builder(), integer(DOT_COLUMNS)
     lines = max(DOT_COLUMNS * LANES * (storage & 7) // _LINE, 1)  # That one step reads.
@@ -72,7 +76,7 @@ def _emit_dots(
         for line in range(lines):  # The columns take turns.
             turn = _offset(integer(line), count, lines)
             column, depth = llvm.urem(turn, columns), llvm.udiv(turn, columns)
-            prefetch_at(_offset(_offset(upcoming, depth, pace), column, pitch))
+            prefetch_at(_offset(_offset(upcoming, depth, pace), column, pitch), is_fleeting)
         left = [x[i][k] for i in range(rows)]
         for j in range(DOT_COLUMNS):
             weight = load_dense(_offset(_offset(address, k, storage & 7), j, pitch), storage)
@@ -94,6 +98,7 @@ def add_dots(
     address: int,
     pitch: int,
     ahead: int,
+    is_fleeting: int,
 ) -> None:
     """Add the products of some rows with dense columns of a weight, which are `pitch` bytes apart.
 
@@ -109,7 +114,9 @@ def add_dots(
         for number in range(passes):
             i, upcoming = number * tallest, start + ahead + number * share
             target, left, height = corner(sums, i, j), corner(x, i, 0), min(tallest, rows - i)
-            _add_dot_tile(target, left, height, inner, storage, start, pitch, upcoming, pace)
+            _add_dot_tile(
+                target, left, height, inner, storage, start, pitch, upcoming, pace, is_fleeting
+            )
 
 
 @primitive
@@ -122,17 +129,18 @@ def _add_strip(
     address: int,
     pitch: int,
     ahead: int,
+    is_fleeting: int,
     scales: Floats,
     offsets: Floats,
 ) -> None:
-    llvm = builder()
-    for format in switch(storage, FLOAT32, BFLOAT16, FLOAT16, NIBBLES, BYTES):
+    llvm, formats = builder(), switch(storage, FLOAT32, BFLOAT16, FLOAT16, NIBBLES, BYTES)
+    for format, hint in ((f, hint) for f in formats for hint in switch(is_fleeting, *_FLEETING)):
         lines, size = STRIP_ROWS // 2 if format == NIBBLES else STRIP_ROWS, format & 7
         with for_range_slice(llvm, integer(0), columns, integer(STRIP_WIDTH)) as (start, _):
             for line in range(lines):
                 for byte in range(0, STRIP_WIDTH * size, _LINE):
                     first = _offset(_offset(address, line, pitch), start, size)
-                    prefetch_at(_offset(llvm.add(first, ahead), byte, 1))
+                    prefetch_at(_offset(llvm.add(first, ahead), byte, 1), hint)
             places = [start, llvm.add(start, integer(LANES))]
             weights = [
                 _strip(format, _offset(address, j, size), pitch, scales + j, offsets + j)
@@ -171,6 +179,7 @@ def add_strips(
     address: int,
     pitch: int,
     ahead: int,
+    is_fleeting: int,
     scales: Floats,
 ) -> None:
     """Add the products of some rows with dense rows of a weight, which are `pitch` bytes apart.
@@ -181,5 +190,15 @@ def add_strips(
     for k in range(0, inner, STRIP_ROWS):
         start, left = address + (k >> 1 if storage == NIBBLES else k) * pitch, corner(x, 0, k)
         _add_strip(
-            sums, left, rows, columns, storage, start, pitch, ahead, scales, scales + columns
+            sums,
+            left,
+            rows,
+            columns,
+            storage,
+            start,
+            pitch,
+            ahead,
+            is_fleeting,
+            scales,
+            scales + columns,
         )

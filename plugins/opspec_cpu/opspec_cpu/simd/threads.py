@@ -16,10 +16,11 @@ from llvmlite import ir
 from opspec.plugin import thread_limit
 from opspec_cpu.simd.compiler import INT64, builder, compile_to_address, inline, primitive
 from opspec_cpu.simd.memory import fetch_and_add, integer_at
-from opspec_cpu.simd.vector import Floats
+from opspec_cpu.simd.vector import Floats, floats_at
 
-# A launch's frame, in bytes. The count of tasks taken has the first cache line to itself. STRIDE is
+# A launch's frame, in bytes. The counts of tasks have the first cache line to themselves. STRIDE is
 # from one thread's scratch memory to the next's: asked for in floats, and then set in bytes.
+TAKEN, FINISHED = 0, 8
 BODY, TASKS, THREADS, SCRATCH, STRIDE, JOB = 64, 72, 80, 88, 96, 128
 
 # Some of Numba's threading layers abort if two callers enter at once, so one at a time takes it.
@@ -67,18 +68,28 @@ def _whole_lines(floats: int) -> int:
 
 
 @primitive
-def _run_task(body: int, job: int, task: int, scratch: int) -> None:
+def _run_task(body: int, job: int, task: int, scratch: Floats) -> None:
     b, words = builder(), INT64.as_pointer()
     signature = ir.FunctionType(ir.VoidType(), [words, INT64, Floats.llvm_type])
-    arguments = b.inttoptr(job, words), task, b.inttoptr(scratch, Floats.llvm_type)
+    arguments = b.inttoptr(job, words), task, scratch.llvm
     b.call(b.inttoptr(body, signature.as_pointer()), arguments)
 
 
 @inline
+def scratch_of(frame: int, thread: int) -> Floats:
+    return floats_at(integer_at(frame + SCRATCH) + thread * integer_at(frame + STRIDE))
+
+
+@inline
+def finishes_last(frame: int) -> bool:
+    """Each task asks once, as it ends. The last may then read what the others have written."""
+    return fetch_and_add(frame + FINISHED, 1) == integer_at(frame + TASKS) - 1
+
+
+@inline
 def run_tasks(frame: int, thread: int, first: int, last: int) -> None:
-    scratch = integer_at(frame + SCRATCH) + thread * integer_at(frame + STRIDE)
     for task in range(first, last):
-        _run_task(integer_at(frame + BODY), frame + JOB, task, scratch)
+        _run_task(integer_at(frame + BODY), frame + JOB, task, scratch_of(frame, thread))
 
 
 def _run_parallel(frame: int) -> None:
@@ -86,10 +97,10 @@ def _run_parallel(frame: int) -> None:
     # Taken singly, many small tasks would fight over the counter and their neighbours' lines.
     count = 1 + tasks // (_CLAIMS * threads)
     for thread in numba.prange(threads):
-        first = fetch_and_add(frame, count)
+        first = fetch_and_add(frame + TAKEN, count)
         while first < tasks:
             run_tasks(frame, numba.int64(thread), first, min(first + count, tasks))
-            first = fetch_and_add(frame, count)
+            first = fetch_and_add(frame + TAKEN, count)
 
 
 def start_pool() -> None:

@@ -52,7 +52,9 @@ def multiply_keys(
         address, ahead = _run_at(k, s, batch, kv_head, key, end)
         if address:
             target = corner(scores, 0, key - begin)
-            add_dots(target, queries, rows, k.length, _RUN, k.storage, address, k.stride2, ahead)
+            add_dots(
+                target, queries, rows, k.length, _RUN, k.storage, address, k.stride2, ahead, False
+            )
             continue
         for first in range(key, min(key + _RUN, end), LANES):
             pack_keys(strip, k, s, batch, kv_head, first, min(first + LANES, end))
@@ -81,7 +83,17 @@ def add_values(
         left, count = corner(weights, 0, key - begin), min(_RUN, end - key)
         if address:
             add_strips(
-                subtotals, left, rows, count, depth, v.storage, address, v.stride2, ahead, strip[0]
+                subtotals,
+                left,
+                rows,
+                count,
+                depth,
+                v.storage,
+                address,
+                v.stride2,
+                ahead,
+                False,
+                strip[0],
             )
         else:
             pack_keys(strip, v, s, batch, kv_head, key, key + count)

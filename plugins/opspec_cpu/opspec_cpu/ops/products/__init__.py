@@ -9,8 +9,8 @@ import numpy as np
 from opspec_cpu.arrays import Array
 from opspec_cpu.host import Host, Tensor
 from opspec_cpu.ops.products import kernel
-from opspec_cpu.ops.products.kernel import TALLEST, Block
 from opspec_cpu.ops.products.operands import Operand
+from opspec_cpu.ops.products.plan import Block, cut
 
 _FLOATS = Operand(None)[1:]  # With these, a plain tuple stands for one, and is quicker to make.
 
@@ -76,12 +76,12 @@ def grouped_linear(
     (rows, inner), columns, sizes = x.shape, weight.shape[2], group_sizes.tolist()
     if host.checks_values and (min(sizes) < 0 or sum(sizes) > rows):
         raise ValueError("group_sizes do not fit x")
-    y, blocks, begin = host.empty(x, (rows, columns)), [], 0
-    for group in itertools.compress(itertools.count(), sizes):  # In decoding, most are empty.
-        end = min(begin + max(sizes[group], 0), rows)
-        blocks += [Block(top, top, height, 0, inner, group) for top, height in _cut(begin, end)]
-        begin = end
-    blocks += [Block(top, top, height, 0, 0, -1) for top, height in _cut(begin, rows)]
+    y, blocks = host.empty(x, (rows, columns)), []
+    used = list(itertools.compress(itertools.count(), sizes))  # In decoding, most are empty.
+    edges = _edges([sizes[group] for group in used], rows)
+    for group, begin, end in zip(used, edges, edges[1:], strict=False):
+        blocks += [Block(top, top, height, 0, inner, group) for top, height in cut(begin, end)]
+    blocks += [Block(top, top, height, 0, 0, -1) for top, height in cut(edges[-1], rows)]
     kernel.run(host, y, (x, *_FLOATS), (weight, *_FLOATS), bias, (rows, inner, columns), blocks)
     return y
 
@@ -98,7 +98,7 @@ def grouped_linear_backward(
     needs: Collection[str],
 ) -> dict[str, Array]:
     found = {"x": grouped_linear(host, dy, weight.mT, group_sizes, None)} if "x" in needs else {}
-    edges = _edges(group_sizes, len(x))
+    edges = _edges(group_sizes.tolist(), len(x))
     if "weight" in needs:
         found["weight"] = host.empty_like(weight)
         _sum_outer_products(host, found["weight"], x, dy, edges)
@@ -120,18 +120,10 @@ def _as_rows(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _edges(sizes: Array, rows: int) -> list[int]:
+def _edges(sizes: list[int], rows: int) -> list[int]:
     """Return each group's first row and then the end of the last, whatever the sizes hold."""
-    counts = (max(size, 0) for size in sizes.tolist())
+    counts = (max(size, 0) for size in sizes)
     return [0, *(min(end, rows) for end in itertools.accumulate(counts))]
-
-
-def _cut(begin: int, end: int) -> list[tuple[int, int]]:
-    """Return the first row and the height of each block, all of about one height."""
-    if end - begin <= TALLEST:
-        return [(begin, end - begin)] if begin < end else []
-    height = math.ceil((end - begin) / math.ceil((end - begin) / TALLEST))
-    return [(top, min(height, end - top)) for top in range(begin, end, height)]
 
 
 def _sum_outer_products(
@@ -141,7 +133,7 @@ def _sum_outer_products(
     if target.shape[-2] > 1 and target.strides[-1] > target.strides[-2]:
         target, x, dy = target.mT, dy, x
     (rows, width), columns = x.shape, dy.shape[1]
-    edges, cuts = edges or [0, rows], _cut(0, width)
+    edges, cuts = edges or [0, rows], cut(0, width)
     blocks = [
         Block(top, group * width + top, height, begin, end, 0)
         for group, (begin, end) in enumerate(itertools.pairwise(edges))

@@ -2,19 +2,20 @@
 
 A task takes a block of rows and a range of columns, and sums in float32 scratch memory. With few
 rows it streams the weight, in whichever order that lies. With many, or in any other layout, it
-copies panels of the weight and multiplies those in tiles.
+copies panels of the weight and multiplies those in tiles. The threads share a narrow weight by its
+rows instead, if those are what is dense, and the last to finish adds up their sums.
 """
 
-import functools
 import itertools
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from opspec_cpu.host import Host, Tensor
 from opspec_cpu.ops.products.operands import Operand, load_operand, load_scales
-from opspec_cpu.simd.compiler import inline, routine
+from opspec_cpu.ops.products.plan import NARROWEST, TALLEST, WIDEST, Block, plan, plan_evenly
+from opspec_cpu.ops.products.reuse import HISTORY, is_seldom_read
+from opspec_cpu.simd.compiler import INT64, builder, inline, primitive, routine
 from opspec_cpu.simd.copies import store_block
 from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.matrix import Matrix, corner, matrix, multiply
@@ -29,12 +30,16 @@ from opspec_cpu.simd.streams import (
     add_dots,
     add_strips,
 )
-from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import offsets, pieces, thread_count
+from opspec_cpu.simd.target import LANES, PREFETCHES_PAST_CACHE
+from opspec_cpu.simd.threads import (
+    JOB,
+    finishes_last,
+    offsets,
+    scratch_of,
+    subrange,
+)
 from opspec_cpu.simd.vector import Floats, fill, padded
 
-TALLEST = 240  # The most rows in a block.
-_NARROWEST, _WIDEST = 256, 4096  # Limits on a task's columns, of which few rows take the most.
 _FEW_FOR_STRIPS, _FEW_FOR_DOTS = 12, 64
 _DEPTH, _PANEL = 256, 128  # The rows and columns of the weight that are copied at once.
 _RUN = 128  # Terms of a subtotal. In a longer one, equal terms would round one way too often.
@@ -43,22 +48,15 @@ _SKEW = 16  # Floats added to a row in scratch. A power of two would crowd rows 
 
 _LEFT_SIZE = (TALLEST + LANES) * (_DEPTH + _SKEW)
 _SUMS, _LEFT, _RIGHT, _SCALES, _SCRATCH = offsets(
-    max(TALLEST * (_NARROWEST + _SKEW), LANES * (_WIDEST + _SKEW)) + LANES,
+    max(TALLEST * (NARROWEST + _SKEW), LANES * (WIDEST + _SKEW)) + LANES,
     _LEFT_SIZE,
     _DEPTH * (_PANEL + _SKEW),
-    2 * _WIDEST,
+    2 * WIDEST,
 )
 
 
-class Block(NamedTuple):
-    """Some rows that a task takes together. Rows count through an array's first three axes."""
-
-    top: int  # Its first row in `x`,
-    target: int  # and in `y`.
-    rows: int
-    begin: int  # The range of the inner axis.
-    end: int
-    group: int  # Which matrix of the weight, and which row of the bias. -1 gives zeros.
+_DOTS, _STRIPS, _COPIES = range(3)
+_Block = tuple[int, int, int, int, int, int]  # A `Block`, in compiled code.
 
 
 def run(
@@ -76,35 +74,15 @@ def run(
     """
     rows, inner, columns = shape
     if blocks is None:
-        tasks, threads, *cuts = _plan_evenly(rows, inner, columns, host.threads)
+        tasks, threads, *cuts = plan_evenly(rows, inner, columns, host.threads)
     else:
         height = max([block.rows for block in blocks], default=0)
-        tasks, threads, *cuts = _plan(len(blocks), height, shape, host.threads)
+        tasks, threads, *cuts = plan(len(blocks), height, shape, host.threads)
     table = blocks and np.fromiter(itertools.chain(*blocks), np.int64).reshape(len(blocks), -1)
     if tasks:
-        _kernel.launch(tasks, threads, _SCRATCH, y, x, weight, bias, table, rows, inner, *cuts)
-
-
-@functools.lru_cache(1024)  # It takes longer than a small product.
-def _plan_evenly(rows: int, inner: int, columns: int, threads: int) -> tuple[int, ...]:
-    if 0 < rows <= LANES and 0 < columns <= _NARROWEST and inner <= _DEPTH:
-        return 1, 1, rows, (columns + 63) & -64, 1  # So that a new tiny size is quick too.
-    count = -(-rows // TALLEST)
-    return _plan(count, -(-rows // (count or 1)), (rows, inner, columns), threads)
-
-
-def _plan(count: int, height: int, shape: tuple[int, int, int], most: int) -> tuple[int, ...]:
-    """Return the tasks and the threads for `count` blocks, and the job's last three fields."""
-    rows, inner, columns = shape
-    if not (height and columns):
-        return 0, 0
-    threads = thread_count(inner * columns * (rows // (2 * LANES) + count), most)
-    across = -(-columns // max(_NARROWEST, (_WIDEST // height) & -64))
-    if threads > 1:
-        across *= pieces(count * across, threads)
-    width = math.ceil(columns / (64 * across)) * 64
-    across = -(-columns // width)
-    return count * across, threads, height, width, across
+        _kernel.launch(
+            tasks, threads, _SCRATCH, y, x, weight, bias, table, HISTORY, rows, inner, *cuts
+        )
 
 
 @record
@@ -114,11 +92,13 @@ class _Job(NamedTuple):
     weight: Operand
     bias: View
     blocks: View  # If absent, the rows are cut evenly.
+    history: int
     rows: int
     inner: int
     height: int
     width: int
     across: int
+    may_split: bool  # Whether there is a thread for each task, with room for the whole result.
 
 
 @routine
@@ -156,11 +136,12 @@ def _add_strips(
     inner: int,
     left: int,
     columns: int,
+    is_fleeting: int,
     scratch: Floats,
 ) -> None:
     is_packed, pitch = int(weight.bits == 4), weight.values.stride2
     storage, scales = NIBBLES if is_packed else weight.values.storage, scratch + _SCALES
-    ahead = 2 * STRIP_ROWS * pitch
+    ahead = STRIP_ROWS * pitch
     # Subtotals round less than one long sum would.
     subtotals = matrix(scratch + _RIGHT, columns + _SKEW)
     fill(subtotals[0], rows * (columns + _SKEW), 0.0)
@@ -171,7 +152,17 @@ def _add_strips(
             count = min(count, weight.group_size - (top + k) % weight.group_size)
             load_scales(scales, weight, (top + k) // weight.group_size, left, columns)
         add_strips(
-            subtotals, corner(x, 0, k), rows, count, columns, storage, start, pitch, ahead, scales
+            subtotals,
+            corner(x, 0, k),
+            rows,
+            count,
+            columns,
+            storage,
+            start,
+            pitch,
+            ahead,
+            is_fleeting,
+            scales,
         )
         k += count
     for i in range(rows):
@@ -180,7 +171,7 @@ def _add_strips(
 
 
 @inline
-def _block(job: _Job, index: int) -> tuple[int, int, int, int, int, int]:
+def _block(job: _Job, index: int) -> _Block:
     if not job.blocks.storage:
         top = index * job.height
         return top, top, min(job.height, job.rows - top), 0, job.inner, 0
@@ -189,40 +180,78 @@ def _block(job: _Job, index: int) -> tuple[int, int, int, int, int, int]:
     return top, target, rows, integer_at(at + 24), integer_at(at + 32), integer_at(at + 40)
 
 
-@Tasks
-def _kernel(job: _Job, task: int, scratch: Floats) -> None:
-    top, target, rows, begin, end, group = _block(job, task // job.across)
-    weight, values, left = job.weight, job.weight.values, task % job.across * job.width
-    columns, size = min(job.width, job.y.length - left), values.storage & 7
-    sums = matrix(scratch + _SUMS, job.width + _SKEW)
-    fill(sums[0], rows * (job.width + _SKEW), 0.0)
+@primitive
+def _frame_of(job: _Job) -> int:
+    return builder().sub(builder().ptrtoint(job, INT64), INT64(JOB))
 
+
+@inline
+def _path(job: _Job, rows: int, end: int) -> int:
+    weight, size = job.weight, job.weight.values.storage & 7
+    if rows <= _FEW_FOR_DOTS and weight.values.stride2 == size and not weight.bits:
+        return _DOTS
     has_whole_groups = weight.group_size % STRIP_ROWS == 0 or weight.group_size >= end
-    takes_strips = rows <= _FEW_FOR_STRIPS and values.step == size and has_whole_groups
-    takes_dots = rows <= _FEW_FOR_DOTS and values.stride2 == size and not weight.bits
-    depth = _DEPTH
-    if takes_dots:
+    takes_strips = rows <= _FEW_FOR_STRIPS and weight.values.step == size and has_whole_groups
+    return _STRIPS if takes_strips else _COPIES
+
+
+@inline
+def _add_products(
+    sums: Matrix, job: _Job, block: _Block, path: int, left: int, columns: int, scratch: Floats
+) -> None:
+    top, _, rows, begin, end, group = block
+    weight, values = job.weight, job.weight.values
+    storage, size, depth, pitch = values.storage, values.storage & 7, _DEPTH, values.stride2
+    if path == _DOTS:
         depth = min(_LONGEST_DOT, (_LEFT_SIZE // padded(rows) - _SKEW) & -_DEPTH)
+        pitch = values.step
+    # With more rows or a longer pitch, a fleeting line would be gone before its last use.
+    may_be_fleeting = PREFETCHES_PAST_CACHE and rows <= 3 and pitch <= 3072 * size
     x = matrix(scratch + _LEFT, depth + _SKEW)
     for start in range(begin, end, depth):
         inner, first = min(depth, end - start), group * values.size2 + start
         load_operand(x, job.x, top, rows, start, inner, scratch + _SCALES)
-        # The streams take whole vectors, and what is left at either edge is copied.
         line = start >> 1 if weight.bits == 4 else start
-        address = address_of(values, 0, group, line) + left * values.step
+        at = address_of(values, 0, group, line) + left * values.step
+        is_fleeting = may_be_fleeting and is_seldom_read(job.history, at, inner * columns * size)
+        # The streams take whole vectors, and what is left at either edge is copied.
         deep = wide = 0
-        if takes_dots:
+        if path == _DOTS:
             deep, wide = inner & -LANES, columns & -DOT_COLUMNS
-            ahead = DOT_COLUMNS * values.step
-            add_dots(sums, x, rows, deep, wide, values.storage, address, values.step, ahead)
-        elif takes_strips:
+            ahead = DOT_COLUMNS * pitch
+            add_dots(sums, x, rows, deep, wide, storage, at, pitch, ahead, is_fleeting)
+        elif path == _STRIPS:
             deep, wide = inner & -STRIP_ROWS, columns & -STRIP_WIDTH
-            _add_strips(sums, x, rows, weight, address, start, deep, left, wide, scratch)
+            _add_strips(sums, x, rows, weight, at, start, deep, left, wide, is_fleeting, scratch)
         edge = corner(sums, 0, wide)
         _add_copied(edge, x, rows, weight, first, deep, left + wide, columns - wide, scratch)
         rest = corner(x, 0, deep)
         _add_copied(sums, rest, rows, weight, first + deep, inner - deep, left, columns, scratch)
 
+
+@Tasks
+def _kernel(job: _Job, task: int, scratch: Floats) -> None:
+    top, target, rows, begin, end, group = _block(job, task // job.across)
+    path, left, frame = _path(job, rows, end), task % job.across * job.width, _frame_of(job)
+    columns, home = min(job.width, job.y.length - left), scratch
+    # Reading a part of each row, the processor would prefetch the other threads' parts too.
+    splits_inner = job.may_split and path == _STRIPS
+    if splits_inner:
+        first, last = subrange((end - begin + 63) >> 6, task, job.across)
+        begin, end = begin + 64 * first, min(begin + 64 * last, end)
+        left, columns, home = 0, job.y.length, scratch_of(frame, task)
+    stride = padded(columns) + _SKEW
+    sums = matrix(home + _SUMS, stride)
+    fill(sums[0], rows * stride, 0.0)
+    _add_products(sums, job, (top, target, rows, begin, end, group), path, left, columns, scratch)
+
+    if splits_inner:
+        if not finishes_last(frame):
+            return
+        sums = matrix(scratch_of(frame, 0) + _SUMS, stride)
+        for other in range(1, job.across):
+            for j in range(0, rows * stride, LANES):
+                sums[0][j] += scratch_of(frame, other)[_SUMS + j]
     if job.bias.storage and group >= 0:
         bias = part(row_of(job.bias, 0, 0, group), left, left + columns)
         for j in range(0, columns, LANES):

@@ -100,17 +100,21 @@ def backward(
 ) -> None:
     """Fill `dx` and add to `dbias`. Either may be absent."""
     plan = make_plan(grid, reuse, y.length, threads)
-    job = _Backward(plan, dy, y, dx, dbias, scale, _are_plain(dy, y, dx, dbias), _streams(grid, dx))
+    plain = all(map(_is_plain, (dy, y, dx, dbias)))
+    job = _Backward(plan, dy, y, dx, dbias, scale, plain, _streams(grid, dx))
     _backward.run(job, tasks=plan.slices * reuse.parts, threads=threads)
 
 
-def _are_plain(*arrays: View) -> bool:
-    return all(x.storage == FLOAT32 and x.step == 4 for x in arrays if x.storage)
+def _is_plain(array: View) -> bool:
+    return not array.storage or (array.storage == FLOAT32 and array.step == 4)
+
+
+_compiled_is_plain = inline(_is_plain)
 
 
 def _streams(grid: Grid, output: View) -> bool:
     is_large = output.length >= _GROUP and grid.rows * output.length >= _STREAMING_SIZE
-    return is_large and _are_plain(output)
+    return is_large and _is_plain(output)
 
 
 @inline
@@ -143,11 +147,6 @@ class _Forward(NamedTuple):
 
 
 @inline
-def _is_plain(array: View) -> bool:
-    return not array.storage or (array.storage == FLOAT32 and array.step == 4)
-
-
-@inline
 def _score(
     job: _Forward, x: Row, mask: Row, bias: Row, scale: Vector, j: int, plain: bool
 ) -> Vector:
@@ -168,7 +167,8 @@ def _forward(job: _Forward, task: int, weights: Floats) -> None:
     count, cursor = row_count(plan, task), START
     scores = weights + (padded(width) + LANES if count > 1 else 0)
     shift = norm = splat(0.0)
-    plain = _is_plain(job.x) and _is_plain(job.mask) and _is_plain(job.bias) and _is_plain(job.y)
+    plain = _compiled_is_plain(job.x) and _compiled_is_plain(job.y)
+    plain &= _compiled_is_plain(job.mask) and _compiled_is_plain(job.bias)
     y = next_y = row_of(job.y, 0, 0, 0)
     for step in range(count + 2):
         cursor = advance(plan, task, cursor) if step < count else cursor
