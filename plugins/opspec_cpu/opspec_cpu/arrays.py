@@ -33,6 +33,11 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return np.ndarray(shape, dtype, memory, -data_address(memory) % alignment)
 
 
+def is_as_allocated(array: Array) -> bool:
+    """Whether it is aligned and C-contiguous, as `empty` would give it."""
+    return array.flags.c_contiguous and data_address(array) % _CACHE_LINE == 0
+
+
 def empty_in_order(shape: tuple[int, ...], dtype: DTypeLike, order: Sequence[int]) -> Array:
     """Return what `empty` does, but with its axes lying in memory in `order`."""
     array = empty(tuple([shape[axis] for axis in order]), dtype)
@@ -63,17 +68,3 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     array = empty(shape, dtype)
     array.reshape(-1).view(np.uint8).fill(0)
     return array
-
-
-def sum_parts(parts: Array, dtype: DTypeLike) -> Array:
-    """Add up the partial results that tasks left along the first axis, and round once."""
-    is_aligned = parts.flags.c_contiguous and data_address(parts) % _CACHE_LINE == 0
-    if len(parts) == 1 and parts.dtype == dtype and is_aligned:
-        return parts[0, ...]
-    result = empty(parts.shape[1:], dtype)
-    with np.errstate(all="ignore"):
-        if result.dtype == np.float32:
-            np.sum(parts, axis=0, out=result)
-        else:
-            result[...] = parts.sum(axis=0)
-    return result

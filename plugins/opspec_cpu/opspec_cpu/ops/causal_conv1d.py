@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opspec_cpu.arrays import Array, empty, sum_parts
+from opspec_cpu.arrays import Array, empty
 from opspec_cpu.host import Host, Tensor
 from opspec_cpu.simd.activations import silu_and_slope
 from opspec_cpu.simd.compiler import inline, routine
 from opspec_cpu.simd.copies import load_block, store_block
 from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.matrix import Matrix, corner, matrix
+from opspec_cpu.simd.parts import sum_parts
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import Given, View
 from opspec_cpu.simd.target import LANES
@@ -55,9 +56,9 @@ def causal_conv1d_backward(
     parts = empty((batch, taps + 1, channels), np.float32)
     inputs = _Inputs(x, weight, bias, state, activation is not None, _buffer_size(taps))
     _run(host, _backward, (inputs, *cotangents, dx, dstate, parts), x.shape, taps)
-    found = {"x": dx, "state": dstate, "weight": sum_parts(parts[:, :taps], weight.dtype)}
+    found = {"x": dx, "state": dstate, "weight": sum_parts(host, weight, parts[:, :taps])}
     if "bias" in needs:
-        found["bias"] = sum_parts(parts[:, taps], bias.dtype)
+        found["bias"] = sum_parts(host, bias, parts[:, taps])
     return found
 
 

@@ -1,8 +1,9 @@
 """Adds up partial gradients, which tasks or heads have left side by side."""
 
+import math
 from typing import NamedTuple
 
-from opspec_cpu.arrays import Array
+from opspec_cpu.arrays import Array, is_as_allocated
 from opspec_cpu.host import Host, Tensor
 from opspec_cpu.simd.grid import position
 from opspec_cpu.simd.launch import tiled
@@ -21,6 +22,14 @@ def summed(host: Host, like: Tensor, shape: tuple[int, ...], parts: Array) -> Te
     total = host.empty(like, shape)
     _kernel.run(host.threads, total, parts)
     return total
+
+
+def sum_parts(host: Host, like: Array, parts: Array) -> Array:
+    """`summed` along the first axis, for NumPy's arrays of any rank. One part needs no copy."""
+    if len(parts) == 1 and parts.dtype == like.dtype and is_as_allocated(parts):
+        return parts[0, ...]
+    size = math.prod(parts.shape[1:])
+    return summed(host, like, (size,), parts.reshape(len(parts), size)).reshape(parts.shape[1:])
 
 
 @record

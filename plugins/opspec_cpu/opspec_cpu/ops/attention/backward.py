@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opspec_cpu.arrays import Array, empty, sum_parts, zeros
+from opspec_cpu.arrays import Array, empty, zeros
 from opspec_cpu.host import Host
 from opspec_cpu.ops.attention.packing import pack_keys, pack_queries, pack_transposed
 from opspec_cpu.ops.attention.scores import (
@@ -40,6 +40,7 @@ from opspec_cpu.simd.functions import exp
 from opspec_cpu.simd.launch import Tasks
 from opspec_cpu.simd.matrix import corner, matrix, multiply, transposed
 from opspec_cpu.simd.memory import float_at
+from opspec_cpu.simd.parts import sum_parts
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
     Given,
@@ -118,7 +119,7 @@ def run(
     )
     tasks = plan.batch_groups * plan.head_groups * plan.splits
     _differentiate.run(job, tasks=tasks, threads=threads, scratch=scratch)
-    return {name: sum_parts(array, inputs[name].dtype) for name, array in parts.items()}
+    return {name: sum_parts(host, inputs[name], array) for name, array in parts.items()}
 
 
 def _widest_band(queries: Array, group: int) -> int:

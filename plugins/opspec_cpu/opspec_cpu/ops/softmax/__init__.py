@@ -5,12 +5,13 @@ from collections.abc import Collection
 
 import numpy as np
 
-from opspec_cpu.arrays import Array, empty, sum_parts, zeros
+from opspec_cpu.arrays import Array, empty, zeros
 from opspec_cpu.catalogue import SMALL_SOFTMAX
 from opspec_cpu.host import Host, Tensor
 from opspec_cpu.ops.softmax import columns, rows
 from opspec_cpu.ops.softmax.plan import BiasReuse
 from opspec_cpu.simd.grid import grids
+from opspec_cpu.simd.parts import sum_parts
 from opspec_cpu.simd.storage import ABSENT
 from opspec_cpu.simd.threads import thread_count
 
@@ -84,7 +85,7 @@ def _backward_with_bias(
     for grid, (dy_, y_, dx_, dbias_) in grids(arrays, y.shape, order):
         reuse = BiasReuse(min(bias_rows, grid.rows), parts, dbias.strides[0])
         rows.backward(grid, dy_, y_, dx_, dbias_, reuse, scale, threads)
-    return sum_parts(dbias, bias.dtype)
+    return sum_parts(host, bias, dbias)
 
 
 def _by_bias_rows(y: Array, bias: Array, axis: int) -> tuple[list[int], int]:
