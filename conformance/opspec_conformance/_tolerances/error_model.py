@@ -27,6 +27,8 @@ Inherited = Callable[[], Any]
 
 _USELESS = 1e30
 """A bound ignores cancellation, so in a loop it may grow without end. This keeps it finite."""
+_DRIFT = 0.1
+"""The share of a rounding that each of many equal terms may add to a sum's error."""
 
 
 class ErrorModel(Vocabulary, ABC):
@@ -369,8 +371,9 @@ class ErrorModel(Vocabulary, ABC):
         spread = np.sqrt(terms / 2 * squares)
         error = np.abs(total)  # In place from here on, for speed.
         error *= np.maximum(np.sqrt(terms / 3), terms * self._drift(total, squares, terms))
-        # The copies of a term round the same way, even where the total cancels.
-        alike = np.sqrt(np.clip(terms, 1, self._copies)) - 1
+        # The copies of a term pile up and round the same way, even where the total cancels.
+        copies = np.clip(terms, 1, self._copies)
+        alike = np.sqrt(copies) - 1 + _DRIFT * (copies - 1)
         error += spread * (self._unlucky_order(terms) + alike)
         error *= self.roundoff
         spread *= 2
@@ -379,7 +382,7 @@ class ErrorModel(Vocabulary, ABC):
 
     def _drift(self, total: Values, squares: Values, terms: Any) -> Any:
         """How much of a rounding each term may add to a sum's error, all in one direction."""
-        return 0.1
+        return _DRIFT
 
     def _unlucky_order(self, terms: Any) -> Any:
         """How many times the usual spread a sum's error may have."""
