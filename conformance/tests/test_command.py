@@ -10,6 +10,8 @@ import pytest
 from typer.testing import CliRunner
 
 from opspec_conformance._cli import app
+from opspec_conformance._runner.selection import Capabilities, Selection, Subject
+from opspec_conformance._tolerances.formats import TESTED_DTYPES
 
 QUICK = ("--op", "softmax", "--dtype", "float32", "--level", "quick", "--jobs", "1")
 WIDTHS = [word for width in (5, 6, 7) for word in ("--case", f"softmax/float32/width={width}")]
@@ -41,6 +43,24 @@ def test_the_table_tells_own_kernels_from_fallbacks_and_declines(installation):
     assert [(r["backend"], r["kernel"], r["op"], r["case"]) for r in declined] == [
         ("torch", "native", "attention", "attention/float32/softcap=1.5")
     ]
+
+
+def test_only_a_spare_fallback_skips_16_bit_cases_and_only_by_default():
+    kernels = [("gelu", "native"), ("gelu", "reference"), ("merge_attention", "reference")]
+    capabilities = Capabilities(TESTED_DTYPES, TESTED_DTYPES, ["traced"], True, None, None)
+    subjects = {Subject(op, "torch", name, "cpu"): capabilities for op, name in kernels}
+
+    def skipped(**flags):
+        plan = Selection(["torch"], **flags).plan(subjects, untested := [])
+        own = {s: [(c, on) for c, on in plan if c.contract.name == s.op] for s in subjects}
+        found = {(s.op, s.kernel, c.dtype) for s in own for c, on in own[s] if on and s not in on}
+        assert bool(untested) == bool(found)
+        assert all(len({c.dtype for c, on in own[s] if s in on}) == 3 for s in own)
+        return found
+
+    assert skipped() == {("gelu", "reference", "bfloat16"), ("gelu", "reference", "float16")}
+    assert not skipped(dtypes=TESTED_DTYPES)
+    assert not skipped(level="quick")
 
 
 def test_a_failure_is_grouped_diagnosed_and_replayed(installation):

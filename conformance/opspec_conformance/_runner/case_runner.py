@@ -90,5 +90,5 @@ class CaseRunner(KernelRunner):
         for device, subject in {s.device: s for s in subjects if s.device != "cpu"}.items():
             names[device] = device
             with suppress(Exception):  # If the device cannot start, its cases will say why.
-                await worker.load(case_worker.survey, subject.backend)
+                await worker.load(case_worker.load, subject.backend)
                 names[device] = await worker.call(QUERY_TIMEOUT, case_worker.device_name, subject)

@@ -1,10 +1,12 @@
 """What runs in a worker process for cases. Only workers load kernels."""
 
 import functools
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from opspec import Contract, Framework, Kernel
+from opspec._backends.fallback import FALLBACK
 from opspec._dispatch import registry
 from opspec._kernels.bound import BoundKernel
 from opspec_conformance import _declared, _interpreter
@@ -60,6 +62,13 @@ def configure(options: FileOptions, interpret: bool) -> None:
 def adopt(backend: str, parcel: Callable[[], Parcel]) -> None:
     """Take one kernel as a backend. The parcel is opened when the backend loads."""
     _parcels[backend] = parcel
+
+
+def load(backend: str) -> Survey:
+    """`survey`, in a process that keeps the backend for good."""
+    found = survey(backend)
+    gc.freeze()  # Paddle's compiler collects garbage at each graph break, through all its modules.
+    return found
 
 
 def survey(backend: str) -> Survey:
@@ -140,8 +149,12 @@ def _as_declared(bound: BoundKernel) -> BoundKernel:
 
 def run(subject: Subject, case_id: str, is_replay: bool) -> Result:
     kernel = _kernel(subject)
-    case = Case.parse(case_id, kernel.contract).prepared()
-    return judge(kernel, case, subject.device, is_replay=is_replay).result
+    case = Case.parse(case_id, kernel.contract)
+    # A second call looks for state, which opspec's references lack, and for a device's atomics.
+    is_pure = subject.kernel == FALLBACK and subject.device == "cpu" and case.space.is_built_in
+    once = is_pure and case.option_count > 1
+    prepared = case.prepared()
+    return judge(kernel, prepared, subject.device, only_once=once, is_replay=is_replay).result
 
 
 def causes(subject: Subject, results: Sequence[Result]) -> list[Cause]:

@@ -35,7 +35,7 @@ _MOST_IN_A_ROW = {"crashed": 10, "timeout": 4}
 async def survey(worker: WorkerProcess, backend: str) -> Survey:
     """Load a backend in `worker`. A failure becomes the survey's problem."""
     try:
-        return await worker.load(case_worker.survey, backend)
+        return await worker.load(case_worker.load, backend)
     except WorkerError as error:
         cause = "\n".join([str(error), worker.printed()]).strip()
     except ValueError as error:
@@ -176,7 +176,7 @@ class KernelRunner(Runner[Case]):
         if subject in self.have_hung:  # Only the first hang gets time enough for compiling.
             seconds = min(max(5.0, 3 * self.slowest[subject]), seconds)
         seconds *= 15 if job.is_huge else max(job.cost / _ORDINARY_COST, 1)
-        await self.workers[slot].load(case_worker.survey, subject.backend)
+        await self.workers[slot].load(case_worker.load, subject.backend)
         started = time.monotonic()
         arguments = subject, job.id, self.is_replay
         result = await self.workers[slot].call(seconds, case_worker.run, *arguments)
@@ -211,7 +211,7 @@ class KernelRunner(Runner[Case]):
 
         async def ask(function: Callable[..., Any], *args: Any) -> Any:
             try:
-                await worker.load(case_worker.survey, subject.backend)
+                await worker.load(case_worker.load, subject.backend)
                 return await worker.call(_DIAGNOSIS_TIMEOUT, function, subject, own, *args)
             finally:
                 await _restart_if_device_failed(worker, subject)
