@@ -4,10 +4,22 @@ The time is that of reading the weight from memory. So each loop is emitted for 
 branch, and prefetches what the next call will read: past the caches, if it `is_fleeting`.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
+from llvmlite import ir
+
 from opspec_cpu.private_api import alloca_value, for_range, for_range_slice
-from opspec_cpu.simd.compiler import builder, integer, primitive, routine, switch
+from opspec_cpu.simd.compiler import (
+    INT64,
+    Value,
+    builder,
+    inline,
+    integer,
+    primitive,
+    routine,
+    switch,
+)
 from opspec_cpu.simd.grid import quotient
 from opspec_cpu.simd.matrix import Matrix, corner, sums_across
 from opspec_cpu.simd.storage import (
@@ -29,6 +41,32 @@ STRIP_ROWS, STRIP_WIDTH = REGISTERS // 4, 2 * LANES
 _FLEETING = (0, 1) if PREFETCHES_PAST_CACHE else (0,)
 
 
+class _Prefetch(Value):
+    """Streams that take turns. Its fields are the first's start, the bytes to the next, the bytes
+    in a step of each, and whether their lines are fleeting."""
+
+    llvm_type = ir.LiteralStructType([INT64] * 4)
+
+    def hints(self) -> Iterator[int]:
+        """Emit a branch for each kind of prefetch, which is quicker than one inside the loop."""
+        return switch(self.fields()[3], *_FLEETING)
+
+    def emit(self, stream: Any, step: Any, byte: int, hint: int) -> None:
+        start, across, pace, _ = self.fields()
+        prefetch_at(_offset(_offset(_offset(start, step, pace), stream, across), byte, 1), hint)
+
+
+@primitive
+def _prefetch(start: int, across: int, pace: int, is_fleeting: int) -> _Prefetch:
+    return _Prefetch.of(start, across, pace, is_fleeting)
+
+
+@inline
+def _is_one_stream(pitch: int, length: int) -> bool:
+    """Short rows that lie end to end are fetched in order, so the processor prefetches too."""
+    return pitch == length and length <= 2048
+
+
 def _offset(address: Any, count: Any, size: Any) -> Any:
     return builder().add(address, builder().mul(integer(count), integer(size)))
 
@@ -42,19 +80,17 @@ def _add_dot_tile(
     storage: int,
     address: int,
     pitch: int,
-    upcoming: int,
-    pace: int,
-    is_fleeting: int,
+    fetch: _Prefetch,
 ) -> None:
     """Add the products of up to `DOT_ROWS` rows with `DOT_COLUMNS` dense columns of a weight.
 
     The columns start at `address`, `pitch` bytes apart, and `inner` is a whole number of vectors.
-    As many columns are prefetched from `upcoming` on, by `pace` bytes for each cache line read.
+    `fetch` has as many streams, and one of them takes a step for each cache line read.
     """
     for format in switch(storage, FLOAT32, BFLOAT16, FLOAT16):
         for height in switch(rows, *range(1, DOT_ROWS + 1)):
-            for hint in switch(is_fleeting, *_FLEETING):
-                _emit_dots(sums, x, height, inner, format, address, pitch, upcoming, pace, hint)
+            for hint in fetch.hints():
+                _emit_dots(sums, x, height, inner, format, address, pitch, fetch, hint)
 
 
 def _emit_dots(
@@ -65,18 +101,16 @@ def _emit_dots(
     storage: int,
     address: int,
     pitch: int,
-    upcoming: int,
-    pace: int,
-    is_fleeting: int,
+    fetch: _Prefetch,
+    hint: int,
 ) -> None:
     llvm, columns = builder(), integer(DOT_COLUMNS)
     lines = max(DOT_COLUMNS * LANES * (storage & 7) // _LINE, 1)  # That one step reads.
     slots = [[alloca_value(llvm, splat(0.0).llvm) for _ in range(DOT_COLUMNS)] for _ in range(rows)]
     with for_range_slice(llvm, integer(0), inner, integer(LANES)) as (k, count):
-        for line in range(lines):  # The columns take turns.
+        for line in range(lines):
             turn = _offset(integer(line), count, lines)
-            column, depth = llvm.urem(turn, columns), llvm.udiv(turn, columns)
-            prefetch_at(_offset(_offset(upcoming, depth, pace), column, pitch), is_fleeting)
+            fetch.emit(llvm.urem(turn, columns), llvm.udiv(turn, columns), 0, hint)
         left = [x[i][k] for i in range(rows)]
         for j in range(DOT_COLUMNS):
             weight = load_dense(_offset(_offset(address, k, storage & 7), j, pitch), storage)
@@ -109,14 +143,16 @@ def add_dots(
     # Each pass over some columns fetches its share of the next, so that memory is never idle.
     pace = quotient(min(DOT_COLUMNS * LANES * size, _LINE) + passes - 1, passes)
     share, tallest = quotient(inner * size, passes), quotient(rows + passes - 1, passes)
+    across = pitch
+    if _is_one_stream(pitch, inner * size):
+        across, pace, share = pace, DOT_COLUMNS * pace, DOT_COLUMNS * share
     for j in range(0, columns, DOT_COLUMNS):
         start = address + j * pitch
         for number in range(passes):
-            i, upcoming = number * tallest, start + ahead + number * share
+            fetch = _prefetch(start + ahead + number * share, across, pace, is_fleeting)
+            i = number * tallest
             target, left, height = corner(sums, i, j), corner(x, i, 0), min(tallest, rows - i)
-            _add_dot_tile(
-                target, left, height, inner, storage, start, pitch, upcoming, pace, is_fleeting
-            )
+            _add_dot_tile(target, left, height, inner, storage, start, pitch, fetch)
 
 
 @primitive
@@ -128,19 +164,17 @@ def _add_strip(
     storage: int,
     address: int,
     pitch: int,
-    ahead: int,
-    is_fleeting: int,
+    fetch: _Prefetch,
     scales: Floats,
     offsets: Floats,
 ) -> None:
     llvm, formats = builder(), switch(storage, FLOAT32, BFLOAT16, FLOAT16, NIBBLES, BYTES)
-    for format, hint in ((f, hint) for f in formats for hint in switch(is_fleeting, *_FLEETING)):
+    for format, hint in ((f, hint) for f in formats for hint in fetch.hints()):
         lines, size = STRIP_ROWS // 2 if format == NIBBLES else STRIP_ROWS, format & 7
         with for_range_slice(llvm, integer(0), columns, integer(STRIP_WIDTH)) as (start, _):
             for line in range(lines):
                 for byte in range(0, STRIP_WIDTH * size, _LINE):
-                    first = _offset(_offset(address, line, pitch), start, size)
-                    prefetch_at(_offset(llvm.add(first, ahead), byte, 1), hint)
+                    fetch.emit(line, start, byte, hint)
             places = [start, llvm.add(start, integer(LANES))]
             weights = [
                 _strip(format, _offset(address, j, size), pitch, scales + j, offsets + j)
@@ -187,18 +221,13 @@ def add_strips(
     `inner` is a multiple of `STRIP_ROWS`, and `columns` of `STRIP_WIDTH`. What lies `ahead` bytes
     on is prefetched. For codes, `scales` has each column's factor, and then each one's offset.
     """
+    size, is_packed = storage & 7, int(storage == NIBBLES)
+    across, pace = pitch, size
+    if _is_one_stream(pitch, columns * size):
+        across, pace = STRIP_WIDTH * size, (STRIP_ROWS >> is_packed) * size
     for k in range(0, inner, STRIP_ROWS):
-        start, left = address + (k >> 1 if storage == NIBBLES else k) * pitch, corner(x, 0, k)
+        start, left = address + (k >> is_packed) * pitch, corner(x, 0, k)
+        fetch = _prefetch(start + ahead, across, pace, is_fleeting)
         _add_strip(
-            sums,
-            left,
-            rows,
-            columns,
-            storage,
-            start,
-            pitch,
-            ahead,
-            is_fleeting,
-            scales,
-            scales + columns,
+            sums, left, rows, columns, storage, start, pitch, fetch, scales, scales + columns
         )
