@@ -82,8 +82,8 @@ def _rows(call: Call) -> str | None:
         each = _THROUGH_VIEWS.get(call.op, _ANY_THROUGH_VIEWS)
         if work < min(each * torch.get_num_threads(), _ALWAYS):
             return _TOO_SMALL
-    elif call.op == "swiglu" and call.needs_gradient and work < 2**15:
-        return _TOO_SMALL  # A backward pass in Python costs more than PyTorch's two.
+    elif call.op in ("swiglu", "layer_norm") and call.needs_gradient and work < 2**15:
+        return _TOO_SMALL  # A backward pass in Python costs more than PyTorch's two or three.
     elif x.size < _FEW:
         return None
     narrowest = _NARROWEST[call.op]

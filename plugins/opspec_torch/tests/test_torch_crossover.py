@@ -50,6 +50,12 @@ def test_layer_norm(shape, kernel):
     assert opspec.explain("layer_norm", torch.empty(shape)).chosen == f"torch/{kernel}"
 
 
+@pytest.mark.parametrize(("rows", "kernel"), [(63, "native"), (64, "simd")])
+def test_layer_norm_with_gradients(rows, kernel):
+    x = torch.empty(rows, 512, requires_grad=True)
+    assert opspec.explain("layer_norm", x).chosen == f"torch/{kernel}"
+
+
 @pytest.mark.parametrize(
     ("rows", "trained", "kernel"), [(64, False, "simd"), (65, False, "native"), (1, True, "native")]
 )

@@ -87,7 +87,7 @@ def trained(*shape, dtype=torch.float32):
 
 def training_calls(rows, dtype):
     x, other, weight = (trained(*shape, dtype=dtype) for shape in [(2, 1, rows, 40)] * 2 + [(40,)])
-    table = trained(rows, 12, dtype=dtype)
+    table, wide = trained(rows, 12, dtype=dtype), trained(2**14, dtype=dtype)
     return [
         ("add_rms_norm", (x, other, weight), {}),
         ("cross_entropy", (x, torch.randint(40, (2, 1, rows))), {"label_smoothing": 0.1}),
@@ -95,7 +95,7 @@ def training_calls(rows, dtype):
         ("gated_rms_norm", (x, other.detach(), weight), {"group_size": 10}),
         ("gelu", (x,), {}),
         ("glu", (x, x), {"limit": 1.0}),
-        ("layer_norm", (x.detach(), None, weight), {}),
+        ("layer_norm", (trained(rows, 2**14, dtype=dtype).detach(), None, wide), {}),
         ("rms_norm", (x, weight), {"offset": 1.0}),
         ("rotary", (x, table, table), {}),
     ]
