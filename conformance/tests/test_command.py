@@ -1,5 +1,6 @@
 """The `opspec` command, run as a user runs it."""
 
+import itertools
 import json
 import os
 import shlex
@@ -10,8 +11,9 @@ import pytest
 from typer.testing import CliRunner
 
 from opspec_conformance._cli import app
-from opspec_conformance._runner.selection import Capabilities, Selection, Subject
-from opspec_conformance._tolerances.formats import TESTED_DTYPES
+from opspec_conformance._oracles.inputs import GRAPH_CALLS
+from opspec_conformance._runner.case_worker import survey
+from opspec_conformance._runner.selection import Selection
 
 QUICK = ("--op", "softmax", "--dtype", "float32", "--level", "quick", "--jobs", "1")
 WIDTHS = [word for width in (5, 6, 7) for word in ("--case", f"softmax/float32/width={width}")]
@@ -45,21 +47,22 @@ def test_the_table_tells_own_kernels_from_fallbacks_and_declines(installation):
     ]
 
 
-def test_only_a_spare_fallback_skips_16_bit_cases_and_only_by_default():
-    kernels = [("gelu", "native"), ("gelu", "reference"), ("merge_attention", "reference")]
-    capabilities = Capabilities(TESTED_DTYPES, TESTED_DTYPES, ["traced"], True, None, None)
-    subjects = {Subject(op, "torch", name, "cpu"): capabilities for op, name in kernels}
+def test_only_borrowed_kernels_skip_16_bit_cases_and_only_in_a_whole_default_run():
+    found = survey("torch").subjects | survey("cpu").subjects | survey("reference").subjects
+    subjects = {s: own for s, own in found.items() if (s.op, s.device) == ("gelu", "cpu")}
 
     def skipped(**flags):
         plan = Selection(["torch"], **flags).plan(subjects, untested := [])
-        own = {s: [(c, on) for c, on in plan if c.contract.name == s.op] for s in subjects}
-        found = {(s.op, s.kernel, c.dtype) for s in own for c, on in own[s] if on and s not in on}
-        assert bool(untested) == bool(found)
-        assert all(len({c.dtype for c, on in own[s] if s in on}) == 3 for s in own)
-        return found
+        eager = [(case.dtype, on) for case, on in plan if case.choice["calls"] not in GRAPH_CALLS]
+        left = {(s.backend, s.kernel, d) for s in subjects for d, on in eager if s not in on}
+        assert bool(untested) == bool(left)
+        assert all(len({d for d, on in eager if s in on}) == 3 for s in subjects)
+        return left
 
-    assert skipped() == {("gelu", "reference", "bfloat16"), ("gelu", "reference", "float16")}
-    assert not skipped(dtypes=TESTED_DTYPES)
+    kernels, dtypes = ["simd", "reference"], ["bfloat16", "float16"]
+    assert skipped() == set(itertools.product(["torch"], kernels, dtypes))
+    assert not skipped(dtypes=["float32", *dtypes])
+    assert not skipped(ops=["gelu"])
     assert not skipped(level="quick")
 
 

@@ -101,6 +101,7 @@ def _is_narrowed(bound: BoundKernel) -> bool:
 
 def _capabilities(bound: BoundKernel, device: str) -> Capabilities:
     framework = bound.framework
+    is_fallback = bound.kernel.name == FALLBACK and framework.name != "numpy"
     return Capabilities(
         bound.kernel.dtypes,
         _declared.default_dtypes(bound),
@@ -109,6 +110,7 @@ def _capabilities(bound: BoundKernel, device: str) -> Capabilities:
         framework.compiles_quickly,
         None if device == "cpu" else framework.device_processes(device),
         constraints_for(bound) if _is_narrowed(bound) else None,
+        is_borrowed=device == "cpu" and (bound.is_bridged or is_fallback),
     )
 
 

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from opspec._backends.fallback import FALLBACK
 from opspec._base.formats import FORMATS, NARROW_DTYPES
 from opspec._base.suggestions import nearest
 from opspec._dispatch import registry
@@ -28,10 +27,10 @@ from opspec_conformance._tolerances.formats import TESTED_DTYPES
 _IN_ORDER = (*TESTED_DTYPES, "float64", *NARROW_DTYPES)
 _INTERPRETED = 2**17
 """The cost of the largest case under Triton's interpreter."""
-_SPARE_TAKES_ONE_IN = 7
+_BORROWED_TAKES_ONE_IN = 7
 _THINNED = (
-    "most 16-bit cases of the fallbacks that stand behind another kernel. "
-    "--dtype or --level full runs them."
+    "most 16-bit cases of the kernels that a framework borrows from `cpu` and `reference`. "
+    "Name those backends, or pass --op, --dtype or --level full."
 )
 
 
@@ -56,17 +55,13 @@ class Capabilities(NamedTuple):
     """For an accelerator: how many workers can use it at once."""
     constraints: Constraints | None
     """For a function in a file, or a declared one: the cases that it is meant for."""
+    is_borrowed: bool = False
+    """Whether it is a bridged kernel or a fallback on a CPU, which a NumPy backend has too."""
 
 
 def check_backend(name: str) -> None:
     if name not in registry.backends() and name not in registry.failures():
         raise ValueError(nearest("backend", name, registry.backends()))
-
-
-def _spare_fallbacks(subjects: Sequence[Subject]) -> list[Subject]:
-    """Those of one operator that run only where another kernel of their backend does not."""
-    served = {(s.backend, s.device) for s in subjects if s.kernel != FALLBACK}
-    return [s for s in subjects if s.kernel == FALLBACK and (s.backend, s.device) in served]
 
 
 class Selection:
@@ -175,22 +170,26 @@ class Selection:
                 usual = [d for subject in group for d in subjects[subject].default_dtypes]
                 dtypes = self._dtypes or [d for d in _IN_ORDER if d in usual]
                 cases = self._cases(op, dtypes, subjects[group[0]].constraints, untested)
-                spares, skipped = _spare_fallbacks(group), self._skipped_by_spares(cases)
+                borrowed = {subject for subject in group if subjects[subject].is_borrowed}
+                spared = self._spared(cases) if borrowed else set()
                 for case in cases:
                     suited = [s for s in group if self._suits(case, subjects[s])]
-                    needed = [s for s in suited if not (s in spares and case in skipped)]
+                    needed = [s for s in suited if not (s in borrowed and case in spared)]
                     plan.setdefault(case.id, (case, []))[1].extend(needed)
-                if spares and skipped and _THINNED not in untested:
+                if spared and _THINNED not in untested:
                     untested.append(_THINNED)
         return list(plan.values())
 
-    def _skipped_by_spares(self, cases: Sequence[Case]) -> set[Case]:
-        """A fallback computes in float32, so 16 bits add little to its test but their casts."""
-        if self.level != "standard" or self._dtypes or self._named or self.found:
+    def _spared(self, cases: Sequence[Case]) -> set[Case]:
+        """The cases that a whole backend's run spares a borrowed kernel.
+
+        Its arithmetic is judged on NumPy, so 16 bits add only the framework's casts and views.
+        """
+        if self.level != "standard" or self._ops or self._dtypes or self._named or self.found:
             return set()
         eager = (case for case in cases if case.choice["calls"] not in GRAPH_CALLS)
         narrow = [case for case in eager if case.dtype in ("bfloat16", "float16")]
-        return set(narrow) - set(narrow[::_SPARE_TAKES_ONE_IN])
+        return set(narrow) - set(narrow[::_BORROWED_TAKES_ONE_IN])
 
     def terrains(self, subjects: Mapping[Subject, Capabilities]) -> dict[Subject, CaseTerrain]:
         terrains = {}
