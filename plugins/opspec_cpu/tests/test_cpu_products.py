@@ -36,7 +36,7 @@ def test_linear(dtype, order, inner, columns):
         np.testing.assert_array_equal(simd_kernel("linear").function(x, weight, bias), expected)
 
 
-@pytest.mark.parametrize(("bits", "group_size"), itertools.product([4, 8], [7, 32, 200, 2**20]))
+@pytest.mark.parametrize(("bits", "group_size"), [*itertools.product([4, 8], [7, 32, 200, 2**20])])
 def test_quantized_linear(bits, group_size):
     inner, columns = 602, 75
     codes = RANDOM.integers(256, size=(inner * bits // 8, columns), dtype=np.uint8)

@@ -82,12 +82,18 @@ def _rows(call: Call) -> str | None:
         each = _THROUGH_VIEWS.get(call.op, _ANY_THROUGH_VIEWS)
         if work < min(each * torch.get_num_threads(), _ALWAYS):
             return _TOO_SMALL
-    elif call.op in ("swiglu", "layer_norm") and call.needs_gradient and work < 2**15:
-        return _TOO_SMALL  # A backward pass in Python costs more than PyTorch's two or three.
+    elif call.needs_gradient and _has_few_native_steps(call) and work < 2**15:
+        return _TOO_SMALL  # A backward pass in Python costs more than two of PyTorch's.
     elif x.size < _FEW:
         return None
     narrowest = _NARROWEST[call.op]
     return "the rows are too narrow" if narrowest and x.shape[-1] < narrowest else None
+
+
+def _has_few_native_steps(call: Call) -> bool:
+    if call.op == "layer_norm":  # Its native kernel applies a trained weight apart.
+        return call.dtype == "float32" and "weight" not in call.needs_gradient
+    return call.op == "swiglu"
 
 
 def _unscale_gradients(call: Call) -> str | None:

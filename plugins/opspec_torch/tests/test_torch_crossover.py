@@ -50,10 +50,14 @@ def test_layer_norm(shape, kernel):
     assert opspec.explain("layer_norm", torch.empty(shape)).chosen == f"torch/{kernel}"
 
 
-@pytest.mark.parametrize(("rows", "kernel"), [(63, "native"), (64, "simd")])
-def test_layer_norm_with_gradients(rows, kernel):
+@pytest.mark.parametrize(
+    ("rows", "trains_weight", "kernel"),
+    [(63, False, "native"), (64, False, "simd"), (63, True, "simd")],
+)
+def test_layer_norm_with_gradients(rows, trains_weight, kernel):
     x = torch.empty(rows, 512, requires_grad=True)
-    assert opspec.explain("layer_norm", x).chosen == f"torch/{kernel}"
+    weight = torch.empty(512, requires_grad=trains_weight)
+    assert opspec.explain("layer_norm", x, weight).chosen == f"torch/{kernel}"
 
 
 @pytest.mark.parametrize(

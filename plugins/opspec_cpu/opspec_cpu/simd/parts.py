@@ -7,11 +7,14 @@ from opspec_cpu.arrays import Array, is_as_allocated
 from opspec_cpu.host import Host, Tensor
 from opspec_cpu.simd.grid import position
 from opspec_cpu.simd.launch import tiled
+from opspec_cpu.simd.memory import STACK_WORDS, stack_words
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import View, read, row_of, write
 from opspec_cpu.simd.target import LANES
 from opspec_cpu.simd.tiling import Tiling, tile
-from opspec_cpu.simd.vector import Floats, splat
+from opspec_cpu.simd.vector import Floats, fill, floats_at
+
+_STRIP = 2 * STACK_WORDS  # Floats that are read from one part before the next.
 
 
 def summed(host: Host, like: Tensor, shape: tuple[int, ...], parts: Array) -> Tensor:
@@ -42,10 +45,15 @@ class _Job(NamedTuple):
 @tiled(4)
 def _kernel(job: _Job, task: int, scratch: Floats) -> None:
     first, last, begin, end = tile(job.tiling, task)
+    totals = floats_at(stack_words())
     for row in range(first, last):
         _, b, c = position(job.tiling.grid, row)
-        for j in range(begin, end, LANES):
-            total = splat(0.0)
+        for start in range(begin, end, _STRIP):
+            width = min(_STRIP, end - start)
+            fill(totals, width, 0.0)
             for part in range(job.parts.size2):
-                total += read(row_of(job.parts, b, c, part), j)
-            write(row_of(job.total, 0, b, c), j, total)
+                source = row_of(job.parts, b, c, part)
+                for j in range(0, width, LANES):
+                    totals[j] += read(source, start + j)
+            for j in range(0, width, LANES):
+                write(row_of(job.total, 0, b, c), start + j, totals[j])

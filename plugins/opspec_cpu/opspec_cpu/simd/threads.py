@@ -77,6 +77,7 @@ def _run_task(body: int, job: int, task: int, scratch: Floats) -> None:
 
 @inline
 def scratch_of(frame: int, thread: int) -> Floats:
+    """With no more tasks than threads, task `n` may leave a result in that of thread `n`."""
     return floats_at(integer_at(frame + SCRATCH) + thread * integer_at(frame + STRIDE))
 
 

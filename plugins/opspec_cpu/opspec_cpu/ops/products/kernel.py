@@ -44,6 +44,9 @@ _FEW_FOR_STRIPS, _FEW_FOR_DOTS = 12, 64
 _DEPTH, _PANEL = 256, 128  # The rows and columns of the weight that are copied at once.
 _RUN = 128  # Terms of a subtotal. In a longer one, equal terms would round one way too often.
 _LONGEST_DOT = 4096
+_SPLIT = 64  # The inner axis is split at multiples of this, which no strip crosses.
+# With more rows or a longer dense axis, a fleeting line would be gone before its last use.
+_FLEETING_ROWS, _FLEETING_LENGTH = 3, 3072
 _SKEW = 16  # Floats added to a row in scratch. A power of two would crowd rows into few cache sets.
 
 _LEFT_SIZE = (TALLEST + LANES) * (_DEPTH + _SKEW)
@@ -205,15 +208,16 @@ def _add_products(
     if path == _DOTS:
         depth = min(_LONGEST_DOT, (_LEFT_SIZE // padded(rows) - _SKEW) & -_DEPTH)
         pitch = values.step
-    # With more rows or a longer pitch, a fleeting line would be gone before its last use.
-    may_be_fleeting = PREFETCHES_PAST_CACHE and rows <= 3 and pitch <= 3072 * size
+    may_be_fleeting = rows <= _FLEETING_ROWS and pitch <= _FLEETING_LENGTH * size
+    may_be_fleeting &= PREFETCHES_PAST_CACHE
+    is_packed = int(weight.bits == 4)
     x = matrix(scratch + _LEFT, depth + _SKEW)
     for start in range(begin, end, depth):
         inner, first = min(depth, end - start), group * values.size2 + start
         load_operand(x, job.x, top, rows, start, inner, scratch + _SCALES)
-        line = start >> 1 if weight.bits == 4 else start
-        at = address_of(values, 0, group, line) + left * values.step
-        is_fleeting = may_be_fleeting and is_seldom_read(job.history, at, inner * columns * size)
+        at = address_of(values, 0, group, start >> is_packed) + left * values.step
+        extent = (inner >> is_packed) * columns * size
+        is_fleeting = may_be_fleeting and is_seldom_read(job.history, at, extent)
         # The streams take whole vectors, and what is left at either edge is copied.
         deep = wide = 0
         if path == _DOTS:
@@ -237,8 +241,8 @@ def _kernel(job: _Job, task: int, scratch: Floats) -> None:
     # Reading a part of each row, the processor would prefetch the other threads' parts too.
     splits_inner = job.may_split and path == _STRIPS
     if splits_inner:
-        first, last = subrange((end - begin + 63) >> 6, task, job.across)
-        begin, end = begin + 64 * first, min(begin + 64 * last, end)
+        first, last = subrange((end - begin + _SPLIT - 1) // _SPLIT, task, job.across)
+        begin, end = begin + _SPLIT * first, min(begin + _SPLIT * last, end)
         left, columns, home = 0, job.y.length, scratch_of(frame, task)
     stride = padded(columns) + _SKEW
     sums = matrix(home + _SUMS, stride)

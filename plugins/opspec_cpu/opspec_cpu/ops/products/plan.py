@@ -39,10 +39,11 @@ def plan_evenly(rows: int, inner: int, columns: int, threads: int) -> tuple[int,
 
 
 def plan(count: int, height: int, shape: tuple[int, int, int], most: int) -> tuple[int, ...]:
-    """Return the tasks and the threads for `count` blocks, and the job's last four fields."""
+    """Return the tasks and the threads for `count` blocks, a task's height and width, the tasks
+    across a block, and whether they may split the inner axis instead."""
     rows, inner, columns = shape
     if not (height and columns):
-        return 0, 0
+        return 0, 0, 0, 0, 0, False
     threads = thread_count(inner * columns * (rows // (2 * LANES) + count), most)
     across = -(-columns // max(NARROWEST, (WIDEST // height) & -64))
     may_split = threads > 1 and count == across == 1
