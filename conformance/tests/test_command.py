@@ -10,6 +10,8 @@ import time
 import pytest
 from typer.testing import CliRunner
 
+from opspec._dispatch import registry
+from opspec_conformance._cases.generation import generate
 from opspec_conformance._cli import app
 from opspec_conformance._oracles.inputs import GRAPH_CALLS
 from opspec_conformance._runner.case_worker import survey
@@ -50,18 +52,20 @@ def test_the_table_tells_own_kernels_from_fallbacks_and_declines(installation):
 def test_only_borrowed_kernels_skip_16_bit_cases_and_only_in_a_whole_default_run():
     found = survey("torch").subjects | survey("cpu").subjects | survey("reference").subjects
     subjects = {s: own for s, own in found.items() if (s.op, s.device) == ("gelu", "cpu")}
+    quick = generate(registry.contract("gelu"), "float16", "quick")
 
-    def skipped(**flags):
-        plan = Selection(["torch"], **flags).plan(subjects, untested := [])
+    def skipped(may_thin=True, **flags):
+        plan = Selection(["torch"], may_thin=may_thin, **flags).plan(subjects, untested := [])
         eager = [(case.dtype, on) for case, on in plan if case.choice["calls"] not in GRAPH_CALLS]
         left = {(s.backend, s.kernel, d) for s in subjects for d, on in eager if s not in on}
         assert bool(untested) == bool(left)
-        assert all(len({d for d, on in eager if s in on}) == 3 for s in subjects)
+        assert all(len(on) == len(subjects) for case, on in plan if case in quick)
         return left
 
     kernels, dtypes = ["simd", "reference"], ["bfloat16", "float16"]
     assert skipped() == set(itertools.product(["torch"], kernels, dtypes))
     assert not skipped(dtypes=["float32", *dtypes])
+    assert not skipped(may_thin=False)
     assert not skipped(ops=["gelu"])
     assert not skipped(level="quick")
 

@@ -195,6 +195,7 @@ def conform(
             interpret=interpret,
             search=search,
             found=found,
+            may_thin=not (expect or write_expect or found),  # Their files list cases.
         )
     with long_run() as progress:
         runner: CaseRunner | ScenarioRunner
@@ -260,7 +261,7 @@ def report(
     folder = out or Path(f"opspec-report-{device}")
     paths = {f"--{kind}": folder / f"conformance.{kind}" for kind in ("json", "html")}
     with usage():
-        selection = Selection(backend or [], device=device)
+        selection = Selection(backend or [], device=device, may_thin=True)
         files.make_folder("--out", folder)
         files.check_writable({f"--out ({flag[2:]})": path for flag, path in paths.items()})
     with long_run() as progress:

@@ -1,6 +1,7 @@
 """What `opspec conform` has been asked to run."""
 
 import shlex
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -29,8 +30,8 @@ _INTERPRETED = 2**17
 """The cost of the largest case under Triton's interpreter."""
 _BORROWED_TAKES_ONE_IN = 7
 _THINNED = (
-    "most 16-bit cases of the kernels that a framework borrows from `cpu` and `reference`. "
-    "Name those backends, or pass --op, --dtype or --level full."
+    "most 16-bit cases of the SIMD kernels and fallbacks that a framework borrows. "
+    "--op, --dtype or --level full runs them."
 )
 
 
@@ -64,8 +65,20 @@ def check_backend(name: str) -> None:
         raise ValueError(nearest("backend", name, registry.backends()))
 
 
+def _spared(cases: Sequence[Case]) -> set[Case]:
+    """Those of one operator that a borrowed kernel goes without. Each seed spares others."""
+    narrow = {case for case in cases if case.dtype in ("bfloat16", "float16")}
+    for contract, dtype, seed in {(case.contract, case.dtype, case.seed) for case in narrow}:
+        narrow -= set(generate(contract, dtype, "quick", seed))
+    eager = (case for case in narrow if case.choice["calls"] not in GRAPH_CALLS)
+    return {case for case in eager if zlib.crc32(case.id.encode()) % _BORROWED_TAKES_ONE_IN}
+
+
 class Selection:
-    """The flags, checked without loading a kernel. An unknown name raises `ValueError`."""
+    """The flags, checked without loading a kernel. An unknown name raises `ValueError`.
+
+    With `may_thin`, a default run of whole backends gives their borrowed kernels fewer cases.
+    """
 
     def __init__(
         self,
@@ -83,6 +96,7 @@ class Selection:
         interpret: bool = False,
         search: float = 0,
         found: Path | None = None,
+        may_thin: bool = False,
     ) -> None:
         known, broken = registry.backends(), registry.failures()
         files = [name for name in backends if names_a_file(name)]
@@ -112,6 +126,7 @@ class Selection:
         self.expectations = Expectations(expect) if expect else None
         self.search, self.found = search, FoundFile(found, "--found") if found else None
         self._ops, self._dtypes, self.device = ops, list(dict.fromkeys(dtypes)), device
+        self._thins = may_thin and level == "standard" and not (ops or dtypes or case_ids)
         self.variants = None
         """What is run in place of cases, if scenarios are asked for."""
         if scenario_names or any(map(scenarios.is_variant, case_ids)):
@@ -171,7 +186,7 @@ class Selection:
                 dtypes = self._dtypes or [d for d in _IN_ORDER if d in usual]
                 cases = self._cases(op, dtypes, subjects[group[0]].constraints, untested)
                 borrowed = {subject for subject in group if subjects[subject].is_borrowed}
-                spared = self._spared(cases) if borrowed else set()
+                spared = _spared(cases) if borrowed and self._thins else set()
                 for case in cases:
                     suited = [s for s in group if self._suits(case, subjects[s])]
                     needed = [s for s in suited if not (s in borrowed and case in spared)]
@@ -179,17 +194,6 @@ class Selection:
                 if spared and _THINNED not in untested:
                     untested.append(_THINNED)
         return list(plan.values())
-
-    def _spared(self, cases: Sequence[Case]) -> set[Case]:
-        """The cases that a whole backend's run spares a borrowed kernel.
-
-        Its arithmetic is judged on NumPy, so 16 bits add only the framework's casts and views.
-        """
-        if self.level != "standard" or self._ops or self._dtypes or self._named or self.found:
-            return set()
-        eager = (case for case in cases if case.choice["calls"] not in GRAPH_CALLS)
-        narrow = [case for case in eager if case.dtype in ("bfloat16", "float16")]
-        return set(narrow) - set(narrow[::_BORROWED_TAKES_ONE_IN])
 
     def terrains(self, subjects: Mapping[Subject, Capabilities]) -> dict[Subject, CaseTerrain]:
         terrains = {}
