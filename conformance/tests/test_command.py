@@ -70,6 +70,24 @@ def test_only_borrowed_kernels_skip_16_bit_cases_and_only_in_a_whole_default_run
     assert not skipped(level="quick")
 
 
+def test_a_users_kernel_with_a_fallbacks_name_is_called_twice(installation):
+    source = """import numpy as np
+CALLS = []
+def reference(x, scale=1.0, axis=-1):
+    CALLS.append(0)
+    weights = np.exp(x * scale - (x * scale).max(axis, keepdims=True))
+    y = weights / weights.sum(axis, keepdims=True)
+    return np.nextafter(y, 1) if len(CALLS) % 2 else y
+"""
+    (installation.folder / "mine.py").write_text(source)
+    case = "softmax/float32/scale=0.37,axis=0"
+    status, output = installation.run(
+        "conform", "mine.py:reference", "--op", "softmax", "--case", case
+    )
+    assert status == 1
+    assert "a second call gives other values" in output
+
+
 def test_a_failure_is_grouped_diagnosed_and_replayed(installation):
     installation.add(
         "mine",

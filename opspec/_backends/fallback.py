@@ -11,6 +11,12 @@ from opspec._kernels.kernel import Kernel
 
 FALLBACK = "reference"
 """The name of every fallback kernel."""
+_PRIORITY = -1000
+
+
+def is_fallback(kernel: Kernel) -> bool:
+    """A user's own function may have the name too."""
+    return (kernel.name, kernel.priority) == (FALLBACK, _PRIORITY)
 
 
 def fallback_kernels(framework: str) -> list[Kernel]:
@@ -35,7 +41,7 @@ def as_kernel(reference: Reference) -> Kernel:
         framework=framework.name,
         devices=None,
         dtypes=tuple(FORMATS),
-        priority=-1000,
+        priority=_PRIORITY,
         backward=reference.backward if contract.gradient and not uses_autograd else None,
         reads_result=False,
         name=FALLBACK,

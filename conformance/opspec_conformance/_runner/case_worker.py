@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from opspec import Contract, Framework, Kernel
-from opspec._backends.fallback import FALLBACK
+from opspec._backends.fallback import is_fallback
 from opspec._dispatch import registry
 from opspec._kernels.bound import BoundKernel
 from opspec_conformance import _declared, _interpreter
@@ -101,7 +101,7 @@ def _is_narrowed(bound: BoundKernel) -> bool:
 
 def _capabilities(bound: BoundKernel, device: str) -> Capabilities:
     framework = bound.framework
-    is_fallback = bound.kernel.name == FALLBACK and framework.name != "numpy"
+    is_borrowed = bound.is_bridged or (is_fallback(bound.kernel) and framework.name != "numpy")
     return Capabilities(
         bound.kernel.dtypes,
         _declared.default_dtypes(bound),
@@ -110,7 +110,7 @@ def _capabilities(bound: BoundKernel, device: str) -> Capabilities:
         framework.compiles_quickly,
         None if device == "cpu" else framework.device_processes(device),
         constraints_for(bound) if _is_narrowed(bound) else None,
-        is_borrowed=device == "cpu" and (bound.is_bridged or is_fallback),
+        is_borrowed=is_borrowed and device == "cpu",
     )
 
 
@@ -153,7 +153,7 @@ def run(subject: Subject, case_id: str, is_replay: bool) -> Result:
     kernel = _kernel(subject)
     case = Case.parse(case_id, kernel.contract)
     # A second call looks for state, which opspec's references lack, and for a device's atomics.
-    is_pure = subject.kernel == FALLBACK and subject.device == "cpu" and case.space.is_built_in
+    is_pure = is_fallback(kernel.kernel) and subject.device == "cpu" and case.space.is_built_in
     once = is_pure and case.option_count > 1
     prepared = case.prepared()
     return judge(kernel, prepared, subject.device, only_once=once, is_replay=is_replay).result

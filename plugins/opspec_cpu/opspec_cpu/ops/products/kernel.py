@@ -31,13 +31,7 @@ from opspec_cpu.simd.streams import (
     add_strips,
 )
 from opspec_cpu.simd.target import LANES, PREFETCHES_PAST_CACHE
-from opspec_cpu.simd.threads import (
-    JOB,
-    finishes_last,
-    offsets,
-    scratch_of,
-    subrange,
-)
+from opspec_cpu.simd.threads import JOB, finishes_last, offsets, scratch_of, subrange
 from opspec_cpu.simd.vector import Floats, fill, padded
 
 _FEW_FOR_STRIPS, _FEW_FOR_DOTS = 12, 64
@@ -56,7 +50,6 @@ _SUMS, _LEFT, _RIGHT, _SCALES, _SCRATCH = offsets(
     _DEPTH * (_PANEL + _SKEW),
     2 * WIDEST,
 )
-
 
 _DOTS, _STRIPS, _COPIES = range(3)
 _Block = tuple[int, int, int, int, int, int]  # A `Block`, in compiled code.
