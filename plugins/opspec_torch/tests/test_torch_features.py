@@ -37,6 +37,7 @@ HAS_SIMD = {b.kernel.op for b in registry.kernels("torch") if b.kernel.name == "
 HAS_CROSSOVER = {
     "attention",
     "dropout",
+    "layer_norm",
     "mha",
     "quantize_fp8",
     "softmax",
