@@ -30,9 +30,8 @@ ENDS = {"oldest": ("3.11", ["--resolution", "lowest-direct"]), "newest": ("3.13"
 # The optimisers build on their frameworks' classes, which change most from version to version.
 OPTIMISER_TESTS = sorted(map(str, ROOT.glob("plugins/*/tests/test_*_optim*.py")))
 OTHER_TESTS = [
-    "conformance/tests/test_against_recording.py",
-    "plugins/opspec_torch/tests/test_torch_transformers.py",
-    "plugins/opspec_torch/tests/test_torch_transformers_families.py",
+    "conformance/tests/against/test_recording.py",
+    "plugins/opspec_torch/tests/models",
     "tests/test_stored_formats.py::test_an_old_case_id_builds_the_same_call",
 ]
 

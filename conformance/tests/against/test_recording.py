@@ -39,10 +39,10 @@ class BackwardInNumPy(StraightThrough):
 @pytest.mark.parametrize(
     ("reference", "words"),
     [
-        (lambda x: torch.tensor(x.exp().tolist()), "through tolist, at test_against_recording.py"),
+        (lambda x: torch.tensor(x.exp().tolist()), "through tolist, at test_recording.py"),
         (lambda x: torch.from_numpy(x.detach().numpy() ** 2), r"through numpy, .*x.detach\(\)"),
         (lambda x: torch.as_tensor(np.asarray(x.detach()) ** 2), "through NumPy"),
-        (lambda x: x / x.sum().item(), "a Python number at test_against_recording.py"),
+        (lambda x: x / x.sum().item(), "a Python number at test_recording.py"),
         (lambda x: double(x.detach()), "custom operator test_against.double"),
         (BackwardInNumPy.apply, r"through numpy, .*dy.numpy\(\)"),
         (lambda x: F.dropout(x, 0.5), "draws random numbers, .*Call eval"),
