@@ -10,7 +10,7 @@ import numpy as np
 
 from opspec import Backend, Call, Framework
 from opspec._adapters.framework import Arrays
-from opspec._backends.fallback import FALLBACK
+from opspec._backends.fallback import is_fallback
 from opspec._base.tracer_marks import unconverted
 from opspec._base.trees import Array, arrays_of, map_arrays, root, with_arrays
 from opspec._contracts.contract import name_results
@@ -135,7 +135,7 @@ def peers_of(ours: BoundKernel, call: Call) -> list[BoundKernel]:
         ]
 
     stock = accepting(filter(is_stock, serving))
-    return stock or [kernel for kernel in accepting(serving) if kernel.kernel.name == FALLBACK][:1]
+    return stock or [kernel for kernel in accepting(serving) if is_fallback(kernel.kernel)][:1]
 
 
 def _aligned_copy(values: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 import opspec
-from opspec._backends.fallback import FALLBACK
+from opspec._backends.fallback import is_fallback
 from opspec._base.trees import arrays_of
 from opspec._dispatch import registry
 from opspec._dispatch.kernel_choice import choose
@@ -167,7 +167,7 @@ class _TimingRun:
         arguments = self.inputs.arguments | self.workload.for_peers(self.sizes)
         problem, kernels = self.problem.copy(arguments=arguments), {}
         for kernel in peers_of(self.kernel, problem.call()):
-            peer = Peer(kernel.label, kernel.kernel.name == FALLBACK)
+            peer = Peer(kernel.label, is_fallback(kernel.kernel))
             step = problem.kernel_step(kernel)
             try:
                 self._add(peer, step)
