@@ -12,6 +12,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from opspec._base.call import ArrayInfo, Call
@@ -163,7 +164,11 @@ class _Writer:
         chosen, call, name, sources = self.chosen, self.call, self.guards.name, self.sources
         passed = [sources[each] for each in chosen.forward.positional]
         passed += [f"{own}={sources[each]}" for own, each in chosen.forward.named(call.arguments)]
-        lines = [f"return {name(direct or chosen.kernel.function)}({', '.join(passed)})"]
+        function = direct or chosen.kernel.function
+        if type(function) is partial and not function.keywords:  # Python calls Python more quickly.
+            passed = [*map(name, function.args), *passed]
+            function = function.func
+        lines = [f"return {name(function)}({', '.join(passed)})"]
         context = chosen.framework.plain_arithmetic
         if direct is None and not isinstance(context(call.device), nullcontext):
             lines = [f"with {name(context)}({name(call.device)}): {lines[0]}"]

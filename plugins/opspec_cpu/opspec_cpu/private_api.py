@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numba.core import caching, cgutils, codegen
+from numba.core.typeconv import Conversion
 from numba.core.typing import templates
 from numpy.typing import NDArray
 
@@ -15,6 +16,7 @@ for_range, for_range_slice = cgutils.for_range, cgutils.for_range_slice
 make_struct, declare_function = cgutils.make_anonymous_struct, cgutils.get_or_insert_function
 
 AttributeTemplate = templates.AttributeTemplate  # The base that `infer_getattr` requires.
+SAFE_CONVERSION = Conversion.safe  # What a type's `can_convert_to` returns.
 host_cpu_features = codegen.get_host_cpu_features
 
 # Undocumented compile options: no reference counting, and no entry points for Python or C.

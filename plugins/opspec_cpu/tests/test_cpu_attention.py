@@ -165,7 +165,7 @@ def test_options_in_pairs(name):
 @pytest.mark.parametrize("queries", [1, 9])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_few_queries_with_the_keys_split_among_threads(monkeypatch, name, queries):
-    monkeypatch.setattr(forward, "thread_count", lambda *_: 12)
+    monkeypatch.setattr("opspec_cpu.simd.threads._POOL_SIZE", 12)
     monkeypatch.setattr(forward, "_SPLIT", 100)
     options = dict(OPTIONS[name])
     for option in options.keys() & {"mask", "bias"}:
@@ -194,8 +194,8 @@ def test_dropout_bits_equal_the_references(rate, seed):
     "shape", [(), (300,), (70, 1), (4, 1, 300), (2, 1, 70, 300), (2, 4, 70, 1), (2, 4, 70, 300)]
 )
 def test_broadcast_bias_on_any_thread_count(monkeypatch, shape, threads):
-    for module in (forward, backward):
-        monkeypatch.setattr(module, "thread_count", lambda *_: threads)
+    monkeypatch.setattr("opspec_cpu.simd.threads._POOL_SIZE", threads)
+    monkeypatch.setattr(backward, "thread_count", lambda *_: threads)
     check(*arrays(), bias=normal(*shape), window=(10**6, 200))
 
 

@@ -66,6 +66,15 @@ def test_threads_that_share_a_weight_by_its_rows(threads, inner, columns):
         )
 
 
+@pytest.mark.parametrize("threads", [2, 3, 16])
+@pytest.mark.parametrize("columns", [8, 64, 65])
+def test_threads_that_share_the_rows_for_a_narrow_weight(threads, columns):
+    host, weight = numpy_host()._replace(threads=threads), whole(9000, columns)
+    for rows in (7, 8, 15, 16, 17, 31, 32, 33, 240, 241):
+        x, bias = whole(rows, 9000), whole(columns)
+        np.testing.assert_array_equal(products.linear(host, x, weight, bias), x @ weight + bias)
+
+
 @pytest.mark.parametrize("order", "CF")
 def test_weights_that_are_too_many_for_the_cache(order):
     x = whole(1, 1024)

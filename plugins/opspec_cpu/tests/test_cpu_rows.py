@@ -63,6 +63,18 @@ def test_threads_change_no_bit(shape, monkeypatch):
     assert_same_bits(run_all(x), expected)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("rows", [0, 1, 3000])
+def test_the_last_task_reduces_the_losses_on_any_thread_count(reduction, rows, monkeypatch):
+    logits, labels = normal(rows, 500), np.where(np.arange(rows) % 7 == 3, -100, 9)
+    options, found = LOSS | {"reduction": reduction}, set()
+    for threads in (1, 2, 16):
+        monkeypatch.setattr("opspec_cpu.simd.threads._POOL_SIZE", threads)
+        found.add(kernel("cross_entropy")(logits, labels, **options).item())
+    exact = opspec.get("cross_entropy", backend="reference")(np.float64(logits), labels, **options)
+    assert list(found) == [pytest.approx(exact, rel=1e-6)]
+
+
 @pytest.mark.parametrize("width", [64, 1001])
 def test_streamed_stores_change_no_bit(width):
     x = normal(STREAMING_SIZE // (3 * width) + 1, 1, 3, width)

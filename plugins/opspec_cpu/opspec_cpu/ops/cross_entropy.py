@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opspec_cpu.arrays import Array
 from opspec_cpu.host import Host, Tensor
 from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.functions import exp
 from opspec_cpu.simd.grid import position
-from opspec_cpu.simd.launch import Tasks, tiled
+from opspec_cpu.simd.launch import tiled
 from opspec_cpu.simd.memory import float_at, integer_at, set_integer_at
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
@@ -28,6 +29,7 @@ from opspec_cpu.simd.storage import (
     write_result,
 )
 from opspec_cpu.simd.target import LANES
+from opspec_cpu.simd.threads import RESULT, TASKS, finishes_last, frame_of
 from opspec_cpu.simd.tiling import Tiling, tile
 from opspec_cpu.simd.vector import (
     Floats,
@@ -39,6 +41,8 @@ from opspec_cpu.simd.vector import (
     sum_across,
     where,
 )
+
+_REFUSED = -1
 
 
 def cross_entropy(
@@ -53,15 +57,15 @@ def cross_entropy(
     """Return each row's loss, their sum or their mean."""
     if reduction == "none":
         result = losses = host.empty(logits, labels.shape)
+        total = None
     else:
-        result, losses = host.empty(logits, ()), np.empty(labels.shape, np.float32)
-    logits, labels, losses = _for_the_kernel(logits, labels, losses)
-    _kernel.run(host.threads, None, logits, labels, losses, ignore_index, label_smoothing, 1)
-    classes, is_mean = logits.shape[-1], reduction == "mean"
-    if reduction != "none":
-        _tally(host, labels, classes, ignore_index, losses, result, is_mean)
-    elif host.checks_values:
-        _tally(host, labels, classes, ignore_index)
+        result = total = host.empty(logits, ())
+        losses = np.empty(labels.shape, np.float32)
+    if isinstance(labels, np.ndarray):
+        logits, labels, losses = _for_the_kernel(logits, labels, losses)
+    form = ignore_index, label_smoothing, reduction == "mean", host.checks_values
+    if _kernel.run(host.threads, None, logits, labels, losses, total, *form) == _REFUSED:
+        raise ValueError("a label is out of range")
     return result
 
 
@@ -78,80 +82,24 @@ def cross_entropy_backward(
     reduction: str,
 ) -> dict[str, Tensor]:
     """Return the gradient of `logits`."""
-    dlogits = host.empty(logits, logits.shape)
-    logits, labels, dloss = _for_the_kernel(logits, labels, dloss)
-    target = dlogits if dlogits.ndim <= 4 else dlogits.reshape(logits.shape)
-    divisor = 1
-    if reduction == "mean":
-        divisor = max(_tally(host, labels, logits.shape[-1], ignore_index), 1)
-    _kernel.run(host.threads, target, logits, labels, dloss, ignore_index, label_smoothing, divisor)
+    target = dlogits = host.empty(logits, logits.shape)
+    if isinstance(labels, np.ndarray):
+        logits, labels, dloss = _for_the_kernel(logits, labels, dloss)
+        target = dlogits.reshape(logits.shape)
+    form = ignore_index, label_smoothing, reduction == "mean", host.checks_values
+    if _kernel.run(host.threads, target, logits, labels, dloss, None, *form) == _REFUSED:
+        raise ValueError("a label is out of range")
     return {"logits": dlogits}
 
 
-def _for_the_kernel(
-    logits: Tensor, labels: Tensor, per_row: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _for_the_kernel(logits: Array, labels: Array, per_row: Array) -> tuple[Array, Array, Array]:
     """Return them with int64 labels, and at most four axes. Another host's already have both."""
-    if isinstance(labels, np.ndarray):
-        labels = labels.astype(np.int64, copy=False)
+    labels = labels.astype(np.int64, copy=False)
     if logits.ndim <= 4:
         return logits, labels, per_row
     rows = math.prod(labels.shape[:-2]), *labels.shape[-2:]
     per_row = per_row.reshape(rows) if per_row.ndim else per_row
     return logits.reshape(*rows, logits.shape[-1]), labels.reshape(rows), per_row
-
-
-def _tally(
-    host: Host,
-    labels: Tensor,
-    classes: int,
-    ignore_index: int,
-    losses: Tensor = None,
-    result: Tensor = None,
-    is_mean: bool = False,
-) -> int:
-    """Return how many labels count. If given, `result` gets the sum or the mean of `losses`."""
-    counts = np.empty(2, np.int64)
-    _count_and_sum.launch(1, 1, 0, counts, labels, losses, result, classes, ignore_index, is_mean)
-    counted, strays = counts.tolist()
-    if strays and host.checks_values:
-        raise ValueError("a label is out of range")
-    return counted
-
-
-@inline
-def _label(labels: View, a: int, b: int, c: int) -> int:
-    return integer_at(address_of(labels, 0, a, b) + c * labels.step)
-
-
-@record
-class _Tally(NamedTuple):
-    counts: View
-    labels: View
-    losses: View
-    result: View
-    classes: int
-    ignore_index: int
-    is_mean: bool
-
-
-@Tasks
-def _count_and_sum(job: _Tally, task: int, scratch: Floats) -> None:
-    labels, losses = job.labels, job.losses
-    counted, strays, total = 0, 0, 0.0
-    for a in range(labels.size1):
-        for b in range(labels.size2):
-            for c in range(labels.length):
-                label = _label(labels, a, b, c)
-                if label != job.ignore_index:
-                    counted, strays = counted + 1, strays + (label < 0 or label >= job.classes)
-                if losses.storage:
-                    total += float_at(address_of(losses, 0, a, b) + 4 * c)  # In float64.
-    set_integer_at(job.counts.address, counted)
-    set_integer_at(job.counts.address + 8, strays)
-    if job.result.storage:
-        value = total / max(counted, 1) if job.is_mean else total
-        write_one(row_of(job.result, 0, 0, 0), 0, splat(value))
 
 
 @record
@@ -161,14 +109,50 @@ class _Job(NamedTuple):
     logits: View
     labels: View
     per_row: View  # The losses that the forward pass writes, or their cotangents.
+    total: View  # Their sum or their mean, if the forward pass is to reduce them.
     ignore_index: int
     smoothing: float
-    divisor: float  # Of the cotangents.
+    is_mean: bool
+    checks_labels: bool
 
 
-@tiled(1.2, whole_rows=True, scratch_rows=1)
+@inline
+def _label(labels: View, a: int, b: int, c: int) -> int:
+    return integer_at(address_of(labels, 0, a, b) + c * labels.step)
+
+
+def _count_labels(job: _Job, frame: int) -> None:
+    """Leave as the launch's result what the losses are divided by, or else `_REFUSED`."""
+    labels, counted, strays = job.labels, 0, 0
+    for a in range(labels.size1):
+        for b in range(labels.size2):
+            for c in range(labels.length):
+                label = _label(labels, a, b, c)
+                if label != job.ignore_index:
+                    counted += 1
+                    strays += label < 0 or label >= job.logits.length
+    set_integer_at(frame + RESULT, max(counted, 1) if job.is_mean else 1)
+    if strays and job.checks_labels:
+        set_integer_at(frame + RESULT, _REFUSED)
+        set_integer_at(frame + TASKS, 0)
+    if job.total.storage:  # With no rows, no task runs.
+        write_one(row_of(job.total, 0, 0, 0), 0, splat(0.0))
+
+
+@inline
+def _sum(losses: View) -> float:
+    total = 0.0  # In float64.
+    for a in range(losses.size1):
+        for b in range(losses.size2):
+            for c in range(losses.length):
+                total += float_at(address_of(losses, 0, a, b) + 4 * c)
+    return total
+
+
+@tiled(1.2, whole_rows=True, scratch_rows=1, planner=_count_labels)
 def _kernel(job: _Job, task: int, scores: Floats) -> None:
     begin, end, _, classes = tile(job.tiling, task)
+    divisor = integer_at(frame_of(job) + RESULT)
     confidence, streaming = 1 - job.smoothing, job.tiling.streaming_rows
     for row in range(begin, end):
         a, b, c = position(job.tiling.grid, row)
@@ -208,7 +192,7 @@ def _kernel(job: _Job, task: int, scores: Floats) -> None:
 
         if job.dlogits.storage:
             scores[label] -= where(first_lanes(1), total * confidence, splat(0.0))
-            drow = read_one(per_row, c) / job.divisor
+            drow = read_one(per_row, c) / divisor
             scale, uniform = drow / total, drow * job.smoothing / classes
             head = first_streamable(dlogits) if streaming else 0
             for j in range(0, head, LANES):
@@ -218,3 +202,5 @@ def _kernel(job: _Job, task: int, scores: Floats) -> None:
         else:
             write_one(per_row, c, splat(math.log(first(total))) - target)
     store_fence()
+    if job.total.storage and finishes_last(frame_of(job)):
+        write_one(row_of(job.total, 0, 0, 0), 0, splat(_sum(job.per_row) / divisor))

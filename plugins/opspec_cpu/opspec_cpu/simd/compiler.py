@@ -1,8 +1,9 @@
-"""Three ways to turn a Python function into machine code.
+"""Four ways to turn a Python function into machine code.
 
 `primitive`  runs while Numba compiles its caller, and emits LLVM instructions in place.
              Its Python loops unroll, and it costs almost no compile time.
 `inline`     is ordinary Numba code, inlined into each caller.
+`shared`     is inlined too, and Python can also call it.
 `routine`    is ordinary Numba code, compiled once, cached on disk and called by name.
 
 Primitives and routines take their one signature from their annotations, so no input can
@@ -18,7 +19,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import numba
 from llvmlite import binding, ir
 from numba import types
-from numba.extending import lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_jitable, register_model, type_callable
 
 from opspec_cpu import private_api
 from opspec_cpu.simd import target
@@ -88,6 +89,11 @@ def primitive(function: Function) -> Function:
 def inline(function: Function) -> Function:
     """Compile `function` as a part of each function that calls it."""
     return numba.njit(forceinline=True, **private_api.NO_WRAPPERS, **_OPTIONS)(function)
+
+
+def shared(function: Function) -> Function:
+    """`inline`, for a function that also runs as Python."""
+    return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
 def routine(function: Function) -> Function:

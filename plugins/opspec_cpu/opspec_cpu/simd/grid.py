@@ -31,6 +31,11 @@ def quotient(count: int, divisor: int) -> int:
 
 
 @inline
+def ceil_quotient(count: int, divisor: int) -> int:
+    return quotient(count + divisor - 1, divisor)
+
+
+@inline
 def unravel(row: int, size1: int, size2: int) -> tuple[int, int, int]:
     """Return the three indices of a row."""
     outer = quotient(row, size2)

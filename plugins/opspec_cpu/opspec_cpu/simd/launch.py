@@ -29,17 +29,19 @@ from opspec_cpu.simd.threads import (
     IS_TAKEN,
     JOB,
     POOL,
+    RESULT,
     SCRATCH,
     STRIDE,
     TAKEN,
     TASKS,
     THREADS,
 )
-from opspec_cpu.simd.tiling import Rule, Tiling, plan_tiles
+from opspec_cpu.simd.tiling import Rule, plan_tiles
 from opspec_cpu.simd.vector import Floats
 
 Job = TypeVar("Job", bound=tuple[Any, ...])
 _Body = Callable[[Job, int, Floats], None]
+_Planner = Callable[[Any, int], None]
 
 _MOST_KEPT = 8 << 20  # Bytes of scratch memory that wait for the next launch.
 _spare = np.zeros(1, np.int64)  # The address of those bytes, or 0.
@@ -56,40 +58,57 @@ class Tasks(Generic[Job]):
 
     def run(self, job: Job, *, tasks: int, threads: int, scratch: int = 0) -> None:
         """Run tasks 0 to `tasks - 1`, each with `scratch` uninitialised floats of its own."""
-        self.launch(tasks, threads, scratch, *job)
+        self._launch(tasks, threads, scratch, *job)
 
     @functools.cached_property
-    def launch(self) -> Callable[..., int]:
-        """`run` for where a microsecond counts: `launch(tasks, threads, scratch, *job)`."""
+    def _launch(self) -> Callable[..., int]:
         header = [_to_header(index, word) for index, word in enumerate((TASKS, THREADS, STRIDE))]
-        return _builtin(self._body, [*header, *steps_for(_job_of(self._body), 3)], Rule())
+        return _builtin(self._body, [*header, *steps_for(_job_of(self._body), 3)], Rule(), None)
 
 
-class Tiled:
-    """A kernel whose job begins with a `Tiling` and then `View`s, of which the first is a result.
+class Planned:
+    """A kernel whose tasks are planned in compiled code, which saves a small call microseconds.
 
-    `run(threads, *fields)` takes the most threads that it may use, and the job's other fields. It
-    fills in the tiling, and returns the number of tasks.
+    Its job begins with a record of the plan. `run(threads, *fields)` takes the most threads that it
+    may use, and the job's other fields.
     """
 
-    def __init__(self, body: _Body[Any], rule: Rule) -> None:
-        self._body, self._rule = body, rule
+    def __init__(self, body: _Body[Any], rule: Rule, planner: _Planner | None) -> None:
+        self._body, self._rule, self._planner = body, rule, planner
 
     @functools.cached_property
     def run(self) -> Callable[..., int]:
         layout = _job_of(self._body)
-        steps = [step for step in steps_for(layout, 0) if step.target >= NUMBA_TYPES[Tiling].words]
-        views = [field for _, field in layout.fields.values()].count(NUMBA_TYPES[View])
-        rule = self._rule._replace(views=views)
-        return _builtin(self._body, [_to_header(0, THREADS), *steps], rule)
+        _, plan = next(iter(layout.fields.values()))
+        steps = [step for step in steps_for(layout, 0) if step.target >= plan.words]
+        return _builtin(self._body, [_to_header(0, THREADS), *steps], self._rule, self._planner)
+
+
+def planned(planner: _Planner) -> Callable[[_Body[Any]], Planned]:
+    """Make a kernel for which `planner(job, frame)` calls `set_plan`. It may not read the plan."""
+    return lambda body: Planned(body, Rule(), planner)
 
 
 def tiled(
-    cycles: float, *, whole_rows: bool = False, any_order: bool = False, scratch_rows: int = 0
-) -> Callable[[_Body[Any]], Tiled]:
-    """Make a kernel that takes about `cycles` an element. `Rule` explains the options."""
-    rule = Rule(round(16 * cycles), whole_rows, any_order, scratch_rows)
-    return lambda body: Tiled(body, rule)
+    cycles: float,
+    *,
+    whole_rows: bool = False,
+    any_order: bool = False,
+    scratch_rows: int = 0,
+    planner: _Planner | None = None,
+) -> Callable[[_Body[Any]], Planned]:
+    """Make a kernel that takes about `cycles` an element. `Rule` explains the options.
+
+    Its job begins with a `Tiling` and then `View`s, of which the first is a result. `run` returns
+    the number of tasks, unless a `planner`, which runs after the tiling, sets another `RESULT`.
+    """
+
+    def make(body: _Body[Any]) -> Planned:
+        views = [field for _, field in _job_of(body).fields.values()].count(NUMBA_TYPES[View])
+        rule = Rule(round(16 * cycles), whole_rows, any_order, scratch_rows, views)
+        return Planned(body, rule, planner)
+
+    return make
 
 
 def _job_of(body: _Body[Any]) -> RecordType:
@@ -109,6 +128,7 @@ class _Program(NamedTuple):
     objects: Objects
     rule: Rule
     body: int
+    planner: int
     start_pool: int
     pool: int
     spare: int
@@ -118,9 +138,12 @@ class _Program(NamedTuple):
 _PROGRAM_SIZE = 8 * NUMBA_TYPES[_Program].words
 
 
-def _builtin(body: _Body[Any], steps: Iterable[Step], rule: Rule) -> Callable[..., int]:
+def _builtin(
+    body: _Body[Any], steps: Iterable[Step], rule: Rule, planner: _Planner | None
+) -> Callable[..., int]:
     table = np.array(list(steps), np.int64)
-    addresses = compile_to_address(body), id(threads.start_pool), *map(data_address, (POOL, _spare))
+    code = compile_to_address(body), compile_to_address(planner) if planner else 0
+    addresses = *code, id(threads.start_pool), *map(data_address, (POOL, _spare))
     program = np.array([*Objects(), *rule, *addresses, len(table)], np.int64)
     return cpython.builtin(_launch_address(), program.tobytes() + table.tobytes())
 
@@ -134,6 +157,13 @@ def _program_at(address: int) -> _Program:
 def _call_at(address: int, argument: int) -> None:
     signature = ir.FunctionType(ir.VoidType(), [INT64])
     builder().call(builder().inttoptr(address, signature.as_pointer()), [argument])
+
+
+@primitive
+def _run_planner(address: int, job: int, frame: int) -> None:
+    b, words = builder(), INT64.as_pointer()
+    signature = ir.FunctionType(ir.VoidType(), [words, INT64])
+    b.call(b.inttoptr(address, signature.as_pointer()), [b.inttoptr(job, words), frame])
 
 
 @inline
@@ -174,8 +204,11 @@ def _launch(bound: int, arguments: int) -> int:
     program, steps = _program_at(start), start + _PROGRAM_SIZE
     if not copy_arguments(program.objects, steps, program.steps, arguments, frame + JOB):
         return 0
+    set_integer_at(frame + RESULT, 0)
     if program.rule.views:
         plan_tiles(program.rule, frame)
+    if program.planner:
+        _run_planner(program.planner, frame + JOB, frame)
     tasks = integer_at(frame + TASKS)
     count = min(integer_at(frame + THREADS), tasks)
     stride = (4 * integer_at(frame + STRIDE) + 63) & -64
@@ -191,7 +224,7 @@ def _launch(bound: int, arguments: int) -> int:
     set_integer_at(frame + SCRATCH, (block + 128) & -64)
     has_run = _run(program, frame)
     cpython.free(exchange(program.spare, block) if integer_at(block) <= _MOST_KEPT else block)
-    return cpython.new_integer(tasks) if has_run else 0
+    return cpython.new_integer(integer_at(frame + RESULT)) if has_run else 0
 
 
 _launch_address = functools.cache(lambda: compile_to_address(_launch))

@@ -7,12 +7,18 @@ from typing import Any, TypeVar
 
 from llvmlite import ir
 from numba import types
-from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
+from numba.extending import infer_getattr, lower_cast, lower_getattr_generic, models, register_model
 
-from opspec_cpu.private_api import AttributeTemplate
-from opspec_cpu.simd.compiler import INT64, NUMBA_TYPES
+from opspec_cpu.private_api import SAFE_CONVERSION, AttributeTemplate
+from opspec_cpu.simd.compiler import INT64, NUMBA_TYPES, Value, builder, primitive
 
 Class = TypeVar("Class", bound=type)
+
+
+class AnyRecord(Value):
+    """A parameter that takes a record of any class."""
+
+    llvm_type = INT64.as_pointer()
 
 
 class RecordType(types.Type):
@@ -27,11 +33,25 @@ class RecordType(types.Type):
             self.words += field.words if isinstance(field, RecordType) else 1
         super().__init__(f"{cls.__module__}.{cls.__name__}")
 
+    def can_convert_to(self, context: Any, other: Any) -> Any:
+        return SAFE_CONVERSION if other == NUMBA_TYPES[AnyRecord] else None
+
 
 def record(cls: Class) -> Class:
     """Register a `NamedTuple` of `int`, `float`, `bool` and other records."""
     NUMBA_TYPES[cls] = RecordType(cls)
     return cls
+
+
+@primitive
+def first_word(fields: AnyRecord) -> int:
+    """Return the address at which a record begins."""
+    return builder().ptrtoint(fields.llvm, INT64)
+
+
+@lower_cast(RecordType, NUMBA_TYPES[AnyRecord])
+def _forget_class(context: Any, builder: Any, old: Any, new: Any, pointer: Any) -> Any:
+    return pointer
 
 
 @register_model(RecordType)

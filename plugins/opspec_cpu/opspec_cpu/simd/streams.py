@@ -20,7 +20,7 @@ from opspec_cpu.simd.compiler import (
     routine,
     switch,
 )
-from opspec_cpu.simd.grid import quotient
+from opspec_cpu.simd.grid import ceil_quotient, quotient
 from opspec_cpu.simd.matrix import Matrix, corner, sums_across
 from opspec_cpu.simd.storage import (
     BFLOAT16,
@@ -139,10 +139,10 @@ def add_dots(
     `inner` is a whole number of vectors, and `columns` a multiple of `DOT_COLUMNS`. Each row of
     `sums` has a vector to spare. What lies `ahead` bytes on is prefetched.
     """
-    passes, size = quotient(rows + DOT_ROWS - 1, DOT_ROWS), storage & 7
+    passes, size = ceil_quotient(rows, DOT_ROWS), storage & 7
     # Each pass over some columns fetches its share of the next, so that memory is never idle.
-    pace = quotient(min(DOT_COLUMNS * LANES * size, _LINE) + passes - 1, passes)
-    share, tallest = quotient(inner * size, passes), quotient(rows + passes - 1, passes)
+    pace = ceil_quotient(min(DOT_COLUMNS * LANES * size, _LINE), passes)
+    share, tallest = quotient(inner * size, passes), ceil_quotient(rows, passes)
     across = pitch
     if _is_one_stream(pitch, inner * size):
         across, pace, share = pace, DOT_COLUMNS * pace, DOT_COLUMNS * share

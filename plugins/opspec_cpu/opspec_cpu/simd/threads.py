@@ -8,20 +8,23 @@ import itertools
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 
 from opspec.plugin import thread_limit
-from opspec_cpu.simd.compiler import INT64, builder, compile_to_address, inline, primitive
-from opspec_cpu.simd.memory import fetch_and_add, integer_at
+from opspec_cpu.simd.compiler import INT64, builder, compile_to_address, inline, primitive, shared
+from opspec_cpu.simd.memory import fetch_and_add, integer_at, set_integer_at
+from opspec_cpu.simd.record import first_word
 from opspec_cpu.simd.vector import Floats, floats_at
 
 # A launch's frame, in bytes. The counts of tasks have the first cache line to themselves. STRIDE is
 # from one thread's scratch memory to the next's: asked for in floats, and then set in bytes.
+# RESULT is what the launch returns to Python.
 TAKEN, FINISHED = 0, 8
-BODY, TASKS, THREADS, SCRATCH, STRIDE, JOB = 64, 72, 80, 88, 96, 128
+BODY, TASKS, THREADS, SCRATCH, STRIDE, RESULT, JOB = 64, 72, 80, 88, 96, 104, 128
 
 # Some of Numba's threading layers abort if two callers enter at once, so one at a time takes it.
 POOL, (IS_TAKEN, ENTRY) = np.zeros(2, np.int64), range(2)
@@ -37,6 +40,7 @@ def most_threads(limit: int | None = None) -> int:
     return min(limit or thread_limit() or _POOL_SIZE, _POOL_SIZE)
 
 
+@shared
 def thread_count(cycles: int, most: int) -> int:
     """Return how many threads to give work that takes one core about `cycles`."""
     if cycles < 2 * CYCLES_PER_THREAD:
@@ -44,6 +48,7 @@ def thread_count(cycles: int, most: int) -> int:
     return min(most, cycles // CYCLES_PER_THREAD)
 
 
+@shared
 def pieces(units: int, threads: int) -> int:
     """Return how many pieces to cut each of `units` equal jobs into, to keep the threads busy."""
     count = 1
@@ -60,10 +65,11 @@ def subrange(count: int, piece: int, total: int) -> tuple[int, int]:
 
 def offsets(*sizes: int) -> list[int]:
     """Return the cache-line-aligned start of each scratch buffer, and then the total size."""
-    return [0, *itertools.accumulate(map(_whole_lines, sizes))]
+    return [0, *itertools.accumulate(map(whole_lines, sizes))]
 
 
-def _whole_lines(floats: int) -> int:
+@shared
+def whole_lines(floats: int) -> int:
     return (floats + _LINE - 1) & -_LINE
 
 
@@ -73,6 +79,27 @@ def _run_task(body: int, job: int, task: int, scratch: Floats) -> None:
     signature = ir.FunctionType(ir.VoidType(), [words, INT64, Floats.llvm_type])
     arguments = b.inttoptr(job, words), task, scratch.llvm
     b.call(b.inttoptr(body, signature.as_pointer()), arguments)
+
+
+@inline
+def frame_of(job: Any) -> int:
+    return first_word(job) - JOB
+
+
+@inline
+def set_plan(frame: int, tasks: int, threads: int, scratch: int, plan: tuple[int, ...]) -> None:
+    """`plan` has the words of the record with which the job begins."""
+    set_integer_at(frame + TASKS, tasks)
+    set_integer_at(frame + THREADS, threads)
+    set_integer_at(frame + STRIDE, scratch)
+    for index, word in enumerate(plan):
+        set_integer_at(frame + JOB + 8 * index, word)
+
+
+@inline
+def threads_for(frame: int, cycles: int) -> int:
+    """`thread_count`, under the limit that a `Planned` kernel was launched with."""
+    return thread_count(cycles, integer_at(frame + THREADS))
 
 
 @inline

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from opspec_cpu.simd.compiler import NUMBA_TYPES, inline, routine
-from opspec_cpu.simd.grid import Grid, quotient
+from opspec_cpu.simd.compiler import NUMBA_TYPES, inline, routine, shared
+from opspec_cpu.simd.grid import Grid, ceil_quotient, quotient
 from opspec_cpu.simd.memory import integer_at, set_integer_at
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import FLOAT32, SIZES, STRIDES, View
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import CYCLES_PER_THREAD, JOB, STRIDE, TASKS, THREADS
+from opspec_cpu.simd.threads import JOB, RESULT, set_plan, threads_for
 from opspec_cpu.simd.vector import padded
 
 CUT = 64  # Rows are cut at multiples of this, so that no two tasks write to one cache line.
@@ -42,19 +42,17 @@ class Rule(NamedTuple):
 _VIEW, _FIRST_VIEW = 8 * NUMBA_TYPES[View].words, JOB + 8 * NUMBA_TYPES[Tiling].words
 
 
+@shared
 def task_count(threads: int) -> int:
     """Return how many equal tasks to give `threads`."""
     return 1 if threads == 1 else _TASKS_PER_THREAD * threads
-
-
-_compiled_task_count = inline(task_count)  # Callers size their buffers by the same rule.
 
 
 @inline
 def tile(tiling: Tiling, task: int) -> tuple[int, int, int, int]:
     """Return a task's range of rows, and then its range of columns."""
     band = quotient(task, tiling.cuts)
-    width = quotient(tiling.length + tiling.cuts * CUT - 1, tiling.cuts * CUT) * CUT
+    width = ceil_quotient(tiling.length, tiling.cuts * CUT) * CUT
     begin = (task - band * tiling.cuts) * width
     end = begin + width if begin + width < tiling.length else tiling.length
     rows, bands = tiling.grid.rows, tiling.bands
@@ -113,18 +111,15 @@ def plan_tiles(rule: Rule, frame: int) -> None:
         _sort_axes(first, end)
         _lengthen_rows(first, end)
     rows, length = _size(first, 0) * _size(first, 1) * _size(first, 2), _size(first, 3)
-    cycles = (rows * length * rule.cycles >> 4) + 30 * rows
-    threads = max(1, min(integer_at(frame + THREADS), quotient(cycles, CYCLES_PER_THREAD)))
-    tasks = _compiled_task_count(threads)
+    threads = threads_for(frame, (rows * length * rule.cycles >> 4) + 30 * rows)
+    tasks = task_count(threads)
     bands = min(rows, tasks) if length else 0
-    cuts = 1 if rule.whole_rows or not bands else quotient(tasks + bands - 1, bands)
+    cuts = 1 if rule.whole_rows or not bands else ceil_quotient(tasks, bands)
     starts = integer_at(first + 8) | _stride(first, 0) | _stride(first, 1) | _stride(first, 2)
     is_large = rows * length >= STREAMING_SIZE and integer_at(first) == FLOAT32
     streaming, streaming_rows = is_large and not starts & 63, is_large and length >= 256
 
     grid = rows, _size(first, 1), _size(first, 2)
-    for index, word in enumerate((*grid, length, bands, cuts, int(streaming), int(streaming_rows))):
-        set_integer_at(frame + JOB + 8 * index, word)
-    set_integer_at(frame + TASKS, bands * cuts)
-    set_integer_at(frame + THREADS, threads)
-    set_integer_at(frame + STRIDE, rule.scratch_rows * (padded(length) + LANES))
+    tiling = (*grid, length, bands, cuts, int(streaming), int(streaming_rows))
+    set_plan(frame, bands * cuts, threads, rule.scratch_rows * (padded(length) + LANES), tiling)
+    set_integer_at(frame + RESULT, bands * cuts)

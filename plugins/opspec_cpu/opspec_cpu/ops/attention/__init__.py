@@ -53,7 +53,7 @@ def attention(
     output = host.empty(q, (batch, heads, queries, value_depth))
     if return_lse:
         lse = empty((batch, heads, queries), np.float32)
-    forward.run(host, s, v, (depth, value_depth), output, lse)
+    forward.run(host, s, v, output, lse)
     return (output, lse) if return_lse else output
 
 

@@ -5,7 +5,6 @@ and takes every tile of its rows through that block. With too few rows and heads
 threads, tasks also split the keys.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -30,13 +29,14 @@ from opspec_cpu.simd.compiler import inline
 from opspec_cpu.simd.copies import write_row
 from opspec_cpu.simd.dropout import dropped
 from opspec_cpu.simd.functions import exp, reciprocal_or_zero, shift_for
-from opspec_cpu.simd.launch import Tasks
+from opspec_cpu.simd.grid import ceil_quotient
+from opspec_cpu.simd.launch import planned
 from opspec_cpu.simd.matrix import TILE_ROWS, corner, matrix, multiply
 from opspec_cpu.simd.memory import float_at, set_float_at
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import View, address_of, read, read_one, row_of
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import offsets, pieces, subrange, thread_count
+from opspec_cpu.simd.threads import pieces, set_plan, subrange, threads_for, whole_lines
 from opspec_cpu.simd.vector import (
     Floats,
     fill,
@@ -45,7 +45,6 @@ from opspec_cpu.simd.vector import (
     fma,
     larger,
     max_across,
-    pad,
     padded,
     splat,
     sum_across,
@@ -58,25 +57,13 @@ _SPLIT = 2048  # The fewest keys in a split, to amortise merging the splits.
 _PEAK, _TOTAL, _SUMS = 0, LANES, 2 * LANES
 
 
-def run(
-    host: Host,
-    s: Scores,
-    v: Tensor,
-    depths: tuple[int, int],
-    output: Tensor,
-    lse: Array | None = None,
-) -> None:
-    """Fill `output`, and `lse` if it is given. `depths` are those of `q` and of `v`."""
-    batch, kv_heads, _, rows, keys = s[:5]
-    at, units = _scratch_layout(*depths), batch * kv_heads
-    threads = thread_count(units * (rows + 16) * keys * at.cycles, host.threads)
-    is_even = threads == 1 or (units >= threads and rows <= ROWS and keys < 2 * _SPLIT)
-    if is_even and lse is None and 0 < rows <= _CHUNK:
-        # One task for each key head. Planning any further would take longer than it saves.
-        plan, scratch = (rows, 1, 1, KEYS, rows <= FEW_ROWS), at.rows + rows * at.row_size
-        _attend.launch(units, threads, scratch, s, plan, at, v, output, None, None)
+def run(host: Host, s: Scores, v: Tensor, output: Tensor, lse: Array | None = None) -> None:
+    """Fill `output`, and `lse` if it is given."""
+    decoding = s.rows <= FEW_ROWS
+    if lse is None and s.keys < 2 * _SPLIT:
+        _attend.run(host.threads, s, v, output, None, None, 1, decoding)
         return
-    found = _run_planned(s, v, output, threads, lse is not None, rows <= FEW_ROWS)
+    found = _run_in_splits(s, v, output, host.threads, lse is not None, decoding)
     if lse is not None:
         with np.errstate(all="ignore"):
             np.add(found[0], np.log(found[1]), out=lse)
@@ -88,25 +75,21 @@ def normalisers(host: Host, s: Scores, v: Array) -> tuple[Array, ...]:
     The scores have the very bits of the backward pass's, even for a few rows.
     """
     nothing = empty((*s.q.shape[:3], 0), v.dtype)
-    return _run_planned(s, v[..., :0], nothing, host.threads, True, False)
+    return _run_in_splits(s, v[..., :0], nothing, host.threads, True, False)
 
 
-def _run_planned(
+def _run_in_splits(
     s: Scores, v: Tensor, output: Tensor, threads: int, has_normalisers: bool, decoding: bool
 ) -> tuple[Array, ...]:
     units, rows, keys, shape = s.batch * s.kv_heads, s.rows, s.keys, output.shape
-    at = _scratch_layout(s.q.shape[3], shape[3])
     splits = min(pieces(units, threads), max(keys // _SPLIT, 1)) if rows <= 2 * ROWS else 1
-    chunk = _chunk_size(rows, units * splits, threads) or 1
-    plan = _Plan(chunk, math.ceil(rows / chunk), splits, block_size(keys or 1), decoding)
 
     parts, peaks, totals = output, None, None
     if splits > 1:  # The splits lie end to end, as a longer batch.
         parts = empty((splits * s.batch, *shape[1:]), np.float32)
     if splits > 1 or has_normalisers:
         peaks, totals = np.empty((2, splits * s.batch, *shape[1:3], 1), np.float32)
-    job, scratch = (s, plan, at, v, parts, peaks, totals), at.rows + chunk * at.row_size
-    _attend.launch(units * plan.chunks * splits, threads, scratch, *job)
+    _attend.run(threads, s, v, parts, peaks, totals, splits, decoding)
     if peaks is None or totals is None:
         return ()
     if splits > 1:
@@ -116,31 +99,12 @@ def _run_planned(
     return peaks[..., 0], totals[..., 0]
 
 
-def _chunk_size(rows: int, units: int, threads: int) -> int:
-    chunks = max(pieces(units, threads), math.ceil(rows / _CHUNK))
-    # Causal chunks differ in cost, and even out only if each thread gets several.
-    if units < 2 * threads and threads > 1 and rows >= 2 * chunks * ROWS:
-        chunks *= 2
-    return math.ceil(rows / (chunks * TILE_ROWS)) * TILE_ROWS
-
-
 def _merge(outputs: Array, peaks: Array, totals: Array) -> tuple[Array, Array, Array]:
     """Combine the results of the key splits, which lie along the first axis."""
     peak = peaks.max(0)
     weights = totals * np.exp(peaks - np.where(peak == -math.inf, 0, peak))
     total = weights.sum(0)
     return (outputs * (weights / np.where(total == 0, 1, total))).sum(0), peak, total
-
-
-@record
-class _Plan(NamedTuple):
-    """A task is one of a key head's chunks of rows, and one split of the keys."""
-
-    chunk: int
-    chunks: int
-    splits: int
-    block: int
-    decoding: bool
 
 
 @record
@@ -154,26 +118,56 @@ class _Layout(NamedTuple):
     slopes: int
     rows: int  # Each row of the chunk has its state and then its sums,
     row_size: int  # in so many floats.
-    cycles: int  # For one row and one key.
 
 
-@functools.lru_cache
-def _scratch_layout(depth: int, value_depth: int) -> _Layout:
-    depth, value_depth = pad(depth), pad(value_depth)
-    sizes = depth * STRIDE, KEYS * value_depth, ROWS * depth, ROWS * STRIDE, STRIDE
-    row_size, cycles = _SUMS + value_depth, (depth + value_depth + 16) // LANES
-    return _Layout(*[*offsets(*sizes), row_size, cycles])
+@record
+class _Plan(NamedTuple):
+    """A task is one of a key head's chunks of rows, and one split of the keys."""
+
+    chunk: int
+    chunks: int
+    block: int
+    at: _Layout
 
 
 @record
 class _Job(NamedTuple):
-    scores: Scores
     plan: _Plan
-    at: _Layout
+    scores: Scores
     v: View
     output: View
     peaks: View
     totals: View
+    splits: int
+    decoding: bool
+
+
+@inline
+def _chunk_size(rows: int, units: int, threads: int) -> int:
+    if units >= threads and rows <= ROWS:  # A second chunk would read all the keys again.
+        return max(rows, 1)
+    chunks = max(pieces(units, threads), ceil_quotient(rows, _CHUNK))
+    # Causal chunks differ in cost, and even out only if each thread gets several.
+    if units < 2 * threads and threads > 1 and rows >= 2 * chunks * ROWS:
+        chunks *= 2
+    return max(ceil_quotient(rows, chunks * TILE_ROWS), 1) * TILE_ROWS
+
+
+def _plan(job: _Job, frame: int) -> None:
+    s, depth, value_depth = job.scores, padded(job.scores.q.length), padded(job.v.length)
+    units, cycles = s.batch * s.kv_heads, (depth + value_depth + 16) // LANES
+    threads = threads_for(frame, units * (s.rows + 16) * s.keys * cycles)
+    chunk = _chunk_size(s.rows, units * job.splits, threads)
+    chunks = ceil_quotient(s.rows, chunk)
+
+    values = whole_lines(depth * STRIDE)
+    queries = values + whole_lines(KEYS * value_depth)
+    weights = queries + whole_lines(ROWS * depth)
+    slopes = weights + ROWS * STRIDE
+    rows, row_size = slopes + STRIDE, _SUMS + value_depth
+    at = 0, values, queries, weights, slopes, rows, row_size
+    plan = (chunk, chunks, block_size(max(s.keys, 1)), *at)
+    set_plan(frame, units * chunks * job.splits, threads, rows + chunk * row_size, plan)
 
 
 @inline
@@ -207,15 +201,15 @@ def _drop(
         weights[j] = where(drop, splat(0.0), weights[j])
 
 
-@Tasks
+@planned(_plan)
 def _attend(job: _Job, task: int, scratch: Floats) -> None:
-    s, plan, at = job.scores, job.plan, job.at
+    s, plan, at = job.scores, job.plan, job.plan.at
     depth, value_depth = padded(s.q.length), padded(job.v.length)
     queries, keys = matrix(scratch + at.queries, depth), matrix(scratch + at.keys, STRIDE)
     weights, states = matrix(scratch + at.weights, STRIDE), matrix(scratch + at.rows, at.row_size)
     values, sums = matrix(scratch + at.values, value_depth), corner(states, 0, _SUMS)
 
-    piece, split = task // plan.splits, task % plan.splits
+    piece, split = task // job.splits, task % job.splits
     unit = piece // plan.chunks
     if s.bias.storage and not s.bias.stride0:  # In this order a head's bias stays in cache.
         kv_head, batch = unit // s.batch, unit % s.batch
@@ -234,11 +228,11 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
 
     reach = last_seen(s, batch, kv_head, start, count, 0, s.keys)
     block = first_seen(s, batch, kv_head, start, count, 0, reach)
-    low, high = subrange(padded(reach - block) // LANES, split, plan.splits)
+    low, high = subrange(padded(reach - block) // LANES, split, job.splits)
     block, reach = block + low * LANES, min(block + high * LANES, reach)
     while block < reach:
         block_end = min(block + plan.block, reach)
-        if not plan.decoding:
+        if not job.decoding:
             pack_transposed(keys, queries, s.k, s, batch, kv_head, block, block_end)
             pack_keys(values, job.v, s, batch, kv_head, block, block_end)
         for tile in range(0, count, ROWS):
@@ -250,7 +244,7 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
             width, skip = padded(end - begin), begin - block
 
             pack_queries(queries, s.q, s, batch, kv_head, top, rows, s.scale)
-            if plan.decoding:
+            if job.decoding:
                 strip = matrix(scratch + at.keys, depth)
                 multiply_keys(weights, queries, rows, strip, s, batch, kv_head, begin, end)
             else:
@@ -261,7 +255,7 @@ def _attend(job: _Job, task: int, scratch: Floats) -> None:
                 _update_row(weights[i], width, states[tile + i], sums[tile + i], value_depth)
                 if s.row_keys.storage:
                     _drop(weights[i], s, batch, head, query, begin, width)
-            if plan.decoding:
+            if job.decoding:
                 add_values(sums, weights, rows, values, job.v, s, batch, kv_head, begin, end)
             else:
                 seen = corner(values, skip, 0)

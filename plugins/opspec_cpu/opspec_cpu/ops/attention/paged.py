@@ -45,7 +45,7 @@ def paged_attention(
         sizes = batch, kv_heads, heads // kv_heads, heads // kv_heads * queries, keys
         rules = {"spans": spans, "pages": table[items], "sinks": sinks, "gain": float(v_scale)}
         s = Scores(*sizes, q, k, scale, softcap or 0.0, **rules)
-        forward.run(host, s, v, (depth, value_depth), output, lse if return_lse else None)
+        forward.run(host, s, v, output, lse if return_lse else None)
 
     if query_starts is None:
         attend(slice(None), q[:, :, None], output[:, :, None], lse[:, :, None])

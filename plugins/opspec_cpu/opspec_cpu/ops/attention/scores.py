@@ -9,7 +9,7 @@ still covers a narrow band of a causal mask.
 import math
 from typing import NamedTuple
 
-from opspec_cpu.simd.compiler import inline, routine
+from opspec_cpu.simd.compiler import inline, routine, shared
 from opspec_cpu.simd.functions import add_mask, tanh
 from opspec_cpu.simd.matrix import TILE_ROWS, TILE_VECTORS
 from opspec_cpu.simd.memory import float_at, integer_at
@@ -59,6 +59,7 @@ class Scores(NamedTuple):
     gain: float = 1.0
 
 
+@shared
 def block_size(keys: int, multiple: int = 1) -> int:
     """Return a size that cuts the keys evenly into a multiple of `multiple` blocks."""
     blocks = math.ceil(keys / (KEYS * multiple)) * multiple

@@ -8,15 +8,14 @@ import numpy as np
 
 from opspec_cpu.arrays import Array
 from opspec_cpu.host import Host, Tensor
-from opspec_cpu.ops.products import kernel
-from opspec_cpu.ops.products.operands import Operand
+from opspec_cpu.ops.products.kernel import product
+from opspec_cpu.ops.products.operands import Operand, floats
 from opspec_cpu.ops.products.plan import Block, cut
-
-_FLOATS = Operand(None)[1:]  # With these, a plain tuple stands for one, and is quicker to make.
+from opspec_cpu.ops.products.reuse import HISTORY
 
 
 def linear(host: Host, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _mapped(host, x, (weight, *_FLOATS), weight.shape[1], bias)
+    return _mapped(host, x, floats(weight), weight.shape[1], bias)
 
 
 def linear_backward(
@@ -64,7 +63,7 @@ def quantized_linear_backward(
     if "x" in needs:
         found["x"] = host.empty(x, x.shape)
         dx, weight = _as_rows(found["x"]).T, Operand(codes, scales, zeros, bits, group_size)
-        kernel.run(host, dx, weight, Operand(dy.T), None, (len(dx), dy.shape[1], len(dy)))
+        product.run(host.threads, dx, weight, floats(dy.T), None, None, HISTORY)
     if "bias" in needs:
         found["bias"] = _sum_rows(host, bias, dy)
     return found
@@ -82,7 +81,7 @@ def grouped_linear(
     for group, begin, end in zip(used, edges, edges[1:], strict=False):
         blocks += [Block(top, top, height, 0, inner, group) for top, height in cut(begin, end)]
     blocks += [Block(top, top, height, 0, 0, -1) for top, height in cut(edges[-1], rows)]
-    kernel.run(host, y, (x, *_FLOATS), (weight, *_FLOATS), bias, (rows, inner, columns), blocks)
+    product.run(host.threads, y, floats(x), floats(weight), bias, _table(blocks), HISTORY)
     return y
 
 
@@ -110,10 +109,15 @@ def grouped_linear_backward(
 def _mapped(
     host: Host, x: Tensor, weight: tuple[Tensor, ...], columns: int, bias: Tensor | None
 ) -> Tensor:
-    *leading, inner = x.shape
-    y = host.empty(x, (*leading, columns))
-    kernel.run(host, y, (x, *_FLOATS), weight, bias, (math.prod(leading), inner, columns))
+    shape = [*x.shape]
+    shape[-1] = columns
+    y = host.empty(x, tuple(shape))
+    product.run(host.threads, y, floats(x), weight, bias, None, HISTORY)
     return y
+
+
+def _table(blocks: list[Block]) -> Array:
+    return np.fromiter(itertools.chain(*blocks), np.int64).reshape(-1, len(Block._fields))
 
 
 def _as_rows(x: Array) -> Array:
@@ -132,16 +136,14 @@ def _sum_outer_products(
     """Set `target` to `x.T @ dy`, or each of its matrices to that of the rows between two edges."""
     if target.shape[-2] > 1 and target.strides[-1] > target.strides[-2]:
         target, x, dy = target.mT, dy, x
-    (rows, width), columns = x.shape, dy.shape[1]
+    rows, width = x.shape
     edges, cuts = edges or [0, rows], cut(0, width)
     blocks = [
         Block(top, group * width + top, height, begin, end, 0)
         for group, (begin, end) in enumerate(itertools.pairwise(edges))
         for top, height in cuts
     ]
-    groups = len(edges) - 1
-    shape = groups * width, rows // groups + 1, columns
-    kernel.run(host, target, Operand(x.T), Operand(dy), None, shape, blocks)
+    product.run(host.threads, target, floats(x.T), floats(dy), None, _table(blocks), HISTORY)
 
 
 def _sum_rows(host: Host, like: Array, dy: Array, edges: list[int] | None = None) -> Array:

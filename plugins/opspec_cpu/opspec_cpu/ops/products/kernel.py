@@ -6,22 +6,22 @@ copies panels of the weight and multiplies those in tiles. The threads share a n
 rows instead, if those are what is dense, and the last to finish adds up their sums.
 """
 
-import itertools
-from typing import NamedTuple
-
-import numpy as np
-
-from opspec_cpu.host import Host, Tensor
 from opspec_cpu.ops.products.operands import Operand, load_operand, load_scales
-from opspec_cpu.ops.products.plan import NARROWEST, TALLEST, WIDEST, Block, plan, plan_evenly
-from opspec_cpu.ops.products.reuse import HISTORY, is_seldom_read
-from opspec_cpu.simd.compiler import INT64, builder, inline, primitive, routine
+from opspec_cpu.ops.products.plan import (
+    NARROWEST,
+    TALLEST,
+    WIDEST,
+    BlockFields,
+    Job,
+    block_of,
+    make_plan,
+)
+from opspec_cpu.ops.products.reuse import is_seldom_read
+from opspec_cpu.simd.compiler import inline, routine
 from opspec_cpu.simd.copies import store_block
-from opspec_cpu.simd.launch import Tasks
+from opspec_cpu.simd.launch import planned
 from opspec_cpu.simd.matrix import Matrix, corner, matrix, multiply
-from opspec_cpu.simd.memory import integer_at
-from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import View, address_of, part, read, row_of
+from opspec_cpu.simd.storage import address_of, part, read, row_of
 from opspec_cpu.simd.streams import (
     DOT_COLUMNS,
     NIBBLES,
@@ -31,7 +31,7 @@ from opspec_cpu.simd.streams import (
     add_strips,
 )
 from opspec_cpu.simd.target import LANES, PREFETCHES_PAST_CACHE
-from opspec_cpu.simd.threads import JOB, finishes_last, offsets, scratch_of, subrange
+from opspec_cpu.simd.threads import finishes_last, frame_of, offsets, scratch_of, set_plan, subrange
 from opspec_cpu.simd.vector import Floats, fill, padded
 
 _FEW_FOR_STRIPS, _FEW_FOR_DOTS = 12, 64
@@ -52,49 +52,6 @@ _SUMS, _LEFT, _RIGHT, _SCALES, _SCRATCH = offsets(
 )
 
 _DOTS, _STRIPS, _COPIES = range(3)
-_Block = tuple[int, int, int, int, int, int]  # A `Block`, in compiled code.
-
-
-def run(
-    host: Host,
-    y: Tensor,
-    x: tuple[Tensor, ...],
-    weight: tuple[Tensor, ...],
-    bias: Tensor | None,
-    shape: tuple[int, int, int],
-    blocks: list[Block] | None = None,
-) -> None:
-    """Fill `y` from two `Operand`s. `shape` is (rows, inner, columns).
-
-    If rows have different weights or ranges of the inner axis, `blocks` must cover them.
-    """
-    rows, inner, columns = shape
-    if blocks is None:
-        tasks, threads, *cuts = plan_evenly(rows, inner, columns, host.threads)
-    else:
-        height = max([block.rows for block in blocks], default=0)
-        tasks, threads, *cuts = plan(len(blocks), height, shape, host.threads)
-    table = blocks and np.fromiter(itertools.chain(*blocks), np.int64).reshape(len(blocks), -1)
-    if tasks:
-        _kernel.launch(
-            tasks, threads, _SCRATCH, y, x, weight, bias, table, HISTORY, rows, inner, *cuts
-        )
-
-
-@record
-class _Job(NamedTuple):
-    y: View
-    x: Operand
-    weight: Operand
-    bias: View
-    blocks: View  # If absent, the rows are cut evenly.
-    history: int
-    rows: int
-    inner: int
-    height: int
-    width: int
-    across: int
-    may_split: bool  # Whether there is a thread for each task, with room for the whole result.
 
 
 @routine
@@ -167,22 +124,7 @@ def _add_strips(
 
 
 @inline
-def _block(job: _Job, index: int) -> _Block:
-    if not job.blocks.storage:
-        top = index * job.height
-        return top, top, min(job.height, job.rows - top), 0, job.inner, 0
-    at = address_of(job.blocks, 0, 0, index)
-    top, target, rows = integer_at(at), integer_at(at + 8), integer_at(at + 16)
-    return top, target, rows, integer_at(at + 24), integer_at(at + 32), integer_at(at + 40)
-
-
-@primitive
-def _frame_of(job: _Job) -> int:
-    return builder().sub(builder().ptrtoint(job, INT64), INT64(JOB))
-
-
-@inline
-def _path(job: _Job, rows: int, end: int) -> int:
+def _path(job: Job, rows: int, end: int) -> int:
     weight, size = job.weight, job.weight.values.storage & 7
     if rows <= _FEW_FOR_DOTS and weight.values.stride2 == size and not weight.bits:
         return _DOTS
@@ -193,7 +135,7 @@ def _path(job: _Job, rows: int, end: int) -> int:
 
 @inline
 def _add_products(
-    sums: Matrix, job: _Job, block: _Block, path: int, left: int, columns: int, scratch: Floats
+    sums: Matrix, job: Job, block: BlockFields, path: int, left: int, columns: int, scratch: Floats
 ) -> None:
     top, _, rows, begin, end, group = block
     weight, values = job.weight, job.weight.values
@@ -202,7 +144,7 @@ def _add_products(
         depth = min(_LONGEST_DOT, (_LEFT_SIZE // padded(rows) - _SKEW) & -_DEPTH)
         pitch = values.step
     may_be_fleeting = rows <= _FLEETING_ROWS and pitch <= _FLEETING_LENGTH * size
-    may_be_fleeting &= PREFETCHES_PAST_CACHE
+    may_be_fleeting &= PREFETCHES_PAST_CACHE and path != _COPIES
     is_packed = int(weight.bits == 4)
     x = matrix(scratch + _LEFT, depth + _SKEW)
     for start in range(begin, end, depth):
@@ -226,15 +168,21 @@ def _add_products(
         _add_copied(sums, rest, rows, weight, first + deep, inner - deep, left, columns, scratch)
 
 
-@Tasks
-def _kernel(job: _Job, task: int, scratch: Floats) -> None:
-    top, target, rows, begin, end, group = _block(job, task // job.across)
-    path, left, frame = _path(job, rows, end), task % job.across * job.width, _frame_of(job)
-    columns, home = min(job.width, job.y.length - left), scratch
+def _plan(job: Job, frame: int) -> None:
+    tasks, threads, plan = make_plan(job, frame)
+    set_plan(frame, tasks, threads, _SCRATCH, plan)
+
+
+@planned(_plan)
+def product(job: Job, task: int, scratch: Floats) -> None:
+    plan = job.plan
+    top, target, rows, begin, end, group = block_of(job, task // plan.across)
+    path, left, frame = _path(job, rows, end), task % plan.across * plan.width, frame_of(job)
+    columns, home = min(plan.width, job.y.length - left), scratch
     # Reading a part of each row, the processor would prefetch the other threads' parts too.
-    splits_inner = job.may_split and path == _STRIPS
+    splits_inner = plan.may_split and path == _STRIPS
     if splits_inner:
-        first, last = subrange((end - begin + _SPLIT - 1) // _SPLIT, task, job.across)
+        first, last = subrange((end - begin + _SPLIT - 1) // _SPLIT, task, plan.across)
         begin, end = begin + _SPLIT * first, min(begin + _SPLIT * last, end)
         left, columns, home = 0, job.y.length, scratch_of(frame, task)
     stride = padded(columns) + _SKEW
@@ -246,7 +194,7 @@ def _kernel(job: _Job, task: int, scratch: Floats) -> None:
         if not finishes_last(frame):
             return
         sums = matrix(scratch_of(frame, 0) + _SUMS, stride)
-        for other in range(1, job.across):
+        for other in range(1, plan.across):
             for j in range(0, rows * stride, LANES):
                 sums[0][j] += scratch_of(frame, other)[_SUMS + j]
     if job.bias.storage and group >= 0:

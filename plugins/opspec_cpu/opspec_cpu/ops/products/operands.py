@@ -1,7 +1,8 @@
 """A factor of a matrix product: an array of floats, or of codes with their scales."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from opspec_cpu.host import Tensor
 from opspec_cpu.simd.compiler import inline, primitive, routine
 from opspec_cpu.simd.copies import load_block
 from opspec_cpu.simd.matrix import Matrix
@@ -29,6 +30,11 @@ class Operand(NamedTuple):
     zeros: Given = None
     bits: int = 0  # Of a code, or 0 for floats.
     group_size: int = 0
+
+
+def floats(values: Tensor) -> tuple[Any, ...]:
+    """`Operand(values)` as a plain tuple, which is several times quicker to make."""
+    return values, None, None, 0, 0
 
 
 @primitive

@@ -25,7 +25,7 @@ def softmax(
     shape = x.shape
     y, rank = host.empty(x, shape), len(shape)
     if rank <= 4 and axis in (-1, rank - 1) and math.prod(shape) < SMALL_SOFTMAX:
-        rows.forward_in_order(host, shape, x, mask, bias, y, scale)
+        rows.forward_in_order.run(host.threads, x, mask, bias, y, scale, False)
         return y
     order, threads, bias_rows = _axis_last(x, axis), _threads(host, y, axis), y.size
     if bias is not None and bias.size >= _SMALL_BIAS and order[-1] == x.ndim - 1:

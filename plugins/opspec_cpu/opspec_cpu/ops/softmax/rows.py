@@ -8,12 +8,11 @@ arithmetic and writing overlap. General loops handle the rest of each row, and o
 import math
 from typing import NamedTuple
 
-from opspec_cpu.host import Host, Tensor
 from opspec_cpu.ops.softmax.plan import START, BiasReuse, Plan, advance, make_plan, row_count
-from opspec_cpu.simd.compiler import inline
+from opspec_cpu.simd.compiler import inline, shared
 from opspec_cpu.simd.functions import add_mask, exp, reciprocal_or_zero, shift_for
 from opspec_cpu.simd.grid import Grid, position
-from opspec_cpu.simd.launch import Tasks
+from opspec_cpu.simd.launch import Tasks, planned
 from opspec_cpu.simd.record import record
 from opspec_cpu.simd.storage import (
     FLOAT32,
@@ -34,7 +33,7 @@ from opspec_cpu.simd.storage import (
     write_result,
 )
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import thread_count
+from opspec_cpu.simd.threads import set_plan, threads_for
 from opspec_cpu.simd.vector import (
     Floats,
     Vector,
@@ -71,23 +70,6 @@ def forward(
     _forward.run(job, tasks=plan.slices, threads=threads, scratch=2 * pad(y.length) + LANES)
 
 
-def forward_in_order(
-    host: Host,
-    shape: tuple[int, ...],
-    x: Tensor,
-    mask: Tensor,
-    bias: Tensor,
-    y: Tensor,
-    scale: float,
-) -> None:
-    """`forward` for small arrays of up to four axes, on their rows as they come."""
-    size0, size1, size2, width = (1, 1, 1, *shape)[-4:]
-    if width and (rows := size0 * size1 * size2):
-        threads = thread_count(rows * (width + 100), host.threads)
-        plan, scratch = ((rows, size1, size2), (rows, 1, 0), threads), 2 * width + 3 * LANES
-        _forward.launch(threads, threads, scratch, plan, x, mask, bias, y, scale, False)
-
-
 def backward(
     grid: Grid,
     dy: View,
@@ -105,11 +87,9 @@ def backward(
     _backward.run(job, tasks=plan.slices * reuse.parts, threads=threads)
 
 
+@shared
 def _is_plain(array: View) -> bool:
     return not array.storage or (array.storage == FLOAT32 and array.step == 4)
-
-
-_compiled_is_plain = inline(_is_plain)
 
 
 def _streams(grid: Grid, output: View) -> bool:
@@ -160,15 +140,14 @@ def _score(
     return score
 
 
-@Tasks
-def _forward(job: _Forward, task: int, weights: Floats) -> None:
+def _forward_rows(job: _Forward, task: int, weights: Floats) -> None:
     """Step `n` computes the scores of row `n`, exponentiates row `n - 1` and writes `n - 2`."""
     plan, width, scale = job.plan, job.y.length, splat(job.scale)
     count, cursor = row_count(plan, task), START
     scores = weights + (padded(width) + LANES if count > 1 else 0)
     shift = norm = splat(0.0)
-    plain = _compiled_is_plain(job.x) and _compiled_is_plain(job.y)
-    plain &= _compiled_is_plain(job.mask) and _compiled_is_plain(job.bias)
+    plain = _is_plain(job.x) and _is_plain(job.y)
+    plain &= _is_plain(job.mask) and _is_plain(job.bias)
     y = next_y = row_of(job.y, 0, 0, 0)
     for step in range(count + 2):
         cursor = advance(plan, task, cursor) if step < count else cursor
@@ -210,6 +189,19 @@ def _forward(job: _Forward, task: int, weights: Floats) -> None:
         shift, norm = shift_for(max_across(peak)), reciprocal_or_zero(sum_across(total))
         y, next_y = next_y, row_of(job.y, a, b, c)
     store_fence()
+
+
+def _plan_in_order(job: _Forward, frame: int) -> None:
+    y = job.y
+    rows = y.size0 * y.size1 * y.size2 if y.length else 0
+    threads = threads_for(frame, rows * (y.length + 100))
+    plan = rows, y.size1, y.size2, rows, 1, 0, threads
+    set_plan(frame, threads if rows else 0, threads, 2 * padded(y.length) + LANES, plan)
+
+
+_forward = Tasks(_forward_rows)
+forward_in_order = planned(_plan_in_order)(_forward_rows)
+"""`forward` for small arrays of up to four axes, on their rows as they come."""
 
 
 @record
