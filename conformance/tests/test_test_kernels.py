@@ -48,6 +48,9 @@ def test_correct_kernels_pass(contract):
         "softmax/float32/rank=2,rows=1,width=32769,values=equal,mask=inf,hides=nothing,bias=float32",
         "softmax/float16/rank=5,rows=257,width=2,values=high,bias=sunk,bias_shape=matrix",
         "softmax/float32/rows=1,width=2,batch=4104,values=wide,bias=sunk,bias_shape=outer,axis=1",
+        # Or the scores of every row round together.
+        "attention/float16/heads=4097,kv_heads=1,length=2,depth=2,values=high,bias=sunk,"
+        "bias_shape=vector,seed=7,layout=transposed,upstream=ones,position=leading",
         # Rows that repeat keep terms of one sign together.
         "layer_norm/float32/rank=3,rows=17,width=9,bias=normal,layout=expanded@13",
         # Equal terms round the same way, 360 times over.

@@ -186,9 +186,11 @@ class Simulation(TrackingNamespace):
         for large, small in ((a.value, b.value), (b.value, a.value)):
             if not (is_slight := np.abs(small) < _SLIGHT * np.abs(large)).any():
                 continue
-            # Two scores beside a mask of -1e9 may round together, or a step apart.
+            # Two scores beside a mask of -1e9 may round together, or a step apart. The last
+            # simulation has float32's own sums, with which those of every row may round together.
             step = self.roundoff * np.abs(large)
-            apart = np.asarray(large + small, np.float32) + self._signed(step, small)
+            stray = self._signed(0 * step if self._is_last else step, small)
+            apart = np.asarray(large + small, np.float32) + stray
             # A term far below that step is always lost whole.
             total = np.where(is_slight, np.where(np.abs(small) < step / 2, large, apart), total)
         return Tracked(self, total)
