@@ -14,6 +14,8 @@ from opspec import Call, Framework, Kernel
 _Function = Callable[..., Any]
 
 _LARGE = 1 << 20  # A result of so many elements gains from huge pages, and from reuse.
+_FLOATS = "float32", "bfloat16", "float16"
+_READABLE = *_FLOATS, "int32", "int64"
 SMALL_SOFTMAX = 1 << 20  # Below this, the order of the rows does not matter.
 
 
@@ -41,11 +43,17 @@ def _is_a_small_softmax(call: Call) -> bool:
 
 
 def _is_plain_attention(call: Call) -> bool:
-    """Whether it needs no arithmetic in NumPy: no table of keys, and no merging of their splits."""
+    """Whether it needs no arithmetic in NumPy, such as a table of the keys that a query sees."""
     has_tables = call["key_lengths"] is not None or call["segments"] is not None
-    if has_tables or call["return_lse"] or call["dropout"] > 0:
+    return not (has_tables or call["return_lse"] or call["dropout"] > 0) and _is_small(call)
+
+
+def _is_plain_decoding(call: Call) -> bool:
+    """Whether each sequence has one query, and compiled code can read each of the arrays."""
+    if call["query_starts"] is not None or call["return_lse"] or not _is_small(call):
         return False
-    return _is_small(call) and call["k"].shape[2] < 4096
+    has_scales = "k_scale" in call.arrays or "v_scale" in call.arrays
+    return not has_scales and all(info.dtype in _READABLE for info in call.arrays.values())
 
 
 class _Operator(NamedTuple):
@@ -74,7 +82,7 @@ OPERATORS = {
     "grouped_linear": _Operator("products", _is_a_small_grouped_product),
     "layer_norm": _Operator("norms", _is_small, has_direct_backward=True),
     "linear": _Operator("products", _is_a_small_product),
-    "paged_attention": _Operator("attention.paged", has_backward=False),
+    "paged_attention": _Operator("attention.paged", _is_plain_decoding, has_backward=False),
     "quantize_fp8": _Operator("quantize_fp8", has_backward=False),
     "quantized_linear": _Operator("products", _is_a_small_product),
     "rms_norm": _Operator("norms", _is_small, has_direct_backward=True),
@@ -110,7 +118,7 @@ def simd_kernel(op: str) -> Kernel:
         reads_result=op in ("attention", "softmax"),
         framework="numpy",
         devices=["cpu"],
-        dtypes=["float32", "bfloat16", "float16"],
+        dtypes=_FLOATS,
         defers=_leaves_to_blas if op == "linear" else None,
         priority=10,
         name="simd",

@@ -26,19 +26,52 @@ def test_they_give_the_bits_of_numpy_calls(dtype, monkeypatch):
 
     x = torch.randn(3, 5, 2, 130).to(dtype)[1:, ..., 2::2].transpose(1, 2)
     mask, table = x[0, 0, :, :5] > 0, x[0, 0, :, :9]
+    pages = torch.tensor([[1, 9], [0, 1]], dtype=torch.int32), torch.tensor([1, 3])
     calls = [
         ("attention", (x, x, x), {"mask": mask, "sinks": table[0, :2], "causal": True}),
         ("glu", (x, x[:1].expand_as(x)), {"limit": 1}),
         ("layer_norm", (x, x[0, 0, 0]), {}),
         ("linear", (x[0, 0], x[1, 1].T), {}),
+        ("paged_attention", (x[0], x, x, *pages), {"window": (1, 0), "k_scale": 0.5}),
         ("rotary", (x, table, table), {}),
         ("softmax", (x,), {"mask": mask[:, :1]}),
     ]
+    for op, arrays, options in calls:  # A first call reads its indices, to check them in full.
+        opspec.get(op)(*arrays, **options)
     monkeypatch.setattr("opspec_torch.memory.to_numpy", None)
-    for op, arrays, options in calls * 2:
+    for op, arrays, options in calls:
         views = {k: to_numpy(v) if torch.is_tensor(v) else v for k, v in options.items()}
         expected = opspec.get(op, backend="cpu")(*map(to_numpy, arrays), **views)
         assert to_numpy(opspec.get(op)(*arrays, **options)).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_known_family_still_refuses_a_stray_page_or_length(dtype):
+    q, pool = torch.randn(2, 4, 16), torch.randn(3, 8, 2, 16)
+
+    def attend(table, lengths):
+        indices = (torch.tensor(each, dtype=dtype) for each in (table, lengths))
+        return opspec.get("paged_attention")(q, pool, pool, *indices)
+
+    expected = attend([[0, 1], [2, 0]], [16, 8])
+    assert torch.equal(attend([[0, 1], [2, -7]], [16, 8]), expected)
+    for page in (-1, 3):
+        with pytest.raises(ValueError, match=rf"page_table\[1, 1\] must .* got {page}"):
+            attend([[0, 1], [2, page]], [16, 9])
+    for length in (-1, 17):
+        with pytest.raises(ValueError, match=f"key_lengths must .* got {length}"):
+            attend([[0, 1], [2, 0]], [16, length])
+
+
+@pytest.mark.parametrize("op", ["attention", "paged_attention"])
+def test_threads_may_split_the_keys_of_one_query(op):
+    q, pool = torch.randn(1, 2, 16), torch.randn(300, 16, 1, 16)
+    keys = pool.view(1, 1, -1, 16)
+    paged = q, pool, pool, torch.arange(300)[None], torch.tensor([4800])
+    expected = torch.softmax(q @ keys[0].mT / 4, -1) @ keys[0]
+    for _ in range(2):
+        got = opspec.get(op)(*((q[:, :, None], keys, keys) if op == "attention" else paged))
+        torch.testing.assert_close(got.view_as(q), expected)
 
 
 def test_the_result_is_an_ordinary_tensor(no_views):

@@ -29,7 +29,7 @@ from opspec_cpu.simd.storage import (
     write_result,
 )
 from opspec_cpu.simd.target import LANES
-from opspec_cpu.simd.threads import RESULT, TASKS, finishes_last, frame_of
+from opspec_cpu.simd.threads import REFUSED, RESULT, TASKS, finishes_last, frame_of
 from opspec_cpu.simd.tiling import Tiling, tile
 from opspec_cpu.simd.vector import (
     Floats,
@@ -41,8 +41,6 @@ from opspec_cpu.simd.vector import (
     sum_across,
     where,
 )
-
-_REFUSED = -1
 
 
 def cross_entropy(
@@ -64,7 +62,7 @@ def cross_entropy(
     if isinstance(labels, np.ndarray):
         logits, labels, losses = _for_the_kernel(logits, labels, losses)
     form = ignore_index, label_smoothing, reduction == "mean", host.checks_values
-    if _kernel.run(host.threads, None, logits, labels, losses, total, *form) == _REFUSED:
+    if _kernel.run(host.threads, None, logits, labels, losses, total, *form) == REFUSED:
         raise ValueError("a label is out of range")
     return result
 
@@ -87,7 +85,7 @@ def cross_entropy_backward(
         logits, labels, dloss = _for_the_kernel(logits, labels, dloss)
         target = dlogits.reshape(logits.shape)
     form = ignore_index, label_smoothing, reduction == "mean", host.checks_values
-    if _kernel.run(host.threads, target, logits, labels, dloss, None, *form) == _REFUSED:
+    if _kernel.run(host.threads, target, logits, labels, dloss, None, *form) == REFUSED:
         raise ValueError("a label is out of range")
     return {"logits": dlogits}
 
@@ -122,7 +120,7 @@ def _label(labels: View, a: int, b: int, c: int) -> int:
 
 
 def _count_labels(job: _Job, frame: int) -> None:
-    """Leave as the launch's result what the losses are divided by, or else `_REFUSED`."""
+    """Leave as the launch's result what the losses are divided by, or else `REFUSED`."""
     labels, counted, strays = job.labels, 0, 0
     for a in range(labels.size1):
         for b in range(labels.size2):
@@ -133,7 +131,7 @@ def _count_labels(job: _Job, frame: int) -> None:
                     strays += label < 0 or label >= job.logits.length
     set_integer_at(frame + RESULT, max(counted, 1) if job.is_mean else 1)
     if strays and job.checks_labels:
-        set_integer_at(frame + RESULT, _REFUSED)
+        set_integer_at(frame + RESULT, REFUSED)
         set_integer_at(frame + TASKS, 0)
     if job.total.storage:  # With no rows, no task runs.
         write_one(row_of(job.total, 0, 0, 0), 0, splat(0.0))

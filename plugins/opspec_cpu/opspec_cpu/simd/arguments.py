@@ -30,6 +30,7 @@ from opspec_cpu.simd.storage import (
     FLOAT16,
     FLOAT32,
     INTEGERS,
+    INTEGERS_32,
     SIZES,
     STORAGE,
     STRIDES,
@@ -121,7 +122,9 @@ def _dlpack_storage(dtype: int) -> int:
         return FLOAT32 if bits == 32 else FLOAT16
     if kind == _DLPACK_BFLOAT:
         return BFLOAT16
-    return BOOL if kind == _DLPACK_BOOL else INTEGERS if bits == 64 else BYTES
+    if bits == 8:
+        return BOOL if kind == _DLPACK_BOOL else BYTES
+    return INTEGERS if bits == 64 else INTEGERS_32
 
 
 @inline

@@ -9,8 +9,9 @@ import numpy as np
 
 from opspec_cpu.arrays import Array, data_address
 from opspec_cpu.simd.compiler import builder, inline, primitive
+from opspec_cpu.simd.memory import int32_at, integer_at
 from opspec_cpu.simd.record import record
-from opspec_cpu.simd.storage import ABSENT, STORAGE, Row, View, row_of
+from opspec_cpu.simd.storage import ABSENT, INTEGERS, STORAGE, Row, View, address_of, row_of
 
 _Layout = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]  # Dtype, shape and strides.
 
@@ -55,6 +56,13 @@ def row_at(array: View, row: int) -> Row:
         return row_of(array, 0, 0, row)
     i, j, k = unravel(row, array.size1, array.size2)
     return row_of(array, i, j, k)
+
+
+@inline
+def index_at(array: View, row: int, column: int) -> int:
+    """Return an element of a vector or a matrix of int32 or int64."""
+    address = address_of(array, 0, 0, row) + column * array.step
+    return integer_at(address) if array.storage == INTEGERS else int32_at(address)
 
 
 def grids(

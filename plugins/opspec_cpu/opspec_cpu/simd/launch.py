@@ -56,9 +56,12 @@ class Tasks(Generic[Job]):
     def __init__(self, body: _Body[Job]) -> None:
         self._body = body
 
-    def run(self, job: Job, *, tasks: int, threads: int, scratch: int = 0) -> None:
-        """Run tasks 0 to `tasks - 1`, each with `scratch` uninitialised floats of its own."""
-        self._launch(tasks, threads, scratch, *job)
+    def run(self, job: Job, *, tasks: int, threads: int, scratch: int = 0) -> int:
+        """Run tasks 0 to `tasks - 1`, each with `scratch` uninitialised floats of its own.
+
+        Return the frame's `RESULT`, which a task may set.
+        """
+        return self._launch(tasks, threads, scratch, *job)
 
     @functools.cached_property
     def _launch(self) -> Callable[..., int]:

@@ -32,8 +32,8 @@ from opspec_cpu.simd.vector import FLOAT, Floats, Vector, Words, first, lanes_of
 
 # The low three bits of a storage code are its size in bytes.
 BOOL, FLOAT16, FLOAT32, BFLOAT16 = 1, 2, 4, 8 + 2
-# `read` and `write` do not take these. See `read_bytes`, `write_bytes` and `integer_at`.
-BYTES, FLOAT8_E4M3, FLOAT8_E5M2, INTEGERS = 8 + 1, 16 + 1, 24 + 1, 8
+# `read` and `write` do not take these. See `read_bytes`, `write_bytes` and `index_at`.
+BYTES, FLOAT8_E4M3, FLOAT8_E5M2, INTEGERS, INTEGERS_32 = 8 + 1, 16 + 1, 24 + 1, 8, 8 + 4
 _EXTENSIONS = {"bfloat16": BFLOAT16, "float8_e4m3fn": FLOAT8_E4M3, "float8_e5m2": FLOAT8_E5M2}
 
 
@@ -51,6 +51,7 @@ STORAGE = _Codes(
         np.dtype(np.float32): FLOAT32,
         np.dtype(np.uint32): FLOAT32,  # Read as it is: recover it with `to_bits`.
         np.dtype(np.uint8): BYTES,
+        np.dtype(np.int32): INTEGERS_32,
         np.dtype(np.int64): INTEGERS,
     }
 )

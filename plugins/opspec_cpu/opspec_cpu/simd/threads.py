@@ -25,6 +25,7 @@ from opspec_cpu.simd.vector import Floats, floats_at
 # RESULT is what the launch returns to Python.
 TAKEN, FINISHED = 0, 8
 BODY, TASKS, THREADS, SCRATCH, STRIDE, RESULT, JOB = 64, 72, 80, 88, 96, 104, 128
+REFUSED = -1  # The result of a kernel that has found an index out of range.
 
 # Some of Numba's threading layers abort if two callers enter at once, so one at a time takes it.
 POOL, (IS_TAKEN, ENTRY) = np.zeros(2, np.int64), range(2)

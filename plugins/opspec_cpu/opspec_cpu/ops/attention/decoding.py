@@ -19,13 +19,19 @@ _RUN = max(LANES, STRIP_ROWS)  # Keys.
 
 
 @inline
+def _pitch(array: View, s: Scores) -> int:
+    """Return the bytes from one key of a run to the next."""
+    return array.stride1 if s.pages.storage else array.stride2
+
+
+@inline
 def _run_at(
     array: View, s: Scores, batch: int, kv_head: int, key: int, end: int
 ) -> tuple[int, int]:
     """Return a run's address, or 0 if it cannot be streamed, and the bytes to a later run."""
     size = array.storage & 7
     is_dense = size > 1 and array.step == size and array.length % STRIP_WIDTH == 0
-    is_split = s.pages.storage and key % array.size2 + _RUN > array.size2
+    is_split = s.pages.storage and key % array.size1 + _RUN > array.size1
     if not is_dense or is_split or key + _RUN > end:
         return 0, 0
     address = start_of(key_row(array, s, batch, kv_head, key))
@@ -45,16 +51,14 @@ def multiply_keys(
     end: int,
 ) -> None:
     """Set `scores` to `queries @ k[begin:end].T`."""
-    k = s.k
+    k, pitch = s.k, _pitch(s.k, s)
     for i in range(rows):
         fill(scores[i], end - begin + LANES, 0.0)
     for key in range(begin, end, _RUN):
         address, ahead = _run_at(k, s, batch, kv_head, key, end)
         if address:
             target = corner(scores, 0, key - begin)
-            add_dots(
-                target, queries, rows, k.length, _RUN, k.storage, address, k.stride2, ahead, False
-            )
+            add_dots(target, queries, rows, k.length, _RUN, k.storage, address, pitch, ahead, False)
             continue
         for first in range(key, min(key + _RUN, end), LANES):
             pack_keys(strip, k, s, batch, kv_head, first, min(first + LANES, end))
@@ -90,7 +94,7 @@ def add_values(
                 depth,
                 v.storage,
                 address,
-                v.stride2,
+                _pitch(v, s),
                 ahead,
                 False,
                 strip[0],

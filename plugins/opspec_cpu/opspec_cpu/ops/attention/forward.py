@@ -63,7 +63,7 @@ def run(host: Host, s: Scores, v: Tensor, output: Tensor, lse: Array | None = No
     if lse is None and s.keys < 2 * _SPLIT:
         _attend.run(host.threads, s, v, output, None, None, 1, decoding)
         return
-    found = _run_in_splits(s, v, output, host.threads, lse is not None, decoding)
+    found = _run_in_splits(host, s, v, output, lse is not None, decoding)
     if lse is not None:
         with np.errstate(all="ignore"):
             np.add(found[0], np.log(found[1]), out=lse)
@@ -75,27 +75,27 @@ def normalisers(host: Host, s: Scores, v: Array) -> tuple[Array, ...]:
     The scores have the very bits of the backward pass's, even for a few rows.
     """
     nothing = empty((*s.q.shape[:3], 0), v.dtype)
-    return _run_in_splits(s, v[..., :0], nothing, host.threads, True, False)
+    return _run_in_splits(host, s, v[..., :0], nothing, True, False)
 
 
 def _run_in_splits(
-    s: Scores, v: Tensor, output: Tensor, threads: int, has_normalisers: bool, decoding: bool
+    host: Host, s: Scores, v: Tensor, output: Tensor, has_normalisers: bool, decoding: bool
 ) -> tuple[Array, ...]:
     units, rows, keys, shape = s.batch * s.kv_heads, s.rows, s.keys, output.shape
-    splits = min(pieces(units, threads), max(keys // _SPLIT, 1)) if rows <= 2 * ROWS else 1
+    splits = min(pieces(units, host.threads), max(keys // _SPLIT, 1)) if rows <= 2 * ROWS else 1
 
     parts, peaks, totals = output, None, None
     if splits > 1:  # The splits lie end to end, as a longer batch.
         parts = empty((splits * s.batch, *shape[1:]), np.float32)
     if splits > 1 or has_normalisers:
         peaks, totals = np.empty((2, splits * s.batch, *shape[1:3], 1), np.float32)
-    _attend.run(threads, s, v, parts, peaks, totals, splits, decoding)
+    _attend.run(host.threads, s, v, parts, peaks, totals, splits, decoding)
     if peaks is None or totals is None:
         return ()
     if splits > 1:
         by_split = (x.reshape(splits, s.batch, *x.shape[1:]) for x in (parts, peaks, totals))
         with np.errstate(all="ignore"):
-            output[...], peaks, totals = _merge(*by_split)
+            host.to_numpy(output)[...], peaks, totals = _merge(*by_split)
     return peaks[..., 0], totals[..., 0]
 
 

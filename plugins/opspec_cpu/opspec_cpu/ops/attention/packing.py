@@ -7,14 +7,12 @@ every row is on another page, where the processor's own prefetching does not fol
 from opspec_cpu.ops.attention.scores import ROWS, Scores, locate
 from opspec_cpu.simd import formats
 from opspec_cpu.simd.compiler import inline, primitive, routine
-from opspec_cpu.simd.grid import quotient
+from opspec_cpu.simd.grid import index_at, quotient
 from opspec_cpu.simd.matrix import Matrix, corner, transpose_square
-from opspec_cpu.simd.memory import integer_at
 from opspec_cpu.simd.storage import (
     FLOAT8_E4M3,
     Row,
     View,
-    address_of,
     prefetch_far,
     read,
     read_bytes,
@@ -63,9 +61,10 @@ def key_row(array: View, s: Scores, batch: int, kv_head: int, key: int) -> Row:
     if not s.pages.storage:
         return row_of(array, batch, kv_head, key)
     key = min(key, s.keys - 1)  # The table may end here.
-    entry = quotient(key, array.size2)
-    page = integer_at(address_of(s.pages, 0, 0, batch) + entry * s.pages.step)
-    return row_of(array, page, kv_head, key - entry * array.size2)
+    entry = quotient(key, array.size1)
+    # In a graph nothing has checked the table, and it must lead to no read outside the pool.
+    page = min(max(index_at(s.pages, batch, entry), 0), array.size0 - 1)
+    return row_of(array, page, key - entry * array.size1, kv_head)
 
 
 @routine

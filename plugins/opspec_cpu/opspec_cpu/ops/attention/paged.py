@@ -1,61 +1,102 @@
 """Attention on a paged cache. The flash kernel finds each key's row through the page table."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from opspec_cpu.arrays import Array, empty
-from opspec_cpu.host import Host
+from opspec_cpu.host import Host, Tensor
 from opspec_cpu.ops.attention import forward
 from opspec_cpu.ops.attention.scores import Scores
-from opspec_cpu.ops.attention.visibility import Window, key_spans
+from opspec_cpu.ops.attention.visibility import Window, reach
+from opspec_cpu.simd.grid import ceil_quotient, index_at
+from opspec_cpu.simd.launch import Tasks
+from opspec_cpu.simd.memory import set_integer_at
+from opspec_cpu.simd.record import record
+from opspec_cpu.simd.storage import Given
+from opspec_cpu.simd.threads import REFUSED, RESULT, frame_of
+from opspec_cpu.simd.vector import Floats
 
 
 def paged_attention(
     host: Host,
-    q: Array,
-    k_pages: Array,
-    v_pages: Array,
-    page_table: Array,
-    key_lengths: Array,
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    page_table: Tensor,
+    key_lengths: Tensor,
     *,
     query_starts: Array | None,
     causal: bool,
     scale: float | None,
     window: Window | None,
     softcap: float | None,
-    sinks: Array | None,
+    sinks: Tensor | None,
     k_scale: float | Array,
     v_scale: float | Array,
     return_lse: bool,
-) -> Array | tuple[Array, Array]:
+) -> Tensor | tuple[Array, Array]:
     (tokens, heads, depth), (pages, page_size, kv_heads, value_depth) = q.shape, v_pages.shape
-    output, lse = empty((tokens, heads, value_depth), q.dtype), empty((tokens, heads), np.float32)
-    # In a graph nothing has checked these, and they must lead to no read outside an array.
-    lengths = np.minimum(
-        np.maximum(key_lengths.astype(np.int64), 0), page_table.shape[1] * page_size
-    )
-    table = page_table[:, : -(-int(lengths.max(initial=0)) // page_size)].astype(np.int64)
-    table = np.minimum(np.maximum(table, 0), pages - 1)
-    k, v = k_pages.swapaxes(1, 2), v_pages.swapaxes(1, 2)
+    if isinstance(page_table, np.ndarray):
+        page_table, key_lengths = page_table.astype(np.int64), key_lengths.astype(np.int64)
     scale = (max(depth, 1) ** -0.5 if scale is None else scale) * float(k_scale)
 
-    def attend(items: Array | slice, q: Array, output: Array, lse: Array) -> None:
-        """The arrays have the axes (sequences, heads, queries, ...)."""
-        batch, queries, keys = len(q), q.shape[2], int(lengths[items].max(initial=0))
-        spans = key_spans(queries, keys, causal, window, lengths[items], at_the_end=True)
-        sizes = batch, kv_heads, heads // kv_heads, heads // kv_heads * queries, keys
-        rules = {"spans": spans, "pages": table[items], "sinks": sinks, "gain": float(v_scale)}
-        s = Scores(*sizes, q, k, scale, softcap or 0.0, **rules)
-        forward.run(host, s, v, output, lse if return_lse else None)
+    def attend(q: Tensor, table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """`q` and the results have the axes (sequences, heads, queries, ...)."""
+        survey = _Survey(table, lengths, pages, page_size, host.checks_values)
+        if (keys := _longest.run(survey, tasks=1, threads=1)) == REFUSED:
+            raise ValueError("a page or a length is out of range")
+        batch, _, queries, _ = q.shape
+        left, right = reach(queries, keys, causal, window)
+        s = Scores(
+            *(batch, kv_heads, heads // kv_heads, heads // kv_heads * queries, keys),
+            *(q, k_pages, scale, softcap or 0.0),
+            sinks=sinks,
+            begin=keys - queries - left,
+            end=keys - queries + right + 1,
+            pages=table,
+            lengths=lengths,
+            gain=float(v_scale),
+        )
+        output = host.empty(q, (batch, heads, queries, value_depth))
+        lse = empty((batch, heads, queries), np.float32) if return_lse else None
+        forward.run(host, s, v_pages, output, lse)
+        return output, lse
 
     if query_starts is None:
-        attend(slice(None), q[:, :, None], output[:, :, None], lse[:, :, None])
-        return (output, lse) if return_lse else output
+        output, lse = attend(q[:, :, None], page_table, key_lengths)
+        return (output[:, :, 0], lse[:, :, 0]) if return_lse else output[:, :, 0]
+    output, lse = empty((tokens, heads, value_depth), q.dtype), empty((tokens, heads), np.float32)
     starts = np.maximum.accumulate(query_starts.astype(np.int64).clip(0, tokens))
     counts = np.diff(starts)
     for count in np.unique(counts[counts > 0]):  # Sequences with as many queries share a launch.
         items = np.flatnonzero(counts == count)
         rows = starts[items, None] + np.arange(count)
-        outputs, lses = (empty((*rows.shape, *x.shape[1:]), x.dtype) for x in (output, lse))
-        attend(items, *(x.swapaxes(1, 2) for x in (q[rows], outputs, lses)))
-        output[rows], lse[rows] = outputs, lses
+        outputs, lses = attend(q[rows].swapaxes(1, 2), page_table[items], key_lengths[items])
+        output[rows] = outputs.swapaxes(1, 2)
+        if return_lse:
+            lse[rows] = lses.swapaxes(1, 2)
     return (output, lse) if return_lse else output
+
+
+@record
+class _Survey(NamedTuple):
+    table: Given
+    lengths: Given
+    pages: int
+    page_size: int
+    checks_ranges: bool
+
+
+@Tasks
+def _longest(job: _Survey, task: int, scratch: Floats) -> None:
+    """Leave as the launch's result the length of the longest sequence, or `REFUSED`."""
+    room, longest, strays = job.table.length * job.page_size if job.pages else 0, 0, 0
+    for sequence in range(job.lengths.length):
+        given = index_at(job.lengths, 0, sequence)
+        length = min(max(given, 0), room)
+        longest, strays = max(longest, length), strays + (length != given)
+        for entry in range(ceil_quotient(length, job.page_size)):
+            page = index_at(job.table, sequence, entry)
+            strays += page < 0 or page >= job.pages
+    set_integer_at(frame_of(job) + RESULT, REFUSED if strays and job.checks_ranges else longest)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from opspec_cpu.simd.compiler import inline, routine, shared
 from opspec_cpu.simd.functions import add_mask, tanh
+from opspec_cpu.simd.grid import index_at
 from opspec_cpu.simd.matrix import TILE_ROWS, TILE_VECTORS
 from opspec_cpu.simd.memory import float_at, integer_at
 from opspec_cpu.simd.record import record
@@ -50,7 +51,8 @@ class Scores(NamedTuple):
     begin: int = 0  # Query `i` sees only the keys from `begin + i` up to `end + i`,
     end: int = 0
     spans: Given = None  # unless this gives such a range for each query.
-    pages: Given = None  # For a cache, whose axes are (pages, kv_heads, page_size, depth).
+    pages: Given = None  # For a cache, whose axes are (pages, page_size, kv_heads, depth).
+    lengths: Given = None  # A sequence with fewer than `keys` has its ranges as much earlier.
     query_codes: Given = None
     key_codes: Given = None
     row_keys: Given = None
@@ -87,7 +89,9 @@ def range_at(ranges: View, i: int, j: int, k: int) -> tuple[int, int]:
 def _span(s: Scores, batch: int, head: int, query: int) -> tuple[int, int]:
     if s.spans.storage:
         return range_at(s.spans, batch, head, query)
-    return max(s.begin + query, 0), min(s.end + query, s.keys)
+    length = min(max(index_at(s.lengths, 0, batch), 0), s.keys) if s.lengths.storage else s.keys
+    position = query - (s.keys - length)
+    return max(s.begin + position, 0), min(s.end + position, length)
 
 
 @routine

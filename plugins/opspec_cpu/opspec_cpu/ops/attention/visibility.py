@@ -10,20 +10,13 @@ Window = tuple[int, int]
 
 
 def key_spans(
-    queries: int,
-    keys: int,
-    causal: bool | str,
-    window: Window | None,
-    key_lengths: Array | None,
-    *,
-    at_the_end: bool = False,
+    queries: int, keys: int, causal: bool | str, window: Window | None, key_lengths: Array | None
 ) -> Array:
     """Return the first key that each query sees and the one after its last.
 
-    The shape is (batch or 1, 1, queries, 2). A span may be empty or reversed. `at_the_end` places
-    the queries as "bottom_right" does, even without `causal`.
+    The shape is (batch or 1, 1, queries, 2). A span may be empty or reversed.
     """
-    rule = at_the_end or causal == "bottom_right", *reach(queries, keys, causal, window)
+    rule = causal == "bottom_right", *reach(queries, keys, causal, window)
     if key_lengths is None:
         return _shared_spans(queries, keys, *rule)
     # Every length that matters is exact in float64, whatever the integer type.
