@@ -186,10 +186,10 @@ class Simulation(TrackingNamespace):
         for large, small in ((a.value, b.value), (b.value, a.value)):
             if not (is_slight := np.abs(small) < _SLIGHT * np.abs(large)).any():
                 continue
-            # Two scores beside a mask of -1e9 may round together, or a step apart. The last
-            # simulation has float32's own sums, with which those of every row may round together.
+            # Two scores beside a mask of -1e9 may round together, or a step apart. In a kernel that
+            # adds as float32 does, every row's may round together: the last simulation has no step.
             step = self.roundoff * np.abs(large)
-            stray = self._signed(0 * step if self._is_last else step, small)
+            stray = self._signed(step, small) * (not self._is_last)
             apart = np.asarray(large + small, np.float32) + stray
             # A term far below that step is always lost whole.
             total = np.where(is_slight, np.where(np.abs(small) < step / 2, large, apart), total)

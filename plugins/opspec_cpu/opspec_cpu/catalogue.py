@@ -43,13 +43,13 @@ def _is_a_small_softmax(call: Call) -> bool:
 
 
 def _is_plain_attention(call: Call) -> bool:
-    """Whether it needs no arithmetic in NumPy, such as a table of the keys that a query sees."""
+    """Whether it needs no table of keys, no dropout and no `lse`, which NumPy works out."""
     has_tables = call["key_lengths"] is not None or call["segments"] is not None
     return not (has_tables or call["return_lse"] or call["dropout"] > 0) and _is_small(call)
 
 
 def _is_plain_decoding(call: Call) -> bool:
-    """Whether each sequence has one query, and compiled code can read each of the arrays."""
+    """Whether it has one query for each sequence and no `lse`, and Python need read no array."""
     if call["query_starts"] is not None or call["return_lse"] or not _is_small(call):
         return False
     has_scales = "k_scale" in call.arrays or "v_scale" in call.arrays

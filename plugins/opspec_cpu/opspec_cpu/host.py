@@ -32,6 +32,9 @@ class Host(NamedTuple):
     checks_values: bool = False
     """Whether to raise `ValueError` for an index out of range, which nothing else has checked."""
     to_numpy: Callable[[Tensor], Array] = np.asarray
+    """A view, which may be written to."""
+    detach: Callable[[Tensor], Tensor] = np.asarray
+    """For a result that is a view, which autograd would not let its user treat as any other."""
     mark_written: Callable[[Sequence[Tensor]], None] = _ignore
 
 
@@ -60,5 +63,6 @@ def host_of(framework: Framework, threads: int | None) -> Host | None:
         most_threads(threads),
         checks_values=True,
         to_numpy=framework.to_numpy,
+        detach=framework.stop_gradient,
         mark_written=framework.mark_written if framework.provides("mark_written") else _ignore,
     )

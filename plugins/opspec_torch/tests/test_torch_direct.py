@@ -54,7 +54,7 @@ def test_a_known_family_still_refuses_a_stray_page_or_length(dtype):
         return opspec.get("paged_attention")(q, pool, pool, *indices)
 
     expected = attend([[0, 1], [2, 0]], [16, 8])
-    assert torch.equal(attend([[0, 1], [2, -7]], [16, 8]), expected)
+    assert torch.equal(attend([[0, 1], [2, -7]], [16, 8]).detach_(), expected)  # It is no view.
     for page in (-1, 3):
         with pytest.raises(ValueError, match=rf"page_table\[1, 1\] must .* got {page}"):
             attend([[0, 1], [2, page]], [16, 9])

@@ -119,8 +119,8 @@ def _label(labels: View, a: int, b: int, c: int) -> int:
     return integer_at(address_of(labels, 0, a, b) + c * labels.step)
 
 
-def _count_labels(job: _Job, frame: int) -> None:
-    """Leave as the launch's result what the losses are divided by, or else `REFUSED`."""
+def _prepare(job: _Job, frame: int) -> None:
+    """Leave in `RESULT` what the tasks divide by. A stray label leaves `REFUSED` and no task."""
     labels, counted, strays = job.labels, 0, 0
     for a in range(labels.size1):
         for b in range(labels.size2):
@@ -147,7 +147,7 @@ def _sum(losses: View) -> float:
     return total
 
 
-@tiled(1.2, whole_rows=True, scratch_rows=1, planner=_count_labels)
+@tiled(1.2, whole_rows=True, scratch_rows=1, planner=_prepare)
 def _kernel(job: _Job, task: int, scores: Floats) -> None:
     begin, end, _, classes = tile(job.tiling, task)
     divisor = integer_at(frame_of(job) + RESULT)

@@ -116,7 +116,10 @@ def _look_up(table: int, key: int) -> int:
 
 @inline
 def _dlpack_storage(dtype: int) -> int:
-    """Of a DLDataType that validation has let through, which begins with its kind and bits."""
+    """Of a DLDataType, which begins with its kind and bits.
+
+    The catalogue lets no other dtype through: not int16, nor fp8.
+    """
     kind, bits = dtype & 255, dtype >> 8 & 255
     if kind == _DLPACK_FLOAT:
         return FLOAT32 if bits == 32 else FLOAT16

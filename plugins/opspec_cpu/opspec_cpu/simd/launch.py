@@ -73,7 +73,7 @@ class Planned:
     """A kernel whose tasks are planned in compiled code, which saves a small call microseconds.
 
     Its job begins with a record of the plan. `run(threads, *fields)` takes the most threads that it
-    may use, and the job's other fields.
+    may use, and the job's other fields. It returns the frame's `RESULT`.
     """
 
     def __init__(self, body: _Body[Any], rule: Rule, planner: _Planner | None) -> None:

@@ -22,7 +22,7 @@ from opspec_cpu.simd.vector import Floats, floats_at
 
 # A launch's frame, in bytes. The counts of tasks have the first cache line to themselves. STRIDE is
 # from one thread's scratch memory to the next's: asked for in floats, and then set in bytes.
-# RESULT is what the launch returns to Python.
+# RESULT is a word for the kernel's own use, which the launch returns to Python.
 TAKEN, FINISHED = 0, 8
 BODY, TASKS, THREADS, SCRATCH, STRIDE, RESULT, JOB = 64, 72, 80, 88, 96, 104, 128
 REFUSED = -1  # The result of a kernel that has found an index out of range.

@@ -165,8 +165,8 @@ def _plan(job: _Job, frame: int) -> None:
     weights = queries + whole_lines(ROWS * depth)
     slopes = weights + ROWS * STRIDE
     rows, row_size = slopes + STRIDE, _SUMS + value_depth
-    at = 0, values, queries, weights, slopes, rows, row_size
-    plan = (chunk, chunks, block_size(max(s.keys, 1)), *at)
+    layout = 0, values, queries, weights, slopes, rows, row_size
+    plan = (chunk, chunks, block_size(max(s.keys, 1)), *layout)
     set_plan(frame, units * chunks * job.splits, threads, rows + chunk * row_size, plan)
 
 

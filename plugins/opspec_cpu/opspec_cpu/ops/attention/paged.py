@@ -37,8 +37,7 @@ def paged_attention(
     return_lse: bool,
 ) -> Tensor | tuple[Array, Array]:
     (tokens, heads, depth), (pages, page_size, kv_heads, value_depth) = q.shape, v_pages.shape
-    if isinstance(page_table, np.ndarray):
-        page_table, key_lengths = page_table.astype(np.int64), key_lengths.astype(np.int64)
+    page_table, key_lengths = _readable(page_table), _readable(key_lengths)
     scale = (max(depth, 1) ** -0.5 if scale is None else scale) * float(k_scale)
 
     def attend(q: Tensor, table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +64,7 @@ def paged_attention(
 
     if query_starts is None:
         output, lse = attend(q[:, :, None], page_table, key_lengths)
-        return (output[:, :, 0], lse[:, :, 0]) if return_lse else output[:, :, 0]
+        return (output[:, :, 0], lse[:, :, 0]) if return_lse else host.detach(output[:, :, 0])
     output, lse = empty((tokens, heads, value_depth), q.dtype), empty((tokens, heads), np.float32)
     starts = np.maximum.accumulate(query_starts.astype(np.int64).clip(0, tokens))
     counts = np.diff(starts)
@@ -77,6 +76,12 @@ def paged_attention(
         if return_lse:
             lse[rows] = lses.swapaxes(1, 2)
     return (output, lse) if return_lse else output
+
+
+def _readable(indices: Tensor) -> Tensor:
+    """Another host's already are."""
+    is_unusual = isinstance(indices, np.ndarray) and indices.dtype not in (np.int32, np.int64)
+    return indices.astype(np.int64) if is_unusual else indices
 
 
 @record
@@ -91,7 +96,8 @@ class _Survey(NamedTuple):
 @Tasks
 def _longest(job: _Survey, task: int, scratch: Floats) -> None:
     """Leave as the launch's result the length of the longest sequence, or `REFUSED`."""
-    room, longest, strays = job.table.length * job.page_size if job.pages else 0, 0, 0
+    room = job.table.length * job.page_size
+    longest = strays = 0
     for sequence in range(job.lengths.length):
         given = index_at(job.lengths, 0, sequence)
         length = min(max(given, 0), room)

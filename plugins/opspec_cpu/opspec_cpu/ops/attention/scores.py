@@ -51,8 +51,8 @@ class Scores(NamedTuple):
     begin: int = 0  # Query `i` sees only the keys from `begin + i` up to `end + i`,
     end: int = 0
     spans: Given = None  # unless this gives such a range for each query.
-    pages: Given = None  # For a cache, whose axes are (pages, page_size, kv_heads, depth).
-    lengths: Given = None  # A sequence with fewer than `keys` has its ranges as much earlier.
+    pages: Given = None  # A page table. `k` and `v` are then (pages, page_size, kv_heads, depth).
+    lengths: Given = None  # Each sequence's keys. Its ranges move back by `keys - length`.
     query_codes: Given = None
     key_codes: Given = None
     row_keys: Given = None

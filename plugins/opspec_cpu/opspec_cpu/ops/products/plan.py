@@ -93,7 +93,7 @@ def _survey(job: Job) -> tuple[int, int, int]:
 
 
 @inline
-def make_plan(job: Job, frame: int) -> tuple[int, int, tuple[int, int, int, int]]:
+def make_plan(job: Job, frame: int) -> tuple[int, int, tuple[int, ...]]:
     """Return the tasks, the threads, and the fields of a `Plan`."""
     (count, height, cycles), columns = _survey(job), job.y.length
     if not (height and columns):

@@ -195,8 +195,8 @@ def _plan_in_order(job: _Forward, frame: int) -> None:
     y = job.y
     rows = y.size0 * y.size1 * y.size2 if y.length else 0
     threads = threads_for(frame, rows * (y.length + 100))
-    plan = rows, y.size1, y.size2, rows, 1, 0, threads
-    set_plan(frame, threads if rows else 0, threads, 2 * padded(y.length) + LANES, plan)
+    grid, reuse, slices = (rows, y.size1, y.size2), (rows, 1, 0), threads if rows else 0
+    set_plan(frame, slices, threads, 2 * padded(y.length) + LANES, (*grid, *reuse, slices))
 
 
 _forward = Tasks(_forward_rows)
