@@ -50,9 +50,9 @@ def thread_count(cycles: int, most: int) -> int:
 
 
 @shared
-def pieces(units: int, threads: int) -> int:
+def pieces(units: int, threads: int, fewest: int = 1) -> int:
     """Return how many pieces to cut each of `units` equal jobs into, to keep the threads busy."""
-    count = 1
+    count = fewest
     while -(units * count) % threads > 0.15 * units * count:  # Slots idle in the last round.
         count += 1
     return count

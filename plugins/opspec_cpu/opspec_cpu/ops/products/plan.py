@@ -101,7 +101,7 @@ def make_plan(job: Job, frame: int) -> tuple[int, int, tuple[int, ...]]:
     threads = threads_for(frame, cycles * columns)
     across = ceil_quotient(columns, max(NARROWEST, (WIDEST // height) & -64))
     may_split = threads > 1 and count == across == 1
-    width = 64 * ceil_quotient(columns, 64 * across * pieces(count * across, threads))
+    width = 64 * ceil_quotient(columns, 64 * pieces(count, threads, across))
     across = ceil_quotient(columns, width)
     if count * across < threads and height >= 2 * LANES and not job.blocks.storage:
         # A router's weight is too narrow to share out.
