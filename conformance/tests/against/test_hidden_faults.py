@@ -19,7 +19,7 @@ def test_a_wrong_epsilon_is_found_on_tiny_values_and_named_with_its_line():
     assert "values=tiny" in failed_cases(report)
     assert "example" not in failed_cases(report)
     assert "has about 1.1e-06 in place of 1e-06" in said(report)
-    assert "test_hidden_faults.py:" in said(report)
+    assert "against_helpers.py:" in said(report)
     assert "y.square().mean(-1, keepdim=True) + eps" in said(report)
 
 

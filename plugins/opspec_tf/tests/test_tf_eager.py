@@ -16,13 +16,13 @@ softmax = opspec.get("softmax")
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_simd_kernels_read_and_write_the_tensors_own_memory(dtype, monkeypatch):
-    seen, kernel = [], simd_softmax.rows.forward_in_order
+    seen, run = [], simd_softmax.rows.forward_in_order.run
 
-    def spy(host, shape, x, mask, bias, y, scale):
+    def spy(threads, x, mask, bias, y, *options):
         seen.extend([x, y])
-        kernel(host, shape, x, mask, bias, y, scale)
+        run(threads, x, mask, bias, y, *options)
 
-    monkeypatch.setattr(simd_softmax.rows, "forward_in_order", spy)
+    monkeypatch.setattr(simd_softmax.rows.forward_in_order, "run", spy)
     x = tf.Variable(tf.ones((4, 32), dtype))
     y = softmax(x)
     assert np.shares_memory(seen[0], np.asarray(x.read_value()))
