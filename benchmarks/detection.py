@@ -6,6 +6,7 @@ python benchmarks/detection.py diagnosis   # how often the first suggestion is r
 """
 
 import argparse
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -35,11 +36,11 @@ TOLERANCES = {
 RULES = ("opspec", *TOLERANCES)
 
 
-def cases(contract: Contract, level: str, seed: int = 0) -> Iterator[PreparedCase]:
+def cases(contract: Contract, level: str, seed: int = 0, ids: str = "") -> Iterator[PreparedCase]:
     """The dtypes take turns, so that a fault of one is met early."""
     lists = [generate(contract, dtype, level, seed) for dtype in TESTED_DTYPES]
     numbered = [((index, case.id), case) for some in lists for index, case in enumerate(some)]
-    return (case.prepared() for _, case in sorted(numbered))
+    return (case.prepared() for _, case in sorted(numbered) if re.search(ids, case.id))
 
 
 def bound(kernels: Sequence[TestKernel], contract: Contract) -> dict[TestKernel, BoundKernel]:
@@ -96,12 +97,12 @@ def compare_rules(contracts: Sequence[Contract], level: str) -> bool:
     return all_correct and not accepted["opspec", "faulty kernels"]
 
 
-def count_false_alarms(contracts: Sequence[Contract], level: str, seeds: range) -> bool:
+def count_false_alarms(contracts: Sequence[Contract], level: str, seeds: range, ids: str) -> bool:
     runs, alarms, worst = 0, 0, 0.0
     for seed in seeds:
         for contract in contracts:
             kernels = bound(suite_for(contract).correct, contract)
-            for case in cases(contract, level, seed):
+            for case in cases(contract, level, seed, ids):
                 for kernel in kernels.values():
                     verdict = judge(kernel, case, only_once=True)
                     runs, worst = runs + 1, max(worst, verdict.error_ratio or 0)
@@ -112,7 +113,7 @@ def count_false_alarms(contracts: Sequence[Contract], level: str, seeds: range) 
             f"to seed {seed}: {alarms} false alarms in {runs} runs; worst error ratio {worst:.2f}",
             flush=True,
         )
-    return alarms == 0
+    return runs > 0 and alarms == 0
 
 
 def first_suggestion(contract: Contract, fault: Fault) -> str | None:
@@ -146,13 +147,14 @@ def main() -> bool:
     parser.add_argument("--op", action="append", choices=list(registry.contracts()), metavar="NAME")
     parser.add_argument("--level", default="standard", help="for rules and seeds")
     parser.add_argument("--seeds", type=int, nargs=2, default=[0, 20], metavar=("FROM", "BELOW"))
+    parser.add_argument("--ids", default="", metavar="REGEX", help="for seeds: only such cases")
     parser.add_argument("--every", type=int, default=1, help="diagnose only each Nth faulty kernel")
     given = parser.parse_args()
     contracts = [registry.contract(op) for op in given.op or registry.contracts()]
     if given.measure == "rules":
         return compare_rules(contracts, given.level)
     if given.measure == "seeds":
-        return count_false_alarms(contracts, given.level, range(*given.seeds))
+        return count_false_alarms(contracts, given.level, range(*given.seeds), given.ids)
     return measure_diagnosis(contracts, given.every)
 
 
