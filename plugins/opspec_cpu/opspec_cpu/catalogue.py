@@ -29,6 +29,11 @@ def _is_a_small_product(call: Call) -> bool:
     return x.ndim <= 4 and math.prod(x.shape[:-1]) * weight.shape[1] < _LARGE
 
 
+def _is_a_small_quantized_product(call: Call) -> bool:
+    is_narrow = all(info.dtype != "float64" for info in call.arrays.values())
+    return is_narrow and _is_a_small_product(call)
+
+
 def _is_a_small_grouped_product(call: Call) -> bool:
     return call["x"].shape[0] * call["weight"].shape[2] < _LARGE
 
@@ -84,7 +89,7 @@ OPERATORS = {
     "linear": _Operator("products", _is_a_small_product),
     "paged_attention": _Operator("attention.paged", _is_plain_decoding, has_backward=False),
     "quantize_fp8": _Operator("quantize_fp8", has_backward=False),
-    "quantized_linear": _Operator("products", _is_a_small_product),
+    "quantized_linear": _Operator("products", _is_a_small_quantized_product),
     "rms_norm": _Operator("norms", _is_small, has_direct_backward=True),
     "rotary": _Operator("rotary", _is_small, has_direct_backward=True),
     "route": _Operator("route", _is_small),

@@ -118,7 +118,7 @@ def _look_up(table: int, key: int) -> int:
 def _dlpack_storage(dtype: int) -> int:
     """Of a DLDataType, which begins with its kind and bits.
 
-    The catalogue lets no other dtype through: not int16, nor fp8.
+    The catalogue lets no other dtype through: not float64, int16 or fp8.
     """
     kind, bits = dtype & 255, dtype >> 8 & 255
     if kind == _DLPACK_FLOAT:

@@ -42,7 +42,8 @@ def quantized_linear(
     bits: int,
     group_size: int,
 ) -> Tensor:
-    return _mapped(host, x, Operand(codes, scales, zeros, bits, group_size), codes.shape[1], bias)
+    weight = Operand(codes, _narrowed(scales), _narrowed(zeros), bits, group_size)
+    return _mapped(host, x, weight, codes.shape[1], bias)
 
 
 def quantized_linear_backward(
@@ -62,8 +63,8 @@ def quantized_linear_backward(
     dy, found = _as_rows(dy), {}
     if "x" in needs:
         found["x"] = host.empty(x, x.shape)
-        dx, weight = _as_rows(found["x"]).T, Operand(codes, scales, zeros, bits, group_size)
-        product.run(host.threads, dx, weight, floats(dy.T), None, None, HISTORY)
+        weight = Operand(codes, _narrowed(scales), _narrowed(zeros), bits, group_size)
+        product.run(host.threads, _as_rows(found["x"]).T, weight, floats(dy.T), None, None, HISTORY)
     if "bias" in needs:
         found["bias"] = _sum_rows(host, bias, dy)
     return found
@@ -114,6 +115,11 @@ def _mapped(
     y = host.empty(x, tuple(shape))
     product.run(host.threads, y, floats(x), weight, bias, None, HISTORY)
     return y
+
+
+def _narrowed(x: Tensor | None) -> Tensor | None:
+    """Compiled code reads no float64. The catalogue sends such an array only as NumPy's."""
+    return x.astype(np.float32) if isinstance(x, np.ndarray) and x.itemsize == 8 else x
 
 
 def _table(blocks: list[Block]) -> Array:
