@@ -54,10 +54,14 @@ def _loses_nan(x: Tensor) -> builtins.bool:
     return not tf.executing_eagerly() and x.dtype.is_floating and in_xla()
 
 
+def _nan_where(condition: Tensor, x: Tensor) -> Tensor:
+    return where(condition, scalar(math.nan, x.dtype.name), x)
+
+
 def _nan_safe_reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def function(x: Tensor, axes: Sequence[int], keepdims: builtins.bool) -> Tensor:
         found = reduce(x, axes, keepdims)
-        return where(any(isnan(x), axes, keepdims), math.nan, found) if _loses_nan(x) else found
+        return _nan_where(any(isnan(x), axes, keepdims), found) if _loses_nan(x) else found
 
     return function
 
@@ -65,7 +69,7 @@ def _nan_safe_reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _nan_safe_binary(choose: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def function(x1: Tensor, x2: Tensor) -> Tensor:
         found = choose(x1, x2)
-        return where(isnan(x1) | isnan(x2), math.nan, found) if _loses_nan(x1) else found
+        return _nan_where(isnan(x1) | isnan(x2), found) if _loses_nan(x1) else found
 
     return function
 

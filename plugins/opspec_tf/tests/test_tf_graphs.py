@@ -56,12 +56,14 @@ def test_an_unknown_rank_or_width_is_refused_while_tracing():
         graph.get_concrete_function(tf.TensorSpec((1, 1, 3, None)))
 
 
-def test_xla_keeps_a_nan_in_a_maximum():
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_xla_keeps_a_nan_in_a_maximum(dtype):
     def extremes(x):
         xp = opspec.namespace(x)
         return [xp.max(x), xp.min(x), xp.maximum(x, 0.0)[1], xp.minimum(0.0, x)[1]]
 
-    assert np.isnan(tf.function(extremes, jit_compile=True)(tf.constant([1, np.nan, 2]))).all()
+    x = tf.constant([1, np.nan, 2], dtype)
+    assert np.isnan(tf.function(extremes, jit_compile=True)(x)).all()
 
 
 class Block(keras.Layer):
