@@ -39,7 +39,7 @@ logical_xor, bitwise_right_shift = paddle.logical_xor, paddle.bitwise_right_shif
 bitwise_and, bitwise_or, bitwise_xor = paddle.bitwise_and, paddle.bitwise_or, paddle.bitwise_xor
 argmax, max, min, any, all = paddle.argmax, paddle.amax, paddle.amin, paddle.any, paddle.all
 arange, concat, take, unstack = paddle.arange, paddle.concat, paddle.index_select, paddle.unbind
-reshape, permute_dims, cumulative_sum = paddle.reshape, paddle.transpose, paddle.cumsum
+permute_dims, cumulative_sum = paddle.transpose, paddle.cumsum
 
 _UNDERFLOW = {float32: -88.7, float64: -709.7}
 
@@ -99,7 +99,7 @@ def _broadcast_size(a: Any, b: Any) -> Any:
 
 
 def matmul(x1: Tensor, x2: Tensor) -> Tensor:
-    if not (paddle.in_dynamic_mode() and 0 in (*x1.shape, *x2.shape)):
+    if 0 not in (*x1.shape, *x2.shape):
         return paddle.matmul(x1, x2)
     # The backward pass of an empty product raises unless both gradients are wanted. They are zero,
     # like those of a sum over none of an operand's elements.
@@ -126,6 +126,14 @@ def full(shape: Sequence[Any], value: Any, dtype: str) -> Tensor:
 
 def scalar(value: float, dtype: str) -> Tensor:
     return constant(value, getattr(paddle, dtype))
+
+
+def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """In a graph, `paddle.reshape` takes a size of 0 to mean that of the same axis of `x`."""
+    if paddle.in_dynamic_mode() or 0 not in [size for size in shape if isinstance(size, int)]:
+        return paddle.reshape(x, shape)
+    link = paddle.sum(cast(x, "float32"))  # It is 0, and gives `x` a gradient.
+    return cast(paddle.zeros(shape, "float32") + link, DTYPE_NAMES[x.dtype])
 
 
 def broadcast_to(x: Tensor, shape: Sequence[Any]) -> Tensor:

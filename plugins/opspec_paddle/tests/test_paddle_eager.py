@@ -224,3 +224,17 @@ def test_a_view_keeps_its_memory_when_the_tensor_is_given_other_memory():
     others = [paddle.full([1000], 7.0) for _ in range(20)]
     assert not any(np.shares_memory(view, memory.to_numpy(other)) for other in others)
     assert (view == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_pages_are_gathered_from_a_view_of_a_pool_that_no_memory_could_copy(dtype):
+    joined = paddle.randn([1, 4, 12]).astype(dtype)
+    q = paddle.randn([1, 2, 8]).astype(dtype), paddle.randn([1, 2, 4]).astype(dtype)
+
+    def attend(pages):
+        pool = paddle.as_strided(joined, [pages, 4, 12], [0, 12, 1])
+        indices = paddle.to_tensor([[pages - 1]]), paddle.to_tensor([3])
+        y = opspec.get("latent_attention")(*q, pool[..., :8], pool[..., 8:], *indices, scale=0.3)
+        return y.astype("float32").tolist()
+
+    assert attend(2**40) == attend(1)

@@ -228,3 +228,15 @@ def test_opspec_imports_paddle_quietly():
         assert "paddle" in sys.modules
     """)
     assert outcome.stdout + outcome.stderr == ""
+
+
+def test_a_graph_reshapes_to_a_size_of_zero():
+    def total(x, weight, sizes):
+        return opspec.get("grouped_linear")(x, weight, sizes) + 1
+
+    specs = [InputSpec([None, 0]), InputSpec([1, 0, 3]), InputSpec([1], "int64")]
+    x, weight = paddle.ones([4, 0]), paddle.ones([1, 0, 3])
+    weight.stop_gradient = False
+    y = paddle.jit.to_static(total, specs, full_graph=True)(x, weight, paddle.to_tensor([4]))
+    assert y.tolist() == [[1.0] * 3] * 4
+    assert paddle.grad(y.sum(), weight)[0].shape == [1, 0, 3]
