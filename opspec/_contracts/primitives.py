@@ -240,7 +240,7 @@ class ReferenceNamespace(Vocabulary):
         return limit if values is None else min(int(values.max(initial=0)), limit)
 
     def cleared(self, x: Array, keep: Array) -> Array:
-        """`x` with zeros outside `keep`, where no value should matter, but a kernel's NaN may.
+        """`x` with zeros outside `keep`, where it should not matter, but a NaN or a rounding may.
 
         So the fallback promises more than its contract. The suite takes `x` as it is.
         """

@@ -108,12 +108,15 @@ class Chunks:
         """
         xp = self.xp
         before, dafter = xp.stored(before), xp.stored(dafter)
-        dq, dk = self.pairs.gradients(xp.matmul(dy, u.mT), self.q)
-        dq = dq + xp.matmul(dy, before.mT) * self.since_start
+        dscores = xp.matmul(dy, u.mT)
+        earlier = xp.matmul(dy, before.mT) * self.since_start
         onward = xp.matmul(u, dafter.mT) * self._until_end
-        dk = dk + onward
-        # A running sum of logarithms scales what reads up, and what writes down.
-        dsums = self.q * dq - self.k * dk
+        dq, dk = self.pairs.gradients(dscores, self.q)
+        dq, dk = dq + earlier, dk + onward
+        # A running sum of logarithms scales what reads up, and what writes down. A step's own pair
+        # cancels in that, and its rounding would drown the gradient of a strong decay.
+        reads, writes = self.pairs.gradients(xp.cleared(dscores, self._so_far.mT == 0), self.q)
+        dsums = self.q * (reads + earlier) - self.k * (writes + onward)
         if more is not None:
             dk, dsums = dk + more[0] + more[1], dsums + self.k * (more[0] - more[1])
         dwhole = (self.whole * xp.sum(before * dafter, axis=-1, keepdims=True)).mT
