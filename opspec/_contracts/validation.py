@@ -124,30 +124,39 @@ def broadcasts(call: Call, path: str, target: tuple[int, ...], what: str) -> Non
     )
 
 
-def integer(call: Call, name: str, low: int, high: float = math.inf) -> int:
-    """An integer option, from `low` to `high`."""
+def integer(call: Call, name: str, low: int, high: float = math.inf, remedy: str = "") -> int:
+    """An integer option, from `low` to `high`. The `remedy` is for one outside them."""
     value = value_at(call, name)
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         refuse(call, f"{name} must be an integer, got {describe(value)}.", TypeError)
     if not low <= value <= high:
         limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        refuse(call, f"{name} must be {limits}, got {value}.")
+        refuse(call, f"{name} must be {limits}, got {value}. {remedy}".rstrip())
     return value
 
 
 FLOAT32_MAX = 3.4028234663852886e38
 
 
-def number(call: Call, name: str, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> float:
-    """A float or integer option, from `low` to `high`."""
+def number(
+    call: Call, name: str, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX, remedy: str = ""
+) -> float:
+    """A float or integer option, from `low` to `high`. The `remedy` is for one outside them."""
     value = value_at(call, name)
     if not _is_number(value):
         refuse(call, f"{name} must be a Python float or int, got {describe(value)}.", TypeError)
     if not low <= value <= high:
-        refuse(call, f"{name} must be a number from {low:.8g} to {high:.8g}, got {value}.")
+        problem = f"{name} must be a number from {low:.8g} to {high:.8g}, got {value}."
+        refuse(call, f"{problem} {remedy}".rstrip())
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         refuse(call, f"{name} is an int beyond 64 bits, {value}. Pass it as a float.")
     return value
+
+
+def limit(call: Call, name: str) -> None:
+    """An option that is a positive number, or `None` for no limit."""
+    if call[name] is not None:
+        number(call, name, 1e-30, remedy="For no limit, pass None.")
 
 
 def _is_number(value: Any) -> bool:

@@ -253,10 +253,10 @@ def validate_scoring(call: Call, heads: int) -> None:
         check.number(call, "scale")
     if call["window"] is not None:
         check.sequence(call, "window", 2, "left and right")
-        check.integer(call, "window.0", 0, 2**63 - 1)
-        check.integer(call, "window.1", 0, 2**63 - 1)
-    if call["softcap"] is not None:
-        check.number(call, "softcap", 1e-30)
+        remedy = "For no limit, pass window=None, or 2**40 for one side."
+        for side in ("window.0", "window.1"):
+            check.integer(call, side, 0, 2**63 - 1, remedy)
+    check.limit(call, "softcap")
     if call["sinks"] is not None:
         check.parameter(call, "sinks")
         check.shape(call, "sinks", (heads,), "one score for each query head")

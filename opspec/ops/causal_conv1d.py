@@ -123,8 +123,9 @@ def validate(call: Call) -> None:
     if call["state"] is not None:
         check.like_data(call, "state")
         check.shape(call, "state", (batch, taps - 1, channels), "the last taps - 1 steps of x")
-    if call["activation"] is not None:
-        check.word(call, "activation", ("silu",))
+    if call["activation"] not in (None, "silu"):
+        got = check.describe(call["activation"])
+        check.refuse(call, f'activation must be "silu" or None, got {got}. Swish is "silu".')
 
 
 def results(call: Call) -> dict[str, ArrayInfo]:

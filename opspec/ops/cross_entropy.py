@@ -179,8 +179,7 @@ def validate_labels(call: Call, source: str, classes: int) -> None:
     check.number(call, "label_smoothing", 0, 1)
     check.word(call, "reduction", ("mean", "sum", "none"))
     check.number(call, "logit_scale", 1e-30)
-    if call["softcap"] is not None:
-        check.number(call, "softcap", 1e-30)
+    check.limit(call, "softcap")
     check.number(call, "z_loss", 0)
 
 

@@ -139,6 +139,11 @@ def validate(call: Call) -> None:
             check.shape(call, name, shape[:1], "one value for each row of logits")
         elif call[name] is not None or name == "temperature":
             value = call[name]
+            if isinstance(value, tuple):
+                problem = f"{name} must be a number or an array, got {check.describe(value)}."
+                check.refuse(
+                    call, f"{problem} Convert a value for each row to an array.", TypeError
+                )
             if isinstance(value, int | float) and not low <= value <= high:
                 _refuse(call, name, value)
             if name == "top_k":

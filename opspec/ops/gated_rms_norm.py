@@ -90,7 +90,8 @@ def validate(call: Call) -> None:
     check.like_data(call, "gate")
     check.shape(call, "gate", call["x"].shape, "like x")
     if call["group_size"] is not None:
-        size, width = check.integer(call, "group_size", 1), call["x"].shape[-1]
+        size = check.integer(call, "group_size", 1, remedy="For the whole row, pass None.")
+        width = call["x"].shape[-1]
         check.require(
             call,
             width % size == 0,

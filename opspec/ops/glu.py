@@ -102,8 +102,7 @@ def validate(call: Call) -> None:
     if check.number(call, "alpha") != 1 and activation != "silu":
         problem = f'alpha={call["alpha"]} applies only to "silu", and activation is "{activation}".'
         check.refuse(call, f"{problem} Leave alpha out.")
-    if call["limit"] is not None and check.number(call, "limit") <= 0:
-        check.refuse(call, f"limit must be positive, got {call['limit']}. For none, pass None.")
+    check.limit(call, "limit")
     check.number(call, "up_offset")
 
 

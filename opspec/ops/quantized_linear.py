@@ -74,7 +74,8 @@ def gradient(
 
 def validate(call: Call) -> None:
     width = check.floating(call, "x", "..., in").shape[-1]
-    bits, group_size = check.integer(call, "bits", 0), check.integer(call, "group_size", 1, 2**62)
+    bits = check.integer(call, "bits", 0)
+    group_size = check.integer(call, "group_size", 1, 2**62, "For one group, pass the width of x.")
     if bits not in (4, 8):
         check.refuse(call, f"bits must be 4 or 8, got {bits}. Store the codes in one of those.")
     codes = check.array(call, "codes", "in, out")

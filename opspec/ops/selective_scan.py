@@ -42,7 +42,7 @@ def selective_scan(
     Gradients: every array. A kernel may work in chunks, and subtract running sums of up to 256
     values of `step * a`. It may round each operand of its matrix products to the dtype of `x`, the
     state included, but carries the state itself in float32. It may round both factors of `y`, and
-    compute the softplus as written, without `log1p`.
+    compute the softplus without `log1p`, as long as a large step does not overflow.
 
     Left open: a positive `step * a`; a NaN or an infinity, which may reach any result of its head,
     even an earlier one.

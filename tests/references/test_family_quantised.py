@@ -446,7 +446,7 @@ REFUSALS = {
     quantized_linear: [
         ({"bits": 3}, "bits must be 4 or 8, got 3"),
         ({"bits": 8}, r"codes must be \(in, out\) for bits=8"),
-        ({"group_size": 0}, "group_size must be from 1"),
+        ({"group_size": 0}, "group_size must be from 1 .* pass the width of x"),
         ({"group_size": 64}, r"scales must have shape \(1, 8\)"),
         ({"codes": BYTES.view(np.int8)}, "codes must have dtype uint8, got int8. Add"),
         ({"codes": BYTES.astype("uint4")}, "got uint4. .* Pack two"),

@@ -191,6 +191,7 @@ def test_a_convention_is_named(warp, words):
             "temperature must be positive and finite, got nan",
         ),
         ({"top_k": -1}, "top_k must be at least 1, got -1. To keep all, pass None"),
+        ({"top_k": [1, 2]}, "top_k must be a number or an array"),
         ({"top_k": 2.0}, "top_k must be an integer"),
         ({"top_k": torch.tensor([3, 0])}, "top_k must be at least 1, got 0"),
         ({"top_k": torch.ones(2)}, "top_k must have dtype int64"),

@@ -85,7 +85,10 @@ WRONG_VALUES = {
         ({"causal": True}, 'causal=True needs equal ~ got 3 and 5. Say causal="top_left"'),
         ({"causal": "yes"}, "causal must be False, True, ~ got 'yes'"),
         ({"window": (4, -1)}, "window.1 must be from 0 ~ got -1"),
-        ({"softcap": 0.0}, "softcap must be a number from 1e-30 ~ got 0.0"),
+        (
+            {"softcap": 0.0},
+            "softcap must be a number from 1e-30 ~ got 0.0. For no limit, pass None",
+        ),
         ({"key_lengths": ints(2, 5)}, "key_lengths must have shape (2,) ~ got (2, 5)"),
     ],
     "compositional_attention": [
