@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from opspec import Call
 from opspec._adapters.numpy import NUMPY
-from opspec._base.trees import arrays_of, map_arrays
+from opspec._base.trees import arrays_of, map_arrays, root, with_arrays
 from opspec._kernels.bound import BoundKernel
 from opspec_conformance._judge.execution import Execution
 from opspec_conformance._judge.prepared_case import InputKind
@@ -68,8 +69,21 @@ def _is_strided(x: Values) -> bool:
 
 
 def _has_mixed_dtypes(inputs: Inputs) -> bool:
-    dtypes = {info.dtype for info in inputs.call.arrays.values()}
-    return len(dtypes & FLOAT_FORMATS.keys()) > 1
+    """A dtype that the contract demands, such as a recurrence's float32 state, is no choice."""
+    call = inputs.call
+    floats = {path for path, info in call.arrays.items() if info.dtype in FLOAT_FORMATS}
+
+    def could_match(name: str) -> bool:
+        own = (path for path in floats if root(path) == name)
+        infos = {path: replace(call.arrays[path], dtype=call.dtype) for path in own}
+        try:
+            inputs.contract.validate(Call(call.op, with_arrays(call.arguments, infos)))
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    others = {root(path) for path in floats if call.arrays[path].dtype != call.dtype}
+    return any(map(could_match, others))
 
 
 def _has_strided_argument(inputs: Inputs) -> bool:
@@ -102,7 +116,11 @@ GENERAL_KINDS = (
         lambda x: np.isfinite(x) & (np.abs(x) >= HUGE),
         other=np.nan,
     ),
-    InputKind("mixed-dtypes", "Floats of two dtypes in one call.", occurs=_has_mixed_dtypes),
+    InputKind(
+        "mixed-dtypes",
+        "Floats of two dtypes in one call, where the contract would take one.",
+        occurs=_has_mixed_dtypes,
+    ),
     InputKind(
         "strided",
         "An argument that is not contiguous, or not aligned to 16 bytes.",

@@ -250,9 +250,13 @@ class _Search:
         """Whether the case has that kind of input only by chance."""
         if self._results[case].status != "failed" or case.is_huge:
             return False
-        usual = case.space.baseline
-        for name in case.non_defaults:
-            other = case.changed(**{name: usual[name]})
+        factors = case.space.factors
+        changes = [{name: factors[name].baseline} for name in case.non_defaults]
+        # A baseline may itself be of that kind, as float32 gates beside 16-bit data are.
+        options = {name: factor for name, factor in factors.items() if not factor.is_size}
+        changes += [{name: value} for name in options for value in options[name].mixed[1:]]
+        for change in changes:
+            other = case.changed(**change)
             if other and not OpenInputs(other.prepared(), [kind]).whole_call:
                 found = {finding.rule for finding in self._judged(other, declaration).findings}
                 return bool(found & self.trial(case, declaration).rules - set(_HABITS))
