@@ -317,7 +317,7 @@ def test_onnx_node_cases(operator, glue, least):
         ("conv", "state", lambda s: s[:, 1:], r"state must have shape \(2, 3, 10\)"),
         ("conv", "state", np.float32, "state must have dtype float64"),
         ("conv", "bias", lambda b: b[1:], "bias must have shape"),
-        ("conv", "activation", lambda _: "gelu", 'activation must be "silu", got .gelu'),
+        ("conv", "activation", lambda _: "gelu", 'activation must be "silu" or None, got .gelu'),
         ("mamba2", "dt", lambda dt: dt.mT, "dt must have shape"),
         ("mamba2", "a", lambda a: a[1:], r"a must have shape \(4,\), .* or \(4, 8\); got \(3,\)"),
         ("mamba2", "a", lambda _: np.ones((4, 8)), "needs P = 1"),
@@ -471,6 +471,47 @@ def test_a_weak_decay_may_not_be_lost_over_4096_steps(op, decay, dtype, kept):
 
     report = check(op, kernel, cases=[f"{op}/{dtype}/{LONG.format(WEAK[op])}"])
     assert report.results[0].status == ("passed" if kept == 1 else "failed")
+
+
+@pytest.mark.parametrize(("op", "decay"), [(SCAN, "a"), (DELTA, "log_decay")])
+def test_a_decay_lost_in_16_bits_is_named_and_not_blamed_on_mixed_dtypes(op, decay):
+    def kernel(*args, **kwargs):
+        given = registry.contract(op).bind(args, kwargs)
+        return reference(op)(**given | {decay: given[decay] * (args[0].itemsize > 2)})
+
+    report = check(op, kernel, dtypes=["bfloat16"], level="quick")
+    assert mistakes(report) == ["decay-lost:ignored"], report
+    assert "mixed-dtypes" not in str(report)
+
+
+def test_a_state_is_not_a_mixed_dtype():
+    cases = [f"{DELTA}/bfloat16/{gates}state=normal" for gates in ("", "gates=own,")]
+    report = check(DELTA, reference(DELTA), cases=cases, leaves_open=["mixed-dtypes"])
+    assert [result.status for result in report.results] == ["unjudged", "passed"]
+
+
+@pytest.mark.parametrize(("form", "decay"), [("mamba2", "a"), ("delta", "log_decay")])
+def test_the_fallback_keeps_the_digits_of_a_strong_decays_gradient(form, decay):
+    op, given = WHOLE[form].partition("/")[0], arguments_of(WHOLE[form])
+    given[decay] = np.full_like(given[decay], -12.0)
+    given |= {"dt": np.ones_like(given["dt"])} if op == SCAN else {}
+
+    def gradient(dtype):
+        arrays = converted(given, lambda x: x.astype(dtype))
+        y, state = reference(op)(**arrays)
+        backward = fallback_of(op, "reference").backward
+        return [backward((np.ones_like(y), None), (y, state), **arrays, needs=[decay])[decay]]
+
+    assert_close(gradient("float32"), gradient("float64"), 1e-3)
+
+
+@pytest.mark.parametrize("softplus", [False, True])
+def test_padding_as_the_manual_gives_it_leaves_the_state_alone(softplus):
+    given = arguments_of(WHOLE["mamba2"]) | {"softplus": softplus}
+    given["dt"] = abs(given["dt"]) + abs(given["dt_bias"])
+    given["dt"][:, 100:] = -1e4 if softplus else -given["dt_bias"]
+    expected = reference(SCAN)(**part(given, slice(100)))[1]
+    assert_close([reference(SCAN)(**given)[1]], [expected], 1e-12)
 
 
 @pytest.mark.parametrize("precision", ["strict", "relaxed"])

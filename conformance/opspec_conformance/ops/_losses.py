@@ -44,6 +44,7 @@ EDGES: list[Choice] = [
     {"labels": "ignored", "label_smoothing": 0.2},
     {"logit_scale": 0.3, "softcap": 3.0},
     {"labels": "ignored", "z_loss": 0.05},
+    {"softcap": 3.0, "z_loss": 0.05},
     {"labels": "too_large", "reduction": "none"},
     {"classes": 1},
     {"rows": 8, "classes": 8},
@@ -144,16 +145,17 @@ def _capping_first(a: Arguments) -> Arguments:
     return a if a["softcap"] is None else a | {"softcap": a["softcap"] * a["logit_scale"]}
 
 
-def _with_own_z_loss(contract: Contract, of_all_rows: bool, is_shifted: bool) -> Any:
+def _with_own_z_loss(contract: Contract, mistake: str) -> Any:
     def forward(xp: Any, z_loss: float, **a: Any) -> Values:
         loss = contract.reference(xp, **a)
         if z_loss == 0:
             return loss
         logits = a["logits"] if "logits" in a else linear(xp, a["x"], a["weight"], a["bias"])
-        logits, _ = adjusted(xp, logits, Formula(0, a["logit_scale"], a["softcap"], 0))
+        softcap = None if mistake == "uncapped" else a["softcap"]
+        logits, _ = adjusted(xp, logits, Formula(0, a["logit_scale"], softcap, 0))
         lse = np.logaddexp.reduce(logits - logits.max(-1, keepdims=True), -1)
-        penalties = z_loss * (lse if is_shifted else lse + logits.max(-1)) ** 2
-        counts = (a["labels"] != a["ignore_index"]) | of_all_rows
+        penalties = z_loss * (lse if mistake == "shifted" else lse + logits.max(-1)) ** 2
+        counts = (a["labels"] != a["ignore_index"]) | (mistake == "all-rows")
         return loss + reduce(xp, penalties * counts, counts, 0, a["reduction"])
 
     return forward
@@ -175,13 +177,18 @@ def _faults_of_later_options(contract: Contract) -> Iterator[Fault]:
     yield Fault(
         "z-loss-over-all-rows",
         "The z-loss counts ignored rows too, as Bamba's does. Leave them out of its sum and mean.",
-        forward=_with_own_z_loss(contract, of_all_rows=True, is_shifted=False),
+        forward=_with_own_z_loss(contract, "all-rows"),
         is_convention=True,
     )
     yield Fault(
         "z-loss-shifted",
         "The z-loss squares the log-sum-exp of shifted logits. Add the maximum back first.",
-        forward=_with_own_z_loss(contract, of_all_rows=False, is_shifted=True),
+        forward=_with_own_z_loss(contract, "shifted"),
+    )
+    yield Fault(
+        "z-loss-uncapped",
+        "The z-loss is taken from the logits before the cap. Take it from the capped ones.",
+        forward=_with_own_z_loss(contract, "uncapped"),
     )
     yield Fault(
         "backward-term-wrong:softcap",

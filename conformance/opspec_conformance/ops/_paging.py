@@ -19,6 +19,7 @@ from opspec_conformance.ops import _attending, _scores
 
 _POOL_DTYPES = {"same": None, "float32": "float32"} | {n: f.dtype for n, f in FP8_FORMATS.items()}
 _SPARE_PAGES = 2
+_FAR = 2**16  # So many more spare pages come first, so that no number in use fits 16 bits.
 _SPLIT = 48
 
 SIZES = {
@@ -32,7 +33,7 @@ _RARE_LENGTHS = ("equal", "full_pages", "one_slot", "skewed")
 OPTIONS = {
     "values": option("normal", alone=("sharp", "high", "low", "nan_q"), crossed=()),
     "lengths": option("ragged", "zero", alone=_RARE_LENGTHS, crossed=["zero"]),
-    "pages": option("shuffled", alone=("ordered", "shared"), crossed=()),
+    "pages": option("shuffled", alone=("ordered", "shared", "far"), crossed=()),
     # What the slots and the entries of the table past each sequence's end hold.
     "unused": option("stale", "nan", alone=("huge",), crossed=["nan"]),
     "entries": option("pages", "negative", alone=("wild", "fewest"), crossed=["negative"]),
@@ -74,13 +75,16 @@ def valid(c: Choice) -> bool:
     fits_bytes = max(largest, pages) < 2**8 and c["entries"] in ("pages", "fewest")
     if c["indices"] == "uint8" and not fits_bytes:
         return False
+    if c["pages"] == "far" and (c["page_size"] != 1 or c["indices"] == "uint8"):
+        return False
     return c["page_size"] > 0 and c["heads"] > 0 and (c["layout"] != "broadcast" or is_plain)
 
 
 def cost(c: Choice, kv_heads: int, widths: int) -> int:
     rows = c["heads"] * (c["length"] if c["query_starts"] else 1)
     slots = c["keys"] + c["page_size"]
-    pool = (c["batch"] * slots + _SPARE_PAGES * c["page_size"]) * kv_heads * widths
+    spare = _SPARE_PAGES + _FAR * (c["pages"] == "far")
+    pool = (c["batch"] * slots + spare * c["page_size"]) * kv_heads * widths
     return c["batch"] * rows * (slots + widths // 4) + pool // 4
 
 
@@ -96,8 +100,9 @@ class Sequences:
         needed = -(-lengths // c["page_size"])
         width = needed.max(initial=0) + (c["entries"] != "fewest")
         self._is_used = np.arange(width) < needed[:, None]
-        self._pages = pages = int(needed.sum()) + _SPARE_PAGES
-        order = np.arange(pages) if c["pages"] == "ordered" else draw.rng.permutation(pages)
+        first, pages = _FAR * (c["pages"] == "far"), int(needed.sum()) + _SPARE_PAGES
+        self._pages = first + pages
+        order = np.arange(pages) if c["pages"] == "ordered" else first + draw.rng.permutation(pages)
         # An unused entry names a page that no sequence has.
         self._table = np.full(self._is_used.shape, order[-1])
         self._table[self._is_used] = order[:-_SPARE_PAGES]
@@ -290,6 +295,11 @@ def shared_faults(contract: Contract, *options: str) -> Iterator[Fault]:
         "The table's entries are taken as numbers of slots. Multiply each by page_size.",
         arguments=as_slots,
         is_convention=True,
+    )
+    yield Fault(
+        "page-number-truncated",
+        "A page's number is held in 16 bits. A pool may have more than 65,536 pages.",
+        arguments=changing("page_table", lambda table, *_: table.astype(np.uint16).astype(int)),
     )
     yield Fault(
         "causal-misaligned:top-left",

@@ -205,6 +205,11 @@ def shared_faults(
         "Each step's decay is rounded to 16 bits, where a weak one becomes 1. Keep it in float32.",
         forward=stepping("narrow-decay"),
     )
+    yield Fault(
+        "decay-lost:ignored",
+        "The state never decays. Multiply it by each step's decay.",
+        forward=forward(lambda xp, s: in_chunks(xp, s._replace(log_decay=0 * s.log_decay), 64)),
+    )
     yield replace(undecayed(64), siblings=tuple(map(undecayed, (16, 32, 128, 256))))
     yield Fault(
         "decay-overflow",

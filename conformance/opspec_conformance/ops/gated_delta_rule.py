@@ -42,6 +42,7 @@ EDGES: list[Choice] = [
     {"keys": "short", "normalize": True},
     {"decays": "row", "state": "normal"},
     {"log_decay": "strong"},
+    {"beta": "up_to_two"},
     SMALL | {"length": 130, "keys": "repeated", "log_decay": "none", "state": "normal"},
 ]
 WEAK: Choice = SMALL | {"log_decay": "weak", "beta": "small"}
@@ -216,6 +217,11 @@ CASES = Cases(
             "step-order:decay-late",
             "The correction reads the state before its decay. The decay comes first.",
             forward=by(partial(step_by_step, mistake="late-decay")),
+        ),
+        Fault(
+            "beta-limited",
+            "`beta` is held at or below 1. It may reach 2, which gives negative eigenvalues.",
+            arguments=lambda a: a | {"beta": a["beta"].clip(None, 1).astype(a["beta"].dtype)},
         ),
         Fault(
             "correction-missing",

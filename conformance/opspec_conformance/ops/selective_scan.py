@@ -70,7 +70,7 @@ FULL: list[Choice] = [
 def step_sizes(kind: str, shape: tuple[int, ...], draw: Draw) -> Values:
     sizes = np.exp(draw.normal(shape, {"weak": 0.3, "strong": 1.0}.get(kind, 2.0)))
     if kind == "resets":  # Running sums then dwarf the steps between, and exp(step) overflows.
-        return np.where(draw.placed(draw.chance(shape, 0.1), axis=1), 100.0, 0.02)
+        return np.where(draw.placed(draw.chance(shape, 0.1), axis=1), 120.0, 0.02)
     if kind == "constant":
         return np.full(shape, 0.01)
     sizes = np.minimum(sizes * {"weak": 1e-4, "strong": 2.0}.get(kind, 0.02), 20)
@@ -200,7 +200,7 @@ def skip_ungated(xp: Any, d: Values | None, **a: Any) -> tuple[Values, Values]:
     return y if d is None else y + d[:, None] * a["x"], last
 
 
-LIMITS = ((1e-3, 0.1), (1e-3, 100.0), (1e-4, np.inf), (0.0, 0.1))
+LIMITS = ((1e-3, 0.1), (1e-3, 100.0), (1e-4, np.inf), (0.0, 0.1), (0.0, 100.0))
 CORRECT = [
     ROUNDS_EVERY_STORE,
     TestKernel("step-loop", forward=by(step_by_step), gradient=gradient_by_steps),
