@@ -141,9 +141,7 @@ def validate(call: Call) -> None:
             value = call[name]
             if isinstance(value, tuple):
                 problem = f"{name} must be a number or an array, got {check.describe(value)}."
-                check.refuse(
-                    call, f"{problem} Convert a value for each row to an array.", TypeError
-                )
+                check.refuse(call, f"{problem} Convert it to an array.", TypeError)
             if isinstance(value, int | float) and not low <= value <= high:
                 _refuse(call, name, value)
             if name == "top_k":

@@ -131,8 +131,9 @@ class PaddleFramework(Framework):
         return loop(step, first, arrays, reverse)
 
     def take_rows(self, array: Any, indices: Any) -> Any:
-        if not (self.in_graph() or array.is_contiguous()) and array.place.is_cpu_place():
-            # Paddle would first copy all of a view.
+        is_view = not (self.in_graph() or array.is_contiguous())
+        if is_view and array.stop_gradient and array.place.is_cpu_place():
+            # Paddle would first copy all of it.
             return memory.from_numpy(memory.to_numpy(array)[memory.to_numpy(indices)])
         if casts.DTYPE_NAMES[array.dtype] not in ("float16", "float8_e4m3fn", "float8_e5m2"):
             return paddle.index_select(array, indices)

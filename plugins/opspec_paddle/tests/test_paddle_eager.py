@@ -8,6 +8,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import opspec
+from opspec._dispatch import registry
 from opspec_paddle import memory
 
 softmax, attention, adamw = map(opspec.get, ("softmax", "attention", "adamw"))
@@ -238,3 +239,10 @@ def test_pages_are_gathered_from_a_view_of_a_pool_that_no_memory_could_copy(dtyp
         return y.astype("float32").tolist()
 
     assert attend(2**40) == attend(1)
+
+
+def test_rows_of_a_view_keep_their_gradient():
+    table = paddle.ones([3, 4])
+    table.stop_gradient = False
+    rows = registry.framework("paddle").take_rows(table[:, :2], paddle.to_tensor([2, 2]))
+    assert paddle.grad(rows.sum(), table)[0].tolist() == [[0] * 4, [0] * 4, [2, 2, 0, 0]]

@@ -13,6 +13,7 @@ from opspec_cpu.catalogue import OPERATORS
 from opspec_torch.memory import from_numpy, to_numpy
 
 INTEGERS = "int64", "int32", "int16", "int8", "uint8"
+OF_ONE_ARRAY = {"dropout", "gelu"}
 
 
 def recast(contract):
@@ -36,18 +37,21 @@ def after(op, arguments, convert, **options):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("op", sorted(OPERATORS))
+@pytest.mark.parametrize("op", sorted(OPERATORS.keys() - OF_ONE_ARRAY))
 def test_a_simd_kernel_reads_each_as_the_reference_does(op):
+    taken = []
     for what, arguments in recast(registry.contract(op)):
         try:
             expected = after(op, arguments, np.asarray, backend="reference")
         except TypeError:  # The contract refuses this dtype.
             continue
+        taken.append(what)
         # A call's second time may take a shorter path.
         for convert, back in ((np.asarray, np.asarray), *[(from_numpy, to_numpy)] * 2):
             for path, got in after(op, arguments, convert).items():
                 values, right = back(got).astype(float), expected[path].astype(float)
                 np.testing.assert_allclose(values, right, 1e-3, 1e-3, err_msg=f"{path}, {what}")
+    assert taken
 
 
 def test_float64_scales_and_zeros_give_a_gradient():
