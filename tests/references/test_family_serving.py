@@ -452,7 +452,7 @@ REFUSALS = {
         ({"v_pages": V[1:]}, "v_pages must have shape (23, 4, 2, 6)"),
         ({"q": Q[:, :3]}, "must divide the 3 heads of q, got 2"),
         ({"causal": "bottom_right"}, "causal must be True or False"),
-        ({"window": (-1, 0)}, "got -1. For no limit, pass window=None"),
+        ({"window": (-1, 0)}, "window.0 must be from 0 ~ For no limit, pass window=None"),
         ({"k_scale": np.array(np.nan, np.float32)}, "k_scale must be positive ~ got nan"),
         ({"v_scale": np.array(0, np.float32)}, "v_scale must be positive ~ got 0.0"),
         ({"k_scale": 0.0}, "k_scale must be a number from"),

@@ -253,8 +253,8 @@ class _Search:
         factors = case.space.factors
         changes = [{name: factors[name].baseline} for name in case.non_defaults]
         # A baseline may itself be of that kind, as float32 gates beside 16-bit data are.
-        options = {name: factor for name, factor in factors.items() if not factor.is_size}
-        changes += [{name: value} for name in options for value in options[name].mixed[1:]]
+        options = (name for name in factors if not factors[name].is_size)
+        changes += [{name: value} for name in options for value in factors[name].mixed[1:]]
         for change in changes:
             other = case.changed(**change)
             if other and not OpenInputs(other.prepared(), [kind]).whole_call:
