@@ -35,12 +35,10 @@ def test_sizes_that_meet_the_guards_get_the_same_answer(rule):
 
 
 @pytest.fixture
-def validations(monkeypatch):
+def validations(monkeypatch, empty_dispatch_caches):
     """The calls that were validated in full, from an empty cache on."""
     seen, prepare = [], operators.prepare
     monkeypatch.setattr(operators, "prepare", lambda *call: seen.append(call) or prepare(*call))
-    for name in ("attention", "rms_norm"):
-        vars(operators._cache(name, None, "strict")).update(shortcuts=(), _known={}, _pause=0)
     return seen
 
 

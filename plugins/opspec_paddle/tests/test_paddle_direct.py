@@ -7,6 +7,8 @@ import pytest
 import opspec
 from opspec._dispatch import registry
 
+pytestmark = pytest.mark.usefixtures("empty_dispatch_caches")
+
 
 def tensor(*shape, seed=0):
     return paddle.to_tensor(np.random.default_rng(seed).standard_normal(shape, np.float32))

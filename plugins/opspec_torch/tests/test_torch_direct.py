@@ -12,6 +12,8 @@ import opspec
 from opspec._dispatch import operators
 from opspec._kernels.bound import BoundKernel
 
+pytestmark = pytest.mark.usefixtures("empty_dispatch_caches")
+
 rms_norm = opspec.get("rms_norm")
 
 
@@ -145,7 +147,6 @@ def gradients(operator, arrays, options, **how):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_training_at_new_sizes_needs_no_views_and_gives_their_bits(dtype, monkeypatch):
     for call in training_calls(3, dtype):
-        operators._cache(call[0], None, "strict")._pause = 0  # Other tests may have filled it.
         gradients(opspec.get(call[0]), *call[1:])
     calls = training_calls(5, dtype)
     with monkeypatch.context() as patched:
