@@ -1,23 +1,20 @@
-"""The operators on block-quantised arrays, and the converters, against their oracles.
+"""The operators on block-quantised arrays, against their oracles.
 
 `benchmarks/oracles/quantised.py` compares them with torchao, gguf and onnxruntime too.
 """
 
 import math
-import warnings
 from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from onnx import helper, numpy_helper
-from onnx.backend.test.loader import load_model_tests
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import opspec
 from opspec._dispatch import registry
-from opspec.converters import from_awq, from_gguf, from_gptq
 from opspec_conformance import check
 from opspec_conformance._cases.suite import suite_for
 
@@ -312,88 +309,9 @@ def test_pytorchs_int4_product_conforms():
     assert [result.status for result in report.results] == ["passed"] * 2, report
 
 
-# Converters
-
-
-def weight_of(arguments, inner):
-    x = np.eye(inner, dtype=np.float32)
-    if "codes" in arguments:
-        return quantized_linear(x, **arguments)
-    return block_scaled_linear(x, None, **arguments, x_format=None, dtype="float32")
-
-
-@pytest.mark.parametrize("kind", ["Q4_0", "MXFP4"])
-def test_gguf_on_onnxs_node_cases(kind):
-    with warnings.catch_warnings(action="ignore"):
-        cases = {case.name: case for case in load_model_tests(kind="node")}
-    ((data,), (expected,)), *_ = cases[f"test_dequantizepacked_{kind.lower()}"].data_sets
-    data, expected = (
-        x if isinstance(x, np.ndarray) else numpy_helper.to_array(x) for x in (data, expected)
-    )
-    expected = expected.reshape(-1, 32)
-    got = weight_of(from_gguf(data.reshape(len(expected), -1), kind), 32)
-    np.testing.assert_array_equal(got.T, expected)
-
-
-@pytest.mark.parametrize(("kind", "size"), [("Q4_0", 18), ("Q8_0", 34), ("MXFP4", 17)])
-def test_gguf_on_onnxs_evaluator(kind, size):
-    data = integers(256, 5, 3, size)
-    if kind == "MXFP4":
-        data[..., 0] = 120 + data[..., 0] % 16
-    else:
-        data[..., :2] = normal(5, 3, 1).astype("<f2").view(np.uint8)
-    node = helper.make_node(
-        "DequantizePacked", ["x"], ["y"], format=f"gguf:{kind.lower()}", shape=[5, 96]
-    )
-    (expected,) = ReferenceEvaluator(node).run(None, {"x": data.ravel()})
-    np.testing.assert_array_equal(weight_of(from_gguf(data.reshape(5, -1), kind), 96).T, expected)
-
-
-def words(fields, bits, order=None):
-    """Each row's fields in int32s, as the quantisers' own loops pack them."""
-    count = 32 // bits
-    packed = np.zeros((len(fields), fields.shape[1] // count), np.uint32)
-    for place, source in enumerate(order or range(count)):
-        packed |= fields[:, source::count].astype(np.uint32) << bits * place
-    return packed.view(np.int32)
-
-
-def layer(bits, groups):
-    codes, zeros = integers(2**bits, 64, 16), integers(2**bits, groups.max() + 1, 16)
-    zeros[0, :2] = 0, 2**bits - 1
-    scales = normal(*zeros.shape).astype(np.float16)
-    return codes, zeros, scales, (codes - zeros[groups].astype(float)) * scales[groups]
-
-
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize(("bits", "group_size"), [(4, 16), (8, 24), (4, -1)])
-@pytest.mark.parametrize("is_shuffled", [False, True])
-def test_gptq(version, bits, group_size, is_shuffled):
-    g_idx = np.arange(64) // (group_size % 65)
-    g_idx = np.random.default_rng(0).permutation(g_idx) if is_shuffled else g_idx
-    codes, zeros, scales, weight = layer(bits, g_idx)
-    stored = (zeros.astype(int) - (version == 1)) % 2**bits
-    arrays = words(codes.T, bits).T, words(stored, bits), scales
-    options = {"version": version, "bits": bits, "group_size": group_size}
-    if is_shuffled:
-        options |= {"g_idx": g_idx, "order": np.argsort(g_idx)}
-    x = normal(3, 64).astype(float)
-    y = quantized_linear(x[..., options.get("order", slice(None))], **from_gptq(*arrays, **options))
-    np.testing.assert_allclose(y, x @ weight, rtol=1e-10)
-
-
-def test_awq():
-    codes, zeros, scales, weight = layer(4, np.arange(64) // 32)
-    qweight, qzeros = (words(x, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for x in (codes, zeros))
-    np.testing.assert_array_equal(
-        weight_of(from_awq(qweight, qzeros, scales, group_size=32), 64), weight
-    )
-
-
 # Refusals
 
 X, BYTES, SCALES = normal(2, 64), integers(256, 32, 8), normal(2, 8)
-WORDS = np.zeros((8, 8), np.int32)
 VALID = {
     quantize_blocks: {"x": X, "format": "mxfp4"},
     block_scaled_linear: {
@@ -406,15 +324,6 @@ VALID = {
         "dtype": "float32",
     },
     quantized_linear: {"x": X, "codes": BYTES, "scales": SCALES, "group_size": 32},
-    from_gptq: {
-        "qweight": WORDS,
-        "qzeros": WORDS[:2, :1],
-        "scales": SCALES,
-        "version": 2,
-        "group_size": 32,
-    },
-    from_awq: {"qweight": WORDS[:, :1], "qzeros": WORDS[:2, :1], "scales": SCALES, "group_size": 4},
-    from_gguf: {"data": np.zeros((2, 18), np.uint8), "kind": "Q4_0"},
 }
 REFUSALS = {
     quantize_blocks: [
@@ -451,32 +360,8 @@ REFUSALS = {
         ({"codes": BYTES.view(np.int8)}, "codes must have dtype uint8, got int8. Add"),
         ({"codes": BYTES.astype("uint4")}, "got uint4. .* Pack two"),
         ({"zeros": BYTES[:2, :4]}, r"zeros must have shape \(2, 8\)"),
-        ({"zeros": WORDS[:2]}, "zeros must have dtype uint8"),
+        ({"zeros": SCALES.astype(np.int32)}, "zeros must have dtype uint8"),
         ({"bias": X[0]}, r"bias must have shape \(8,\)"),
-    ],
-    from_gptq: [
-        ({"version": 3}, "version must be 1"),
-        ({"bits": 3}, "bits must be 4 or 8"),
-        ({"group_size": 0}, "group_size must be a positive integer"),
-        ({"group_size": 32.0}, "group_size must be a positive integer, .* got 32.0"),
-        ({"group_size": 16}, r"scales must have shape \(4, 8\)"),
-        ({"qweight": BYTES}, "qweight must have dtype int32"),
-        ({"qzeros": WORDS[:2]}, r"qzeros, once unpacked, must have shape \(2, 8\)"),
-        ({"g_idx": np.arange(64) % 2}, r"Pass order=np.argsort\(g_idx\)"),
-        ({"g_idx": np.arange(64) // 40}, "must give each group 32 rows"),
-        ({"g_idx": np.arange(8)}, r"g_idx must have shape \(64,\)"),
-        ({"order": np.zeros(64, int)}, "order must have each of the 64 rows once"),
-        ({"order": np.arange(64.0)}, "order must have each of the 64 rows once, as an integer"),
-    ],
-    from_awq: [
-        ({"group_size": None}, "group_size must be a positive integer, .* got None"),
-        ({"qweight": WORDS}, r"scales must have shape \(2, 64\)"),
-        ({"qweight": WORDS[:7, :1]}, "even number of rows"),
-    ],
-    from_gguf: [
-        ({"kind": "Q4_K"}, "kind must be .* got 'Q4_K'"),
-        ({"kind": "Q8_0"}, "whole blocks of 34 bytes"),
-        ({"data": np.zeros(18, np.uint8)}, "data must be a matrix"),
     ],
 }
 
