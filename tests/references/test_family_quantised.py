@@ -12,6 +12,7 @@ import pytest
 import torch
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
+from quantised_arrays import integers, normal
 
 import opspec
 from opspec._dispatch import registry
@@ -30,14 +31,6 @@ ELEMENTS = {
 }
 MX = list(ELEMENTS)[:3]
 ROUNDINGS = ["up", "down", "even", "ceil"]
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
-
-
-def integers(high, *shape):
-    return np.random.default_rng(shape).integers(high, size=shape).astype(np.uint8)
 
 
 def pack(codes):
@@ -307,73 +300,6 @@ def test_pytorchs_int4_product_conforms():
     cases = [f"quantized_linear/float32/columns=64,inner=256{z}" for z in ("", ",zeros=bytes")]
     report = check("quantized_linear", int4pack, framework="torch", cases=cases, gradients=False)
     assert [result.status for result in report.results] == ["passed"] * 2, report
-
-
-# Refusals
-
-X, BYTES, SCALES = normal(2, 64), integers(256, 32, 8), normal(2, 8)
-VALID = {
-    quantize_blocks: {"x": X, "format": "mxfp4"},
-    block_scaled_linear: {
-        "x": X,
-        "x_scales": None,
-        "weight": BYTES,
-        "weight_scales": BYTES[:2],
-        "x_format": None,
-        "weight_format": "mxfp4",
-        "dtype": "float32",
-    },
-    quantized_linear: {"x": X, "codes": BYTES, "scales": SCALES, "group_size": 32},
-}
-REFUSALS = {
-    quantize_blocks: [
-        ({"x": X[:, :48]}, r"multiple of 32, .* got shape \(2, 48\). Pad"),
-        ({"x": BYTES}, "x must have dtype"),
-        ({"format": "fp4"}, "format must be .* got 'fp4'"),
-        ({"rounding": "floor"}, "rounding must be .* got 'floor'"),
-        ({"format": "nvfp4", "rounding": "down"}, 'rounding is for MX scales, got "down"'),
-        ({"tensor_scale": 2.0}, 'tensor_scale is for "nvfp4", got 2.0'),
-        ({"format": "nvfp4", "tensor_scale": 0.0}, "tensor_scale must be a number from"),
-        ({"format": "nvfp4", "tensor_scale": np.zeros((), np.float32)}, "got 0.0. If .* pass 1"),
-    ],
-    block_scaled_linear: [
-        ({"tensor_scale": np.array(-1, np.float32)}, "tensor_scale must be positive"),
-        ({"dtype": "int8"}, "dtype must be .* got 'int8'"),
-        ({"dtype": torch.float32}, "dtype must be a name"),
-        ({"x_scales": SCALES}, "x_scales is an array .* x_format is None"),
-        ({"x_format": "mxfp4"}, 'x must have dtype uint8 for "mxfp4", got float32'),
-        ({"x": BYTES.T, "x_format": "mxfp4"}, "x_scales must be an array"),
-        ({"x": X[:, :32]}, "in = 32 elements"),
-        ({"weight": BYTES.astype("float4_e2m1fn")}, "got float4_e2m1fn. Pack two"),
-        ({"weight_format": None}, "weight_format must be"),
-        ({"weight": BYTES.T}, "whole blocks of 32 .* pass its transpose"),
-        ({"weight_scales": BYTES[:2].T}, r"weight_scales must have shape \(2, 8\)"),
-        ({"weight_scales": SCALES}, "weight_scales must have dtype uint8"),
-        ({"bias": X[0]}, r"bias must have shape \(8,\)"),
-        ({"tensor_scale": -1.0}, "tensor_scale must be a number from"),
-    ],
-    quantized_linear: [
-        ({"bits": 3}, "bits must be 4 or 8, got 3"),
-        ({"bits": 8}, r"codes must be \(in, out\) for bits=8"),
-        ({"group_size": 0}, "group_size must be from 1 .* pass the width of x"),
-        ({"group_size": 64}, r"scales must have shape \(1, 8\)"),
-        ({"codes": BYTES.view(np.int8)}, "codes must have dtype uint8, got int8. Add"),
-        ({"codes": BYTES.astype("uint4")}, "got uint4. .* Pack two"),
-        ({"zeros": BYTES[:2, :4]}, r"zeros must have shape \(2, 8\)"),
-        ({"zeros": SCALES.astype(np.int32)}, "zeros must have dtype uint8"),
-        ({"bias": X[0]}, r"bias must have shape \(8,\)"),
-    ],
-}
-
-
-@pytest.mark.parametrize(
-    ("function", "change", "message"),
-    [(function, *each) for function, listed in REFUSALS.items() for each in listed],
-)
-def test_a_refusal_names_the_argument(function, change, message):
-    function(**VALID[function])
-    with pytest.raises((TypeError, ValueError), match=message):
-        function(**VALID[function] | change)
 
 
 # Diagnosis, of kernels that share no code with the suite's

@@ -7,20 +7,13 @@ import pytest
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
+from quantised_arrays import integers, normal
 
 import opspec
 from opspec.converters import from_awq, from_gguf, from_gptq
 
 block_scaled_linear = opspec.get("block_scaled_linear")
 quantized_linear = opspec.get("quantized_linear")
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
-
-
-def integers(high, *shape):
-    return np.random.default_rng(shape).integers(high, size=shape).astype(np.uint8)
 
 
 def weight_of(arguments, inner):
@@ -96,53 +89,3 @@ def test_awq():
     np.testing.assert_array_equal(
         weight_of(from_awq(qweight, qzeros, scales, group_size=32), 64), weight
     )
-
-
-WORDS, BYTES, SCALES = np.zeros((8, 8), np.int32), integers(256, 32, 8), normal(2, 8)
-VALID = {
-    from_gptq: {
-        "qweight": WORDS,
-        "qzeros": WORDS[:2, :1],
-        "scales": SCALES,
-        "version": 2,
-        "group_size": 32,
-    },
-    from_awq: {"qweight": WORDS[:, :1], "qzeros": WORDS[:2, :1], "scales": SCALES, "group_size": 4},
-    from_gguf: {"data": np.zeros((2, 18), np.uint8), "kind": "Q4_0"},
-}
-REFUSALS = {
-    from_gptq: [
-        ({"version": 3}, "version must be 1"),
-        ({"bits": 3}, "bits must be 4 or 8"),
-        ({"group_size": 0}, "group_size must be a positive integer"),
-        ({"group_size": 32.0}, "group_size must be a positive integer, .* got 32.0"),
-        ({"group_size": 16}, r"scales must have shape \(4, 8\)"),
-        ({"qweight": BYTES}, "qweight must have dtype int32"),
-        ({"qzeros": WORDS[:2]}, r"qzeros, once unpacked, must have shape \(2, 8\)"),
-        ({"g_idx": np.arange(64) % 2}, r"Pass order=np.argsort\(g_idx\)"),
-        ({"g_idx": np.arange(64) // 40}, "must give each group 32 rows"),
-        ({"g_idx": np.arange(8)}, r"g_idx must have shape \(64,\)"),
-        ({"order": np.zeros(64, int)}, "order must have each of the 64 rows once"),
-        ({"order": np.arange(64.0)}, "order must have each of the 64 rows once, as an integer"),
-    ],
-    from_awq: [
-        ({"group_size": None}, "group_size must be a positive integer, .* got None"),
-        ({"qweight": WORDS}, r"scales must have shape \(2, 64\)"),
-        ({"qweight": WORDS[:7, :1]}, "even number of rows"),
-    ],
-    from_gguf: [
-        ({"kind": "Q4_K"}, "kind must be .* got 'Q4_K'"),
-        ({"kind": "Q8_0"}, "whole blocks of 34 bytes"),
-        ({"data": np.zeros(18, np.uint8)}, "data must be a matrix"),
-    ],
-}
-
-
-@pytest.mark.parametrize(
-    ("function", "change", "message"),
-    [(function, *each) for function, listed in REFUSALS.items() for each in listed],
-)
-def test_a_refusal_names_the_argument(function, change, message):
-    function(**VALID[function])
-    with pytest.raises((TypeError, ValueError), match=message):
-        function(**VALID[function] | change)
